@@ -1,0 +1,42 @@
+# Everything that builds, runs, tests and lints cohort. scripts/bootstrap.py installs it.
+name: cohort
+channels:
+  - conda-forge
+dependencies:
+  # Toolchain
+  - gxx_linux-64=15
+  - cmake>=3.25
+  - ninja
+  - mold
+  # C++ libraries
+  - libtorch=2.14.1=cpu_mkl*
+  - zeromq=4.3
+  - cppzmq
+  - msgpack-cxx
+  - spdlog
+  - yaml-cpp
+  - nlohmann_json
+  - cli11
+  - libhwy
+  # Text worker
+  - python=3.13
+  - transformers=5
+  - huggingface_hub
+  - jinja2
+  - pyzmq
+  - msgpack-python
+  # Tests and benchmarks
+  - gtest
+  - gmock
+  - benchmark
+  - pytest
+  - psutil
+  - pytorch=2.14.1=cpu_mkl*
+  - accelerate
+  - datasets
+  - pip  # for requirements-test.txt
+  # Linters
+  - clang=22  # the built-in headers that clang-tidy needs
+  - clang-tools=22
+  - ruff
+  - mypy

@@ -1,0 +1,147 @@
+"""The text worker's part of src/comm/messages.h, under the same names."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+
+@dataclass
+class Prompt:
+    group: int
+    row: int
+    ids: list[int]
+
+
+@dataclass
+class RewardSource:
+    function: str
+    name: str | None
+
+
+@dataclass
+class DataOptions:
+    train: list[str]
+    prompt_column: str
+    chat: bool | None
+    system_prompt: str | None
+    chat_template_kwargs: str
+    shuffle: bool
+    max_prompt_tokens: int
+
+
+@dataclass
+class Hello:
+    pass
+
+
+@dataclass
+class Failure:
+    bad_input: bool
+    text: str
+
+
+@dataclass
+class OpenLog:
+    file: str
+
+
+@dataclass
+class Save:
+    folder: str
+
+
+@dataclass
+class Saved:
+    pass
+
+
+@dataclass
+class Stop:
+    pass
+
+
+@dataclass
+class FindModel:
+    path: str
+    weights: bool
+
+
+@dataclass
+class ModelFound:
+    folder: str
+
+
+@dataclass
+class Prepare:
+    model_folder: str
+    embedding_rows: int
+    data: DataOptions
+    prompt_limit: str
+    rewards: list[RewardSource]
+    seed: int
+    steps: int
+
+
+@dataclass
+class Prepared:
+    vocab_size: int
+    eos_ids: list[int]
+    rows: int
+    reward_names: list[str]
+
+
+@dataclass
+class Draw:
+    cursor: int
+    first_group: int
+    count: int
+
+
+@dataclass
+class Drawn:
+    prompts: list[Prompt]
+    cursor: int
+
+
+@dataclass
+class Score:
+    step: int
+    group: int
+    row: int
+    completions: list[list[int]]
+
+
+@dataclass
+class Scored:
+    group: int
+    prompt: str
+    question: str
+    completions: list[str]
+    rewards: list[list[float | None]]
+    seconds: float
+
+
+Request = OpenLog | Save | Stop | FindModel | Prepare | Draw | Score
+Answer = Hello | Failure | Saved | ModelFound | Prepared | Drawn | Scored
+
+
+def encode(message: Answer) -> bytes:
+    parts = [type(message).__name__, dataclasses.asdict(message)]
+    return bytes(msgpack.packb(parts, unicode_errors="replace"))
+
+
+def decode(data: bytes) -> Request:
+    name, fields = msgpack.unpackb(data)
+    request: Request = _build({kind.__name__: kind for kind in Request.__args__}[name], fields)
+    return request
+
+
+def _build(kind: Any, value: Any) -> Any:
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+        types = {field.name: field.type for field in dataclasses.fields(kind)}
+        return kind(**{name: _build(types[name], item) for name, item in value.items()})
+    if getattr(kind, "__origin__", None) is list and dataclasses.is_dataclass(kind.__args__[0]):
+        return [_build(kind.__args__[0], item) for item in value]
+    return value

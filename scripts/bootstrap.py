@@ -1,0 +1,185 @@
+"""Makes the environment, builds the given CMake targets, and prints the environment's path.
+
+Runs on any Python from 3.8 on, with the standard library only. A stage writes its stamp last, so
+a stage that was interrupted runs again on the next call.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import fcntl
+import hashlib
+import importlib.util
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / ".build" / "cpu"
+ENVIRONMENT_FILE = ROOT / "environment.yml"
+TEST_REQUIREMENTS = ROOT / "requirements-test.txt"
+STAGE_TIMEOUT_S = 2 * 3600
+
+RATTLER_INSTALL = """
+import asyncio, os, sys, rattler
+async def main(prefix, *specs):
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
+    await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
+asyncio.run(main(*sys.argv[1:]))
+os._exit(0)  # rattler's threads can crash an interpreter that is shutting down
+"""
+
+
+class SetupError(Exception):
+    pass
+
+
+def say(text: str) -> None:
+    print(f"cohort: {text}", file=sys.stderr, flush=True)
+
+
+def run(purpose: str, *command: str | Path, **variables: str) -> None:
+    try:
+        subprocess.run(
+            command,
+            env={**os.environ, **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            timeout=STAGE_TIMEOUT_S,
+            check=True,
+        )
+    except (subprocess.SubprocessError, OSError) as error:
+        cause = "see above" if isinstance(error, subprocess.CalledProcessError) else error
+        raise SetupError(f"Could not {purpose} ({cause}). Run the command again.") from error
+
+
+def digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes calls that set up the same folder take turns."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        for waited_s in range(STAGE_TIMEOUT_S):
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if waited_s == 1:
+                say(f"waiting for another call that is setting up {folder}")
+            time.sleep(1)
+        else:
+            raise SetupError(f"Another process has held {lock.name} for hours. End it first.")
+        yield
+
+
+def package_specs() -> list[str]:
+    listing = ENVIRONMENT_FILE.read_text().split("\ndependencies:")[1]
+    lines = (line.split("#")[0].strip() for line in listing.splitlines())
+    return [line[2:] for line in lines if line.startswith("- ")]
+
+
+def install_with_rattler(prefix: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        python = sys.executable
+        if not importlib.util.find_spec("pip"):
+            if not importlib.util.find_spec("ensurepip"):
+                raise SetupError("Set-up needs Python's pip or venv, or micromamba. Install one.")
+            run("make a virtual environment", python, "-m", "venv", f"{scratch}/venv")
+            python = f"{scratch}/venv/bin/python"
+        pip = [python, "-m", "pip", "install", "--quiet", "--target", f"{scratch}/packages"]
+        run("fetch py-rattler", *pip, "py-rattler>=0.15,<1", PIP_USER="0")
+        command = [python, "-c", RATTLER_INSTALL, str(prefix), *package_specs()]
+        run("install the environment", *command, PYTHONPATH=f"{scratch}/packages")
+
+
+def install_environment(prefix: Path) -> None:
+    tool = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+    if tool is None:
+        install_with_rattler(prefix)
+        return
+    options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+    run("install the environment", tool, "create", *options, "--prefix", prefix, *package_specs())
+
+
+def make_environment(with_test_packages: bool) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    home = Path(os.environ.get("COHORT_HOME") or cache / "cohort").resolve()
+    prefix = home / f"env-{digest(ENVIRONMENT_FILE)}"
+    with locked(prefix):
+        stamp = prefix / ".complete"
+        if not stamp.exists():
+            say(f"installing the compiler and libraries in {prefix} (about 5 GB, once)")
+            shutil.rmtree(prefix, ignore_errors=True)
+            install_environment(prefix)
+            stamp.touch()
+        stamp = prefix / f".complete-{digest(TEST_REQUIREMENTS)}"
+        if with_test_packages and not stamp.exists():
+            say("installing the packages that tests and benchmarks compare with")
+            pip = [str(prefix / "bin/python"), "-I", "-m", "pip", "install", "--quiet"]
+            options = ["--no-deps", "--force-reinstall", "--root-user-action=ignore"]
+            run("install the test packages", *pip, *options, "-r", TEST_REQUIREMENTS)
+            stamp.touch()
+    return prefix
+
+
+def build(prefix: Path, targets: list[str]) -> None:
+    tools = prefix / "bin"
+    # A user's own flags and search paths would mix other libraries into the build.
+    variables = dict.fromkeys(["CXXFLAGS", "LDFLAGS", "CPATH", "CMAKE_PREFIX_PATH"], "")
+    variables["PATH"] = f"{tools}{os.pathsep}{os.environ.get('PATH', '')}"
+    with locked(BUILD):
+        stamp = BUILD / ".configured"
+        places = f"{ROOT}\n{prefix}\n"
+        if not stamp.exists() or stamp.read_text() != places:
+            shutil.rmtree(BUILD, ignore_errors=True)
+            settings = [
+                f"-DCMAKE_PREFIX_PATH={prefix}",
+                f"-DCMAKE_CXX_COMPILER={tools}/x86_64-conda-linux-gnu-g++",
+                f"-DPython3_EXECUTABLE={tools}/python",
+                "-DCMAKE_LINKER_TYPE=MOLD",
+                "-DCOHORT_TESTS=ON",
+                "--log-level=WARNING",
+            ]
+            folders = ["-S", str(ROOT), "-B", str(BUILD), "-G", "Ninja"]
+            run("configure the build", tools / "cmake", *folders, *settings, **variables)
+            stamp.write_text(places)
+        ninja = [str(tools / "ninja"), "-C", str(BUILD), f"-j{len(os.sched_getaffinity(0))}"]
+        plan = subprocess.run([*ninja, "-n", *targets], capture_output=True, timeout=600)
+        if b"no work to do" not in plan.stdout:
+            say("building")
+            run("build", *ninja, *targets, **variables)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="*")
+    parser.add_argument("--test-packages", action="store_true")
+    arguments = parser.parse_args()
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise SetupError("This script sets up x86-64 Linux only. See docs/building.md.")
+    if os.environ.get("COHORT_BUILD", "cpu") not in ("", "cpu"):
+        say("COHORT_BUILD must be cpu, the only build of this version.")
+        sys.exit(2)
+    prefix = make_environment(arguments.test_packages)
+    if arguments.targets:
+        build(prefix, arguments.targets)
+    print(prefix)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (SetupError, OSError) as failure:
+        sys.exit(f"cohort: {failure}")
+    except KeyboardInterrupt:
+        sys.exit(130)

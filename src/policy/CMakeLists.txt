@@ -1,0 +1,18 @@
+add_library(cohort_policy STATIC
+  decoder.cc
+  json_file.cc
+  model_config.cc
+  model_files.cc
+  rope.cc
+  safetensors.cc
+  weights.cc
+  ops/autograd.cc
+  ops/ops.cc
+  ops/reference.cc
+  ops/cpu/attention.cc
+  ops/cpu/cpu_ops.cc
+  ops/cpu/instruction_sets.cc
+  ops/cpu/matmul.cc
+  ops/cpu/parallel.cc
+  ops/cpu/rowwise.cc)
+target_link_libraries(cohort_policy PUBLIC libtorch nlohmann_json::nlohmann_json PRIVATE hwy::hwy)

@@ -1,0 +1,79 @@
+#include "policy/decoder.h"
+
+#include <ATen/ops/tensor.h>
+
+#include <utility>
+
+namespace cohort::policy {
+
+using enum Role;
+
+at::Tensor index_tensor(std::span<const int32_t> ids) {
+  return at::tensor(at::ArrayRef<int32_t>(ids.data(), ids.size()), at::kLong);
+}
+
+Decoder::Decoder(ModelConfig config, std::shared_ptr<const Ops> ops, HeadOptions head)
+    : config_(std::move(config)), ops_(std::move(ops)), head_(head) {}
+
+Batch Decoder::make_batch(std::span<const int32_t> ids, std::vector<Segment> segments,
+                          std::span<const int32_t> outputs) const {
+  std::vector<int32_t> positions(ids.size());
+  for (const Segment& segment : segments) {
+    for (int32_t token = 0; token < segment.tokens.length; ++token) {
+      positions[segment.tokens.begin + token] = segment.first_position() + token;
+    }
+  }
+  const at::Tensor table = at::tensor(rotations(config_.rope, config_.head_dim, positions));
+  return {index_tensor(ids), std::move(segments), table.view({-1, config_.head_dim}),
+          index_tensor(outputs)};
+}
+
+at::Tensor Decoder::embed(const UnitWeights& root, const Batch& batch) {
+  return root[kEmbedding].value.index_select(0, batch.ids).to(at::kFloat);
+}
+
+void Decoder::embed_backward(const UnitWeights& root, const Batch& batch, const at::Tensor& grad) {
+  root[kEmbedding].grad.index_add_(0, batch.ids, grad);
+}
+
+at::Tensor Decoder::norm(const at::Tensor& input, const Weight& weight) const {
+  return ops_->rms_norm(input, weight, config_.rms_norm_eps);
+}
+
+at::Tensor Decoder::attend(const UnitWeights& weights, const Batch& batch, const at::Tensor& input,
+                           const KeyValues* cache) const {
+  const auto qkv = ops_->linear(input, weights[kQkv], weights[kQkvBias])
+                       .view({input.size(0), -1, config_.head_dim})
+                       .split_with_sizes({config_.heads, config_.kv_heads, config_.kv_heads}, 1);
+  const auto rotate = [&](const at::Tensor& heads, Role norm_role) {
+    return ops_->rope(config_.qk_norm ? norm(heads, weights[norm_role]) : heads, batch.rotations);
+  };
+  const Qkv rotated{rotate(qkv[0], kQueryNorm), rotate(qkv[1], kKeyNorm), qkv[2]};
+  const at::Tensor mixed = cache != nullptr
+                               ? ops_->cached_attention(rotated, batch.segments, *cache)
+                               : ops_->attention(rotated, batch.segments);
+  return ops_->linear(mixed.flatten(1), weights[kOutput], weights[kOutputBias]);
+}
+
+at::Tensor Decoder::block(const UnitWeights& weights, const Batch& batch, const at::Tensor& hidden,
+                          const KeyValues* cache) const {
+  const at::Tensor attended =
+      hidden.add(attend(weights, batch, norm(hidden, weights[kAttentionNorm]), cache));
+  const at::Tensor gate_up =
+      ops_->linear(norm(attended, weights[kMlpNorm]), weights[kGateUp], weights[kGateUpBias]);
+  return attended.add(ops_->linear(ops_->swiglu(gate_up), weights[kDown], weights[kDownBias]));
+}
+
+at::Tensor Decoder::logprobs(const UnitWeights& root, const Batch& batch, const at::Tensor& hidden,
+                             const at::Tensor& targets) const {
+  return ops_->logprobs(norm(hidden.index_select(0, batch.outputs), root[kFinalNorm]),
+                        root[root.head_role()], head_, targets);
+}
+
+Distribution Decoder::next_token(const UnitWeights& root, const Batch& batch,
+                                 const at::Tensor& hidden) const {
+  return ops_->distribution(norm(hidden.index_select(0, batch.outputs), root[kFinalNorm]),
+                            root[root.head_role()], head_);
+}
+
+}  // namespace cohort::policy

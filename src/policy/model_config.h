@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "policy/rope.h"
+
+namespace cohort::policy {
+
+/// What the decoder needs from config.json. A model family is one way of reading that file.
+struct ModelConfig {
+  int64_t vocab_size = 0;  // rows of the embedding and the head
+  int64_t hidden_size = 0;
+  int64_t intermediate_size = 0;
+  int64_t layers = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  double rms_norm_eps = 1e-6;
+  bool tied_head = false;
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool mlp_bias = false;
+  bool qk_norm = false;
+  RopeConfig rope;
+  int64_t max_positions = 0;
+  std::optional<int64_t> sliding_window;  // only when it is below max_positions
+  std::vector<int32_t> eos_ids;           // from config.json and generation_config.json
+
+  /// The longest sequence that the decoder computes exactly, as it never slides a window.
+  [[nodiscard]] int64_t context_length() const { return sliding_window.value_or(max_positions); }
+};
+
+/// Throws std::invalid_argument for an architecture or a setting that the decoder lacks.
+ModelConfig read_model_config(const std::filesystem::path& folder);
+
+}  // namespace cohort::policy

@@ -1,0 +1,262 @@
+#include "policy/ops/cpu/matmul.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <memory>
+
+#include "policy/ops/cpu/parallel.h"
+#include "policy/ops/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "policy/ops/cpu/matmul.cc"
+#include <hwy/foreach_target.h>
+
+#include <hwy/cache_control.h>
+
+#include "policy/ops/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cohort::policy::cpu::HWY_NAMESPACE {
+
+// Both factors are packed into panels of [words, width]. A word is one fp32 element, or two bf16
+// elements that are neighbours in depth. A tile of the product stays in registers.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = HWY_ARCH_X86 && kLanes < 16 ? 2 : 4;  // 16 or 32 registers
+constexpr int64_t kPanelWidth = kTileVectors * kLanes;
+constexpr bool kNativeBf16 = HWY_NATIVE_DOT_BF16;
+
+// A block of the product is summed in fp32 scratch, with its slice of the left factor in L2.
+constexpr int64_t kBlockRows = 12L * kTileRows;
+constexpr int64_t kBlockColumns = 192;
+constexpr int64_t kBlockWords = 384;
+
+/// What the inner loop multiplies.
+enum class Loop : uint8_t {
+  kFloats,   // fp32 by fp32
+  kWidened,  // bf16 that was widened when packed, by bf16 pairs that are widened in registers
+  kPairs,    // bf16 pairs by bf16 pairs, with the CPU's dot product
+};
+
+constexpr int64_t words_in(int64_t depth, Dtype dtype) {
+  return dtype == Dtype::kF32 ? depth : ceil_div(depth, 2);
+}
+
+/// Fills [words, kWidth] from the lines that start at `first`, with zeros past the factor's edges.
+template <typename Bits, bool kPaired, int64_t kWidth>
+void pack_panel(const Factor& factor, int64_t first, int64_t words, uint32_t* HWY_RESTRICT out) {
+  constexpr int kShift = 32 - (8 * sizeof(Bits));
+  const auto* data = static_cast<const Bits*>(factor.data);
+  const auto fill = [&](int64_t begin, int64_t end, const auto& element) HWY_ATTR {
+    for (int64_t word = begin; word < end; ++word) {
+      for (int64_t line = 0; line < kWidth; ++line) {
+        out[(word * kWidth) + line] =
+            kPaired ? element(first + line, 2 * word) | element(first + line, (2 * word) + 1) << 16
+                    : element(first + line, word) << kShift;
+      }
+    }
+  };
+  const auto by_rows = [data, depth = factor.depth](int64_t line, int64_t k) -> uint32_t {
+    return data[(line * depth) + k];
+  };
+  const auto by_columns = [data, lines = factor.lines](int64_t line, int64_t k) -> uint32_t {
+    return data[(k * lines) + line];
+  };
+  const int64_t inside = first + kWidth <= factor.lines ? factor.depth / (kPaired ? 2 : 1) : 0;
+  factor.transposed ? fill(0, inside, by_columns) : fill(0, inside, by_rows);
+  fill(inside, words, [&](int64_t line, int64_t k) -> uint32_t {
+    if (line >= factor.lines || k >= factor.depth) return 0;
+    return factor.transposed ? by_columns(line, k) : by_rows(line, k);
+  });
+}
+
+template <typename Bits, bool kPaired, int64_t kWidth>
+void pack_panels(const Factor& factor, int64_t words, uint32_t* out) {
+  const int64_t grain = ceil_div(96, kWidth);
+  parallel(ceil_div(factor.lines, kWidth), grain, [&](int64_t begin, int64_t end) HWY_ATTR {
+    for (int64_t panel = begin; panel < end; ++panel) {
+      pack_panel<Bits, kPaired, kWidth>(factor, panel * kWidth, words, out + panel * words * kWidth);
+    }
+  });
+}
+
+int64_t packed_size(const Factor& right) {
+  return ceil_div(right.lines, kPanelWidth) * kPanelWidth * words_in(right.depth, right.dtype);
+}
+
+void pack(const Factor& right, uint32_t* packed) {
+  const int64_t words = words_in(right.depth, right.dtype);
+  right.dtype == Dtype::kF32 ? pack_panels<uint32_t, false, kPanelWidth>(right, words, packed)
+                             : pack_panels<uint16_t, true, kPanelWidth>(right, words, packed);
+}
+
+template <Loop kLoop>
+constexpr int64_t kLeftWords = kLoop == Loop::kWidened ? 2 : 1;  // for each right word
+
+struct Tile {
+  const uint32_t* left;
+  const uint32_t* right;
+  int64_t words;
+  float* sums;  // rows are kBlockColumns apart
+  bool resume;  // continues the chains in `sums`
+  const uint32_t* upcoming;
+  int64_t upcoming_stride;
+};
+
+template <Loop kLoop, int kRows>
+HWY_NOINLINE void multiply_tile(const Tile& tile) {
+  constexpr hn::RebindToUnsigned<Floats> kWords;
+  constexpr hn::Repartition<Bf16, Floats> kPairs;
+  Vector sums[kRows][kTileVectors];
+  const auto for_each_sum = [&](const auto& body) HWY_ATTR {
+    HWY_UNROLL(6)
+    for (int row = 0; row < kRows; ++row) {
+      HWY_UNROLL(4)
+      for (int v = 0; v < kTileVectors; ++v) body(row, v, sums[row][v]);
+    }
+  };
+  const auto place = [out = tile.sums](int row, int v) {
+    return out + (row * kBlockColumns) + (v * kLanes);
+  };
+  for_each_sum([&](int row, int v, Vector& sum)
+                   HWY_ATTR { sum = tile.resume ? load(place(row, v)) : zeros(); });
+
+  const uint32_t* left = tile.left;
+  const uint32_t* right = tile.right;
+  const uint32_t* upcoming = tile.upcoming;
+  for (int64_t word = tile.words; word > 0; --word) {
+    hwy::Prefetch(upcoming);
+    const auto column = [&](int v) HWY_ATTR { return hn::LoadU(kWords, right + (v * kLanes)); };
+    const auto step = [&](const uint32_t* rows, const auto& widen) HWY_ATTR {
+      for_each_sum([&](int row, int v, Vector& sum) HWY_ATTR {
+        const Vector element = splat(std::bit_cast<float>(rows[row]));
+        sum = hn::MulAdd(element, hn::BitCast(kFloats, widen(column(v))), sum);
+      });
+    };
+    if constexpr (kLoop == Loop::kFloats) {
+      step(left, [](auto words) HWY_ATTR { return words; });
+    } else if constexpr (kLoop == Loop::kWidened) {
+      step(left, [](auto pairs) HWY_ATTR { return hn::ShiftLeft<16>(pairs); });
+      asm volatile("" : "+r"(right));  // loading the pairs again is cheaper than a spilled sum
+      step(left + kTileRows,
+           [&](auto pairs) HWY_ATTR { return hn::And(pairs, hn::Set(kWords, 0xFFFF0000)); });
+    } else {
+      for_each_sum([&](int row, int v, Vector& sum) HWY_ATTR {
+        Vector odd = zeros();
+        sum = hn::ReorderWidenMulAccumulate(kFloats, hn::BitCast(kPairs, hn::Set(kWords, left[row])),
+                                            hn::BitCast(kPairs, column(v)), sum, odd);
+        sum = hn::RearrangeToOddPlusEven(sum, odd);
+      });
+    }
+    left += kLeftWords<kLoop> * kTileRows;
+    right += kPanelWidth;
+    upcoming += tile.upcoming_stride;
+  }
+  for_each_sum([&](int row, int v, Vector& sum) HWY_ATTR { store(sum, place(row, v)); });
+}
+
+struct Block {
+  int64_t first_row;
+  int64_t rows;
+  int64_t first_column;
+  int64_t columns;
+};
+
+template <Loop kLoop>
+void multiply_block(const uint32_t* left, const uint32_t* right, int64_t words, const Block& block,
+                    float* sums) {
+  const int64_t slice = ceil_div(words, ceil_div(words, kBlockWords));
+  // Each tile prefetches its share of the next panel, which keeps memory busy while they compute.
+  const int64_t share = kPanelWidth / ceil_div(block.rows, kTileRows);
+  for (int64_t word = 0; word < words; word += slice) {
+    const int64_t count = std::min(slice, words - word);
+    for (int64_t column = 0; column < block.columns; column += kPanelWidth) {
+      const uint32_t* panel = right + ((block.first_column + column) * words) + word * kPanelWidth;
+      const uint32_t* upcoming = panel + (words * kPanelWidth);
+      for (int64_t row = 0; row < block.rows; row += kTileRows) {
+        const int64_t start = ((block.first_row + row) * words) + (word * kTileRows);
+        const Tile tile{left + (start * kLeftWords<kLoop>),
+                        panel,
+                        count,
+                        sums + (row * kBlockColumns) + column,
+                        word > 0,
+                        upcoming + (row / kTileRows * share * count),
+                        share};
+        with_constant<kTileRows>(block.rows - row, [&](auto rows) HWY_ATTR {
+          multiply_tile<kLoop, decltype(rows)::value>(tile);
+        });
+      }
+    }
+  }
+}
+
+template <typename T>
+void write_block(const float* sums, const Block& block, const Product& product) {
+  const float* bias = product.bias != nullptr ? product.bias + block.first_column : nullptr;
+  const bool accumulate = product.accumulate;
+  for (int64_t row = 0; row < block.rows; ++row) {
+    T* out = product.out.row<T>(block.first_row + row) + block.first_column;
+    for_each_vector(block.columns, [&](int64_t at, int64_t count) HWY_ATTR {
+      Vector value = load(sums + (row * kBlockColumns) + at, count);
+      if (bias != nullptr) value = hn::Add(value, load(bias + at, count));
+      if (accumulate) value = hn::Add(value, load(out + at, count));
+      store(value, out + at, count);
+    });
+  }
+}
+
+template <Loop kLoop>
+void multiply(const Factor& left, const uint32_t* right, const Product& product) {
+  using Bits = std::conditional_t<kLoop == Loop::kFloats, uint32_t, uint16_t>;
+  const int64_t words = words_in(left.depth, left.dtype);
+  const int64_t left_words = words * kLeftWords<kLoop>;
+  const auto packed = std::make_unique_for_overwrite<uint32_t[]>(
+      ceil_div(left.lines, kTileRows) * kTileRows * left_words);
+  pack_panels<Bits, kLoop == Loop::kPairs, kTileRows>(left, left_words, packed.get());
+
+  // A small product gets narrower blocks, so that every thread has several.
+  const Matrix& out = product.out;
+  const int64_t down = ceil_div(out.rows, kBlockRows);
+  const int64_t panels = down * ceil_div(out.columns, kPanelWidth) / (8L * thread_count());
+  const int64_t width = std::clamp(panels * kPanelWidth, kPanelWidth, kBlockColumns);
+  const int64_t across = ceil_div(out.columns, width);
+  parallel(down * across, 1, [&](int64_t index, int64_t /*end*/) HWY_ATTR {
+    const int64_t row = index / across * kBlockRows;
+    const int64_t column = index % across * width;
+    const Block block{row, std::min(kBlockRows, out.rows - row), column,
+                      std::min(width, out.columns - column)};
+    HWY_ALIGN float sums[kBlockRows * kBlockColumns];
+    multiply_block<kLoop>(packed.get(), right, words, block, sums);
+    with_type(out.dtype, [&]<typename T>(T) HWY_ATTR { write_block<T>(sums, block, product); });
+  });
+}
+
+void matmul(const Factor& left, const uint32_t* packed_right, const Product& product) {
+  if (left.dtype == Dtype::kF32) {
+    multiply<Loop::kFloats>(left, packed_right, product);
+  } else {
+    multiply<kNativeBf16 ? Loop::kPairs : Loop::kWidened>(left, packed_right, product);
+  }
+}
+
+}  // namespace cohort::policy::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace cohort::policy::cpu {
+
+HWY_EXPORT(packed_size);
+HWY_EXPORT(pack);
+HWY_EXPORT(matmul);
+
+int64_t packed_size(const Factor& right) { return HWY_DYNAMIC_DISPATCH(packed_size)(right); }
+
+void pack(const Factor& right, uint32_t* packed) { HWY_DYNAMIC_DISPATCH(pack)(right, packed); }
+
+void matmul(const Factor& left, const uint32_t* packed_right, const Product& product) {
+  HWY_DYNAMIC_DISPATCH(matmul)(left, packed_right, product);
+}
+
+}  // namespace cohort::policy::cpu
+#endif

@@ -1,0 +1,122 @@
+// Vector helpers for the kernels. Highway includes this file once per instruction set.
+#if defined(COHORT_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef COHORT_SIMD_INL_H
+#undef COHORT_SIMD_INL_H
+#else
+#define COHORT_SIMD_INL_H
+#endif
+
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <type_traits>
+
+#include "policy/ops/cpu/matrix.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cohort::policy::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Bf16 = hwy::bfloat16_t;
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+
+constexpr Floats kFloats;
+constexpr hn::Rebind<Bf16, Floats> kBf16s;
+constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+
+HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
+HWY_INLINE Vector zeros() { return hn::Zero(kFloats); }
+HWY_INLINE float total(Vector sums) { return hn::ReduceSum(kFloats, sums); }
+
+// Loads and stores of the first `count` lanes. The other lanes load as 0.
+HWY_INLINE Vector load(const float* from, int64_t count = kLanes) {
+  return count == kLanes ? hn::LoadU(kFloats, from) : hn::LoadN(kFloats, from, count);
+}
+HWY_INLINE Vector load(const Bf16* from, int64_t count = kLanes) {
+  return hn::PromoteTo(kFloats,
+                       count == kLanes ? hn::LoadU(kBf16s, from) : hn::LoadN(kBf16s, from, count));
+}
+HWY_INLINE void store(Vector value, float* to, int64_t count = kLanes) {
+  count == kLanes ? hn::StoreU(value, kFloats, to) : hn::StoreN(value, kFloats, to, count);
+}
+HWY_INLINE void store(Vector value, Bf16* to, int64_t count = kLanes) {
+  const auto rounded = hn::DemoteTo(kBf16s, value);
+  count == kLanes ? hn::StoreU(rounded, kBf16s, to) : hn::StoreN(rounded, kBf16s, to, count);
+}
+
+/// Calls body(offset, count) for each vector of a row. The last may be partial, and runs the same
+/// instructions, so an element's result does not depend on its place.
+template <typename Body>
+HWY_INLINE void for_each_vector(int64_t size, const Body& body) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= size; offset += kLanes) body(offset, kLanes);
+  if (offset < size) body(offset, size - offset);
+}
+
+/// Calls body(T()), where T is the element type of `dtype`.
+template <typename Body>
+HWY_INLINE void with_type(Dtype dtype, const Body& body) {
+  dtype == Dtype::kF32 ? body(float()) : body(Bf16());
+}
+
+/// Calls body(std::integral_constant<int, count>()) for a count from 1 to kMax.
+template <int kMax, typename Body>
+HWY_INLINE void with_constant(int64_t count, const Body& body) {
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_constant<kMax - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMax>());
+}
+
+/// exp(x) for x ≤ 0. Results below 1e-26 are 0, since subnormal products are slow to multiply.
+HWY_INLINE Vector decay(Vector x) {
+  const Vector floor = splat(-60);
+  const Vector result = hn::IfThenZeroElse(hn::Lt(x, floor), hn::Exp(kFloats, hn::Max(x, floor)));
+  return hn::IfThenElse(hn::IsNaN(x), x, result);
+}
+
+/// Writes softmax(scale · row) to `probs`, which may be `row`. Returns log Σ exp(scale · row).
+HWY_INLINE float softmax(const float* row, int64_t size, float scale, float* probs) {
+  Vector highest = splat(-std::numeric_limits<float>::infinity());
+  for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
+    highest = hn::MaskedMaxOr(highest, hn::FirstN(kFloats, count), highest, load(row + at, count));
+  });
+  const float peak = hn::ReduceMax(kFloats, highest) * scale;
+  Vector sums = zeros();
+  for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
+    const Vector shifted = hn::Sub(hn::Mul(load(row + at, count), splat(scale)), splat(peak));
+    const Vector weights = hn::IfThenElseZero(hn::FirstN(kFloats, count), decay(shifted));
+    store(weights, probs + at, count);
+    sums = hn::Add(sums, weights);
+  });
+  const float sum = total(sums);
+  for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
+    store(hn::Mul(load(probs + at, count), splat(1 / sum)), probs + at, count);
+  });
+  return peak + std::log(sum);
+}
+
+/// Returns Σ a · b, in an order that depends on the size alone.
+template <typename A, typename B>
+HWY_INLINE float dot(const A* a, const B* b, int64_t size) {
+  Vector sums = zeros();
+  for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
+    sums = hn::MulAdd(load(a + at, count), load(b + at, count), sums);
+  });
+  return total(sums);
+}
+
+template <typename From, typename To>
+HWY_INLINE void convert(const From* from, int64_t size, To* to) {
+  for_each_vector(size, [&](int64_t at, int64_t count)
+                            HWY_ATTR { store(load(from + at, count), to + at, count); });
+}
+
+}  // namespace cohort::policy::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

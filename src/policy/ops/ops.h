@@ -1,0 +1,101 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <span>
+
+#include "policy/precision.h"
+#include "policy/segment.h"
+
+namespace cohort::policy {
+
+/// Autograd carries activations only: an op's backward adds a weight's gradient to `grad` itself.
+struct Weight {
+  at::Tensor value;   // a matrix in the compute dtype, or an fp32 vector
+  at::Tensor grad;    // fp32; undefined when the weight does not train
+  at::Tensor packed;  // from Ops::pack, or undefined
+};
+
+struct Qkv {
+  at::Tensor query;  // [tokens, heads, head_dim]
+  at::Tensor key;    // [tokens, kv_heads, head_dim]
+  at::Tensor value;  // [tokens, kv_heads, head_dim]
+};
+
+/// One layer's KV cache, in a layout that only the ops that made it know.
+struct KeyValues {
+  at::Tensor keys;
+  at::Tensor values;
+};
+
+struct HeadOptions {
+  int64_t vocab_size = 0;  // rows of the head from here on have no token, and are masked
+  double temperature = 1;
+};
+
+/// softmax(logits / temperature), in fp32.
+struct Distribution {
+  at::Tensor logprobs;  // [rows, vocab_size]
+  at::Tensor probs;     // [rows, vocab_size]
+  at::Tensor entropy;   // [rows]
+};
+
+/// The operations that the decoder is written in. Each computes in fp32 from operands in the
+/// compute dtype. Results are rounded to that dtype, except those of the head, which stay fp32.
+class Ops {
+ public:
+  explicit Ops(at::ScalarType dtype) : dtype_(dtype) {}
+  virtual ~Ops() = default;
+
+  /// The compute dtype.
+  [[nodiscard]] at::ScalarType dtype() const { return dtype_; }
+
+  /// Returns a copy of a matrix that speeds up the forward pass, or an undefined tensor.
+  [[nodiscard]] virtual at::Tensor pack(const at::Tensor& matrix) const = 0;
+
+  /// Returns input · weightᵀ + bias. The bias's value may be undefined.
+  [[nodiscard]] virtual at::Tensor linear(const at::Tensor& input,  // [tokens, inputs]
+                                          const Weight& weight, const Weight& bias) const = 0;
+
+  /// Normalises the last dimension. The input may be fp32.
+  [[nodiscard]] virtual at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,
+                                            double eps) const = 0;
+
+  [[nodiscard]] virtual at::Tensor rope(const at::Tensor& input,  // [tokens, heads, head_dim]
+                                        const at::Tensor& rotations) const = 0;
+
+  /// Returns silu(gate) · up, from the two side by side.
+  [[nodiscard]] virtual at::Tensor swiglu(const at::Tensor& gate_up) const = 0;
+
+  /// Returns [tokens, heads, head_dim]. The segments cover the tokens in order.
+  [[nodiscard]] virtual at::Tensor attention(const Qkv& qkv,
+                                             std::span<const Segment> segments) const = 0;
+
+  [[nodiscard]] virtual KeyValues make_cache(int64_t slots, int64_t kv_heads,
+                                             int64_t head_dim) const = 0;
+
+  /// Stores the keys and values in their slots, then attends over the cache. It has no gradient.
+  [[nodiscard]] virtual at::Tensor cached_attention(const Qkv& qkv,
+                                                    std::span<const Segment> segments,
+                                                    const KeyValues& cache) const = 0;
+
+  /// Returns [rows]. It works in chunks, so rows × vocabulary never exists whole.
+  [[nodiscard]] virtual at::Tensor logprobs(const at::Tensor& hidden,  // [rows, hidden]
+                                            const Weight& head, const HeadOptions& options,
+                                            const at::Tensor& targets) const = 0;
+
+  /// It has no gradient.
+  [[nodiscard]] virtual Distribution distribution(const at::Tensor& hidden, const Weight& head,
+                                                  const HeadOptions& options) const = 0;
+
+  /// Of a contiguous fp32 tensor.
+  [[nodiscard]] virtual double sum_of_squares(const at::Tensor& values) const = 0;
+
+ private:
+  at::ScalarType dtype_;
+};
+
+std::shared_ptr<const Ops> make_ops(Kernels kernels, Precision precision);
+
+}  // namespace cohort::policy

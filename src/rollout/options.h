@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+
+namespace cohort::rollout {
+
+/// These change what is drawn, not the log-prob that is recorded.
+struct Truncation {
+  int64_t top_k = 0;  // 0 keeps all
+  double top_p = 1;
+  double min_p = 0;
+};
+
+struct Options {
+  int64_t prompts_per_step = 4;
+  int64_t num_generations = 8;
+  int64_t max_completion_length = 512;
+  double temperature = 1;
+  Truncation truncation;
+  double memory_fraction = 0.5;
+};
+
+}  // namespace cohort::rollout

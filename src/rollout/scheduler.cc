@@ -1,0 +1,116 @@
+#include "rollout/scheduler.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace cohort::rollout {
+namespace {
+
+// These bound a pass's activations and logits. Larger passes are no faster.
+constexpr size_t kMaxRunning = 256;
+constexpr size_t kMaxPromptTokens = 2048;  // a longer prompt goes alone
+
+}  // namespace
+
+Scheduler::Scheduler(const Options& options, comm::TokenIds eos_ids, int32_t slots)
+    : members_(static_cast<int32_t>(options.num_generations)),
+      max_length_(static_cast<int32_t>(options.max_completion_length)),
+      eos_ids_(std::move(eos_ids)),
+      pool_(slots) {}
+
+Plan Scheduler::plan() {
+  Plan plan;
+  admit_members();
+  plan_decoding(plan);
+  plan_prompts(plan);
+  return plan;
+}
+
+void Scheduler::admit_members() {
+  while (!waiting_.empty() && running_.size() < kMaxRunning) {
+    const auto slots = pool_.take(max_length_);
+    if (!slots) return;
+    running_.push_back({waiting_.front().group, waiting_.front().member, *slots});
+    waiting_.pop_front();
+  }
+}
+
+void Scheduler::plan_decoding(Plan& plan) const {
+  for (const Sequence& sequence : running_) {
+    const OpenGroup& open = groups_.at(sequence.group);
+    const comm::TokenIds& ids = open.group.completions[sequence.member].ids;
+    const auto length = static_cast<int32_t>(ids.size());
+    const auto row = static_cast<int32_t>(plan.ids.size());
+    plan.ids.push_back(ids.back());
+    plan.segments.push_back({{row, 1}, open.prompt_slots, {sequence.slots.begin, length}});
+    plan.outputs.push_back(row);
+    plan.draws.push_back({row, {sequence.group, sequence.member, length}});
+  }
+}
+
+void Scheduler::plan_prompts(Plan& plan) {
+  size_t tokens = 0;
+  while (!prompts_.empty() && waiting_.empty() && running_.size() < kMaxRunning) {
+    const comm::Prompt& prompt = prompts_.front();
+    const auto length = static_cast<int32_t>(prompt.ids.size());
+    tokens += length;
+    if (tokens > kMaxPromptTokens && std::cmp_greater(tokens, length)) return;
+    // A prompt enters with room for one member, or prompts alone could fill the cache.
+    const auto slots = pool_.take(length + max_length_);
+    if (!slots) return;
+    const policy::Span prompt_slots{slots->begin, length};
+    const auto row = static_cast<int32_t>(plan.ids.size());
+    const auto output = static_cast<int32_t>(plan.outputs.size());
+    plan.ids.insert(plan.ids.end(), prompt.ids.begin(), prompt.ids.end());
+    plan.segments.push_back({{row, length}, {}, prompt_slots});
+    plan.outputs.push_back(row + length - 1);
+    running_.push_back({prompt.group, 0, {prompt_slots.end(), max_length_}});
+    for (int32_t member = 0; member < members_; ++member) {
+      plan.draws.push_back({output, {prompt.group, member, 0}});
+      if (member > 0) waiting_.push_back({prompt.group, member});
+    }
+    groups_[prompt.group] = {
+        {prompt, std::vector<comm::Completion>(members_)}, prompt_slots, members_};
+    prompts_.pop_front();
+    admit_members();
+  }
+}
+
+bool Scheduler::finished(const comm::Completion& completion) const {
+  return completion.stopped || std::ssize(completion.ids) == max_length_;
+}
+
+std::vector<comm::Group> Scheduler::record(const Plan& plan, std::span<const Token> tokens) {
+  std::vector<int64_t> ended;
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    const TokenKey& key = plan.draws[i].key;
+    OpenGroup& open = groups_.at(key.group);
+    comm::Completion& completion = open.group.completions[key.member];
+    completion.ids.push_back(tokens[i].id);
+    completion.logprobs.push_back(tokens[i].logprob);
+    completion.versions.push_back(tokens[i].version);
+    completion.mask.push_back(true);
+    completion.entropy += tokens[i].entropy;
+    completion.stopped = std::ranges::count(eos_ids_, tokens[i].id) > 0;
+    if (finished(completion) && --open.unfinished == 0) ended.push_back(key.group);
+  }
+
+  const auto is_over = [&](const Sequence& sequence) {
+    return finished(groups_.at(sequence.group).group.completions[sequence.member]);
+  };
+  for (const Sequence& sequence : running_) {
+    if (is_over(sequence)) pool_.give_back(sequence.slots);
+  }
+  std::erase_if(running_, is_over);
+  std::erase_if(waiting_, is_over);
+
+  std::vector<comm::Group> groups;
+  for (const int64_t index : ended) {
+    OpenGroup open = std::move(groups_.extract(index).mapped());
+    pool_.give_back(open.prompt_slots);
+    groups.push_back(std::move(open.group));
+  }
+  return groups;
+}
+
+}  // namespace cohort::rollout

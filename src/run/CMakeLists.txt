@@ -1,0 +1,22 @@
+add_library(cohort_run STATIC
+  child.cc
+  config.cc
+  config_keys.cc
+  coordinator.cc
+  log.cc
+  metrics.cc
+  peers.cc
+  progress.cc
+  rank.cc
+  run_folder.cc
+  setting.cc
+  suggestions.cc
+  train.cc)
+target_link_libraries(cohort_run PUBLIC cohort_learner cohort_rollout spdlog::spdlog
+                                 PRIVATE yaml-cpp::yaml-cpp)
+set_source_files_properties(peers.cc PROPERTIES COMPILE_DEFINITIONS
+  "COHORT_PYTHON=\"${Python3_EXECUTABLE}\";COHORT_PYTHON_PATH=\"${PROJECT_SOURCE_DIR}/python\"")
+
+add_executable(cohort main.cc)
+target_link_libraries(cohort PRIVATE cohort_run CLI11::CLI11)
+target_compile_definitions(cohort PRIVATE COHORT_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,77 @@
+#include "run/child.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <format>
+#include <system_error>
+#include <thread>
+
+namespace cohort::run {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::vector<std::string> environment_with(const std::map<std::string, std::string>& variables) {
+  std::vector<std::string> entries;
+  for (char* const* entry = environ; *entry != nullptr; ++entry) {
+    const std::string text = *entry;
+    if (!variables.contains(text.substr(0, text.find('=')))) entries.push_back(text);
+  }
+  for (const auto& [name, value] : variables) entries.push_back(std::format("{}={}", name, value));
+  return entries;
+}
+
+std::vector<char*> pointers_to(std::vector<std::string>& strings) {
+  std::vector<char*> pointers(strings.size() + 1);
+  for (size_t i = 0; i < strings.size(); ++i) pointers[i] = strings[i].data();
+  return pointers;
+}
+
+pid_t spawn(std::vector<std::string> command, std::vector<std::string> environment) {
+  const std::vector<char*> arguments = pointers_to(command);
+  const std::vector<char*> entries = pointers_to(environment);
+  const pid_t parent = getpid();
+  const pid_t pid = fork();
+  if (pid < 0) throw std::system_error(errno, std::generic_category(), "Could not start a process");
+  if (pid > 0) return pid;
+
+  // Other threads may have held locks at the fork, so only system calls follow.
+  setsid();
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  if (getppid() == parent) execve(arguments[0], arguments.data(), entries.data());
+  _exit(127);
+}
+
+}  // namespace
+
+Child::Child(std::vector<std::string> command, const std::map<std::string, std::string>& variables)
+    : pid_(spawn(std::move(command), environment_with(variables))) {}
+
+Child::~Child() {
+  kill(pid_, SIGKILL);  // it may not lead its group yet
+  kill(-pid_, SIGKILL);
+  if (ending(10s)) waitpid(pid_, nullptr, 0);
+}
+
+std::optional<std::string> Child::ending(std::chrono::milliseconds timeout) const {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  while (true) {
+    // It stays unreaped, so that its id cannot pass to another process before the destructor runs.
+    siginfo_t info{};
+    waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT);
+    if (info.si_pid != 0) {
+      if (info.si_code == CLD_EXITED) return std::format("exited with status {}", info.si_status);
+      return std::format("was killed by signal {}{}", info.si_status,
+                         info.si_status == SIGKILL ? ", perhaps for lack of memory" : "");
+    }
+    if (std::chrono::steady_clock::now() >= deadline) return {};
+    std::this_thread::sleep_for(5ms);
+  }
+}
+
+}  // namespace cohort::run

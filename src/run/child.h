@@ -1,0 +1,32 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace cohort::run {
+
+/// A process in a session of its own, so that the terminal's signals reach only its supervisor.
+/// It dies with the thread that started it, which must therefore be the main thread.
+class Child {
+ public:
+  /// `variables` are set on top of this process's environment.
+  Child(std::vector<std::string> command, const std::map<std::string, std::string>& variables);
+  Child(const Child&) = delete;
+  Child& operator=(const Child&) = delete;
+
+  /// Kills the process and all that it started.
+  ~Child();
+
+  /// Waits up to `timeout`, and says how the process ended if it has.
+  [[nodiscard]] std::optional<std::string> ending(std::chrono::milliseconds timeout = {}) const;
+
+ private:
+  pid_t pid_;
+};
+
+}  // namespace cohort::run

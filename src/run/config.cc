@@ -1,0 +1,164 @@
+#include "run/config.h"
+
+#include <algorithm>
+#include <format>
+
+#include "run/config_keys.h"
+#include "run/setting.h"
+#include "run/suggestions.h"
+
+namespace cohort::run {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using enum Setting::Kind;
+
+constexpr size_t kMaxRewards = 100;
+
+[[noreturn]] void refuse_value(const Setting& setting, const std::string& name,
+                               const std::string& expected) {
+  const bool is_bare = setting.kind == kScalar && !setting.quoted;
+  throw std::invalid_argument(std::format("{}: {} is {:.200}, but it must be {}.", setting.origin,
+                                          name, is_bare ? setting.text : setting.to_json().dump(),
+                                          expected));
+}
+
+void refuse_unknown_keys(const Setting& setting, const std::string& name,
+                         const std::vector<std::string>& known) {
+  if (std::ranges::count(known, name) > 0) return;
+  const auto inside = std::ranges::find_if(
+      known, [&](const std::string& key) { return key.starts_with(name + "."); });
+  if (inside != known.end() && setting.kind == kScalar) {
+    refuse_value(setting, name, std::format("a section, with keys such as {}", *inside));
+  }
+  if (inside == known.end() && setting.children.empty()) {
+    const auto suggestion = suggest_key(name, known);
+    throw std::invalid_argument(std::format(
+        "{}: {:.200} is not a config key; {}", setting.origin, name,
+        suggestion ? std::format("did you mean {}?", *suggestion) : "docs/config.md lists them."));
+  }
+  for (const Setting& child : setting.children) {
+    refuse_unknown_keys(child, std::format("{}.{}", name, child.key), known);
+  }
+}
+
+size_t count_rewards(const Setting& root) {
+  const Setting* rewards = root.find("rewards");
+  if (rewards == nullptr) return 1;  // whose function is then reported as missing
+  if (rewards->kind != kList || rewards->children.empty() || rewards->children.size() > kMaxRewards) {
+    refuse_value(*rewards, "rewards",
+                 std::format("a list of 1 to {} items such as `- function: rewards.py:exact`",
+                             kMaxRewards));
+  }
+  return rewards->children.size();
+}
+
+bool is_required(const std::string& name) {
+  return name == "model.path" || name == "data.train" || name.ends_with(".function");
+}
+
+Config read_config(const Setting& root) {
+  Config config;
+  config.rewards.resize(count_rewards(root));
+  const std::vector<Key> keys = keys_of(config);
+  std::vector<std::string> names(keys.size());
+  std::ranges::transform(keys, names.begin(), &Key::name);
+  for (const Setting& child : root.children) refuse_unknown_keys(child, child.key, names);
+
+  for (const Key& key : keys) {
+    if (const Setting* setting = root.find(key.name)) {
+      try {
+        key.read(*setting);
+      } catch (const Expected& expected) {
+        refuse_value(*setting, key.name, expected.what());
+      }
+    } else if (is_required(key.name)) {
+      throw std::invalid_argument(
+          std::format("{}: {} is missing, and it has no default.", root.origin, key.name));
+    }
+  }
+  if (config.data.system_prompt && config.data.chat == false) {
+    refuse_value(*root.find("data.chat"), "data.chat", "auto or true to use data.system_prompt");
+  }
+  return config;
+}
+
+/// Defaults are left out, so that a key added in a later version moves no run.
+uint32_t hash_of_run(Config config) {
+  Config defaults;
+  defaults.rewards.resize(config.rewards.size());
+  const std::vector<Key> keys = keys_of(config);
+  const std::vector<Key> default_keys = keys_of(defaults);
+  nlohmann::json changed;  // sorted by key
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const Json value = keys[i].write();
+    if (keys[i].defines_run && value != default_keys[i].write()) changed[keys[i].name] = value;
+  }
+  uint32_t hash = 2166136261;  // FNV-1a: std::hash may change with the compiler
+  for (const unsigned char byte : changed.dump()) hash = (hash ^ byte) * 16777619;
+  return hash;
+}
+
+/// JSON is YAML, except that YAML 1.1 readers take 1e-06 for a string.
+std::string flow_yaml(const Json& value) {
+  std::string text = value.dump();
+  if (value.is_number_float() && text.find('.') == std::string::npos) {
+    text.insert(text.find('e'), ".0");
+  }
+  return text;
+}
+
+std::string block_yaml(const Json& map, const std::string& indent) {
+  const auto is_block = [](const Json& value) {
+    if (!value.is_object() || value.empty()) return false;
+    return std::ranges::all_of(value.items(), [](const auto& item) {
+      return item.key().find_first_not_of("abcdefghijklmnopqrstuvwxyz_") == std::string::npos;
+    });
+  };
+  std::string text;
+  for (const auto& [key, value] : map.items()) {
+    text += std::format("{}{}:", indent, key);
+    if (is_block(value)) {
+      text += "\n" + block_yaml(value, indent + "  ");
+    } else if (value.is_array() && !value.empty() && std::ranges::all_of(value, is_block)) {
+      text += "\n";
+      for (const Json& item : value) {
+        text += block_yaml(item, indent + "    ").replace(indent.size() + 2, 1, "-");
+      }
+    } else {
+      text += std::format(" {}\n", flow_yaml(value));
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides) {
+  Setting root = read_settings(file);
+  for (const std::string& assignment : overrides) apply_override(root, assignment);
+  Config config = read_config(root);
+  if (!config.output) {
+    config.output = std::filesystem::current_path() / "runs" /
+                    std::format("{}-{:08x}", file.stem().string(), hash_of_run(config));
+  }
+  return config;
+}
+
+std::string to_yaml(const Config& config) {
+  Config copy = config;
+  Json tree;
+  for (const Key& key : keys_of(copy)) {
+    std::string pointer = "/" + key.name;
+    std::ranges::replace(pointer, '.', '/');
+    tree[Json::json_pointer(pointer)] = key.write();
+  }
+  tree.erase("output");
+  return block_yaml(tree, "");
+}
+
+Config from_yaml(const std::string& yaml) {
+  return read_config(parse_settings(yaml, "config.yaml", "/"));
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,111 @@
+#include "run/progress.h"
+
+#include <spdlog/spdlog.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <format>
+#include <iostream>
+
+namespace cohort::run {
+namespace {
+
+constexpr std::string_view kClearLine = "\r\033[K";
+
+std::string clock_time(double seconds) {
+  const int64_t whole = std::llround(seconds);
+  if (whole < 3600) return std::format("{}:{:02}", whole / 60, whole % 60);
+  return std::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+std::string excerpt(std::string_view text) {
+  constexpr size_t kMaxBytes = 400;
+  if (text.size() <= kMaxBytes) return printable(text);
+  size_t end = kMaxBytes;
+  while (end > 0 && (text[end] & 0xC0) == 0x80) --end;  // not inside a UTF-8 character
+  return printable(text.substr(0, end)) + "...";
+}
+
+/// The completion with the step's median reward.
+std::string example(const Step& step, std::string_view title) {
+  std::vector<std::tuple<learner::Reward, size_t, size_t>> ranking;
+  for (size_t group = 0; group < step.texts.size(); ++group) {
+    for (size_t member = 0; member < step.texts[group].rewards.size(); ++member) {
+      ranking.emplace_back(step.texts[group].rewards[member], group, member);
+    }
+  }
+  std::ranges::sort(ranking);
+  const auto [reward, group, member] = ranking[ranking.size() / 2];
+  const comm::Scored& scored = step.texts[group].scored;
+  return std::format("{} (step {}, reward {})\n  prompt:     {}\n  completion: {}\n", title,
+                     step.position.step, reward ? std::format("{:.3g}", *reward) : "none",
+                     excerpt(scored.question), excerpt(scored.completions[member]));
+}
+
+}  // namespace
+
+std::string printable(std::string_view text) {
+  std::string line;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(text[i]);
+    if (byte == 0xC2 && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80) {  // U+0080 to U+009F
+      line += std::format("\\x{:02x}", static_cast<unsigned char>(text[++i]));
+    } else if (byte < 0x20 || byte == 0x7F) {
+      line += byte == '\n' ? "\\n" : std::format("\\x{:02x}", byte);
+    } else {
+      line += text[i];
+    }
+  }
+  return line;
+}
+
+Progress::Progress(int64_t steps) : steps_(steps), on_terminal_(isatty(STDERR_FILENO) != 0) {}
+
+Progress::~Progress() {
+  if (on_terminal_) std::cerr << kClearLine;
+}
+
+void Progress::draw() const {
+  winsize size{};
+  ioctl(STDERR_FILENO, TIOCGWINSZ, &size);
+  std::cerr << kClearLine << bar_.substr(0, size.ws_col > 0 ? size.ws_col - 1 : 79);
+}
+
+void Progress::say(const std::string& text) const {
+  spdlog::info(text);
+  std::cerr << (on_terminal_ ? kClearLine : "") << printable(text) << '\n';
+  if (on_terminal_) draw();
+}
+
+void Progress::status(const std::string& text) {
+  bar_ = printable(text);
+  if (on_terminal_) draw();
+}
+
+void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
+  const int64_t done = step.position.step;
+  if (first_example_.empty()) {
+    first_example_ = example(step, "Before");
+  } else {
+    last_example_ = example(step, "After");
+  }
+  step_seconds_ = std::lerp(step_seconds_.value_or(step.times.step), step.times.step, 0.25);
+  const auto& reward = metrics["reward"];
+  const std::string line = std::format(
+      "step {}/{}  reward {}  {:.0f} tokens/s  {} left", done, steps_,
+      reward.is_null() ? "none" : std::format("{:.3f}", reward.get<double>()),
+      metrics["tokens_per_second"].get<double>(),
+      clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
+  constexpr int64_t kWidth = 20;
+  bar_ = std::format("[{:.<{}}] {}", std::string(kWidth * done / steps_, '#'), kWidth, line);
+  if (on_terminal_ && done < steps_) {
+    spdlog::info(line);
+    draw();
+  } else {
+    say(on_terminal_ ? std::exchange(bar_, "") : line);
+  }
+}
+
+}  // namespace cohort::run

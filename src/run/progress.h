@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+
+#include "run/step.h"
+
+namespace cohort::run {
+
+/// What a run shows on standard error: a bar on a terminal, and otherwise a line for each step.
+class Progress {
+ public:
+  explicit Progress(int64_t steps);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  /// Prints a line above the bar, and logs it.
+  void say(const std::string& text) const;
+
+  /// Says what is going on until the next step ends. Only a terminal shows it.
+  void status(const std::string& text);
+
+  void show(const Step& step, const nlohmann::ordered_json& metrics);
+
+  /// A typical completion from the first step shown, and one from the last.
+  [[nodiscard]] std::string before_and_after() const { return first_example_ + last_example_; }
+
+ private:
+  void draw() const;
+
+  int64_t steps_;
+  bool on_terminal_;
+  std::string bar_;
+  std::optional<double> step_seconds_;  // a running mean
+  std::string first_example_;
+  std::string last_example_;
+};
+
+/// One line with no control characters, which could command a terminal.
+std::string printable(std::string_view text);
+
+}  // namespace cohort::run

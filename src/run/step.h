@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "comm/messages.h"
+#include "learner/advantages.h"
+
+namespace cohort::run {
+
+/// How far a run has come.
+struct Position {
+  int64_t step = 0;     // finished so far, which is also the version of the weights
+  int64_t cursor = 0;   // rows consumed, over all epochs
+  int64_t groups = 0;   // rows that became groups; the others were too long
+  int64_t tokens = 0;   // of prompts and completions, once per completion
+  int64_t updates = 0;  // of the optimizer
+  int64_t skipped_updates = 0;
+  int64_t skipped_in_a_row = 0;
+};
+
+struct GroupText {
+  comm::Scored scored;
+  std::vector<learner::Reward> rewards;  // weighted sums, by completion
+};
+
+/// In seconds.
+struct Times {
+  double step = 0;
+  double rollout = 0;
+  double reward = 0;  // inside the reward functions, which run beside the rollout
+  double learn = 0;
+  double sync = 0;
+};
+
+/// All that is known of a finished step.
+struct Step {
+  Position position;                // after it
+  std::vector<comm::Group> groups;  // in the order of the data
+  std::vector<GroupText> texts;     // by group
+  comm::Trained trained;
+  int64_t sync_bytes = 0;
+  Times times;
+};
+
+}  // namespace cohort::run

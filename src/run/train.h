@@ -1,0 +1,11 @@
+#pragma once
+
+#include "run/config.h"
+
+namespace cohort::run {
+
+/// Supervises one run from start to end. Bad input is refused with std::invalid_argument, before
+/// anything is written.
+void train(const Config& config, bool fresh);
+
+}  // namespace cohort::run
