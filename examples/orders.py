@@ -9,7 +9,7 @@ NAMES = """Ana Ben Carla Dev Elena Farid Grace Hugo Ines Jon Kira Leo Mia Noah O
 Tara Umar Vera Will Yara Zoe""".split()
 ITEMS = """mugs pens books lamps chairs plates boxes towels candles forks hats maps shirts bottles
 cables pillows baskets clocks""".split()
-INSTRUCTION = "Write this order as one line of JSON with the keys name, item and count."
+EXAMPLE = '"Send Bob 3 cups." is {"name": "Bob", "item": "cups", "count": 3} in JSON.'
 
 Messages = list[dict[str, str]]
 Order = dict[str, Any]
@@ -20,7 +20,7 @@ def rows() -> Iterator[dict[str, Any]]:
     for _ in range(2000):
         name, item, count = random.choice(NAMES), random.choice(ITEMS), random.randint(2, 99)
         yield {
-            "prompt": f"{INSTRUCTION}\nSend {name} {count} {item}.",
+            "prompt": f'{EXAMPLE} Now write "Send {name} {count} {item}." in JSON.',
             "order": {"name": name, "item": item, "count": count},
         }
 
@@ -44,6 +44,7 @@ def part_marks(completions: list[Messages], order: list[Order]) -> list[float]:
 
 def _marks(text: str, order: Order) -> float:
     checks = [text.startswith("{"), text.endswith("}"), _parse(text) is not None]
+    checks.append("\n" not in text)
     for key, value in order.items():
         checks += [f'"{key}"' in text, f'"{key}": {json.dumps(value)}' in text]
     return sum(checks) / len(checks)

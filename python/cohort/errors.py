@@ -11,5 +11,7 @@ def describe(error: BaseException, file: str | None = None) -> str:
     """Returns an exception in a few words, with the last line of `file` that it passed through."""
     text = " ".join(str(error).split()).rstrip(".")[:500]
     summary = f"{type(error).__name__}: {text}" if text else type(error).__name__
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file
+    ]
     return f"{summary}, at line {frames[-1].lineno}" if frames else summary

@@ -118,7 +118,9 @@ class Prompts:
             is_plain = isinstance(rendered.source, str)
             ids: list[int] = self._tokenizer.encode(rendered.text, add_special_tokens=is_plain)
         except Exception as error:
-            raise InputError(f"{place}: the prompt is not valid text ({describe(error)}).") from error
+            raise InputError(
+                f"{place}: the prompt is not valid text ({describe(error)})."
+            ) from error
         if not ids:
             raise InputError(f"{place}: the prompt has no tokens.")
         if max(ids) >= self._request.embedding_rows:

@@ -58,7 +58,9 @@ class Reward:
                 result = [value for _, value in zip(range(count + 1), result, strict=False)]
         except (Exception, SystemExit) as error:
             cause = describe(error, file_of(self._reference))
-            raise InputError(f"The reward {self._reference} failed on {place} ({cause}).") from error
+            raise InputError(
+                f"The reward {self._reference} failed on {place} ({cause})."
+            ) from error
         try:
             if isinstance(result, (str, bytes, Mapping, set)) or len(result) != count:
                 raise TypeError(result)

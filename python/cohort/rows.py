@@ -80,7 +80,9 @@ def _check(row: Any, column: str, entry: _Entry) -> None:
         )
     prompt = row[column]
     is_chat = isinstance(prompt, list) and all(
-        isinstance(message, dict) and "role" in message and message.keys() & {"content", "tool_calls"}
+        isinstance(message, dict)
+        and "role" in message
+        and message.keys() & {"content", "tool_calls"}
         for message in prompt
     )
     if not prompt or not (is_chat or isinstance(prompt, str)):

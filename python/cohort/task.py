@@ -43,7 +43,9 @@ class Task:
     def score(self, request: Score) -> Scored:
         began = time.monotonic()
         rendered = self.prompts.render(request.row)
-        texts: list[str] = self.tokenizer.batch_decode(request.completions, skip_special_tokens=True)
+        texts: list[str] = self.tokenizer.batch_decode(
+            request.completions, skip_special_tokens=True
+        )
         is_chat = not isinstance(rendered.source, str)
         row = self._rows[request.row]
         arguments: dict[str, Any] = {name: [row[name]] * len(texts) for name in self._columns}

@@ -29,9 +29,8 @@ template <typename T>
 void write(msgpack::packer<msgpack::sbuffer>& packer, const T& value) {
   if constexpr (Record<T>) {
     packer.pack_map(std::tuple_size_v<decltype(value.fields())>);
-    for_each_field(value, [&](std::string_view name, const auto& field) {
-      write(packer.pack(name), field);
-    });
+    for_each_field(
+        value, [&](std::string_view name, const auto& field) { write(packer.pack(name), field); });
   } else if constexpr (RecordList<T>) {
     packer.pack_array(value.size());
     for (const auto& item : value) write(packer, item);
@@ -45,7 +44,8 @@ void read(const msgpack::object& object, T& value) {
   if constexpr (Record<T>) {
     const auto fields = object.as<std::map<std::string_view, msgpack::object>>();
     if (fields.size() != std::tuple_size_v<decltype(value.fields())>) throw msgpack::type_error();
-    for_each_field(value, [&](std::string_view name, auto& field) { read(fields.at(name), field); });
+    for_each_field(value,
+                   [&](std::string_view name, auto& field) { read(fields.at(name), field); });
   } else if constexpr (RecordList<T>) {
     for (const auto& item : object.as<std::vector<msgpack::object>>()) {
       read(item, value.emplace_back());
@@ -75,8 +75,9 @@ std::string encode(const Message& message) {
   packer.pack_array(2).pack(name_of(message));
   std::visit([&](const auto& body) { write(packer, body); }, message);
   if (buffer.size() > kMaxMessageBytes) {
-    throw std::runtime_error(std::format(
-        "A {} message is over the limit of 2 GiB. Lower rollout.prompts_per_step.", name_of(message)));
+    throw std::runtime_error(
+        std::format("A {} message is over the limit of 2 GiB. Lower rollout.prompts_per_step.",
+                    name_of(message)));
   }
   return {buffer.data(), buffer.size()};
 }

@@ -9,9 +9,9 @@
 #include <vector>
 
 /// Lists a record's fields. They travel as a map from these names.
-#define COHORT_FIELDS(...)                                          \
-  static constexpr std::string_view kFields = #__VA_ARGS__;         \
-  auto fields() { return std::tie(__VA_ARGS__); }                   \
+#define COHORT_FIELDS(...)                                  \
+  static constexpr std::string_view kFields = #__VA_ARGS__; \
+  auto fields() { return std::tie(__VA_ARGS__); }           \
   [[nodiscard]] auto fields() const { return std::tie(__VA_ARGS__); }
 
 #define COHORT_MESSAGE(Name, ...)                  \
@@ -212,7 +212,8 @@ struct Trained {
   std::optional<double> gap_mean;  // unset when no token had a gradient
   std::optional<double> gap_max;
   bool skipped = false;  // for a gradient that is not finite
-  COHORT_MESSAGE(Trained, loss, grad_norm, learning_rate, clip_ratio, kl, gap_mean, gap_max, skipped)
+  COHORT_MESSAGE(Trained, loss, grad_norm, learning_rate, clip_ratio, kl, gap_mean, gap_max,
+                 skipped)
 };
 
 /// Shows that long work is advancing.

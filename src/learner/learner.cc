@@ -57,7 +57,8 @@ comm::Trained Learner::accumulate_gradient(std::span<const comm::Group> groups,
     const at::Tensor targets = policy::index_tensor(piece.targets);
     LossInputs inputs{.sampler_logprobs = at::tensor(piece.sampler_logprobs),
                       .advantages = at::tensor(piece.advantages)};
-    if (reference_) inputs.reference_logprobs = reference_->logprobs(batch, targets).to(at::kDouble);
+    if (reference_)
+      inputs.reference_logprobs = reference_->logprobs(batch, targets).to(at::kDouble);
     policy_.accumulate_gradient(batch, targets, [&](const at::Tensor& logprobs) {
       inputs.logprobs = logprobs.to(at::kDouble);
       inputs.old_logprobs = inputs.logprobs.detach();  // as there is one update per batch
@@ -83,7 +84,8 @@ comm::Trained Learner::train(std::span<const comm::Group> groups,
   comm::Trained report = accumulate_gradient(groups, after_pass);
 
   double squares = 0;
-  for (const Buffer& buffer : policy_.buffers()) squares += decoder_.ops().sum_of_squares(buffer.grad);
+  for (const Buffer& buffer : policy_.buffers())
+    squares += decoder_.ops().sum_of_squares(buffer.grad);
   report.grad_norm = std::sqrt(squares);
   report.learning_rate = learning_rate(options_.optimizer, optimizer_.updates(), steps_);
   report.skipped = !std::isfinite(report.grad_norm);

@@ -8,8 +8,8 @@ namespace cohort::learner {
 
 /// Each is [tokens], in fp64.
 struct LossInputs {
-  at::Tensor logprobs;            // the only one with a gradient
-  at::Tensor old_logprobs;        // the learner's, before this batch's first update
+  at::Tensor logprobs;      // the only one with a gradient
+  at::Tensor old_logprobs;  // the learner's, before this batch's first update
   at::Tensor sampler_logprobs;
   at::Tensor reference_logprobs;  // undefined when beta is 0
   at::Tensor advantages;

@@ -18,7 +18,8 @@ Span append(MicroBatch& batch, std::span<const int32_t> ids, Span prefix) {
 void append_completion(MicroBatch& batch, Span prompt, const comm::Completion& completion,
                        double advantage) {
   // The last token predicts nothing, so it is not an input.
-  const Span rows = append(batch, std::span(completion.ids).first(completion.ids.size() - 1), prompt);
+  const Span rows =
+      append(batch, std::span(completion.ids).first(completion.ids.size() - 1), prompt);
   for (int32_t token = 0; token <= rows.length; ++token) {
     if (!completion.mask[token]) continue;
     batch.outputs.push_back(token == 0 ? prompt.end() - 1 : rows.begin + token - 1);

@@ -1,7 +1,7 @@
 #include "rollout/sampler.h"
 
-#include <ATen/core/grad_mode.h>
 #include <ATen/Parallel.h>
+#include <ATen/core/grad_mode.h>
 
 #include <algorithm>
 #include <cmath>
@@ -22,7 +22,8 @@ void Sampler::load(const comm::WeightVersion& weights) {
   size_t bucket = 0;
   for (const policy::UnitLayout& layout : policy::unit_layouts(decoder_.config())) {
     policy::UnitWeights& unit = units_.emplace_back();
-    for (const policy::BufferLayout& buffer : layout) unit.bind(buffer, weights.buckets.at(bucket++));
+    for (const policy::BufferLayout& buffer : layout)
+      unit.bind(buffer, weights.buckets.at(bucket++));
     unit.pack(decoder_.ops());
   }
   version_ = weights.version;
@@ -41,10 +42,10 @@ int32_t Sampler::cache_slots(const std::vector<comm::Prompt>& prompts) const {
   const auto budget = static_cast<int64_t>(options_.memory_fraction *
                                            static_cast<double>(free_memory()) / slot_bytes);
   if (budget < needed) {
-    throw std::runtime_error(std::format(
-        "The KV cache has room for {} tokens, but one sequence needs {}. Raise "
-        "rollout.memory_fraction, or lower rollout.max_completion_length.",
-        budget, needed));
+    throw std::runtime_error(
+        std::format("The KV cache has room for {} tokens, but one sequence needs {}. Raise "
+                    "rollout.memory_fraction, or lower rollout.max_completion_length.",
+                    budget, needed));
   }
   return static_cast<int32_t>(
       std::min({wanted, budget, int64_t{std::numeric_limits<int32_t>::max()}}));
@@ -60,7 +61,8 @@ void Sampler::sample(const comm::Sample& request,
   const policy::ModelConfig& model = decoder_.config();
   const int32_t slots = cache_slots(request.prompts);
   std::vector<policy::KeyValues> cache(model.layers);
-  for (auto& layer : cache) layer = decoder_.ops().make_cache(slots, model.kv_heads, model.head_dim);
+  for (auto& layer : cache)
+    layer = decoder_.ops().make_cache(slots, model.kv_heads, model.head_dim);
 
   Scheduler scheduler(options_, eos_ids_, slots);
   for (const comm::Prompt& prompt : request.prompts) scheduler.add(prompt);

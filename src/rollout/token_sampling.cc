@@ -43,8 +43,8 @@ std::vector<int32_t> truncate(std::span<const float> probs, const Truncation& tr
 
   // Tokens below the second bound cannot reach the nucleus together, which saves sorting them.
   const double peak = std::ranges::max(probs);
-  const double floor = std::max(
-      truncation.min_p * peak, (1 - truncation.top_p) * mass / static_cast<double>(ids.size()));
+  const double floor = std::max(truncation.min_p * peak,
+                                (1 - truncation.top_p) * mass / static_cast<double>(ids.size()));
   std::erase_if(ids, [&](int32_t id) { return probs[id] < std::min(floor, peak); });
   std::ranges::sort(ids, likelier);
   size_t kept = 0;

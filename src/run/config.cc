@@ -45,10 +45,11 @@ void refuse_unknown_keys(const Setting& setting, const std::string& name,
 size_t count_rewards(const Setting& root) {
   const Setting* rewards = root.find("rewards");
   if (rewards == nullptr) return 1;  // whose function is then reported as missing
-  if (rewards->kind != kList || rewards->children.empty() || rewards->children.size() > kMaxRewards) {
-    refuse_value(*rewards, "rewards",
-                 std::format("a list of 1 to {} items such as `- function: rewards.py:exact`",
-                             kMaxRewards));
+  if (rewards->kind != kList || rewards->children.empty() ||
+      rewards->children.size() > kMaxRewards) {
+    refuse_value(
+        *rewards, "rewards",
+        std::format("a list of 1 to {} items such as `- function: rewards.py:exact`", kMaxRewards));
   }
   return rewards->children.size();
 }

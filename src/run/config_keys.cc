@@ -38,7 +38,8 @@ struct Real : Rule {
 
   [[nodiscard]] double read(const Setting& setting) const {
     const Json value = setting.to_json();
-    if (value.is_number() && (above_low ? value > low : value >= low) && value <= high) return value;
+    if (value.is_number() && (above_low ? value > low : value >= low) && value <= high)
+      return value;
     throw Expected(above_low ? std::format("a number above {}, up to {}", low, high)
                              : std::format("a number from {} to {}", low, high));
   }
@@ -141,7 +142,8 @@ struct Choice {
     const auto found = std::ranges::find(names, setting.text);
     if (found != names.end()) return static_cast<Enum>(found - names.begin());
     std::string all = names[0];
-    for (size_t i = 1; i < names.size(); ++i) all += (i + 1 < names.size() ? ", " : " or ") + names[i];
+    for (size_t i = 1; i < names.size(); ++i)
+      all += (i + 1 < names.size() ? ", " : " or ") + names[i];
     throw Expected(all);
   }
   [[nodiscard]] Json write(Enum value) const { return names.at(static_cast<size_t>(value)); }
@@ -216,39 +218,38 @@ std::vector<Key> keys_of(Config& config) {
     keys.push_back(key(prefix + "name", reward.source.name, unless(nullptr, Name())));
     keys.push_back(key(prefix + "weight", reward.weight, real(-1e9, 1e9)));
   }
-  keys.insert(
-      keys.end(),
-      {
-          key("rollout.prompts_per_step", rollout.prompts_per_step, integer(1, 1 << 16)),
-          key("rollout.num_generations", rollout.num_generations,
-              integer(2, 1 << 12, ", as GRPO compares the completions of one prompt")),
-          key("rollout.max_completion_length", rollout.max_completion_length,
-              integer(1, kMaxTokens)),
-          key("rollout.temperature", rollout.temperature, real(0.001, 1000)),
-          key("rollout.top_p", rollout.truncation.top_p, positive(1)),
-          key("rollout.top_k", rollout.truncation.top_k, integer(0, kMaxTokens)),
-          key("rollout.min_p", rollout.truncation.min_p, real(0, 1)),
-          free_key("rollout.memory_fraction", rollout.memory_fraction, positive(1)),
-          key("grpo.loss_type", grpo.loss_type, Choice<learner::LossType>{{"dapo"}}),
-          key("grpo.epsilon", grpo.epsilon, real(0, 1)),
-          key("grpo.epsilon_high", grpo.epsilon_high, unless(nullptr, real(0, 1000))),
-          key("grpo.beta", grpo.beta, real(0, 1000)),
-          key("grpo.use_bias_correction_kl", grpo.use_bias_correction_kl, Flag()),
-          key("optimizer.learning_rate", optimizer.learning_rate, real(0, 1)),
-          key("optimizer.betas", optimizer.betas, Betas()),
-          key("optimizer.eps", optimizer.eps, real(1e-30, 1)),
-          key("optimizer.weight_decay", optimizer.weight_decay, real(0, 1000)),
-          key("optimizer.max_grad_norm", optimizer.max_grad_norm, real(0, 1e9)),
-          key("optimizer.schedule", optimizer.schedule,
-              Choice<learner::Schedule>{{"constant", "linear", "cosine"}}),
-          key("optimizer.warmup_steps", optimizer.warmup_steps, real(0, kMaxSteps)),
-          key("optimizer.min_lr_rate", optimizer.min_lr_rate, real(0, 1)),
-          key("precision.mode", config.precision,
-              Choice<policy::Precision>{{"bf16-mixed", "fp32"}}),
-          free_key("learner.micro_batch_tokens", config.learner.micro_batch_tokens,
-                   integer(1, kMaxTokens)),
-          free_key("log.samples", config.logged_groups, unless("all", integer(0, 1 << 16))),
-      });
+  keys.insert(keys.end(),
+              {
+                  key("rollout.prompts_per_step", rollout.prompts_per_step, integer(1, 1 << 16)),
+                  key("rollout.num_generations", rollout.num_generations,
+                      integer(2, 1 << 12, ", as GRPO compares the completions of one prompt")),
+                  key("rollout.max_completion_length", rollout.max_completion_length,
+                      integer(1, kMaxTokens)),
+                  key("rollout.temperature", rollout.temperature, real(0.001, 1000)),
+                  key("rollout.top_p", rollout.truncation.top_p, positive(1)),
+                  key("rollout.top_k", rollout.truncation.top_k, integer(0, kMaxTokens)),
+                  key("rollout.min_p", rollout.truncation.min_p, real(0, 1)),
+                  free_key("rollout.memory_fraction", rollout.memory_fraction, positive(1)),
+                  key("grpo.loss_type", grpo.loss_type, Choice<learner::LossType>{{"dapo"}}),
+                  key("grpo.epsilon", grpo.epsilon, real(0, 1)),
+                  key("grpo.epsilon_high", grpo.epsilon_high, unless(nullptr, real(0, 1000))),
+                  key("grpo.beta", grpo.beta, real(0, 1000)),
+                  key("grpo.use_bias_correction_kl", grpo.use_bias_correction_kl, Flag()),
+                  key("optimizer.learning_rate", optimizer.learning_rate, real(0, 1)),
+                  key("optimizer.betas", optimizer.betas, Betas()),
+                  key("optimizer.eps", optimizer.eps, real(1e-30, 1)),
+                  key("optimizer.weight_decay", optimizer.weight_decay, real(0, 1000)),
+                  key("optimizer.max_grad_norm", optimizer.max_grad_norm, real(0, 1e9)),
+                  key("optimizer.schedule", optimizer.schedule,
+                      Choice<learner::Schedule>{{"constant", "linear", "cosine"}}),
+                  key("optimizer.warmup_steps", optimizer.warmup_steps, real(0, kMaxSteps)),
+                  key("optimizer.min_lr_rate", optimizer.min_lr_rate, real(0, 1)),
+                  key("precision.mode", config.precision,
+                      Choice<policy::Precision>{{"bf16-mixed", "fp32"}}),
+                  free_key("learner.micro_batch_tokens", config.learner.micro_batch_tokens,
+                           integer(1, kMaxTokens)),
+                  free_key("log.samples", config.logged_groups, unless("all", integer(0, 1 << 16))),
+              });
   return keys;
 }
 

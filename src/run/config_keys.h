@@ -23,7 +23,8 @@ struct Key {
   bool defines_run = true;  // or only how the run is carried out, and for how long
 };
 
-/// All keys, in the order of config.yaml. They refer to `config`, and cover the rewards that it has.
+/// All keys, in the order of config.yaml. They refer to `config`, and cover the rewards that it
+/// has.
 std::vector<Key> keys_of(Config& config);
 
 }  // namespace cohort::run

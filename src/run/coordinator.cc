@@ -108,7 +108,8 @@ bool Coordinator::on(const comm::Scored& scored) {
   std::vector<double> weights(config_.rewards.size());
   std::ranges::transform(config_.rewards, weights.begin(), &RewardConfig::weight);
   GroupText& text = step_.texts[*index] = {scored};
-  for (const auto& scores : scored.rewards) text.rewards.push_back(learner::combine(scores, weights));
+  for (const auto& scores : scored.rewards)
+    text.rewards.push_back(learner::combine(scores, weights));
   group.advantages = learner::advantages(text.rewards);
   step_.times.reward += scored.seconds;
   if (--unscored_ == 0) {

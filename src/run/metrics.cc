@@ -50,7 +50,8 @@ CompletionTotals total_completions(const Step& step) {
       totals.entropy += completion.entropy;
       totals.cut_off += completion.stopped ? 0 : 1;
       totals.longest = std::max(totals.longest, completion.ids.size());
-      totals.oldest_version = std::min(totals.oldest_version, std::ranges::min(completion.versions));
+      totals.oldest_version =
+          std::min(totals.oldest_version, std::ranges::min(completion.versions));
     }
   }
   return totals;

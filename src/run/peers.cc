@@ -48,10 +48,13 @@ Peers::PrivateFolder::~PrivateFolder() {
 }
 
 Peers::Peers(std::chrono::duration<double> timeout)
-    : timeout_(timeout), address_("ipc://" + (folder_.path / "socket").string()), router_(address_) {
+    : timeout_(timeout),
+      address_("ipc://" + (folder_.path / "socket").string()),
+      router_(address_) {
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
     const auto previous = std::signal(number, [](int received) { received_signal = received; });
-    if (number == SIGHUP && previous == SIG_IGN) std::ignore = std::signal(number, SIG_IGN);  // nohup
+    if (number == SIGHUP && previous == SIG_IGN)
+      std::ignore = std::signal(number, SIG_IGN);  // nohup
   }
   using Command = std::vector<std::string>;
   const std::string self = fs::read_symlink("/proc/self/exe");
@@ -80,9 +83,9 @@ comm::Envelope Peers::receive(const std::string& awaited) {
       }
     }
     if (Clock::now() - last_heard > timeout_) {
-      throw std::runtime_error(std::format(
-          "{} gave no answer for {} seconds. If it is only slow, raise timeout_s.", awaited,
-          timeout_.count()));
+      throw std::runtime_error(
+          std::format("{} gave no answer for {} seconds. If it is only slow, raise timeout_s.",
+                      awaited, timeout_.count()));
     }
   }
   throw Interrupted(received_signal);

@@ -93,11 +93,11 @@ void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
   }
   step_seconds_ = std::lerp(step_seconds_.value_or(step.times.step), step.times.step, 0.25);
   const auto& reward = metrics["reward"];
-  const std::string line = std::format(
-      "step {}/{}  reward {}  {:.0f} tokens/s  {} left", done, steps_,
-      reward.is_null() ? "none" : std::format("{:.3f}", reward.get<double>()),
-      metrics["tokens_per_second"].get<double>(),
-      clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
+  const std::string line =
+      std::format("step {}/{}  reward {}  {:.0f} tokens/s  {} left", done, steps_,
+                  reward.is_null() ? "none" : std::format("{:.3f}", reward.get<double>()),
+                  metrics["tokens_per_second"].get<double>(),
+                  clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
   constexpr int64_t kWidth = 20;
   bar_ = std::format("[{:.<{}}] {}", std::string(kWidth * done / steps_, '#'), kWidth, line);
   if (on_terminal_ && done < steps_) {

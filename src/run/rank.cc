@@ -117,8 +117,8 @@ void run_rank(const std::string& address) {
       socket.send(comm::Failure{.bad_input = true, .text = error.what()});
     } catch (const c10::Error& error) {
       spdlog::error(error.what());
-      socket.send(
-          comm::Failure{.text = std::format("{} failed: {}", kRank, error.what_without_backtrace())});
+      socket.send(comm::Failure{
+          .text = std::format("{} failed: {}", kRank, error.what_without_backtrace())});
     } catch (const std::exception& error) {
       socket.send(comm::Failure{.text = std::format("{} failed: {}", kRank, error.what())});
     }

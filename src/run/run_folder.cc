@@ -88,8 +88,8 @@ std::optional<fs::path> RunFolder::create(const Config& config) {
     }
     fs::create_directory(path_ / "logs");
   } catch (const fs::filesystem_error& error) {
-    throw std::invalid_argument(std::format("Could not make the output {} ({}).", path_.string(),
-                                            error.code().message()));
+    throw std::invalid_argument(
+        std::format("Could not make the output {} ({}).", path_.string(), error.code().message()));
   }
   append_text(path_ / "config.yaml", to_yaml(config));
   append_text(path_ / "metrics.jsonl", "");

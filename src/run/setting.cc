@@ -53,7 +53,8 @@ class Parser {
     try {
       std::vector<YAML::Node> documents = YAML::LoadAll(yaml);
       std::erase_if(documents, [](const YAML::Node& node) { return node.IsNull(); });
-      if (documents.size() > 1) refuse(place(documents[1].Mark()), "a second document starts here.");
+      if (documents.size() > 1)
+        refuse(place(documents[1].Mark()), "a second document starts here.");
       const YAML::Node root = documents.empty() ? YAML::Node() : documents[0];
       return convert(root, place(root.Mark()), 0);
     } catch (const YAML::Exception& error) {
@@ -68,8 +69,8 @@ class Parser {
 
   Setting convert(const YAML::Node& node, const std::string& origin, int depth) {
     if (++values_ > kMaxValues || depth > kMaxDepth) {
-      refuse(origin, std::format("a config may hold {} values, nested {} deep.", kMaxValues,
-                                 kMaxDepth));
+      refuse(origin,
+             std::format("a config may hold {} values, nested {} deep.", kMaxValues, kMaxDepth));
     }
     Setting setting{.origin = origin, .folder = folder_};
     if (node.IsScalar()) {
@@ -160,18 +161,19 @@ void Setting::set(std::string_view path, const Setting& value) {
     return;
   }
   const auto [first, rest] = split_first(path);
-  if (kind == kScalar && first == "0") {  // one file stands for a list of one
+  const bool is_index = parse_number<size_t>(std::string(first)).has_value();
+  if (kind == kScalar && is_index) {  // one file stands for a list of one
     Setting only = *this;
     only.key = "0";
     *this = {.kind = kList, .key = key, .children = {only}, .origin = origin};
   } else if (kind == kScalar || kind == kNull) {
-    *this = {.kind = first == "0" ? kList : kMap, .key = key, .origin = value.origin};
+    *this = {.kind = is_index ? kList : kMap, .key = key, .origin = value.origin};
   }
   auto child = std::ranges::find(children, first, &Setting::key);
   if (child == children.end()) {
     if (kind == kList && first != std::to_string(children.size())) {
-      refuse(value.origin, std::format("{} is a list, so an index from 0 to {} must follow it.", key,
-                                       children.size()));
+      refuse(value.origin, std::format("{} is a list, so an index from 0 to {} must follow it.",
+                                       key, children.size()));
     }
     child = children.insert(child, {.key = std::string(first)});
   }

@@ -26,13 +26,13 @@ void limit_prompts(comm::Prepare& request, const Config& config, const policy::M
   const int64_t completion = config.rollout.max_completion_length;
   const int64_t room = model.context_length() - completion;
   const std::string context =
-      std::format("the model's {} of {} tokens", model.sliding_window ? "sliding window" : "context",
-                  model.context_length());
+      std::format("the model's {} of {} tokens",
+                  model.sliding_window ? "sliding window" : "context", model.context_length());
   const std::optional<int64_t> asked = config.data.max_prompt_tokens;
   if (room < 1) {
-    throw std::invalid_argument(std::format(
-        "rollout.max_completion_length is {}, which leaves no room for a prompt in {}.", completion,
-        context));
+    throw std::invalid_argument(
+        std::format("rollout.max_completion_length is {}, which leaves no room for a prompt in {}.",
+                    completion, context));
   }
   if (asked > room) {
     throw std::invalid_argument(std::format(
@@ -40,8 +40,8 @@ void limit_prompts(comm::Prepare& request, const Config& config, const policy::M
         asked.value_or(0) + completion, context));
   }
   request.data.max_prompt_tokens = asked.value_or(room);
-  request.prompt_limit = asked ? "data.max_prompt_tokens"
-                               : "what rollout.max_completion_length leaves of " + context;
+  request.prompt_limit =
+      asked ? "data.max_prompt_tokens" : "what rollout.max_completion_length leaves of " + context;
 }
 
 /// Checks the cheap things first, so that a mistake is refused before the weights are fetched.
@@ -96,7 +96,8 @@ class Run {
 
   void finish() {
     const auto model = folder_.save_model([&](const std::filesystem::path& folder) {
-      for (const char* peer : {kRank, kTextWorker}) peers_.ask<comm::Saved>(peer, comm::Save{folder});
+      for (const char* peer : {kRank, kTextWorker})
+        peers_.ask<comm::Saved>(peer, comm::Save{folder});
     });
     peers_.stop();
     std::cout << progress_.before_and_after() << "The model is in " << model.string() << '\n';

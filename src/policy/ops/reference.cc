@@ -61,7 +61,8 @@ at::Tensor attend(const at::Tensor& query, const KeyValues& context,
   std::vector<at::Tensor> outputs;
   for (const Segment& segment : segments) {
     const auto seen = [&](const at::Tensor& slots) {  // [heads, context, head_dim]
-      const at::Tensor both = at::cat({rows_of(slots, segment.prefix), rows_of(slots, segment.own)});
+      const at::Tensor both =
+          at::cat({rows_of(slots, segment.prefix), rows_of(slots, segment.own)});
       return both.to(at::kFloat).repeat_interleave(group, 1).transpose(0, 1);
     };
     const at::Tensor queries = rows_of(query, segment.tokens).to(at::kFloat).transpose(0, 1);

@@ -22,7 +22,7 @@ using cpu::rows_of;
 using cpu::rowwise;
 using Grads = std::vector<at::Tensor>;
 
-constexpr int64_t kHeadRows = 72;         // of logits at a time, forward
+constexpr int64_t kHeadRows = 72;          // of logits at a time, forward
 constexpr int64_t kHeadVocabulary = 1536;  // of logits at a time, backward
 
 /// Views a contiguous tensor with its last dimension as the columns.
@@ -208,7 +208,9 @@ class CpuOps final : public Ops {
     const at::Tensor output = at::empty({x.size(0)}, at::kFloat);
     const at::Tensor log_sums = at::empty_like(output);
     for (int64_t first = 0; first < x.size(0); first += kHeadRows) {
-      const auto chunk = [&](const at::Tensor& all) { return all.slice(0, first, first + kHeadRows); };
+      const auto chunk = [&](const at::Tensor& all) {
+        return all.slice(0, first, first + kHeadRows);
+      };
       const Softmax softmax = head_softmax(chunk(x), packed_head, options);
       chunk(output).copy_(
           softmax.distribution.logprobs.gather(1, chunk(targets).unsqueeze(1)).squeeze(1));
@@ -248,9 +250,9 @@ class CpuOps final : public Ops {
     write_slots(task, qkv);
 
     const at::Tensor query_grad = at::empty_like(qkv.query);
-    const at::Tensor by_head = at::zeros({2, task.kv_heads, task.heads() / task.kv_heads,
-                                          grad.size(0), key_layouts.values.size(2)},
-                                         at::kFloat);
+    const at::Tensor by_head = at::zeros(
+        {2, task.kv_heads, task.heads() / task.kv_heads, grad.size(0), key_layouts.values.size(2)},
+        at::kFloat);
     const auto heads_of = [&](int64_t which) { return by_head[which].view({task.heads(), -1}); };
     cpu::attention().backward(task, matrix(grad.flatten(1)), matrix(query_grad.flatten(1)),
                               matrix(heads_of(0)), matrix(heads_of(1)));

@@ -76,13 +76,15 @@ void pack_panels(const Factor& factor, int64_t words, uint32_t* out) {
   const int64_t grain = ceil_div(96, kWidth);
   parallel(ceil_div(factor.lines, kWidth), grain, [&](int64_t begin, int64_t end) HWY_ATTR {
     for (int64_t panel = begin; panel < end; ++panel) {
-      pack_panel<Bits, kPaired, kWidth>(factor, panel * kWidth, words, out + panel * words * kWidth);
+      pack_panel<Bits, kPaired, kWidth>(factor, panel * kWidth, words,
+                                        out + panel * words * kWidth);
     }
   });
 }
 
 int64_t packed_size(const Factor& right) {
-  return ceil_div(right.lines, kPanelWidth) * kPanelWidth * words_in(right.depth, right.dtype);
+  const int64_t lines = ceil_div(right.lines, kPanelWidth) * kPanelWidth;
+  return (lines * words_in(right.depth, right.dtype)) + 1;  // the last load may reach into one more
 }
 
 void pack(const Factor& right, uint32_t* packed) {
@@ -127,25 +129,28 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
   const uint32_t* upcoming = tile.upcoming;
   for (int64_t word = tile.words; word > 0; --word) {
     hwy::Prefetch(upcoming);
-    const auto column = [&](int v) HWY_ATTR { return hn::LoadU(kWords, right + (v * kLanes)); };
-    const auto step = [&](const uint32_t* rows, const auto& widen) HWY_ATTR {
+    const auto column = [&](int v, int skipped_bytes = 0) HWY_ATTR {
+      const auto* bytes = reinterpret_cast<const uint8_t*>(right + (v * kLanes)) + skipped_bytes;
+      return hn::BitCast(kWords, hn::LoadU(hn::Repartition<uint8_t, Floats>(), bytes));
+    };
+    const auto step = [&](const uint32_t* rows, const auto& operand) HWY_ATTR {
       for_each_sum([&](int row, int v, Vector& sum) HWY_ATTR {
         const Vector element = splat(std::bit_cast<float>(rows[row]));
-        sum = hn::MulAdd(element, hn::BitCast(kFloats, widen(column(v))), sum);
+        sum = hn::MulAdd(element, hn::BitCast(kFloats, operand(v)), sum);
       });
     };
     if constexpr (kLoop == Loop::kFloats) {
-      step(left, [](auto words) HWY_ATTR { return words; });
+      step(left, column);
     } else if constexpr (kLoop == Loop::kWidened) {
-      step(left, [](auto pairs) HWY_ATTR { return hn::ShiftLeft<16>(pairs); });
-      asm volatile("" : "+r"(right));  // loading the pairs again is cheaper than a spilled sum
-      step(left + kTileRows,
-           [&](auto pairs) HWY_ATTR { return hn::And(pairs, hn::Set(kWords, 0xFFFF0000)); });
+      // A load two bytes on finds each pair's second half. A mask would cost a sum its register.
+      step(left, [&](int v) HWY_ATTR { return hn::ShiftLeft<16>(column(v)); });
+      step(left + kTileRows, [&](int v) HWY_ATTR { return hn::ShiftLeft<16>(column(v, 2)); });
     } else {
       for_each_sum([&](int row, int v, Vector& sum) HWY_ATTR {
         Vector odd = zeros();
-        sum = hn::ReorderWidenMulAccumulate(kFloats, hn::BitCast(kPairs, hn::Set(kWords, left[row])),
-                                            hn::BitCast(kPairs, column(v)), sum, odd);
+        sum =
+            hn::ReorderWidenMulAccumulate(kFloats, hn::BitCast(kPairs, hn::Set(kWords, left[row])),
+                                          hn::BitCast(kPairs, column(v)), sum, odd);
         sum = hn::RearrangeToOddPlusEven(sum, odd);
       });
     }
@@ -211,8 +216,8 @@ void multiply(const Factor& left, const uint32_t* right, const Product& product)
   using Bits = std::conditional_t<kLoop == Loop::kFloats, uint32_t, uint16_t>;
   const int64_t words = words_in(left.depth, left.dtype);
   const int64_t left_words = words * kLeftWords<kLoop>;
-  const auto packed = std::make_unique_for_overwrite<uint32_t[]>(
-      ceil_div(left.lines, kTileRows) * kTileRows * left_words);
+  const auto packed = std::make_unique_for_overwrite<uint32_t[]>(ceil_div(left.lines, kTileRows) *
+                                                                 kTileRows * left_words);
   pack_panels<Bits, kLoop == Loop::kPairs, kTileRows>(left, left_words, packed.get());
 
   // A small product gets narrower blocks, so that every thread has several.

@@ -40,7 +40,8 @@ void rms_norm(const Matrix& input, const float* weight, float eps, const Matrix&
       Out* y = out.row<Out>(row);
       const Vector scale = splat(inverse_rms(x, input.columns, eps));
       for_each_vector(input.columns, [&](int64_t at, int64_t count) HWY_ATTR {
-        store(hn::Mul(hn::Mul(load(x + at, count), scale), load(weight + at, count)), y + at, count);
+        store(hn::Mul(hn::Mul(load(x + at, count), scale), load(weight + at, count)), y + at,
+              count);
       });
     });
   });

@@ -1,0 +1,53 @@
+"""Runs a trainer, and measures its speed and its memory."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+COHORT = Path(__file__).resolve().parent.parent / ".build" / "cpu" / "cohort"
+TIMEOUT_S = 4 * 3600
+
+
+@dataclass
+class Result:
+    speeds: list[float]  # completion tokens per second, by step
+    peaks: dict[str, float]  # resident GiB, by each process's command line
+
+    @property
+    def speed(self) -> float:
+        return statistics.median(self.speeds)
+
+    @property
+    def memory(self) -> float:
+        """It counts shared libraries once per process, which is hard on the trainer with more."""
+        return sum(self.peaks.values())
+
+
+def measure(command: list[str | Path], output: Path, **variables: str) -> Result:
+    """`output` is the folder in which the command writes its metrics.jsonl."""
+    peaks: dict[str, float] = {}
+    deadline = time.monotonic() + TIMEOUT_S
+    with subprocess.Popen(command, env=os.environ | variables, stdout=sys.stderr) as trainer:
+        root = psutil.Process(trainer.pid)
+        while trainer.poll() is None:
+            if time.monotonic() > deadline:
+                trainer.kill()
+            time.sleep(0.2)
+            with contextlib.suppress(psutil.Error, OSError, IndexError):  # a process has just ended
+                for process in [root, *root.children(recursive=True)]:
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+                    peak_kib = int(status.split("VmHWM:")[1].split()[0])
+                    name = " ".join(process.cmdline())
+                    peaks[name] = max(peaks.get(name, 0), peak_kib / 2**20)
+    if trainer.returncode != 0:
+        sys.exit(f"{command[0]} failed with status {trainer.returncode}.")
+    lines = (output / "metrics.jsonl").read_text().splitlines()
+    return Result([json.loads(line)["tokens_per_second"] for line in lines], peaks)

@@ -1,0 +1,66 @@
+// The tuned linear beside ATen's fp32 one, on the largest matrix of a SmolLM2-135M block.
+#include <ATen/ops/linear.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/zeros.h>
+#include <benchmark/benchmark.h>
+#include <malloc.h>
+
+#include "policy/ops/ops.h"
+
+namespace cohort::policy {
+namespace {
+
+constexpr int64_t kInputs = 576;
+constexpr int64_t kOutputs = 3072;
+constexpr int kMatrices = 30;  // taken in turn, so that they do not stay in the cache
+
+template <typename Body>
+void measure(benchmark::State& state, const Ops& ops, int matmuls, const Body& body) {
+  mallopt(M_MMAP_MAX, 0);         // NOLINT(concurrency-mt-unsafe): reuses memory, as cohort does
+  mallopt(M_TRIM_THRESHOLD, -1);  // NOLINT(concurrency-mt-unsafe)
+  const at::Tensor input = at::randn({state.range(0), kInputs}).to(ops.dtype());
+  std::vector<Weight> weights;
+  for (int i = 0; i < kMatrices; ++i) {
+    const at::Tensor value = at::randn({kOutputs, kInputs}).to(ops.dtype());
+    weights.push_back({value, at::zeros(value.sizes()), ops.pack(value)});
+  }
+  size_t turn = 0;
+  while (state.KeepRunning()) body(input, weights[turn++ % kMatrices]);
+  state.counters["FLOP"] = {static_cast<double>(2 * kInputs * kOutputs * state.range(0) * matmuls),
+                            benchmark::Counter::kIsIterationInvariantRate};
+}
+
+void forward(benchmark::State& state, Kernels kernels, Precision precision) {
+  const auto ops = make_ops(kernels, precision);
+  measure(state, *ops, 1, [&](const at::Tensor& input, const Weight& weight) {
+    benchmark::DoNotOptimize(ops->linear(input, weight, {}));
+  });
+}
+
+void train(benchmark::State& state, Kernels kernels, Precision precision) {
+  const auto ops = make_ops(kernels, precision);
+  const Weight no_bias;
+  measure(state, *ops, 3, [&](const at::Tensor& input, const Weight& weight) {
+    const Weight unpacked{weight.value, weight.grad};
+    const at::Tensor output = ops->linear(input.detach().requires_grad_(), unpacked, no_bias);
+    output.backward(output.detach());
+  });
+}
+
+void decode_sizes(benchmark::Benchmark* benchmark) {
+  benchmark->Arg(1)->Arg(8)->Arg(32)->Arg(2048)->UseRealTime();
+}
+
+BENCHMARK_CAPTURE(forward, aten_fp32, Kernels::kReference, Precision::kFp32)->Apply(decode_sizes);
+BENCHMARK_CAPTURE(forward, tuned_fp32, Kernels::kTuned, Precision::kFp32)->Apply(decode_sizes);
+BENCHMARK_CAPTURE(forward, tuned_bf16, Kernels::kTuned, Precision::kBf16Mixed)->Apply(decode_sizes);
+BENCHMARK_CAPTURE(train, aten_fp32, Kernels::kReference, Precision::kFp32)
+    ->Arg(2048)
+    ->UseRealTime();
+BENCHMARK_CAPTURE(train, tuned_fp32, Kernels::kTuned, Precision::kFp32)->Arg(2048)->UseRealTime();
+BENCHMARK_CAPTURE(train, tuned_bf16, Kernels::kTuned, Precision::kBf16Mixed)
+    ->Arg(2048)
+    ->UseRealTime();
+
+}  // namespace
+}  // namespace cohort::policy

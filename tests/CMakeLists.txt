@@ -1,0 +1,22 @@
+find_package(GTest REQUIRED)
+
+add_executable(cohort_tests
+  comm/codec_test.cc
+  learner/advantages_test.cc
+  learner/loss_test.cc
+  learner/optimizer_test.cc
+  learner/packing_test.cc
+  policy/decoder_test.cc
+  policy/ops_test.cc
+  policy/safetensors_test.cc
+  rollout/scheduler_test.cc
+  rollout/token_sampling_test.cc
+  run/config_test.cc
+  run/coordinator_test.cc)
+target_link_libraries(cohort_tests PRIVATE cohort_run GTest::gmock_main)
+target_include_directories(cohort_tests PRIVATE .)
+target_compile_definitions(cohort_tests PRIVATE COHORT_ROOT="${PROJECT_SOURCE_DIR}")
+target_compile_options(cohort_tests PRIVATE -O0)  # builds twice as fast
+
+add_executable(cohort_probe policy/probe.cc)
+target_link_libraries(cohort_probe PRIVATE cohort_policy)

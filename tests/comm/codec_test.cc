@@ -1,0 +1,73 @@
+#include "comm/codec.h"
+
+#include <gtest/gtest.h>
+
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "comm/socket.h"
+#include "scratch_folder.h"
+
+namespace cohort::comm {
+namespace {
+
+using nlohmann::json;
+using namespace std::chrono_literals;
+
+std::string packed(const json& value) {
+  const std::vector<uint8_t> bytes = json::to_msgpack(value);
+  return {bytes.begin(), bytes.end()};
+}
+
+Sampled sampled() { return {{{3, 4, {1, 2}}, {{{9}, {-0.25}, {7}, {true}, 1.5, true}}, {0.5}}}; }
+
+TEST(Codec, WritesWhatAnotherMsgpackLibraryReads) {
+  const json expected = json::parse(R"(["Sampled", {"group": {
+      "prompt": {"group": 3, "row": 4, "ids": [1, 2]}, "advantages": [0.5],
+      "completions": [{"ids": [9], "logprobs": [-0.25], "versions": [7], "mask": [true],
+                       "entropy": 1.5, "stopped": true}]}}])");
+  EXPECT_EQ(json::from_msgpack(encode(sampled())), expected);
+  EXPECT_EQ(encode(decode(packed(expected))), encode(sampled()));
+}
+
+TEST(Codec, RefusesWrongNamesFieldsAndTypes) {
+  for (const char* text :
+       {R"(["Nothing", {}])", R"(["Publish", {}])", R"(["Publish", {"v": 1}])",
+        R"(["Publish", {"version": "1"}])", R"(["Hello", {"extra": 1}])", R"(["Hello"])", "7"}) {
+    EXPECT_THROW(decode(packed(json::parse(text))), std::runtime_error) << text;
+  }
+}
+
+TEST(Codec, RefusesAMessageCutAtAnyByteAndSurvivesDamage) {
+  const std::string whole = encode(sampled());
+  for (size_t size = 0; size < whole.size(); ++size) {
+    EXPECT_THROW(decode(whole.substr(0, size)), std::runtime_error);
+  }
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    std::string damaged = whole;
+    damaged[random() % whole.size()] = static_cast<char>(random());
+    try {
+      decode(damaged);
+    } catch (const std::runtime_error&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 1000);
+}
+
+TEST(Sockets, CarryMessagesBothWaysAndNeverDropOneSilently) {
+  const ScratchFolder folder;
+  const std::string address = "ipc://" + (folder / "socket").string();
+  Router router(address);
+  EXPECT_FALSE(router.receive(1ms));
+  EXPECT_THROW(router.send({"peer", Stop{}}), std::runtime_error);
+  Dealer dealer(address, "peer");
+  EXPECT_EQ(router.receive(10s).value_or(Envelope()).peer, "peer");
+  router.send({"peer", Publish{5}});
+  EXPECT_EQ(std::get<Publish>(dealer.receive(10s).value_or(Message())).version, 5);
+}
+
+}  // namespace
+}  // namespace cohort::comm

@@ -1,0 +1,29 @@
+import os
+
+os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+
+import pytest
+
+from runs import Project
+from tiny_models import make_model
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="add the long tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model):
+    return Project(tmp_path, tiny_model)

@@ -1,0 +1,86 @@
+"""Independent trainers that replay the batches of a run's samples.jsonl."""
+
+import tempfile
+from types import SimpleNamespace
+
+import torch
+from datasets import Dataset
+from transformers import PrinterCallback, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from tiny_models import load_model, make_tokenizer
+
+
+def of_step(samples, step):
+    return [sample for sample in samples if sample["step"] == step]
+
+
+def token_logprobs(model, sample, temperature=1.0, vocab_size=None):
+    prompt, completion = sample["prompt_ids"], sample["completion_ids"]
+    logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+    logprobs = (logits[:, :vocab_size] / temperature).log_softmax(-1)
+    return logprobs[range(len(completion)), completion]
+
+
+def plain_gradient(model, samples):
+    """The on-policy dapo gradient, by the formula, in the model's dtype."""
+    tokens = sum(len(sample["completion_ids"]) for sample in samples)
+    gain = sum(sample["advantage"] * token_logprobs(model, sample).sum() for sample in samples)
+    (-gain / tokens).backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def replay_in_trl(model_folder, samples, **settings):
+    """Returns the model after the last step, each step's log, and each step's gradients."""
+    steps = samples[-1]["step"]
+    size = len(of_step(samples, 1))
+    groups = len({sample["group"] for sample in of_step(samples, 1)})
+    gradients = []
+
+    def rollout(prompts, trainer):
+        batch = of_step(samples, trainer.state.global_step + 1)
+        return {
+            key: [s[key] for s in batch] for key in ("prompt_ids", "completion_ids", "logprobs")
+        }
+
+    def recorded(name):
+        def reward(trainer_state, **_):
+            return [s["rewards"][name] for s in of_step(samples, trainer_state.global_step + 1)]
+
+        reward.__name__ = name
+        return reward
+
+    class KeepGradients(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            gradients.append({name: p.grad.clone() for name, p in model.named_parameters()})
+
+    with tempfile.TemporaryDirectory() as scratch:
+        defaults = {
+            "output_dir": scratch,
+            "max_steps": steps,
+            "per_device_train_batch_size": size,
+            "num_generations": size // groups,
+            "loss_type": "dapo",
+            "lr_scheduler_type": "constant",
+            "optim": "adamw_torch",
+            "bf16": False,
+            "use_cpu": True,
+            "gradient_checkpointing": False,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+        trainer = GRPOTrainer(
+            load_model(model_folder),
+            reward_funcs=[recorded(name) for name in samples[0]["rewards"]],
+            args=GRPOConfig(**defaults | settings),
+            train_dataset=Dataset.from_dict({"prompt": ["unused"] * (steps * groups)}),
+            processing_class=make_tokenizer(),
+            rollout_func=rollout,
+            callbacks=[KeepGradients()],
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    logs = trainer.state.log_history[:steps]
+    return SimpleNamespace(model=trainer.model, logs=logs, gradients=gradients)

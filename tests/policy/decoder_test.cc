@@ -1,0 +1,100 @@
+#include "policy/decoder.h"
+
+#include <ATen/ops/cat.h>
+
+#include "policy/cpu_fixture.h"
+
+namespace cohort::policy {
+namespace {
+
+class DecoderTest : public CpuTest {
+ protected:
+  void SetUp() override {
+    CpuTest::SetUp();
+    for (const UnitLayout& layout : unit_layouts(config)) {
+      units.emplace_back();
+      for (const BufferLayout& buffer : layout) {
+        const bool is_matrix = buffer.kind == Kind::kMatrix;
+        units.back().bind(buffer,
+                          is_matrix ? operand({buffer.size}).mul(0.2) : normal({buffer.size}));
+      }
+    }
+  }
+
+  at::Tensor blocks(const Batch& batch, const std::vector<KeyValues>& cache = {}) {
+    at::Tensor hidden = Decoder::embed(units[0], batch);
+    for (int64_t layer = 0; layer < config.layers; ++layer) {
+      hidden =
+          decoder.block(units[layer + 1], batch, hidden, cache.empty() ? nullptr : &cache[layer]);
+    }
+    return hidden;
+  }
+
+  /// The log-probs of a sequence's tokens after the prompt, decoded one by one at an odd slot.
+  at::Tensor decode(std::span<const int32_t> ids, int32_t prompt_length) {
+    std::vector<KeyValues> cache(config.layers);
+    for (auto& layer : cache) layer = tuned->make_cache(200, config.kv_heads, config.head_dim);
+    const Span prompt{between(100, 130), prompt_length};
+    const int32_t own = between(0, 30);
+    Batch batch = decoder.make_batch(ids.first(prompt_length), {{{0, prompt_length}, {}, prompt}},
+                                     std::vector{prompt_length - 1});
+    std::vector<at::Tensor> logprobs;
+    for (int32_t at = prompt_length; at < std::ssize(ids); ++at) {
+      const Distribution next = decoder.next_token(units[0], batch, blocks(batch, cache));
+      logprobs.push_back(next.logprobs.select(1, ids[at]));
+      batch = decoder.make_batch(ids.subspan(at, 1),
+                                 {{{0, 1}, prompt, {own, at - prompt_length + 1}}}, std::vector{0});
+    }
+    return at::cat(logprobs);
+  }
+
+  ModelConfig config{.vocab_size = 77,
+                     .hidden_size = 38,
+                     .intermediate_size = 51,
+                     .layers = 2,
+                     .heads = 6,
+                     .kv_heads = 2,
+                     .head_dim = 10,
+                     .qkv_bias = true,
+                     .qk_norm = true};
+  Decoder decoder{config, tuned, {75, 0.8}};
+  std::vector<UnitWeights> units;
+};
+
+INSTANTIATE_TEST_SUITE_P(All, DecoderTest, CpuTest::all(), CpuTest::name);
+
+TEST_P(DecoderTest, ATokenHasTheSameBitsDecodedAloneAsPackedWithOthers) {
+  const std::vector<Segment> segments = groups(3, 60);
+  std::vector<int32_t> ids(segments.back().tokens.end());
+  for (int32_t& id : ids) id = between(0, 74);
+  std::vector<int32_t> outputs;
+  std::vector<int32_t> targets;
+  std::vector<at::Tensor> decoded;
+  at::set_num_threads(1);
+  for (const auto& [rows, prompt, own] : segments) {
+    if (prompt.length == 0) continue;
+    std::vector<int32_t> sequence(ids.begin() + prompt.begin, ids.begin() + prompt.end());
+    for (int32_t row = rows.begin; row < rows.end(); ++row) {
+      sequence.push_back(ids[row]);
+      outputs.push_back(row == rows.begin ? prompt.end() - 1 : row - 1);
+      targets.push_back(ids[row]);
+    }
+    decoded.push_back(decode(sequence, prompt.length));
+  }
+
+  at::set_num_threads(3);
+  const Batch batch = decoder.make_batch(ids, segments, outputs);
+  const at::Tensor packed = decoder.logprobs(units[0], batch, blocks(batch), index_tensor(targets));
+  EXPECT_TRUE(packed.equal(at::cat(decoded)));
+  EXPECT_GT(packed.std().item<float>(), 0.1);
+}
+
+TEST_P(DecoderTest, RotationsAreFp32AndTellPositions256And257Apart) {
+  const Span rows{0, 258};
+  const Batch batch = decoder.make_batch(std::vector<int32_t>(258), {{rows, {}, rows}}, {});
+  EXPECT_FLOAT_EQ(batch.rotations[256][0].item<float>(), std::cos(256.0F));
+  EXPECT_FLOAT_EQ(batch.rotations[257][0].item<float>(), std::cos(257.0F));
+}
+
+}  // namespace
+}  // namespace cohort::policy

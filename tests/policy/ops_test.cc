@@ -1,0 +1,184 @@
+// Each tuned op against its reference, forward and backward, on sizes that fit no vector or tile.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/tensor.h>
+
+#include "policy/cpu_fixture.h"
+
+namespace cohort::policy {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+using Weights = std::vector<Weight>;
+using Op = std::function<at::Tensor(const Ops&, const Tensors&, const Weights&)>;
+
+class OpsTest : public CpuTest {
+ protected:
+  /// Relative to the largest element: fp32 rounding, or one rounding to bf16 on each side.
+  void expect_close(const at::Tensor& actual, const at::Tensor& expected) {
+    ASSERT_EQ(actual.sizes(), expected.sizes());
+    ASSERT_EQ(actual.scalar_type(), expected.scalar_type());
+    const double tolerance = precision == Precision::kFp32 ? 1e-5 : 0x1p-7;
+    const auto error = actual.to(at::kDouble).sub(expected).abs().max().item<double>();
+    EXPECT_LE(error, tolerance * (expected.abs().max().item<double>() + 0.1));
+  }
+
+  /// The output, then the gradients of the inputs and the weights.
+  static Tensors run(const Ops& ops, const Op& op, const Tensors& inputs, const Tensors& values) {
+    Tensors leaves;
+    for (const at::Tensor& input : inputs) leaves.push_back(input.detach().requires_grad_());
+    Weights weights;  // their gradients start at 1, which shows that an op adds to them
+    for (const at::Tensor& value : values) weights.push_back({value, at::ones(value.sizes())});
+    const at::Tensor output = op(ops, leaves, weights);
+    output.backward(
+        at::randn(output.sizes(), at::detail::createCPUGenerator(2)).to(output.dtype()));
+    Tensors results = {output};
+    for (const at::Tensor& leaf : leaves) results.push_back(leaf.grad());
+    for (const Weight& weight : weights) results.push_back(weight.grad);
+    return results;
+  }
+
+  void expect_agreement(const Op& op, const Tensors& inputs, const Tensors& weights = {}) {
+    const Tensors expected = run(*reference, op, inputs, weights);
+    at::set_num_threads(1);
+    const Tensors alone = run(*tuned, op, inputs, weights);
+    at::set_num_threads(3);
+    const Tensors threaded = run(*tuned, op, inputs, weights);
+    at::set_num_threads(1);
+    for (size_t i = 0; i < expected.size(); ++i) {
+      SCOPED_TRACE(c10::str("result ", i, " for an input of ", inputs[0].sizes()));
+      expect_close(alone[i], expected[i]);
+      EXPECT_TRUE(alone[i].equal(threaded[i]));
+    }
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(All, OpsTest, CpuTest::all(), CpuTest::name);
+
+TEST_P(OpsTest, Linear) {
+  std::vector<std::array<int64_t, 3>> shapes = {
+      {1, 1, 1}, {3, 1601, 70}, {801, 9, 40}, {5, 33, 801}};
+  for (int i = 0; i < 12; ++i) shapes.push_back({between(1, 90), between(1, 90), between(1, 210)});
+  for (const auto [rows, inputs, outputs] : shapes) {
+    const Op op = [](const Ops& ops, const Tensors& x, const Weights& w) {
+      return ops.linear(x[0], w[0], w[1]);
+    };
+    expect_agreement(op, {operand({rows, inputs})},
+                     {operand({outputs, inputs}), normal({outputs})});
+  }
+}
+
+TEST_P(OpsTest, PackedLinearHasTheSameBits) {
+  const at::Tensor input = operand({7, 45});
+  const at::Tensor matrix = operand({70, 45});
+  EXPECT_TRUE(tuned->linear(input, {.value = matrix, .packed = tuned->pack(matrix)}, {})
+                  .equal(tuned->linear(input, {matrix}, {})));
+}
+
+TEST_P(OpsTest, RmsNorm) {
+  const Op op = [](const Ops& ops, const Tensors& x, const Weights& w) {
+    return ops.rms_norm(x[0], w[0], 1e-2);
+  };
+  for (const int64_t width : {2, 7, 64, 301}) {
+    expect_agreement(op, {normal({between(1, 200), width})}, {normal({width})});
+    expect_agreement(op, {operand({between(1, 20), 3, width})}, {normal({width})});
+  }
+}
+
+TEST_P(OpsTest, Rope) {
+  for (const int64_t head_dim : {2, 10, 64, 80}) {
+    const at::Tensor table = normal({150, head_dim});
+    const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
+      return ops.rope(x[0], table);
+    };
+    expect_agreement(op, {operand({150, 3, head_dim})});
+  }
+}
+
+TEST_P(OpsTest, Swiglu) {
+  const Op op = [](const Ops& ops, const Tensors& x, const Weights&) { return ops.swiglu(x[0]); };
+  for (const int64_t width : {1, 19, 256}) {
+    for (const double gain : {1, 100}) expect_agreement(op, {operand({90, 2 * width}).mul(gain)});
+  }
+}
+
+TEST_P(OpsTest, Attention) {
+  for (const auto [heads, kv_heads, head_dim] :
+       std::vector<std::array<int64_t, 3>>{{1, 1, 2}, {6, 2, 10}, {3, 3, 64}, {4, 1, 80}}) {
+    const std::vector<Segment> segments = groups(2, 70);
+    const int64_t tokens = segments.back().tokens.end();
+    const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
+      return ops.attention({x[0], x[1], x[2]}, segments);
+    };
+    expect_agreement(op, {operand({tokens, heads, head_dim}), operand({tokens, kv_heads, head_dim}),
+                          operand({tokens, kv_heads, head_dim})});
+  }
+}
+
+TEST_P(OpsTest, CachedAttention) {
+  const KeyValues tuned_cache = tuned->make_cache(101, 2, 10);
+  const KeyValues reference_cache = reference->make_cache(101, 2, 10);
+  const auto check = [&](const std::vector<Segment>& segments) {
+    const int64_t tokens = segments.back().tokens.end();
+    const Qkv qkv{operand({tokens, 4, 10}), operand({tokens, 2, 10}), operand({tokens, 2, 10})};
+    expect_close(tuned->cached_attention(qkv, segments, tuned_cache),
+                 reference->cached_attention(qkv, segments, reference_cache));
+  };
+  const Span prompt{59, 41};
+  check({{{0, 41}, {}, prompt}});
+  for (int32_t length = 1; length < 20; ++length) {
+    check({{{0, 1}, prompt, {3, length}}, {{1, 1}, prompt, {25, length}}});
+  }
+}
+
+TEST_P(OpsTest, Logprobs) {
+  for (const auto [rows, vocab_size] :
+       std::vector<std::array<int64_t, 2>>{{1, 2}, {150, 61}, {9, 3301}}) {
+    const at::Tensor targets = at::arange(rows).mul(1201).remainder(vocab_size);
+    const Op op = [&](const Ops& ops, const Tensors& x, const Weights& w) {
+      return ops.logprobs(x[0], w[0], {vocab_size, 0.7}, targets);
+    };
+    expect_agreement(op, {operand({rows, 21})}, {operand({vocab_size + 3, 21}).mul(0.3)});
+  }
+}
+
+TEST_P(OpsTest, Distribution) {
+  const at::Tensor hidden = operand({5, 21});
+  const Weight head{operand({131, 21})};
+  const Distribution actual = tuned->distribution(hidden, head, {127, 1.3});
+  const Distribution expected = reference->distribution(hidden, head, {127, 1.3});
+  // The logits stay fp32 in every mode.
+  EXPECT_TRUE(actual.logprobs.allclose(expected.logprobs, 0, 1e-5));
+  EXPECT_TRUE(actual.probs.allclose(expected.probs, 0, 1e-5));
+  EXPECT_TRUE(actual.entropy.allclose(expected.entropy, 0, 1e-5));
+}
+
+TEST_P(OpsTest, TemperatureIsPartOfTheLogprob) {
+  // Each logit is the sum of a bf16 value and its remainder.
+  const at::Tensor logits = at::tensor({0.5F, 0.3F, 0.2F}).log().unsqueeze(1);
+  const at::Tensor high = logits.to(at::kBFloat16).to(at::kFloat);
+  const Weight head{
+      high.mm(at::eye(1, 2)).add(logits.sub(high).mm(at::eye(1, 2).flip(1))).to(tuned->dtype())};
+  const at::Tensor hidden = at::ones({1, 2}, tuned->dtype());
+  for (const auto& ops : {tuned, reference}) {
+    EXPECT_NEAR(ops->distribution(hidden, head, {3, 0.5}).logprobs[0][0].item<float>(), -0.4187,
+                1e-4);
+    EXPECT_NEAR(ops->logprobs(hidden, head, {3, 0.5}, at::arange(1)).item<float>(), -0.4187, 1e-4);
+    EXPECT_NEAR(ops->logprobs(hidden, head, {3, 1}, at::arange(1)).item<float>(), -0.6931, 1e-4);
+  }
+}
+
+TEST_P(OpsTest, SumOfSquares) {
+  for (const int64_t size : {0, 1, 1025, 100'003}) {
+    const at::Tensor values = normal({size});
+    at::set_num_threads(1);
+    const double alone = tuned->sum_of_squares(values);
+    at::set_num_threads(3);
+    EXPECT_EQ(tuned->sum_of_squares(values), alone);
+    EXPECT_NEAR(alone, reference->sum_of_squares(values), 1e-6 * alone);
+  }
+}
+
+}  // namespace
+}  // namespace cohort::policy

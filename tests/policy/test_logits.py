@@ -1,0 +1,112 @@
+"""The decoder against transformers."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from runs import BUILD, TIMEOUT_S
+from tiny_models import TOKENS, edit_json, load_model, make_model
+
+IDS = torch.randint(len(TOKENS), (300,), generator=torch.Generator().manual_seed(0))
+
+
+def probe(folder, kernels="tuned", precision="fp32"):
+    command = [BUILD / "cohort_probe", folder, kernels, precision, folder / "probe"]
+    ids = map(str, IDS.tolist())
+    return subprocess.run([*command, *ids], capture_output=True, text=True, timeout=TIMEOUT_S)
+
+
+def distribution(folder, *options):
+    result = probe(folder, *options)
+    assert result.returncode == 0, result.stderr
+    return {name: tensor.clone() for name, tensor in load_file(folder / "probe").items()}
+
+
+@torch.no_grad()
+def expected_logprobs(model):
+    return model(IDS[None]).logits[0].float().log_softmax(-1)
+
+
+def assert_matches_transformers(folder, kernels="tuned"):
+    expected = expected_logprobs(load_model(folder))
+    actual = distribution(folder, kernels)
+    torch.testing.assert_close(actual["logprobs"], expected, rtol=0, atol=1e-4)
+    entropy = -(expected.exp() * expected).sum(-1)
+    torch.testing.assert_close(actual["entropy"], entropy, rtol=0, atol=1e-4)
+
+
+MODELS = {
+    "llama": {},
+    "llama with biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 20},
+    "llama in several bf16 files": {"dtype": torch.bfloat16, "shard_size": "10KB"},
+    "mistral": {"tie_word_embeddings": False, "sliding_window": 300},
+    "qwen2": {"num_key_value_heads": 1},
+    "qwen3": {"head_dim": 12, "tie_word_embeddings": False, "dtype": torch.float16},
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_family(tmp_path, name):
+    make_model(tmp_path, name.split()[0], **MODELS[name])
+    assert_matches_transformers(tmp_path, "tuned")
+    assert_matches_transformers(tmp_path, "reference")
+
+
+ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 128}
+ROPES = [
+    {"rope_type": "default"},
+    {"rope_type": "linear", "factor": 3.0},
+    {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    {"rope_type": "yarn", **ORIGINAL},
+    {"rope_type": "yarn", "beta_fast": 8.0, "truncate": False, "attention_factor": 1.1, **ORIGINAL},
+]
+
+
+@pytest.mark.parametrize("rope", ROPES, ids=lambda rope: rope["rope_type"])
+def test_rope_in_the_forms_of_transformers_5_and_4(tmp_path, rope):
+    make_model(tmp_path, head_dim=16, rope_parameters=rope | {"rope_theta": 500.0})
+    assert_matches_transformers(tmp_path)
+    new = distribution(tmp_path)["logprobs"]
+    assert "rope_parameters" in json.loads((tmp_path / "config.json").read_text())
+    old = {"rope_theta": 500.0, "rope_scaling": rope, "torch_dtype": "float32"}
+    edit_json(tmp_path / "config.json", "rope_parameters", "dtype", **old)
+    assert torch.equal(distribution(tmp_path)["logprobs"], new)
+
+
+@pytest.mark.parametrize("kernels", ["tuned", "reference"])
+def test_bf16_is_no_further_from_fp32_than_autocast_is(tmp_path, kernels):
+    model = load_model(make_model(tmp_path))
+    exact = expected_logprobs(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        autocast_error = (expected_logprobs(model) - exact).abs().mean()
+    error = (distribution(tmp_path, kernels, "bf16")["logprobs"] - exact).abs().mean()
+    assert 0.1 * autocast_error < error < 1.1 * autocast_error
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "gemma"}, "model_type"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": "32"}, "hidden_size"),
+        ({"intermediate_size": 64}, "the shape"),
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"num_hidden_layers": 1}, "hold model.layers.1"),
+        ({"tie_word_embeddings": False}, "lack lm_head.weight"),
+    ],
+)
+def test_an_unknown_setting_is_refused(tmp_path, changes, cause):
+    edit_json(make_model(tmp_path) / "config.json", **changes)
+    assert cause in probe(tmp_path).stderr
+
+
+def test_integer_weights_are_refused(tmp_path):
+    file = make_model(tmp_path) / "model.safetensors"
+    save_file({name: tensor.to(torch.int8) for name, tensor in load_file(file).items()}, file)
+    assert "as I8" in probe(tmp_path).stderr

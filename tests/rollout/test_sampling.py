@@ -1,0 +1,102 @@
+"""What a run samples, against transformers."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from oracles import of_step, token_logprobs
+from tiny_models import EOS, TOKENS, edit_json, load_model, make_model
+
+
+def assert_logprobs(model, samples, **options):
+    for sample in samples:
+        expected = token_logprobs(model, sample, **options).tolist()
+        assert sample["logprobs"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["bf16-mixed", "fp32"])
+def test_the_gap_is_zero_and_a_seed_repeats_on_any_threads(project, mode):
+    options = (f"precision.mode={mode}", "steps=4", "learner.micro_batch_tokens=50")
+    first = project.train(*options, output="first")
+    assert first.column("logprob_gap/max") == [0] * 4
+    project.environment["OMP_NUM_THREADS"] = "1"
+    project.config = "first/config.yaml"
+    second = project.train(output="second")
+    for name in ("samples.jsonl", "model/model.safetensors", "config.yaml"):
+        assert (first.folder / name).read_bytes() == (second.folder / name).read_bytes()
+
+
+def test_each_seed_step_and_member_has_its_own_stream(project):
+    project.write("rows.jsonl", '{"prompt": "a"}')
+    runs = [
+        project.train("optimizer.learning_rate=0", f"seed={seed}", output=f"seed-{seed}")
+        for seed in (0, 1)
+    ]
+    completions = [tuple(sample["completion_ids"]) for run in runs for sample in run.samples]
+    long_ones = [ids for ids in completions if len(ids) > 3]
+    assert len(set(long_ones)) == len(long_ones) > 24
+
+
+def test_each_step_samples_from_the_newest_weights(project):
+    options = ("precision.mode=fp32", "optimizer.learning_rate=0.05")
+    one = project.train(*options, "steps=1", output="one")
+    two = project.train(*options, "steps=2", output="two")
+    assert {sample["version"] for sample in of_step(two.samples, 2)} == {1}
+    assert_logprobs(load_model(one.folder / "model"), of_step(two.samples, 2))
+
+
+def test_truncation_changes_the_draw_but_not_the_logprob(project, tiny_model):
+    project.write("rows.jsonl", '{"prompt": "a"}')
+    run = project.train(
+        *("steps=1", "precision.mode=fp32", "rollout.temperature=0.7"),
+        "rollout={top_k: 12, top_p: 0.9, min_p: 0.1, max_completion_length: 1}",
+        "rollout={prompts_per_step: 4, num_generations: 1000}",
+    )
+    model = load_model(tiny_model)
+    assert_logprobs(model, run.samples[:20], temperature=0.7)
+    scores = model(torch.tensor([run.samples[0]["prompt_ids"]])).logits[:, -1].detach() / 0.7
+    for warper in (TopKLogitsWarper(12), TopPLogitsWarper(0.9), MinPLogitsWarper(0.1)):
+        scores = warper(None, scores)
+    expected = scores.softmax(-1)[0]
+    drawn = torch.tensor([sample["completion_ids"][0] for sample in run.samples])
+    shares = drawn.bincount(minlength=len(TOKENS)) / len(drawn)
+    assert torch.equal(shares > 0, expected > 0)
+    assert ((shares - expected).abs() <= 4 * (expected / len(drawn)).sqrt()).all()
+
+
+def test_every_eos_id_stops_and_counts_as_a_stop(project):
+    folder = make_model(project.folder / "model", eos_token_id=10)
+    edit_json(folder / "generation_config.json", eos_token_id=[11, 12])
+    run = project.train(
+        "model.path=model", "steps=1", "rollout={num_generations: 300, max_completion_length: 3}"
+    )
+    eos_ids = {EOS, 10, 11, 12}
+    for sample in run.samples:
+        *body, last = sample["completion_ids"]
+        assert not eos_ids & set(body)
+        assert sample["finish"] == ("stop" if last in eos_ids else "length")
+        assert last in eos_ids or len(body) == 2
+    in_last_slot = {s["completion_ids"][2] for s in run.samples if len(s["completion_ids"]) == 3}
+    assert eos_ids <= in_last_slot
+
+
+def test_head_rows_without_a_token_are_masked_and_kept(project):
+    folder = make_model(project.folder / "model", vocab_size=64, tie_word_embeddings=False)
+    weights = load_model(folder).state_dict()
+    weights = {name: tensor.clone() for name, tensor in weights.items()}  # off the file
+    weights["lm_head.weight"][62] *= 100
+    weights["lm_head.weight"][63] = -weights["lm_head.weight"][62]  # one of the two always wins
+    save_file(weights, folder / "model.safetensors")
+    run = project.train("model.path=model", "steps=1", "precision.mode=fp32")
+    assert len(TOKENS) == 60
+    assert_logprobs(load_model(folder), run.samples, vocab_size=60)
+    assert run.column("logprob_gap/max") == [0]
+    assert torch.equal(run.weights["lm_head.weight"][60:], weights["lm_head.weight"][60:])
+
+
+def test_a_sliding_window_is_accepted_only_when_every_sequence_fits(project):
+    make_model(project.folder / "model", "mistral", sliding_window=32)
+    assert project.train("model.path=model").column("dropped_rows") == [0, 0]
+    for override in ("rollout.max_completion_length=32", "data.max_prompt_tokens=21"):
+        assert "sliding window of 32" in project.refusal("model.path=model", override)

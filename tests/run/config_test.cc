@@ -1,0 +1,136 @@
+#include "run/config.h"
+
+#include <gmock/gmock.h>
+
+#include <format>
+#include <regex>
+
+#include "run/config_keys.h"
+#include "run/progress.h"
+#include "scratch_folder.h"
+
+namespace cohort::run {
+namespace {
+
+using testing::HasSubstr;
+using Overrides = std::vector<std::string>;
+
+class ConfigTest : public testing::Test {
+ protected:
+  Config load(const std::string& more, const Overrides& overrides = {}) {
+    const std::string least =
+        "model: {path: org/model}\ndata: {train: a.jsonl}\n"
+        "rewards: [{function: 'r.py:f'}]\n";
+    return load_config(folder.write("run.yaml", least + more), overrides);
+  }
+
+  std::string refusal(const std::string& more, const Overrides& overrides = {}) {
+    try {
+      load(more, overrides);
+    } catch (const std::invalid_argument& error) {
+      return error.what();
+    }
+    return "accepted";
+  }
+
+  ScratchFolder folder;
+};
+
+TEST_F(ConfigTest, PathsStartAtTheirFileOrAtTheCurrentDirectory) {
+  load("steps: 7\nseed: 3");
+  const auto child =
+      folder.write("deep/child.yaml", "extends: ../run.yaml\nsteps: 9\noutput: out/");
+  const Config config = load_config(child, {"data.train.1=b.py:rows"});
+  EXPECT_EQ(config.steps, 9);
+  EXPECT_EQ(config.seed, 3);
+  EXPECT_EQ(config.model_path, "org/model");
+  EXPECT_EQ(config.output, folder / "deep/out");
+  EXPECT_EQ(config.rewards[0].source.function, folder / "r.py:f");
+  EXPECT_THAT(
+      config.data.train,
+      testing::ElementsAre(folder / "a.jsonl", std::filesystem::current_path() / "b.py:rows"));
+}
+
+TEST_F(ConfigTest, OverridesAreYamlAndReachIntoLists) {
+  const Config config =
+      load("optimizer: {learning_rate: 1e-6, betas: [0.9, 0.9]}\nrollout.top_k: 5\nsteps: 1_000",
+           {"rewards.0.weight=2", "rewards.1={function: 'm:g'}", "log.samples=all",
+            "optimizer.betas.1=0.5", "data.chat_template_kwargs.think=false"});
+  EXPECT_EQ(config.learner.optimizer.learning_rate, 1e-6);
+  EXPECT_EQ(config.rollout.truncation.top_k, 5);
+  EXPECT_EQ(config.steps, 1000);
+  EXPECT_EQ(config.rewards[0].weight, 2);
+  EXPECT_EQ(config.rewards[1].source.function, "m:g");
+  EXPECT_EQ(config.logged_groups, std::nullopt);
+  EXPECT_THAT(config.learner.optimizer.betas, testing::ElementsAre(0.9, 0.5));
+  EXPECT_EQ(config.data.chat_template_kwargs, R"({"think":false})");
+}
+
+TEST_F(ConfigTest, ARefusalNamesThePlaceTheKeyAndTheRemedy) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"rollout:\n  num_generations: 1",
+       "run.yaml:5: rollout.num_generations is 1, but it must be"},
+      {"rollout: {temprature: 1}", "did you mean rollout.temperature?"},
+      {"learning_rate: 1", "did you mean optimizer.learning_rate?"},
+      {"actor_rollout_ref: {rollout: {n: 4}}", "did you mean rollout.num_generations?"},
+      {"max_steps: 4", "did you mean steps?"},
+      {"zzzzzzzz: 4", "docs/config.md"},
+      {"rollout: 4", "must be a section"},
+      {"steps: 1.5", "whole number"},
+      {"steps: 1e30", "whole number"},
+      {"steps: '5'", "steps is \"5\""},
+      {"steps:", "steps is null"},
+      {"optimizer: {learning_rate: .nan}", "a number from 0 to 1"},
+      {"precision: {mode: int4}", "it must be bf16-mixed"},
+      {"seed: 1\nseed: 2", "run.yaml:5: seed is set twice"},
+      {"rollout: {top_k: 1}\nrollout.top_k: 2", "top_k is set twice"},
+      {"seed: [", "not valid YAML"},
+      {"---\nseed: 1", "second document"},
+      {"extends: run.yaml", "extends loops"},
+      {"extends: gone.yaml", "gone.yaml is missing"},
+      {"a: &a [*a]", "nested"},
+      {std::string(1 << 20, '#'), "1 MiB"},
+  };
+  for (const auto& [yaml, expected] : cases) EXPECT_THAT(refusal(yaml), HasSubstr(expected));
+  EXPECT_THAT(refusal("", {"steps"}), HasSubstr("key=value"));
+  EXPECT_THAT(refusal("", {"rewards.5.weight=1"}), HasSubstr("index from 0 to 1"));
+  EXPECT_THAT(refusal("", {"rewards.1.weight=1"}), HasSubstr("rewards.1.function is missing"));
+  EXPECT_THAT(refusal("", {"rewards=[]"}), HasSubstr("a list of 1 to"));
+}
+
+TEST_F(ConfigTest, TheResolvedFileGivesTheSameConfig) {
+  const std::string text = "true: \"ü\"\n\t# 1e-6";
+  Config config =
+      load("", {"data.chat_template_kwargs={A b: [1, {c: null}]}", "rewards.0.name='1'"});
+  config.data.system_prompt = text;
+  const Config again = from_yaml(to_yaml(config));
+  EXPECT_EQ(again.data.system_prompt, text);
+  EXPECT_EQ(to_yaml(again), to_yaml(config));
+  EXPECT_THAT(to_yaml(config), HasSubstr("learning_rate: 1.0e-06\n"));
+}
+
+TEST_F(ConfigTest, TheDefaultOutputFollowsOnlyWhatDefinesTheRun) {
+  EXPECT_EQ(load("").output, load("steps: 5\nseed: 0\nkernels: reference").output);
+  EXPECT_NE(load("").output, load("seed: 1").output);
+}
+
+TEST(ConfigDocs, DescribeExactlyTheKeysThatExist) {
+  Config config{.rewards = {{}}};
+  std::vector<std::string> keys = {"extends"};
+  for (const Key& key : keys_of(config)) {
+    keys.push_back(std::regex_replace(key.name, std::regex("\\.0\\."), ".N."));
+  }
+  std::vector<std::string> documented;
+  std::ifstream page(COHORT_ROOT "/docs/config.md");
+  for (std::string line; std::getline(page, line);) {
+    if (line.starts_with("| `")) documented.push_back(line.substr(3, line.find('`', 3) - 3));
+  }
+  EXPECT_THAT(documented, testing::UnorderedElementsAreArray(keys));
+}
+
+TEST(Printable, DisarmsControlCharacters) {
+  EXPECT_EQ(printable("a\n\x1b[2J\xc2\x9b é"), "a\\n\\x1b[2J\\x9b é");
+}
+
+}  // namespace
+}  // namespace cohort::run

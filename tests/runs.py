@@ -1,0 +1,117 @@
+"""Starts the real program on a small project, and reads what it wrote."""
+
+import json
+import os
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parent.parent
+BUILD = Path(os.environ.get("COHORT_TEST_BUILD", ROOT / ".build" / "cpu"))
+TIMEOUT_S = 120
+
+REWARDS = """
+def spread(completion_ids):
+    return [sum(ids) % 17 / 17 for ids in completion_ids]
+
+def constant(completions):
+    return [0.35] * len(completions)
+"""
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the wait timed out"
+        time.sleep(0.01)
+
+
+@dataclass
+class Run:
+    folder: Path
+    stdout: str = ""
+    stderr: str = ""
+
+    @property
+    def metrics(self):
+        return read_lines(self.folder / "metrics.jsonl")
+
+    @property
+    def samples(self):
+        return read_lines(self.folder / "samples.jsonl")
+
+    @property
+    def weights(self):
+        return load_file(self.folder / "model" / "model.safetensors")
+
+    def column(self, name):
+        return [line[name] for line in self.metrics]
+
+
+class Project:
+    """A user's folder, with a config, rows and rewards."""
+
+    def __init__(self, folder, model):
+        self.folder = folder
+        self.config = "run.yaml"
+        config = {
+            "steps": 2,
+            "model": {"path": str(model)},
+            "data": {"train": "rows.jsonl"},
+            "rewards": [{"function": "rewards.py:spread"}],
+            "rollout": {"prompts_per_step": 3, "num_generations": 4, "max_completion_length": 12},
+            "optimizer": {"learning_rate": 1e-3},
+            "log": {"samples": "all"},
+        }
+        self.write("run.yaml", json.dumps(config))
+        self.write("rewards.py", REWARDS)
+        rows = [{"prompt": f"{'say ' * (n % 4)}{n}+{n}=", "answer": 2 * n} for n in range(12)]
+        self.write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        # The text worker must not need PyTorch, and it starts seconds sooner without.
+        self.write("site/sitecustomize.py", "import sys; sys.modules['torch'] = None")
+        self.environment = {"PYTHONPATH": str(folder / "site")}
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def start(self, *arguments, **options):
+        defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(
+            [BUILD / "cohort", *arguments],
+            cwd=self.folder,
+            env=os.environ | self.environment,
+            **defaults | options,
+        )
+
+    def start_training(self, *overrides, output="out", **options):
+        return self.start("train", self.config, f"output={output}", *overrides, **options)
+
+    def train(self, *overrides, output="out", status=0, timeout_s=TIMEOUT_S):
+        process = self.start_training(*overrides, output=output)
+        return Run(self.folder / output, *finish(process, status, timeout_s))
+
+    def refusal(self, *overrides):
+        """Returns the one line with which the program refuses, having written nothing."""
+        run = self.train(*overrides, output="refused", status=2)
+        assert not run.folder.exists()
+        assert run.stderr.count("\n") == 1, run.stderr
+        return run.stderr
+
+
+def finish(process, status=0, timeout_s=TIMEOUT_S):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout_s)
+    finally:
+        process.kill()
+    assert process.returncode == status, stderr
+    return stdout, stderr
