@@ -13,6 +13,7 @@ from cohort.messages import Draw, Drawn, Prepare, Prompt
 from cohort.rows import Rows
 
 MAX_DROPPED_IN_A_ROW = 10_000
+ROWS_TRIED_AT_THE_START = 1000
 
 Chat = list[dict[str, Any]]
 
@@ -84,6 +85,12 @@ class Prompts:
                 f"({describe(error)})."
             ) from error
 
+    def check(self) -> None:
+        """Refuses a fault that many rows share. A rarer one costs its row when that is drawn."""
+        for index in range(min(len(self._rows), ROWS_TRIED_AT_THE_START)):
+            self._encode(index)
+        self._next_that_fits(0)
+
     def draw(self, request: Draw) -> Drawn:
         prompts: list[Prompt] = []
         cursor = request.cursor
@@ -101,7 +108,11 @@ class Prompts:
             epoch, index = divmod(cursor, size)
             if self._options.shuffle:
                 index = int(_permutation(self._request.seed, epoch, size)[index])
-            ids = self._encode(index)
+            try:
+                ids = self._encode(index)
+            except InputError as error:
+                log.warning("dropped %s", error)
+                continue
             if len(ids) <= limit:
                 return cursor + 1, index, ids
             log.info("dropped %s, a prompt of %d tokens", self._rows.place(index), len(ids))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cohort.messages import Draw, Prepare, Prepared, Score, Scored
+from cohort.messages import Prepare, Prepared, Score, Scored
 from cohort.prompts import Prompts, load_tokenizer
 from cohort.rewards import TrainerState, load_rewards
 from cohort.rows import Rows
@@ -28,7 +28,7 @@ class Task:
         self._rewards = load_rewards(request.rewards, self._columns)
         self.tokenizer = load_tokenizer(request.model_folder)
         self.prompts = Prompts(self._rows, self.tokenizer, request)
-        self.prompts.draw(Draw(cursor=0, first_group=0, count=1))  # refuses what cannot start
+        self.prompts.check()
 
     def summary(self) -> Prepared:
         eos = self.tokenizer.eos_token_id

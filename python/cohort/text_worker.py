@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import subprocess
 import sys
 
 import zmq
@@ -29,6 +30,7 @@ class TextWorker:
                 return self._task.summary()
             case messages.OpenLog():
                 _open_log(request.file)
+                log.info("Python %s, tokenizer %s", sys.version, self._task.tokenizer.name_or_path)
             case messages.Draw():
                 return self._task.prompts.draw(request)
             case messages.Score():
@@ -43,7 +45,6 @@ def _open_log(file: str) -> None:
     handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
-    log.info("Python %s", sys.version)
 
 
 def _leave_signals_to_the_supervisor() -> None:
@@ -53,9 +54,22 @@ def _leave_signals_to_the_supervisor() -> None:
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
+def _take_helpers_along_when_killed() -> None:
+    """Ends the programs that rewards start, even if no supervisor is left to do so."""
+    if os.getpgrp() != os.getpid():
+        return
+    ended, alive = os.pipe()
+    quiet = subprocess.DEVNULL
+    subprocess.Popen(
+        ["/bin/sh", "-c", "read _; kill -9 0"], stdin=ended, stdout=quiet, stderr=quiet
+    )
+    os.register_at_fork(after_in_child=lambda: os.dup2(ended, alive))
+
+
 def main() -> None:
     address = sys.argv.pop()  # users' files may parse the arguments when they are imported
     _leave_signals_to_the_supervisor()
+    _take_helpers_along_when_killed()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

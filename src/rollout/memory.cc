@@ -1,5 +1,7 @@
 #include "rollout/memory.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <fstream>
 #include <limits>
@@ -24,7 +26,8 @@ int64_t free_memory() {
   const int64_t machine = number_after("/proc/meminfo", "MemAvailable:").value_or(kUnknown) * 1024;
   const int64_t limit = number_after("/sys/fs/cgroup/memory.max", "").value_or(kUnknown);
   const int64_t used = number_after("/sys/fs/cgroup/memory.stat", "anon").value_or(0);
-  return std::min(machine, limit - used);
+  // The heap keeps what earlier steps freed, which the system counts as used.
+  return std::min(machine, limit - used) + static_cast<int64_t>(mallinfo2().fordblks);
 }
 
 }  // namespace cohort::rollout

@@ -60,11 +60,6 @@ bool Coordinator::on(const comm::Published& published) {
 bool Coordinator::on(const comm::Drawn& drawn) {
   const int64_t count = config_.rollout.prompts_per_step;
   if (phase_ != Phase::kDrawing || std::ssize(drawn.prompts) != count) return false;
-  if (step_.position.skipped_in_a_row >= kMaxSkippedInARow) {
-    throw std::runtime_error(std::format(
-        "The gradient was not finite in {} steps in a row. Lower optimizer.learning_rate.",
-        kMaxSkippedInARow));
-  }
   for (const comm::Prompt& prompt : drawn.prompts) step_.groups.push_back({prompt});
   step_.texts.resize(count);
   step_.position.cursor = drawn.cursor;
@@ -127,6 +122,11 @@ bool Coordinator::on(const comm::Trained& trained) {
   ++position.step;
   ++(trained.skipped ? position.skipped_updates : position.updates);
   position.skipped_in_a_row = trained.skipped ? position.skipped_in_a_row + 1 : 0;
+  if (position.skipped_in_a_row == kMaxSkippedInARow) {
+    throw std::runtime_error(std::format(
+        "The gradient was not finite in {} steps in a row. Lower optimizer.learning_rate.",
+        kMaxSkippedInARow));
+  }
   enter(Phase::kPublishing);
   send(kRank, comm::Publish{position.step});
   return true;

@@ -155,7 +155,7 @@ void Setting::set(std::string_view path, const Setting& value) {
   if (path.empty()) {
     if (kind == kMap && value.kind == kMap) {
       for (const Setting& child : value.children) set(child.key, child);
-    } else {
+    } else if (kind != kMap || value.kind != kNull) {  // an empty section changes nothing
       key = std::exchange(*this, value).key;
     }
     return;
@@ -236,7 +236,12 @@ void apply_override(Setting& root, const std::string& assignment) {
   }
   if (key == "extends") refuse(place, "extends works only in a file.");
   Parser parser([&](int /*line*/) { return place; }, fs::current_path());
-  root.set(key, parser.parse(assignment.substr(equals + 1)));
+  const std::string yaml = assignment.substr(equals + 1);
+  const Setting value = parser.parse(yaml);
+  if (!value.quoted && value.children.empty() && (" " + yaml).find(" #") != std::string::npos) {
+    refuse(place, std::format("YAML would cut {0} at its #. Quote it twice: {0}=\"'text'\".", key));
+  }
+  root.set(key, value);
 }
 
 }  // namespace cohort::run

@@ -119,7 +119,8 @@ class Run {
                                 step.position.step));
     }
     if (step.position.cursor > step.position.groups && !std::exchange(told_of_drops_, true)) {
-      progress_.say("Some prompts are too long and are left out; dropped_rows counts them.");
+      progress_.say(
+          "Some prompts are too long or unusable, and are left out. See logs/text-worker.log.");
     }
     progress_.show(step, metrics);
   }

@@ -64,7 +64,7 @@ def test_loss_and_raw_gradient_with_kl(project, tiny_model, corrected):
 
 MORE_REWARDS = """
 def spread(completion_ids):
-    return [sum(ids) % 17 / 17 if answer else 1 for ids, answer in zip(completion_ids, [1, 1, 1, 0])]
+    return [sum(ids) % 17 / 17 for ids in completion_ids]
 
 def sometimes(completion_ids, answer):
     return [len(ids) if answer[0] % 4 else None for ids in completion_ids]

@@ -169,6 +169,31 @@ TEST_P(OpsTest, TemperatureIsPartOfTheLogprob) {
   }
 }
 
+/// Follows the bytes that tensors hold, as the profiler would.
+struct PeakMemory : c10::MemoryReportingInfoBase {
+  void reportMemoryUsage(void* /*data*/, int64_t change, size_t /*allocated*/, size_t /*reserved*/,
+                         c10::Device /*device*/) override {
+    peak = std::max(peak, held += change);
+  }
+  [[nodiscard]] bool memoryProfilingEnabled() const override { return true; }
+  int64_t held = 0;
+  int64_t peak = 0;
+};
+
+TEST_P(OpsTest, LogprobsNeverHoldAllTheLogits) {
+  constexpr int64_t kRows = 2048;
+  constexpr int64_t kVocabulary = 12'000;
+  const Op op = [&](const Ops& ops, const Tensors& x, const Weights& w) {
+    return ops.logprobs(x[0], w[0], {kVocabulary}, at::arange(kRows));
+  };
+  const auto memory = std::make_shared<PeakMemory>();
+  const c10::DebugInfoGuard guard(c10::DebugInfoKind::PROFILER_STATE, memory);
+  for (const auto& ops : {tuned, reference})
+    run(*ops, op, {operand({kRows, 2})}, {operand({kVocabulary, 2})});
+  EXPECT_GT(memory->peak, 0);
+  EXPECT_LT(memory->peak, kRows * kVocabulary * 4 / 2);
+}
+
 TEST_P(OpsTest, SumOfSquares) {
   for (const int64_t size : {0, 1, 1025, 100'003}) {
     const at::Tensor values = normal({size});

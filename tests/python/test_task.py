@@ -93,6 +93,13 @@ def test_a_bad_row_is_named_by_its_line(make_task, line, cause):
         make_task(b'{"prompt": "a"}\n\n' + line)
 
 
+def test_a_row_that_cannot_be_encoded_is_refused_early_or_dropped_late(make_task):
+    rows = [{"prompt": "a"}] * 1000 + [{"prompt": "\ud83d"}]
+    assert draw(make_task(rows, shuffle=False), cursor=1000)[0].row == 0
+    with pytest.raises(InputError, match=r"rows\.jsonl:1000: the prompt is not valid text"):
+        make_task(rows[1:])
+
+
 def test_a_generators_random_rows_follow_the_seed(make_task):
     code = "import random\ndef reward(): pass\ndef rows(): yield {'prompt': str(random.random())}"
     texts = [make_task(code=code, seed=seed).prompts.render(0).text for seed in (0, 0, 1)]

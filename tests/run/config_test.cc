@@ -39,7 +39,7 @@ class ConfigTest : public testing::Test {
 TEST_F(ConfigTest, PathsStartAtTheirFileOrAtTheCurrentDirectory) {
   load("steps: 7\nseed: 3");
   const auto child =
-      folder.write("deep/child.yaml", "extends: ../run.yaml\nsteps: 9\noutput: out/");
+      folder.write("deep/child.yaml", "extends: ../run.yaml\nsteps: 9\nmodel:\noutput: out/");
   const Config config = load_config(child, {"data.train.1=b.py:rows"});
   EXPECT_EQ(config.steps, 9);
   EXPECT_EQ(config.seed, 3);
@@ -92,6 +92,7 @@ TEST_F(ConfigTest, ARefusalNamesThePlaceTheKeyAndTheRemedy) {
       {std::string(1 << 20, '#'), "1 MiB"},
   };
   for (const auto& [yaml, expected] : cases) EXPECT_THAT(refusal(yaml), HasSubstr(expected));
+  EXPECT_THAT(refusal("", {"data.system_prompt=End with #### 5"}), HasSubstr("Quote it"));
   EXPECT_THAT(refusal("", {"steps"}), HasSubstr("key=value"));
   EXPECT_THAT(refusal("", {"rewards.5.weight=1"}), HasSubstr("index from 0 to 1"));
   EXPECT_THAT(refusal("", {"rewards.1.weight=1"}), HasSubstr("rewards.1.function is missing"));

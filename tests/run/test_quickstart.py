@@ -17,6 +17,7 @@ NEW_ORDERS = [("Lena", 7, "kettles"), ("Omar", 41, "socks"), ("Nina", 15, "drums
 @pytest.mark.parametrize("override", ["seed=0", "seed=1", "seed=2", "precision.mode=fp32"])
 def test_the_quickstart_learns(project, override):
     project.config = ROOT / "configs" / "quickstart.yaml"
+    project.environment.clear()
     run = project.train(override, timeout_s=3600)
     exact = run.column("rewards/exact/mean")
     assert exact[0] < 0.1 and statistics.mean(exact[-5:]) >= 0.8

@@ -127,8 +127,9 @@ def assert_all_end(processes):
 
 def test_ctrl_c_leaves_no_process(project):
     project.write("rewards.py", SPAWNING_REWARD)
+    project.environment.clear()  # with PyTorch, as users have it
     process, descendants = start_long_run(project)
-    assert len(descendants) == 3
+    assert "sleep" in [child.name() for child in descendants]
     assert "Another run is using" in project.train("--fresh", status=2).stderr
     os.killpg(process.pid, signal.SIGINT)
     assert "Traceback" not in finish(process, 130)[1]
@@ -136,6 +137,7 @@ def test_ctrl_c_leaves_no_process(project):
 
 
 def test_a_killed_supervisor_leaves_no_process(project):
+    project.write("rewards.py", SPAWNING_REWARD)
     process, descendants = start_long_run(project)
     process.kill()
     finish(process, -signal.SIGKILL)
