@@ -9,7 +9,7 @@ dependencies:
   - ninja
   - mold
   # C++ libraries
-  - libtorch=2.14.1=cpu_mkl*
+  - libtorch 2.14.1 cpu_mkl*
   - zeromq=4.3
   - cppzmq
   - msgpack-cxx
@@ -31,7 +31,7 @@ dependencies:
   - benchmark
   - pytest
   - psutil
-  - pytorch=2.14.1=cpu_mkl*
+  - pytorch 2.14.1 cpu_mkl*
   - accelerate
   - datasets
   - pip  # for requirements-test.txt

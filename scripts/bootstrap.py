@@ -97,7 +97,13 @@ def install_with_rattler(prefix: Path) -> None:
             run("make a virtual environment", python, "-m", "venv", f"{scratch}/venv")
             python = f"{scratch}/venv/bin/python"
         pip = [python, "-m", "pip", "install", "--quiet", "--target", f"{scratch}/packages"]
-        run("fetch py-rattler", *pip, "py-rattler>=0.15,<1", PIP_USER="0")
+        run(
+            "fetch py-rattler",
+            *pip,
+            "py-rattler>=0.15,<1",
+            PIP_USER="0",
+            PIP_ROOT_USER_ACTION="ignore",
+        )
         command = [python, "-c", RATTLER_INSTALL, str(prefix), *package_specs()]
         run("install the environment", *command, PYTHONPATH=f"{scratch}/packages")
 
