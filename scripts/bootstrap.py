@@ -29,7 +29,8 @@ STAGE_TIMEOUT_S = 2 * 3600
 
 RATTLER_INSTALL = """
 import asyncio, os, sys, rattler
-async def main(prefix, *specs):
+async def main(prefix, *lines):
+    specs = [rattler.MatchSpec(line, strict=False) for line in lines]
     machine = rattler.VirtualPackage.detect()
     records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
     await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
