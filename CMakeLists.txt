@@ -22,6 +22,7 @@ find_package(hwy 1.2 REQUIRED)
 find_path(MSGPACK_INCLUDE_DIR msgpack.hpp REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(spdlog REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_package(yaml-cpp 0.8 REQUIRED)
 
 # A sum must round the same way wherever it is inlined, so the compiler may not fuse operations.

@@ -18,6 +18,7 @@ dependencies:
   - nlohmann_json
   - cli11
   - libhwy
+  - xxhash
   # Text worker
   - python=3.13
   - transformers=5
@@ -30,10 +31,12 @@ dependencies:
   - gmock
   - benchmark
   - pytest
+  - pytest-xdist
   - psutil
   - pytorch 2.14.1 cpu_mkl*
   - accelerate
   - datasets
+  - peft
   - pip  # for requirements-test.txt
   # Linters
   - clang=22  # the built-in headers that clang-tidy needs

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -11,8 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import workload
 
-COHORT = Path(__file__).resolve().parent.parent / ".build" / "cpu" / "cohort"
+HERE = Path(__file__).resolve().parent
+COHORT = HERE.parent / ".build" / "cpu" / "cohort"
 TIMEOUT_S = 4 * 3600
 
 
@@ -51,3 +54,23 @@ def measure(command: list[str | Path], output: Path, **variables: str) -> Result
         sys.exit(f"{command[0]} failed with status {trainer.returncode}.")
     lines = (output / "metrics.jsonl").read_text().splitlines()
     return Result([json.loads(line)["tokens_per_second"] for line in lines], peaks)
+
+
+def run_cohort(rows: Path, steps: int, *overrides: str) -> Result:
+    """Each call replaces the run in the folder `cohort` beside the rows."""
+    output = rows.parent / "cohort"
+    shutil.rmtree(output, ignore_errors=True)
+    config = {
+        "output": str(output),
+        "steps": steps,
+        "model.path": workload.MODEL,
+        "data": {"train": str(rows), "shuffle": False},
+        "rewards": [{"function": f"{HERE}/workload.py:reward"}],
+        "rollout.prompts_per_step": workload.PROMPTS_PER_STEP,
+        "rollout.num_generations": workload.NUM_GENERATIONS,
+        "rollout.max_completion_length": workload.MAX_COMPLETION_LENGTH,
+        "optimizer.learning_rate": workload.LEARNING_RATE,
+    }
+    file = rows.with_name("cohort.yaml")
+    file.write_text(json.dumps(config))
+    return measure([COHORT, "train", file, *overrides], output)

@@ -22,7 +22,7 @@ void measure(benchmark::State& state, const Ops& ops, int matmuls, const Body& b
   std::vector<Weight> weights;
   for (int i = 0; i < kMatrices; ++i) {
     const at::Tensor value = at::randn({kOutputs, kInputs}).to(ops.dtype());
-    weights.push_back({value, at::zeros(value.sizes()), ops.pack(value)});
+    weights.push_back({value, at::zeros(value.sizes()), ops.pack(value, ops.block_operands())});
   }
   size_t turn = 0;
   while (state.KeepRunning()) body(input, weights[turn++ % kMatrices]);
@@ -33,7 +33,7 @@ void measure(benchmark::State& state, const Ops& ops, int matmuls, const Body& b
 void forward(benchmark::State& state, Kernels kernels, Precision precision) {
   const auto ops = make_ops(kernels, precision);
   measure(state, *ops, 1, [&](const at::Tensor& input, const Weight& weight) {
-    benchmark::DoNotOptimize(ops->linear(input, weight, {}));
+    benchmark::DoNotOptimize(ops->linear(input, weight, {}, ops->block_operands()));
   });
 }
 
@@ -42,7 +42,8 @@ void train(benchmark::State& state, Kernels kernels, Precision precision) {
   const Weight no_bias;
   measure(state, *ops, 3, [&](const at::Tensor& input, const Weight& weight) {
     const Weight unpacked{weight.value, weight.grad};
-    const at::Tensor output = ops->linear(input.detach().requires_grad_(), unpacked, no_bias);
+    const at::Tensor output =
+        ops->linear(input.detach().requires_grad_(), unpacked, no_bias, ops->block_operands());
     output.backward(output.detach());
   });
 }
@@ -54,6 +55,8 @@ void decode_sizes(benchmark::Benchmark* benchmark) {
 BENCHMARK_CAPTURE(forward, aten_fp32, Kernels::kReference, Precision::kFp32)->Apply(decode_sizes);
 BENCHMARK_CAPTURE(forward, tuned_fp32, Kernels::kTuned, Precision::kFp32)->Apply(decode_sizes);
 BENCHMARK_CAPTURE(forward, tuned_bf16, Kernels::kTuned, Precision::kBf16Mixed)->Apply(decode_sizes);
+BENCHMARK_CAPTURE(forward, tuned_fp16, Kernels::kTuned, Precision::kFp16Mixed)->Apply(decode_sizes);
+BENCHMARK_CAPTURE(forward, tuned_fp8, Kernels::kTuned, Precision::kFp8Mixed)->Apply(decode_sizes);
 BENCHMARK_CAPTURE(train, aten_fp32, Kernels::kReference, Precision::kFp32)
     ->Arg(2048)
     ->UseRealTime();

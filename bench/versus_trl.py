@@ -1,15 +1,12 @@
 """Runs cohort and a tuned TRL, one after the other, on the same workload."""
 
 import argparse
-import json
 import sys
 import tempfile
 from pathlib import Path
 
 import workload
-from measure import COHORT, Result, measure
-
-HERE = Path(__file__).resolve().parent
+from measure import HERE, Result, measure, run_cohort
 
 # Keeps freed memory, without which allocation costs TRL up to a third of its step.
 TUNED_MALLOC = {
@@ -17,24 +14,6 @@ TUNED_MALLOC = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TOP_PAD_": "268435456",
 }
-
-
-def run_cohort(rows: Path, steps: int) -> Result:
-    output = rows.parent / "cohort"
-    config = {
-        "output": str(output),
-        "steps": steps,
-        "model.path": workload.MODEL,
-        "data": {"train": str(rows), "shuffle": False},
-        "rewards": [{"function": f"{HERE}/workload.py:reward"}],
-        "rollout.prompts_per_step": workload.PROMPTS_PER_STEP,
-        "rollout.num_generations": workload.NUM_GENERATIONS,
-        "rollout.max_completion_length": workload.MAX_COMPLETION_LENGTH,
-        "optimizer.learning_rate": workload.LEARNING_RATE,
-    }
-    file = rows.with_name("cohort.yaml")
-    file.write_text(json.dumps(config))
-    return measure([COHORT, "train", file], output)
 
 
 def run_trl(rows: Path, steps: int, precision: str) -> Result:

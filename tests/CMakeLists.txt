@@ -3,10 +3,13 @@ find_package(GTest REQUIRED)
 add_executable(cohort_tests
   comm/codec_test.cc
   learner/advantages_test.cc
+  learner/loss_scaler_test.cc
   learner/loss_test.cc
   learner/optimizer_test.cc
   learner/packing_test.cc
+  learner/sharding_test.cc
   policy/decoder_test.cc
+  policy/fp8_test.cc
   policy/ops_test.cc
   policy/safetensors_test.cc
   rollout/scheduler_test.cc

@@ -2,6 +2,7 @@ import os
 
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # tests run side by side, so idle threads must not spin
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 
 import pytest

@@ -10,6 +10,18 @@ from trl import GRPOConfig, GRPOTrainer
 
 from tiny_models import load_model, make_tokenizer
 
+# With these an update is g / (|g| + 1), so the weights show the raw gradient g.
+REVEALING = "optimizer={learning_rate: 1, betas: [0, 0], eps: 1, max_grad_norm: 0}"
+
+
+def revealed_gradient(before, after):
+    updates = {name: before[name].double() - after[name].double() for name in after}
+    return {name: update / (1 - update.abs()) for name, update in updates.items()}
+
+
+def assert_close(actual, expected, atol):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=atol, check_dtype=False)
+
 
 def of_step(samples, step):
     return [sample for sample in samples if sample["step"] == step]

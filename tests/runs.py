@@ -2,16 +2,20 @@
 
 import json
 import os
+import random
 import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+import torch
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parent.parent
 BUILD = Path(os.environ.get("COHORT_TEST_BUILD", ROOT / ".build" / "cpu"))
 TIMEOUT_S = 120
+HYBRID = "learner={ranks: 4, shard_size: 2}"
 
 REWARDS = """
 def spread(completion_ids):
@@ -20,6 +24,12 @@ def spread(completion_ids):
 def constant(completions):
     return [0.35] * len(completions)
 """
+
+
+def sample_of(grid, count, always=()):
+    """Marks all of a grid as long, but for a seeded sample."""
+    quick = [*always, *random.Random(0).sample([c for c in grid if c not in always], count)]
+    return [pytest.param(*case, marks=[] if case in quick else pytest.mark.long) for case in grid]
 
 
 def read_lines(path):
@@ -50,6 +60,29 @@ class Run:
     @property
     def weights(self):
         return load_file(self.folder / "model" / "model.safetensors")
+
+    @property
+    def checkpoints(self):
+        return sorted(int(path.name[5:]) for path in self.folder.glob("checkpoints/step_*"))
+
+    def state(self, step):
+        """A checkpoint's flat tensors, joined as docs/checkpoints.md says."""
+        pieces = {}
+        for file in sorted(self.folder.glob(f"checkpoints/step_{step}/shard_*")):
+            for name, piece in load_file(file).items():
+                pieces.setdefault(name, []).append(piece)
+        return {name: torch.cat(parts) for name, parts in pieces.items()}
+
+    def assert_repeats(self, other):
+        """Bit for bit: samples, metrics but for times, the last checkpoint and the model."""
+        assert self.samples == other.samples
+        for name in other.metrics[0]:
+            if "time" not in name and name != "tokens_per_second":
+                assert self.column(name) == other.column(name), name
+        last = other.checkpoints[-1]
+        torch.testing.assert_close(self.state(last), other.state(last), rtol=0, atol=0)
+        [ours], [theirs] = (run.folder.glob("model/*.safetensors") for run in (self, other))
+        assert ours.read_bytes() == theirs.read_bytes()
 
     def column(self, name):
         return [line[name] for line in self.metrics]

@@ -66,16 +66,20 @@ class Stop:
 class FindModel:
     path: str
     weights: bool
+    revision: str
 
 
 @dataclass
 class ModelFound:
     folder: str
+    base: str
+    adapter: str | None
+    revision: str
 
 
 @dataclass
 class Prepare:
-    model_folder: str
+    model: ModelFound
     embedding_rows: int
     data: DataOptions
     prompt_limit: str
@@ -90,6 +94,9 @@ class Prepared:
     eos_ids: list[int]
     rows: int
     reward_names: list[str]
+    data_digest: str
+    tokenizer_digest: str
+    reward_digests: list[str]
 
 
 @dataclass

@@ -4,12 +4,13 @@ import functools
 import json
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cohort.errors import InputError, describe
-from cohort.messages import Draw, Drawn, Prepare, Prompt
+from cohort.messages import Draw, Drawn, ModelFound, Prepare, Prompt
 from cohort.rows import Rows
 
 MAX_DROPPED_IN_A_ROW = 10_000
@@ -20,9 +21,13 @@ Chat = list[dict[str, Any]]
 log = logging.getLogger(__name__)
 
 
-def load_tokenizer(folder: str) -> Any:
+def load_tokenizer(model: ModelFound) -> Any:
     from transformers import AutoTokenizer  # here, so that bad data is refused seconds sooner
 
+    adapter = model.adapter
+    folder = (
+        adapter if adapter and Path(adapter, "tokenizer_config.json").exists() else model.folder
+    )
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any
 
 from cohort.errors import InputError, describe
 from cohort.messages import RewardSource
-from cohort.user_code import file_of, load_function
+from cohort.user_code import digest_of, file_of, load_function
 
 GIVEN_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state")
 MAX_REWARD = 1e100  # its square, summed over a batch, is still finite
@@ -32,6 +32,7 @@ class Reward:
         self._reference = source.function
         self._function = load_function(source.function)
         self.name = source.name or source.function.rpartition(":")[2]
+        self.digest = digest_of(source.function)
 
         parameters = inspect.signature(self._function).parameters.values()
         self._takes_all = any(item.kind is item.VAR_KEYWORD for item in parameters)

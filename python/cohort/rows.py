@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Rows:
     def __init__(self, sources: list[str], prompt_column: str) -> None:
         self._entries: list[_Entry] = []
         self.columns: dict[str, None] = {}  # of all rows, in order
+        digest = hashlib.sha256()
         for source in sources:
             count_before = len(self)
             for entry in _generate(source) if ".py:" in source else _read_lines(source):
@@ -54,8 +56,10 @@ class Rows:
                 _check(row, prompt_column, entry)
                 self.columns.update(dict.fromkeys(row))
                 self._entries.append(entry)
+                digest.update(_canonical(row))
             if len(self) == count_before:
                 raise InputError(f"{source} has no rows.")
+        self.digest = digest.hexdigest()[:16]  # of the values, however their files were saved
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -67,6 +71,14 @@ class Rows:
 
     def place(self, index: int) -> str:
         return self._entries[index].place
+
+
+def _canonical(row: Row) -> bytes:
+    def plain(value: Any) -> Any:
+        # Of other objects only the type counts, since a repr may hold an address.
+        return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+    return json.dumps(row, skipkeys=True, default=plain).encode()
 
 
 def _check(row: Any, column: str, entry: _Entry) -> None:

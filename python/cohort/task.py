@@ -1,6 +1,8 @@
 """A run's data, tokenizer and rewards together."""
 
 import copy
+import hashlib
+import json
 import random
 import time
 from typing import Any
@@ -26,18 +28,22 @@ class Task:
         self._rows = Rows(request.data.train, request.data.prompt_column)
         self._columns = [name for name in self._rows.columns if name != "prompt"]
         self._rewards = load_rewards(request.rewards, self._columns)
-        self.tokenizer = load_tokenizer(request.model_folder)
+        self.tokenizer = load_tokenizer(request.model)
         self.prompts = Prompts(self._rows, self.tokenizer, request)
         self.prompts.check()
 
     def summary(self) -> Prepared:
         eos = self.tokenizer.eos_token_id
-        ids = max(self.tokenizer.get_vocab().values()) + 1
+        vocabulary = self.tokenizer.get_vocab()
+        essence = json.dumps([vocabulary, eos, self.tokenizer.chat_template], sort_keys=True)
         return Prepared(
-            vocab_size=min(ids, self._request.embedding_rows),
+            vocab_size=min(max(vocabulary.values()) + 1, self._request.embedding_rows),
             eos_ids=[] if eos is None else [eos],
             rows=len(self._rows),
             reward_names=[reward.name for reward in self._rewards],
+            data_digest=self._rows.digest,
+            tokenizer_digest=hashlib.sha256(essence.encode()).hexdigest()[:16],
+            reward_digests=[reward.digest for reward in self._rewards],
         )
 
     def score(self, request: Score) -> Scored:

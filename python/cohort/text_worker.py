@@ -24,7 +24,7 @@ class TextWorker:
     def answer(self, request: messages.Request) -> messages.Answer | None:
         match request:
             case messages.FindModel():
-                return messages.ModelFound(find_model(request.path, request.weights))
+                return find_model(request)
             case messages.Prepare():
                 self._task = Task(request)
                 return self._task.summary()

@@ -1,6 +1,7 @@
 """Imports the functions that a config names."""
 
 import functools
+import hashlib
 import importlib
 import importlib.util
 import sys
@@ -30,6 +31,14 @@ def load_function(reference: str) -> Callable[..., Any]:
     if not callable(function):
         raise InputError(f"{source} has no function named {name}.")
     return function
+
+
+def digest_of(reference: str) -> str:
+    """Of the file that holds a function that has been loaded."""
+    source = file_of(reference)
+    file = source if source.endswith(".py") else getattr(sys.modules[source], "__file__", None)
+    content = Path(file).read_bytes() if file and Path(file).is_file() else b""
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 @functools.cache

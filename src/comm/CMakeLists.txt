@@ -1,4 +1,11 @@
-add_library(cohort_comm STATIC codec.cc socket.cc weight_sync.cc)
+add_library(cohort_comm STATIC codec.cc gloo.cc process_group.cc socket.cc weight_sync.cc)
 target_include_directories(cohort_comm SYSTEM PUBLIC ${MSGPACK_INCLUDE_DIR})
 target_compile_definitions(cohort_comm PUBLIC MSGPACK_NO_BOOST)
 target_link_libraries(cohort_comm PUBLIC libtorch cppzmq)
+
+# ProcessGroupGloo.hpp includes five headers that LibTorch does not ship. gloo.cc declares the little
+# that it needs from them, so empty files do.
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT empty/gloo/${header}.h CONTENT "")
+endforeach()
+target_include_directories(cohort_comm PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/empty)

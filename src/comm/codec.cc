@@ -88,7 +88,7 @@ Message decode(std::string_view bytes) {
   const msgpack::unpack_limit limits(size, /*map=*/64, size, size, /*ext=*/0, /*depth=*/16);
   try {
     size_t used = 0;
-    const auto handle = msgpack::unpack(bytes.data(), size, used, nullptr, nullptr, limits);
+    const auto handle = msgpack::unpack(bytes.data(), bytes.size(), used, nullptr, nullptr, limits);
     const auto parts = handle->as<std::vector<msgpack::object>>();
     if (used != size || parts.size() != 2) throw msgpack::type_error();
     return read_message(parts[0].as<std::string_view>(), parts[1]);

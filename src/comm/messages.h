@@ -65,7 +65,8 @@ struct OpenLog {
   COHORT_MESSAGE(OpenLog, file)
 };
 
-/// The rank writes the weights, and the text worker the tokenizer.
+/// A rank writes its shard of the learner's state, and the text worker the tokenizer. A rank
+/// answers in the midst of other work too.
 struct Save {
   std::string folder;
   COHORT_MESSAGE(Save, folder)
@@ -84,12 +85,16 @@ struct Stop {
 struct FindModel {
   std::string path;
   bool weights = false;  // or only config.json, which is enough to refuse a model
-  COHORT_MESSAGE(FindModel, path, weights)
+  std::string revision;  // the commit of a base on the hub; empty: the newest
+  COHORT_MESSAGE(FindModel, path, weights, revision)
 };
 
 struct ModelFound {
   std::string folder;
-  COHORT_MESSAGE(ModelFound, folder)
+  std::string base;                    // the folder as a user names it, such as a hub id
+  std::optional<std::string> adapter;  // set if the path is a PEFT adapter of that base
+  std::string revision;                // empty unless the base is on the hub
+  COHORT_MESSAGE(ModelFound, folder, base, adapter, revision)
 };
 
 struct RewardSource {
@@ -111,14 +116,14 @@ struct DataOptions {
 };
 
 struct Prepare {
-  std::string model_folder;
+  ModelFound model;
   int64_t embedding_rows = 0;
   DataOptions data;          // with max_prompt_tokens set
   std::string prompt_limit;  // where that number comes from, in words
   std::vector<RewardSource> rewards;
   int64_t seed = 0;
   int64_t steps = 0;
-  COHORT_MESSAGE(Prepare, model_folder, embedding_rows, data, prompt_limit, rewards, seed, steps)
+  COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, seed, steps)
 };
 
 struct Prepared {
@@ -126,7 +131,11 @@ struct Prepared {
   TokenIds eos_ids;
   int64_t rows = 0;
   std::vector<std::string> reward_names;
-  COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, reward_names)
+  std::string data_digest;
+  std::string tokenizer_digest;
+  std::vector<std::string> reward_digests;  // of their files
+  COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, reward_names, data_digest, tokenizer_digest,
+                 reward_digests)
 };
 
 struct Draw {
@@ -164,10 +173,12 @@ struct Scored {
 
 struct Load {
   std::string config;  // as in config.yaml
-  std::string model_folder;
+  ModelFound model;
   int64_t vocab_size = 0;
   TokenIds eos_ids;
-  COHORT_MESSAGE(Load, config, model_folder, vocab_size, eos_ids)
+  std::string meeting_folder;             // where the ranks find each other
+  std::optional<std::string> checkpoint;  // to resume from
+  COHORT_MESSAGE(Load, config, model, vocab_size, eos_ids, meeting_folder, checkpoint)
 };
 
 struct Loaded {
@@ -198,22 +209,37 @@ struct Sampled {
   COHORT_MESSAGE(Sampled, group)
 };
 
+/// Asks for the gradient of a batch, and changes no weight.
 struct Train {
-  std::vector<Group> groups;
-  COHORT_MESSAGE(Train, groups)
+  std::vector<Group> groups;  // this rank's share
+  int64_t passes = 0;         // the most micro-batches of any rank
+  double token_weight = 0;    // in the loss of the whole batch
+  double loss_scale = 1;
+  COHORT_MESSAGE(Train, groups, passes, token_weight, loss_scale)
 };
 
+/// Sums over the tokens that one rank computed.
 struct Trained {
+  double tokens = 0;
   double loss = 0;
-  double grad_norm = 0;
+  double kl = 0;
+  double clipped = 0;
+  double gap = 0;
+  double gap_max = 0;
+  double grad_squares = 0;  // of its shard of the whole batch's gradient, unscaled
+  COHORT_MESSAGE(Trained, tokens, loss, kl, clipped, gap, gap_max, grad_squares)
+};
+
+/// Applies that gradient. All ranks get it or none, so a Save finds them at the same step.
+struct Update {
+  int64_t number = 0;  // from 1
   double learning_rate = 0;
-  double clip_ratio = 0;
-  std::optional<double> kl;
-  std::optional<double> gap_mean;  // unset when no token had a gradient
-  std::optional<double> gap_max;
-  bool skipped = false;  // for a gradient that is not finite
-  COHORT_MESSAGE(Trained, loss, grad_norm, learning_rate, clip_ratio, kl, gap_mean, gap_max,
-                 skipped)
+  double grad_norm = 0;
+  COHORT_MESSAGE(Update, number, learning_rate, grad_norm)
+};
+
+struct Updated {
+  COHORT_MESSAGE(Updated)
 };
 
 /// Shows that long work is advancing.
@@ -223,7 +249,7 @@ struct Working {
 
 using Message = std::variant<Hello, Failure, OpenLog, Save, Saved, Stop, FindModel, ModelFound,
                              Prepare, Prepared, Draw, Drawn, Score, Scored, Load, Loaded, Publish,
-                             Published, Sample, Sampled, Train, Trained, Working>;
+                             Published, Sample, Sampled, Train, Trained, Update, Updated, Working>;
 
 inline std::string_view name_of(const Message& message) {
   return std::visit([]<typename T>(const T&) { return T::kName; }, message);

@@ -5,14 +5,10 @@
 
 namespace cohort::comm {
 
-int64_t LocalTransport::send(WeightVersion weights) {
-  sent_ = std::move(weights);
-  return 0;
-}
-
-WeightVersion LocalTransport::receive(int64_t version) {
-  if (sent_.version != version) {
-    throw std::logic_error(std::format("Version {} of the weights was not sent.", version));
+Bucket LocalTransport::receive(int64_t version, size_t unit) {
+  if (sent_.version != version || sent_.unit != unit) {
+    throw std::logic_error(
+        std::format("Unit {} of version {} of the weights was not sent.", unit, version));
   }
   return std::exchange(sent_, {});
 }

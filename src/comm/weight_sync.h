@@ -7,32 +7,31 @@
 
 namespace cohort::comm {
 
-/// One version of the weights: flat buffers in their travelling dtype, in the model's order.
-struct WeightVersion {
+/// One unit of one version of the weights.
+struct Bucket {
   int64_t version = -1;
-  std::vector<at::Tensor> buckets;
+  size_t unit = 0;
+  std::vector<at::Tensor> buffers;  // flat, in their travelling dtype; undefined where unchanged
 };
 
-/// How weights get from the learner to a sampler.
+/// How weights get from the learner to a sampler, a bucket at a time.
 class WeightTransport {
  public:
   virtual ~WeightTransport() = default;
+  virtual void send(Bucket bucket) = 0;
 
-  /// Returns the number of bytes that moved.
-  virtual int64_t send(WeightVersion weights) = 0;
-
-  /// Returns all of that version, or throws.
-  virtual WeightVersion receive(int64_t version) = 0;
+  /// Returns that very bucket, or throws.
+  virtual Bucket receive(int64_t version, size_t unit) = 0;
 };
 
-/// For a sampler in the learner's process, which takes turns with it and so shares its buffers.
+/// For a sampler in the learner's process, which takes turns with it and so may share its buffers.
 class LocalTransport final : public WeightTransport {
  public:
-  int64_t send(WeightVersion weights) override;
-  WeightVersion receive(int64_t version) override;
+  void send(Bucket bucket) override { sent_ = std::move(bucket); }
+  Bucket receive(int64_t version, size_t unit) override;
 
  private:
-  WeightVersion sent_;
+  Bucket sent_;
 };
 
 }  // namespace cohort::comm

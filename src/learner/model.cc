@@ -1,69 +1,126 @@
 #include "learner/model.h"
 
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/zeros_like.h>
+
+#include <numeric>
 
 namespace cohort::learner {
 namespace {
 
-Buffer load(const policy::ModelFiles& files, const policy::BufferLayout& layout,
-            at::ScalarType compute_dtype, Training training) {
-  const at::ScalarType dtype = layout.kind == policy::Kind::kMatrix ? compute_dtype : at::kFloat;
-  if (training == Training::kFrozen) return {layout, files.read(layout, dtype)};
-  const at::Tensor master = files.read(layout, at::kFloat);
-  return {layout, master.to(dtype), master, at::zeros_like(master)};
-}
+using policy::Decoder;
+using policy::UnitWeights;
 
-/// One unit's graph, cut off from its neighbours'.
+/// One block's graph, cut off from its neighbours'.
 struct Activation {
   at::Tensor input;
-  at::Tensor output;
+  at::Tensor output;  // undefined with activation checkpointing
 };
+
+std::deque<size_t> first_to_last(size_t units) {
+  std::deque<size_t> order(units);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+std::vector<at::Tensor> begin_gradient(const Reductions& reductions, const Unit& unit,
+                                       UnitWeights& weights) {
+  std::vector<at::Tensor> grads = reductions.begin(unit);
+  for (size_t i = 0; i < unit.size(); ++i) {
+    if (unit[i].trains()) weights.bind_gradient(unit[i].layout, grads[i]);
+  }
+  return grads;
+}
 
 }  // namespace
 
-Model::Model(policy::Decoder decoder, const policy::ModelFiles& files, Training training)
-    : decoder_(std::move(decoder)) {
-  const std::vector<policy::UnitLayout> units = policy::unit_layouts(decoder_.config());
-  for (size_t unit = 0; unit < units.size(); ++unit) {
-    policy::UnitWeights& weights = unit == 0 ? root_ : blocks_.emplace_back();
-    for (const policy::BufferLayout& layout : units[unit]) {
-      const Buffer& buffer =
-          buffers_.emplace_back(load(files, layout, decoder_.ops().dtype(), training));
-      weights.bind(layout, buffer.value, buffer.grad);
-    }
-  }
+Model::Model(Decoder decoder, std::vector<Unit> units, comm::Mesh mesh, const Options& options)
+    : decoder_(std::move(decoder)),
+      units_(std::move(units)),
+      mesh_(std::move(mesh)),
+      options_(options) {}
+
+Gathers Model::gather_in_order(Gathers::Buffers which) const {
+  return {units_, mesh_.shards, first_to_last(units_.size()), which};
 }
 
-void Model::round_masters() const {
-  for (const Buffer& buffer : buffers_) {
-    if (!buffer.value.is_same(buffer.master)) buffer.value.copy_(buffer.master);
+UnitWeights Model::bind(size_t unit, const std::vector<at::Tensor>& values) const {
+  UnitWeights weights;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const policy::BufferLayout& layout = units_[unit][i].layout;
+    weights.bind(layout, values[i].to(layout.dtype(decoder_.ops().precision())));
   }
+  return weights;
 }
 
-at::Tensor Model::logprobs(const policy::Batch& batch, const at::Tensor& targets) const {
+bool Model::stays_for_backward(size_t unit) const {
+  const bool is_needed_next = unit == 0 || unit + 1 == units_.size();
+  return is_needed_next || options_.sharding == Sharding::kShardGradOp;
+}
+
+std::deque<size_t> Model::training_order() const {
+  std::deque<size_t> order = first_to_last(units_.size());
+  for (size_t unit = units_.size() - 1; unit > 0; --unit) {
+    if (!stays_for_backward(unit)) order.push_back(unit);
+  }
+  return order;
+}
+
+at::Tensor Model::logprobs(const Pass& pass) const {
   const at::NoGradGuard no_grad;
-  at::Tensor hidden = policy::Decoder::embed(root_, batch);
-  for (const policy::UnitWeights& block : blocks_) hidden = decoder_.block(block, batch, hidden);
-  return decoder_.logprobs(root_, batch, hidden, targets);
+  Gathers gathers = gather_in_order();
+  const UnitWeights root = bind(0, gathers.next());
+  at::Tensor hidden = pass.input ? Decoder::embed(root, pass.input->batch) : at::Tensor();
+  for (size_t unit = 1; unit < units_.size(); ++unit) {
+    const UnitWeights block = bind(unit, gathers.next());
+    if (pass.input) hidden = decoder_.block(block, pass.input->batch, hidden);
+    pass.pulse();
+  }
+  if (!pass.input) return {};
+  return decoder_.logprobs(root, pass.input->batch, hidden, pass.input->targets);
 }
 
-void Model::accumulate_gradient(const policy::Batch& batch, const at::Tensor& targets,
+void Model::accumulate_gradient(const Pass& pass,
                                 const std::function<at::Tensor(const at::Tensor&)>& loss) const {
-  std::vector<Activation> activations;
-  at::Tensor hidden = policy::Decoder::embed(root_, batch).requires_grad_();
-  for (const policy::UnitWeights& block : blocks_) {
-    activations.push_back({hidden, decoder_.block(block, batch, hidden)});
-    hidden = activations.back().output.detach().requires_grad_();
+  const auto& input = pass.input;
+  Gathers gathers(units_, mesh_.shards, training_order());
+  std::vector<UnitWeights> weights(units_.size());  // graphs refer to these places
+  std::vector<Activation> activations(units_.size());
+
+  UnitWeights& root = weights[0] = bind(0, gathers.next());
+  at::Tensor hidden = input ? Decoder::embed(root, input->batch).requires_grad_() : at::Tensor();
+  for (size_t unit = 1; unit < units_.size(); ++unit) {
+    weights[unit] = bind(unit, gathers.next());
+    if (input) {
+      const at::AutoGradMode recording(!options_.activation_checkpointing);
+      const at::Tensor output = decoder_.block(weights[unit], input->batch, hidden);
+      activations[unit] = {hidden, output.requires_grad() ? output : at::Tensor()};
+      hidden = output.detach().requires_grad_();
+    }
+    if (!stays_for_backward(unit)) weights[unit] = {};
+    pass.pulse();
   }
 
-  loss(decoder_.logprobs(root_, batch, hidden, targets)).backward();
-  at::Tensor grad = hidden.grad();
-  for (; !activations.empty(); activations.pop_back()) {
-    activations.back().output.backward(grad);
-    grad = activations.back().input.grad();
+  Reductions reductions(mesh_,
+                        options_.reduce_dtype == ReduceDtype::kFp32 ? at::kFloat : at::kBFloat16,
+                        pass.is_last);
+  const std::vector<at::Tensor> root_grads = begin_gradient(reductions, units_[0], root);
+  if (input) loss(decoder_.logprobs(root, input->batch, hidden, input->targets)).backward();
+  for (size_t unit = units_.size() - 1; unit > 0; --unit) {
+    pass.pulse();
+    if (!stays_for_backward(unit)) weights[unit] = bind(unit, gathers.next());
+    const std::vector<at::Tensor> grads = begin_gradient(reductions, units_[unit], weights[unit]);
+    if (input) {
+      auto [block_input, output] = std::exchange(activations[unit], {});
+      if (!output.defined()) output = decoder_.block(weights[unit], input->batch, block_input);
+      output.backward(hidden.grad());
+      hidden = block_input;
+    }
+    weights[unit] = {};
+    reductions.end(units_[unit], grads);
   }
-  policy::Decoder::embed_backward(root_, batch, grad);
+  if (input) Decoder::embed_backward(root, input->batch, hidden.grad());
+  reductions.end(units_[0], root_grads);
+  reductions.finish();
 }
 
 }  // namespace cohort::learner

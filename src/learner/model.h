@@ -3,47 +3,58 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <optional>
 #include <vector>
 
+#include "comm/process_group.h"
+#include "learner/buffer.h"
+#include "learner/options.h"
+#include "learner/unit_traffic.h"
 #include "policy/decoder.h"
-#include "policy/model_files.h"
-#include "policy/weights.h"
 
 namespace cohort::learner {
 
-/// One unit's parameters of one kind, flat.
-struct Buffer {
-  policy::BufferLayout layout;
-  at::Tensor value;   // what the decoder reads: the master, rounded once per update
-  at::Tensor master;  // fp32; this and `grad` are undefined in a frozen model
-  at::Tensor grad;
+/// Called between units, when no weight is changing.
+using Pulse = std::function<void()>;
+
+/// One micro-batch on one rank.
+struct Pass {
+  struct Input {
+    policy::Batch batch;
+    at::Tensor targets;
+  };
+  std::optional<Input> input;  // a rank with no tokens left still makes every collective call
+  bool is_last = false;
+  Pulse pulse;
 };
 
-enum class Training : uint8_t { kFrozen, kAllWeights };
-
-/// The learner's parameters in units, a root and one per block, with explicit loops over them.
+/// Sharded units, a root and one per block, with explicit loops over them: gather, compute,
+/// release; then in reverse: gather, differentiate, reduce.
 class Model {
  public:
-  Model(policy::Decoder decoder, const policy::ModelFiles& files, Training training);
+  Model(policy::Decoder decoder, std::vector<Unit> units, comm::Mesh mesh, const Options& options);
 
-  /// Unit by unit.
-  [[nodiscard]] const std::vector<Buffer>& buffers() const { return buffers_; }
+  [[nodiscard]] const std::vector<Unit>& units() const { return units_; }
 
-  /// Brings the values up to date with the masters.
-  void round_masters() const;
+  /// Gathers each unit once, in order.
+  [[nodiscard]] Gathers gather_in_order(Gathers::Buffers which = Gathers::Buffers::kAll) const;
 
   /// Returns the log-probs of the targets, without a gradient.
-  [[nodiscard]] at::Tensor logprobs(const policy::Batch& batch, const at::Tensor& targets) const;
+  [[nodiscard]] at::Tensor logprobs(const Pass& pass) const;
 
-  /// Adds the gradient of loss(log-probs of the targets), a scalar, to the buffers.
-  void accumulate_gradient(const policy::Batch& batch, const at::Tensor& targets,
+  /// Adds the gradient of loss(log-probs of the targets), a scalar, to the shards.
+  void accumulate_gradient(const Pass& pass,
                            const std::function<at::Tensor(const at::Tensor&)>& loss) const;
 
  private:
+  [[nodiscard]] policy::UnitWeights bind(size_t unit, const std::vector<at::Tensor>& values) const;
+  [[nodiscard]] bool stays_for_backward(size_t unit) const;
+  [[nodiscard]] std::deque<size_t> training_order() const;
+
   policy::Decoder decoder_;
-  std::vector<Buffer> buffers_;
-  policy::UnitWeights root_;
-  std::vector<policy::UnitWeights> blocks_;
+  std::vector<Unit> units_;
+  comm::Mesh mesh_;
+  Options options_;
 };
 
 }  // namespace cohort::learner

@@ -6,22 +6,25 @@
 
 namespace cohort::learner {
 
-AdamW::AdamW(std::span<const Buffer> buffers, const OptimizerOptions& options) : options_(options) {
-  for (const Buffer& buffer : buffers) {
-    const bool decays = buffer.layout.kind == policy::Kind::kMatrix;
-    states_.push_back({buffer.master, buffer.grad, at::zeros_like(buffer.master),
-                       at::zeros_like(buffer.master), decays ? options.weight_decay : 0});
+AdamW::AdamW(std::span<const Unit> units, const OptimizerOptions& options) : options_(options) {
+  for (const Unit& unit : units) {
+    for (const Buffer& buffer : unit) {
+      if (!buffer.trains()) continue;
+      states_.push_back({buffer, at::zeros_like(buffer.master), at::zeros_like(buffer.master)});
+    }
   }
 }
 
-void AdamW::step(double learning_rate, double grad_norm) {
-  const at::Tensor count = at::scalar_tensor(++updates_, at::kFloat);
-  const double clip = options_.max_grad_norm / (grad_norm + 1e-6);
-  for (const State& state : states_) {
-    if (options_.max_grad_norm > 0 && clip < 1) state.grad.mul_(clip);
-    at::_fused_adamw_(state.master, state.grad, state.exp_avg, state.exp_avg_sq, {}, count,
-                      learning_rate, options_.betas[0], options_.betas[1], state.weight_decay,
+void AdamW::step(const comm::Update& update) const {
+  const at::Tensor count = at::scalar_tensor(update.number, at::kFloat);
+  const double clip = options_.max_grad_norm / (update.grad_norm + 1e-6);
+  for (const auto& [buffer, exp_avg, exp_avg_sq] : states_) {
+    if (options_.max_grad_norm > 0 && clip < 1) buffer.grad.mul_(clip);
+    const double decay = buffer.layout.kind == policy::Kind::kVector ? 0 : options_.weight_decay;
+    at::_fused_adamw_(buffer.master, buffer.grad, exp_avg, exp_avg_sq, {}, count,
+                      update.learning_rate, options_.betas[0], options_.betas[1], decay,
                       options_.eps, /*amsgrad=*/false, /*maximize=*/false);
+    buffer.value.copy_(buffer.master);
   }
 }
 

@@ -5,33 +5,33 @@
 #include <span>
 #include <vector>
 
-#include "learner/model.h"
+#include "comm/messages.h"
+#include "learner/buffer.h"
 #include "learner/options.h"
 
 namespace cohort::learner {
 
-/// AdamW on the fp32 masters. Weight decay spares norms and biases.
+/// AdamW on this rank's masters. Weight decay spares norms and biases.
 class AdamW {
  public:
-  AdamW(std::span<const Buffer> buffers, const OptimizerOptions& options);
-
-  /// Clips the gradients, whose norm is given, and updates the masters.
-  void step(double learning_rate, double grad_norm);
-
-  [[nodiscard]] int64_t updates() const { return updates_; }
-
- private:
+  /// The buffer shares its tensors with the model's, so a resume fills them in place.
   struct State {
-    at::Tensor master;
-    at::Tensor grad;
+    Buffer buffer;
     at::Tensor exp_avg;
     at::Tensor exp_avg_sq;
-    double weight_decay;
   };
 
+  AdamW(std::span<const Unit> units, const OptimizerOptions& options);
+
+  /// Clips the gradients, updates the masters, and rounds them to the values.
+  void step(const comm::Update& update) const;
+
+  /// One for each buffer that trains.
+  [[nodiscard]] const std::vector<State>& states() const { return states_; }
+
+ private:
   OptimizerOptions options_;
   std::vector<State> states_;
-  int64_t updates_ = 0;
 };
 
 }  // namespace cohort::learner

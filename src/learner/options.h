@@ -29,10 +29,36 @@ struct OptimizerOptions {
   double min_lr_rate = 0;
 };
 
+/// For fp16-mixed.
+struct LossScalerOptions {
+  double loss_scale = 0;  // 0 is dynamic
+  int64_t initial_scale_power = 16;
+  int64_t loss_scale_window = 1000;
+  int64_t hysteresis = 2;
+  double min_loss_scale = 1;
+
+  bool operator==(const LossScalerOptions&) const = default;
+};
+
+enum class ReduceDtype : uint8_t { kFp32, kBf16 };
+
+enum class Sharding : uint8_t { kHybridShard, kFullShard, kShardGradOp, kNoShard };
+
 struct Options {
   GrpoOptions grpo;
   OptimizerOptions optimizer;
+  LossScalerOptions scaler;
+  ReduceDtype reduce_dtype = ReduceDtype::kFp32;
+  int64_t ranks = 1;
+  Sharding sharding = Sharding::kHybridShard;
+  std::optional<int64_t> shard_size;  // for hybrid_shard; unset: all ranks
   int64_t micro_batch_tokens = 2048;
+  bool activation_checkpointing = false;
+
+  /// The ranks that hold one replica between them.
+  [[nodiscard]] int64_t shards() const {
+    return sharding == Sharding::kNoShard ? 1 : shard_size.value_or(ranks);
+  }
 };
 
 }  // namespace cohort::learner

@@ -33,25 +33,73 @@ int64_t covered(const comm::Completion& completion) {
   return std::count(completion.mask.begin(), completion.mask.end(), true);
 }
 
-}  // namespace
+/// A completion that has a gradient.
+struct Work {
+  const comm::Group* group;
+  size_t member;
+  double tokens;  // with its part of the prompt
+};
 
-int64_t loss_tokens(std::span<const comm::Group> groups) {
-  int64_t count = 0;
+std::vector<Work> work_of(std::span<const comm::Group> groups, const GrpoOptions& options) {
+  std::vector<Work> all;
   for (const comm::Group& group : groups) {
-    for (const comm::Completion& completion : group.completions) count += covered(completion);
+    const size_t first = all.size();
+    for (size_t member = 0; member < group.completions.size(); ++member) {
+      const comm::Completion& completion = group.completions[member];
+      if (covered(completion) > 0 && (group.advantages[member] != 0 || options.beta != 0)) {
+        all.push_back({&group, member, static_cast<double>(completion.ids.size())});
+      }
+    }
+    for (Work& work : std::span(all).subspan(first)) {
+      work.tokens +=
+          static_cast<double>(group.prompt.ids.size()) / static_cast<double>(all.size() - first);
+    }
   }
-  return count;
+  return all;
 }
 
-std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_tokens,
-                             bool skip_zero_advantage) {
+}  // namespace
+
+std::vector<comm::Train> share_out(std::span<const comm::Group> groups, const Options& options) {
+  const std::vector<Work> all = work_of(groups, options.grpo);
+  double total = 0;
+  for (const Work& work : all) total += work.tokens;
+
+  // The work is laid end to end, and a completion goes to the rank that holds its middle.
+  std::vector<comm::Train> shares(options.ranks);
+  double done = 0;
+  for (const auto& [group, member, tokens] : all) {
+    const double place = (done + (tokens / 2)) / total * static_cast<double>(options.ranks);
+    std::vector<comm::Group>& share = shares[static_cast<size_t>(place)].groups;
+    if (share.empty() || share.back().prompt.group != group->prompt.group) {
+      share.push_back({group->prompt});
+    }
+    share.back().completions.push_back(group->completions[member]);
+    share.back().advantages.push_back(group->advantages[member]);
+    done += tokens;
+  }
+
+  int64_t loss_tokens = 0;
+  for (const comm::Group& group : groups) {
+    for (const comm::Completion& completion : group.completions) loss_tokens += covered(completion);
+  }
+  int64_t passes = 0;
+  for (const comm::Train& share : shares) {
+    passes = std::max(passes, std::ssize(pack(share.groups, options.micro_batch_tokens)));
+  }
+  for (comm::Train& share : shares) {
+    share.passes = passes;
+    share.token_weight = 1 / static_cast<double>(std::max<int64_t>(1, loss_tokens));
+  }
+  return shares;
+}
+
+std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_tokens) {
   std::vector<MicroBatch> batches;
   for (const comm::Group& group : groups) {
     std::optional<Span> prompt;  // its rows in the last micro-batch
     for (size_t member = 0; member < group.completions.size(); ++member) {
       const comm::Completion& completion = group.completions[member];
-      const double advantage = group.advantages[member];
-      if ((skip_zero_advantage && advantage == 0) || covered(completion) == 0) continue;
       const int64_t added =
           std::ssize(completion.ids) - 1 + (prompt ? 0 : std::ssize(group.prompt.ids));
       if (batches.empty() || std::ssize(batches.back().ids) + added > max_tokens) {
@@ -59,7 +107,7 @@ std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_to
         prompt.reset();
       }
       if (!prompt) prompt = append(batches.back(), group.prompt.ids, {});
-      append_completion(batches.back(), *prompt, completion, advantage);
+      append_completion(batches.back(), *prompt, completion, group.advantages[member]);
     }
   }
   return batches;

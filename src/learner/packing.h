@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "comm/messages.h"
+#include "learner/options.h"
 #include "policy/segment.h"
 
 namespace cohort::learner {
@@ -21,12 +22,11 @@ struct MicroBatch {
   std::vector<double> sampler_logprobs;
 };
 
-/// The tokens that the loss covers, whether or not they have a gradient.
-int64_t loss_tokens(std::span<const comm::Group> groups);
+/// Returns one request for each rank, with about equal work. Shares are cut between completions.
+/// Without KL a zero advantage has no gradient: it is left out, and still counts in the weight.
+std::vector<comm::Train> share_out(std::span<const comm::Group> groups, const Options& options);
 
-/// Cuts a batch, in order, into pieces of at most `max_tokens`; a longer sequence goes alone.
-/// With `skip_zero_advantage`, completions whose advantage is exactly 0 are left out.
-std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_tokens,
-                             bool skip_zero_advantage);
+/// Cuts a share, in order, into pieces of at most `max_tokens`; a longer sequence goes alone.
+std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_tokens);
 
 }  // namespace cohort::learner

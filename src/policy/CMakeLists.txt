@@ -1,12 +1,15 @@
 add_library(cohort_policy STATIC
+  checksum.cc
   decoder.cc
   json_file.cc
+  lora.cc
   model_config.cc
   model_files.cc
   rope.cc
   safetensors.cc
   weights.cc
   ops/autograd.cc
+  ops/fp8.cc
   ops/ops.cc
   ops/reference.cc
   ops/cpu/attention.cc
@@ -16,3 +19,4 @@ add_library(cohort_policy STATIC
   ops/cpu/parallel.cc
   ops/cpu/rowwise.cc)
 target_link_libraries(cohort_policy PUBLIC libtorch nlohmann_json::nlohmann_json PRIVATE hwy::hwy)
+target_include_directories(cohort_policy SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -1,5 +1,6 @@
 #include "policy/decoder.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 
 #include <utility>
@@ -33,16 +34,41 @@ at::Tensor Decoder::embed(const UnitWeights& root, const Batch& batch) {
 }
 
 void Decoder::embed_backward(const UnitWeights& root, const Batch& batch, const at::Tensor& grad) {
-  root[kEmbedding].grad.index_add_(0, batch.ids, grad);
+  if (root[kEmbedding].grad.defined()) root[kEmbedding].grad.index_add_(0, batch.ids, grad);
 }
 
 at::Tensor Decoder::norm(const at::Tensor& input, const Weight& weight) const {
   return ops_->rms_norm(input, weight, config_.rms_norm_eps);
 }
 
+at::Tensor Decoder::project(const UnitWeights& weights, const Stack& stack,
+                            const at::Tensor& input) const {
+  at::Tensor output =
+      ops_->linear(input, weights[stack.weight], weights[stack.bias], ops_->block_operands());
+  if (config_.lora.rank == 0) return output;
+
+  // The factors stay apart: merged into a rounded matrix, their small update would vanish.
+  static const Weight no_bias;
+  std::vector<at::Tensor> parts = output.split_with_sizes(stack.outputs, 1);
+  for (size_t part = 0; part < parts.size(); ++part) {
+    const size_t projection = stack.first_projection + part;
+    if (!config_.lora.adapts(kProjections[projection])) continue;
+    at::Tensor update = input;
+    for (const Factor factor : {Factor::kA, Factor::kB}) {
+      update =
+          ops_->linear(update, weights[factor_role(projection, factor)], no_bias, Operands::kPlain);
+    }
+    // Two ops, as ATen fuses a scaled add only in some places of a tensor.
+    parts[part] = parts[part].add(update.mul(config_.lora.scale()));
+  }
+  return at::cat(parts, 1);
+}
+
 at::Tensor Decoder::attend(const UnitWeights& weights, const Batch& batch, const at::Tensor& input,
                            const KeyValues* cache) const {
-  const auto qkv = ops_->linear(input, weights[kQkv], weights[kQkvBias])
+  const int64_t queries = config_.heads * config_.head_dim;
+  const int64_t keys = config_.kv_heads * config_.head_dim;
+  const auto qkv = project(weights, {kQkv, kQkvBias, 0, {queries, keys, keys}}, input)
                        .view({input.size(0), -1, config_.head_dim})
                        .split_with_sizes({config_.heads, config_.kv_heads, config_.kv_heads}, 1);
   const auto rotate = [&](const at::Tensor& heads, Role norm_role) {
@@ -52,16 +78,18 @@ at::Tensor Decoder::attend(const UnitWeights& weights, const Batch& batch, const
   const at::Tensor mixed = cache != nullptr
                                ? ops_->cached_attention(rotated, batch.segments, *cache)
                                : ops_->attention(rotated, batch.segments);
-  return ops_->linear(mixed.flatten(1), weights[kOutput], weights[kOutputBias]);
+  return project(weights, {kOutput, kOutputBias, 3, {config_.hidden_size}}, mixed.flatten(1));
 }
 
 at::Tensor Decoder::block(const UnitWeights& weights, const Batch& batch, const at::Tensor& hidden,
                           const KeyValues* cache) const {
   const at::Tensor attended =
       hidden.add(attend(weights, batch, norm(hidden, weights[kAttentionNorm]), cache));
-  const at::Tensor gate_up =
-      ops_->linear(norm(attended, weights[kMlpNorm]), weights[kGateUp], weights[kGateUpBias]);
-  return attended.add(ops_->linear(ops_->swiglu(gate_up), weights[kDown], weights[kDownBias]));
+  const int64_t inner = config_.intermediate_size;
+  const at::Tensor gate_up = project(weights, {kGateUp, kGateUpBias, 4, {inner, inner}},
+                                     norm(attended, weights[kMlpNorm]));
+  return attended.add(
+      project(weights, {kDown, kDownBias, 6, {config_.hidden_size}}, ops_->swiglu(gate_up)));
 }
 
 at::Tensor Decoder::logprobs(const UnitWeights& root, const Batch& batch, const at::Tensor& hidden,

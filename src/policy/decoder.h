@@ -49,7 +49,17 @@ class Decoder {
                                         const at::Tensor& hidden) const;
 
  private:
+  /// Projections of one input that take one matmul.
+  struct Stack {
+    Role weight;
+    Role bias;
+    size_t first_projection;       // in kProjections
+    std::vector<int64_t> outputs;  // of each
+  };
+
   [[nodiscard]] at::Tensor norm(const at::Tensor& input, const Weight& weight) const;
+  [[nodiscard]] at::Tensor project(const UnitWeights& weights, const Stack& stack,
+                                   const at::Tensor& input) const;
   [[nodiscard]] at::Tensor attend(const UnitWeights& weights, const Batch& batch,
                                   const at::Tensor& input, const KeyValues* cache) const;
 

@@ -6,59 +6,12 @@
 #include <map>
 #include <string>
 
-#include "policy/json_file.h"
+#include "policy/settings.h"
 
 namespace cohort::policy {
 namespace {
 
 using nlohmann::json;
-
-/// One JSON object of a model's folder, read with errors that name the file and the key.
-struct Settings {
-  std::filesystem::path path;
-  json values;
-
-  [[noreturn]] void refuse(const std::string& key, const std::string& reason) const {
-    const std::string value = values.contains(key) ? values[key].dump() : "missing";
-    throw std::invalid_argument(
-        std::format("{}: {} is {:.200}, but {}.", path.string(), key, value, reason));
-  }
-
-  [[nodiscard]] bool has(const std::string& key) const {
-    return values.contains(key) && !values[key].is_null();
-  }
-
-  template <typename T>
-  [[nodiscard]] T get(const std::string& key, std::optional<T> fallback = {}) const {
-    if (!has(key) && fallback) return *fallback;
-    try {
-      return values.at(key).get<T>();
-    } catch (const json::exception&) {
-      refuse(key, has(key) ? "that is the wrong type of value" : "the model needs it");
-    }
-  }
-
-  [[nodiscard]] double positive(const std::string& key, std::optional<double> fallback = {}) const {
-    const auto value = get<double>(key, fallback);
-    if (value <= 0) refuse(key, "it must be above 0");
-    return value;
-  }
-
-  [[nodiscard]] int64_t size(const std::string& key, int64_t limit,
-                             std::optional<int64_t> fallback = {}) const {
-    const auto value = get<int64_t>(key, fallback);
-    if (value < 1 || value > limit) refuse(key, std::format("it must be from 1 to {}", limit));
-    return value;
-  }
-
-  /// Refuses a setting that is present with any value but the one that the decoder implements.
-  void expect(const std::string& key, const json& supported) const {
-    if (has(key) && values[key] != supported) {
-      refuse(key, supported.is_null() ? "cohort does not support that setting"
-                                      : "cohort supports only " + supported.dump());
-    }
-  }
-};
 
 /// transformers' defaults for keys that a config.json leaves out.
 struct Family {
@@ -158,10 +111,7 @@ ModelConfig read_model_config(const std::filesystem::path& folder) {
   constexpr int64_t kMaxWidth = 1 << 20;
   constexpr int64_t kMaxCount = 1 << 12;
   constexpr int64_t kMaxPositions = 1 << 24;  // fp32 tells no larger positions apart
-  const auto read = [](const std::filesystem::path& path) {
-    return Settings{path, read_json_object(path)};
-  };
-  const Settings settings = read(folder / "config.json");
+  const Settings settings = read_settings(folder / "config.json");
   const Family family = read_family(settings);
   const auto type = settings.get<std::string>("model_type");
 
@@ -203,7 +153,7 @@ ModelConfig read_model_config(const std::filesystem::path& folder) {
 
   add_eos_ids(settings, config.eos_ids);
   if (const auto path = folder / "generation_config.json"; std::filesystem::exists(path)) {
-    add_eos_ids(read(path), config.eos_ids);
+    add_eos_ids(read_settings(path), config.eos_ids);
   }
   return config;
 }

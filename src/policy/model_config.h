@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "policy/lora.h"
 #include "policy/rope.h"
 
 namespace cohort::policy {
@@ -28,6 +29,7 @@ struct ModelConfig {
   int64_t max_positions = 0;
   std::optional<int64_t> sliding_window;  // only when it is below max_positions
   std::vector<int32_t> eos_ids;           // from config.json and generation_config.json
+  LoraConfig lora;                        // from an adapter or from the run, not from config.json
 
   /// The longest sequence that the decoder computes exactly, as it never slides a window.
   [[nodiscard]] int64_t context_length() const { return sliding_window.value_or(max_positions); }

@@ -1,10 +1,12 @@
 #include "policy/model_files.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 
 #include <format>
 #include <set>
 
+#include "policy/checksum.h"
 #include "policy/json_file.h"
 
 namespace cohort::policy {
@@ -27,19 +29,23 @@ std::set<fs::path> weight_files(const fs::path& folder) {
   return files;
 }
 
-void check_parameters(const fs::path& folder, const ModelConfig& config,
-                      std::map<std::string, StoredTensor> unused) {
+using Tensors = std::map<std::string, StoredTensor>;
+
+/// Checks either the base's parameters or LoRA's factors.
+void check_parameters(const fs::path& folder, const ModelConfig& config, bool factors,
+                      Tensors unused) {
   const auto refuse = [&](const std::string& problem) {
     throw std::invalid_argument(std::format("The weights in {} {}.", folder.string(), problem));
   };
   for (const UnitLayout& unit : unit_layouts(config)) {
     for (const BufferLayout& buffer : unit) {
+      if ((buffer.kind == Kind::kFactor) != factors) continue;
       for (const Parameter& parameter : buffer.parameters) {
         const auto stored = unused.extract(parameter.name);
         if (stored.empty()) refuse("lack " + parameter.name);
         if (stored.mapped().shape != parameter.shape) {
           refuse(c10::str("give ", parameter.name, " the shape ",
-                          at::IntArrayRef(stored.mapped().shape), ", but config.json implies ",
+                          at::IntArrayRef(stored.mapped().shape), ", but the settings imply ",
                           at::IntArrayRef(parameter.shape)));
         }
       }
@@ -47,39 +53,70 @@ void check_parameters(const fs::path& folder, const ModelConfig& config,
   }
   for (const auto& [name, stored] : unused) {
     // Some exports repeat a tied head or store RoPE's frequencies.
-    if (name != "lm_head.weight" && !name.ends_with("rotary_emb.inv_freq")) {
-      refuse(std::format("hold {}, for which config.json has no place", name));
+    if (factors || (name != "lm_head.weight" && !name.ends_with("rotary_emb.inv_freq"))) {
+      refuse(std::format("hold {}, for which the settings have no place", name));
     }
   }
 }
 
+Tensors list_factors(const fs::path& adapter) {
+  const std::string_view prefix = kPeftPrefix;
+  Tensors factors;
+  for (const auto& [name, stored] : list_safetensors(adapter / kAdapterWeights)) {
+    factors[name.substr(name.starts_with(prefix) ? prefix.size() : 0)] = stored;
+  }
+  return factors;
+}
+
+/// As in PEFT, A is uniform and B is 0. Each rank draws the whole, so the mesh does not matter.
+at::Tensor new_factor(const Parameter& parameter, uint64_t seed) {
+  const at::Tensor values = at::empty({parameter.size()}, at::kFloat);
+  if (parameter.name.ends_with("lora_B.weight")) return values.zero_();
+  const double bound = 1 / std::sqrt(static_cast<double>(parameter.shape[1]));
+  return values.uniform_(-bound, bound,
+                         at::detail::createCPUGenerator(hash_of(parameter.name, seed)));
+}
+
 }  // namespace
 
-ModelFiles::ModelFiles(const fs::path& folder) : config_(read_model_config(folder)) {
-  for (const char* name : {"config.json", "generation_config.json"}) {
-    if (fs::exists(folder / name)) settings_[name] = read_json_object(folder / name);
-  }
+ModelFiles::ModelFiles(const fs::path& folder, const Lora& lora)
+    : config_(read_model_config(folder)), seed_(lora.seed) {
+  config_.lora = lora.adapter ? read_adapter_config(*lora.adapter) : lora.config;
   for (const fs::path& file : weight_files(folder)) tensors_.merge(list_safetensors(file));
-  check_parameters(folder, config_, tensors_);
+  check_parameters(folder, config_, /*factors=*/false, tensors_);
+  if (lora.adapter) {
+    Tensors factors = list_factors(*lora.adapter);
+    check_parameters(*lora.adapter, config_, /*factors=*/true, factors);
+    tensors_.merge(factors);
+  }
 }
 
-at::Tensor ModelFiles::read(const BufferLayout& layout, at::ScalarType dtype) const {
-  at::Tensor buffer = at::empty({layout.size}, dtype);
+void ModelFiles::read(const Parameter& parameter, int64_t first, const at::Tensor& out) const {
+  if (const auto stored = tensors_.find(parameter.name); stored != tensors_.end()) {
+    stored->second.read(first, out);
+  } else {
+    out.copy_(new_factor(parameter, seed_).narrow(0, first, out.numel()));
+  }
+}
+
+at::ScalarType ModelFiles::stored_dtype(const BufferLayout& layout) const {
+  at::ScalarType dtype = tensors_.at(layout.parameters.front().name).dtype;
   for (const Parameter& parameter : layout.parameters) {
-    tensors_.at(parameter.name).read(0, parameter.view(buffer).flatten());
+    dtype = at::promoteTypes(dtype, tensors_.at(parameter.name).dtype);
   }
-  return buffer;
+  return dtype;
 }
 
-void ModelFiles::write(const fs::path& folder, const NamedTensors& parameters) const {
-  const bool is_fp32 = parameters.front().second.scalar_type() == at::kFloat;
-  auto settings = settings_;
-  for (const char* key : {"dtype", "torch_dtype"}) {  // transformers 5 and 4
-    settings["config.json"][key] = is_fp32 ? "float32" : "bfloat16";
+std::string ModelFiles::fingerprint() const {
+  uint64_t hash = 0;
+  for (const auto& [name, stored] : tensors_) {
+    const at::Tensor start =
+        at::empty({std::min<int64_t>(c10::multiply_integers(stored.shape), 4096)}, at::kFloat);
+    stored.read(0, start);
+    hash =
+        hash_of({static_cast<const char*>(start.data_ptr()), start.nbytes()}, hash_of(name, hash));
   }
-  fs::create_directories(folder);
-  for (const auto& [name, values] : settings) write_json(folder / name, values);
-  write_safetensors(folder / "model.safetensors", parameters);
+  return std::format("{:016x}", hash);
 }
 
 }  // namespace cohort::policy

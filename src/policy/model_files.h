@@ -2,7 +2,7 @@
 
 #include <filesystem>
 #include <map>
-#include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 
 #include "policy/model_config.h"
@@ -11,23 +11,33 @@
 
 namespace cohort::policy {
 
-/// A Hugging Face model folder, with one safetensors file or several.
+/// The initial weights: a Hugging Face model folder, with one safetensors file or several, and
+/// perhaps LoRA's factors.
 class ModelFiles {
  public:
-  /// Throws std::invalid_argument unless the files hold exactly the parameters of config.json.
-  explicit ModelFiles(const std::filesystem::path& folder);
+  struct Lora {
+    std::optional<std::filesystem::path> adapter;  // a PEFT adapter's folder
+    LoraConfig config;                             // of new factors, where there is no adapter
+    uint64_t seed;
+  };
+
+  /// Throws std::invalid_argument unless the files hold exactly the parameters of their settings.
+  explicit ModelFiles(const std::filesystem::path& folder, const Lora& lora = {});
 
   [[nodiscard]] const ModelConfig& config() const { return config_; }
 
-  /// Returns the buffer's parameters as one flat tensor.
-  [[nodiscard]] at::Tensor read(const BufferLayout& layout, at::ScalarType dtype) const;
+  /// Fills the flat tensor `out` with a parameter's elements from `first` on, and reads no others.
+  void read(const Parameter& parameter, int64_t first, const at::Tensor& out) const;
 
-  /// Writes `parameters` into `folder` as a model with these settings, for transformers.
-  void write(const std::filesystem::path& folder, const NamedTensors& parameters) const;
+  /// The narrowest dtype that holds the buffer's values exactly.
+  [[nodiscard]] at::ScalarType stored_dtype(const BufferLayout& layout) const;
+
+  /// Tells one model's weights from another's, by the start of each tensor.
+  [[nodiscard]] std::string fingerprint() const;
 
  private:
   ModelConfig config_;
-  std::map<std::string, nlohmann::json> settings_;  // by file name
+  uint64_t seed_;
   std::map<std::string, StoredTensor> tensors_;
 };
 

@@ -93,14 +93,17 @@ std::map<std::string, StoredTensor> list_safetensors(const std::filesystem::path
   return tensors;
 }
 
-void write_safetensors(const std::filesystem::path& file, const NamedTensors& tensors) {
+void write_safetensors(const std::filesystem::path& file,
+                       const std::vector<TensorSource>& tensors) {
   nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};
   size_t offset = 0;
-  for (const auto& [name, tensor] : tensors) {
-    header[name] = {{"dtype", std::ranges::find(kDtypes, tensor.scalar_type(), &Dtype::type)->name},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
-    offset += tensor.nbytes();
+  for (const TensorSource& tensor : tensors) {
+    const size_t end =
+        offset + (c10::multiply_integers(tensor.shape) * at::elementSize(tensor.dtype));
+    header[tensor.name] = {{"dtype", std::ranges::find(kDtypes, tensor.dtype, &Dtype::type)->name},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {offset, end}}};
+    offset = end;
   }
   std::string text = header.dump();
   text.resize((text.size() + 7) / 8 * 8, ' ');  // aligns the data
@@ -108,12 +111,14 @@ void write_safetensors(const std::filesystem::path& file, const NamedTensors& te
 
   std::ofstream stream(file, std::ios::binary);
   stream.write(reinterpret_cast<const char*>(&header_size), sizeof header_size) << text;
-  for (const auto& [name, tensor] : tensors) {
-    const at::Tensor data = tensor.cpu().contiguous();
+  for (const TensorSource& tensor : tensors) {
+    if (!stream) break;
+    const at::Tensor data = tensor.make().cpu().to(tensor.dtype).contiguous();
     stream.write(static_cast<const char*>(data.const_data_ptr()),
                  static_cast<std::streamsize>(data.nbytes()));
   }
-  if (!stream.flush()) {
+  stream.close();
+  if (!stream) {
     throw std::runtime_error(std::format("Could not write {}. Is the disk full?", file.string()));
   }
 }

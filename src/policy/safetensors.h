@@ -3,13 +3,27 @@
 #include <ATen/core/Tensor.h>
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
 
 namespace cohort::policy {
 
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+/// A tensor to write. It is made only in its turn, so a file may be larger than memory.
+struct TensorSource {
+  TensorSource(std::string name, const at::Tensor& tensor)
+      : TensorSource(std::move(name), tensor.scalar_type(), tensor.sizes().vec(),
+                     [tensor] { return tensor; }) {}
+  TensorSource(std::string name, at::ScalarType dtype, std::vector<int64_t> shape,
+               std::function<at::Tensor()> make)
+      : name(std::move(name)), dtype(dtype), shape(std::move(shape)), make(std::move(make)) {}
+
+  std::string name;
+  at::ScalarType dtype;
+  std::vector<int64_t> shape;
+  std::function<at::Tensor()> make;  // in any dtype
+};
 
 /// Where one tensor lies in a safetensors file.
 struct StoredTensor {
@@ -25,6 +39,6 @@ struct StoredTensor {
 /// Reads a file's header. Throws std::invalid_argument if the file is missing, cut or malformed.
 std::map<std::string, StoredTensor> list_safetensors(const std::filesystem::path& file);
 
-void write_safetensors(const std::filesystem::path& file, const NamedTensors& tensors);
+void write_safetensors(const std::filesystem::path& file, const std::vector<TensorSource>& tensors);
 
 }  // namespace cohort::policy

@@ -1,20 +1,41 @@
 #include "policy/weights.h"
 
+#include <ATen/ops/empty.h>
+
 #include <format>
 
 namespace cohort::policy {
 namespace {
 
-UnitLayout empty_unit() { return {{.kind = Kind::kMatrix}, {.kind = Kind::kVector}}; }
+UnitLayout empty_unit(const ModelConfig& config) {
+  const bool base_trains = config.lora.rank == 0;
+  return {{Kind::kMatrix, base_trains}, {Kind::kVector, base_trains}, {Kind::kFactor, true}};
+}
 
 void add(UnitLayout& unit, std::string name, Role role, std::vector<int64_t> shape) {
-  BufferLayout& buffer = unit[shape.size() == 2 ? 0 : 1];
+  const Kind kind = role >= Role::kFirstFactor ? Kind::kFactor
+                    : shape.size() == 2        ? Kind::kMatrix
+                                               : Kind::kVector;
+  BufferLayout& buffer = unit[static_cast<size_t>(kind)];
   buffer.parameters.push_back({std::move(name), role, std::move(shape), buffer.size});
   buffer.size += buffer.parameters.back().size();
 }
 
+/// Joins neighbours of one role.
+std::vector<Parameter> stacks_of(const BufferLayout& layout) {
+  std::vector<Parameter> stacks;
+  for (const Parameter& parameter : layout.parameters) {
+    if (!stacks.empty() && stacks.back().role == parameter.role) {
+      stacks.back().shape[0] += parameter.shape[0];
+    } else {
+      stacks.push_back(parameter);
+    }
+  }
+  return stacks;
+}
+
 UnitLayout root_layout(const ModelConfig& config) {
-  UnitLayout unit = empty_unit();
+  UnitLayout unit = empty_unit(config);
   add(unit, "model.embed_tokens.weight", Role::kEmbedding, {config.vocab_size, config.hidden_size});
   add(unit, "model.norm.weight", Role::kFinalNorm, {config.hidden_size});
   if (!config.tied_head) {
@@ -24,7 +45,7 @@ UnitLayout root_layout(const ModelConfig& config) {
 }
 
 UnitLayout block_layout(const ModelConfig& config, int64_t layer) {
-  UnitLayout unit = empty_unit();
+  UnitLayout unit = empty_unit(config);
   const auto name = [&](std::string_view module, std::string_view field) {
     return std::format("model.layers.{}.{}.{}", layer, module, field);
   };
@@ -35,6 +56,15 @@ UnitLayout block_layout(const ModelConfig& config, int64_t layer) {
                           Role bias_role, bool has_bias) {
     add(unit, name(module, "weight"), role, {outputs, inputs});
     if (has_bias) add(unit, name(module, "bias"), bias_role, {outputs});
+    const std::string_view projection = module.substr(module.find('.') + 1);
+    if (!config.lora.adapts(projection)) return;
+    const size_t index = std::ranges::find(kProjections, projection) - kProjections.begin();
+    const auto factor = [&](Factor which, int64_t rows, int64_t columns) {
+      add(unit, factor_name(name(module, "weight"), which), factor_role(index, which),
+          {rows, columns});
+    };
+    factor(Factor::kA, config.lora.rank, inputs);
+    factor(Factor::kB, outputs, config.lora.rank);
   };
   const int64_t hidden = config.hidden_size;
   const int64_t inner = config.intermediate_size;
@@ -65,29 +95,39 @@ std::vector<UnitLayout> unit_layouts(const ModelConfig& config) {
   for (int64_t layer = 0; layer < config.layers; ++layer) {
     units.push_back(block_layout(config, layer));
   }
+  for (UnitLayout& unit : units) {
+    std::erase_if(unit, [](const BufferLayout& buffer) { return buffer.size == 0; });
+  }
   return units;
 }
 
-void UnitWeights::bind(const BufferLayout& layout, const at::Tensor& values,
-                       const at::Tensor& grads) {
-  std::vector<Parameter> stacks;
-  for (const Parameter& parameter : layout.parameters) {
-    if (!stacks.empty() && stacks.back().role == parameter.role) {
-      stacks.back().shape[0] += parameter.shape[0];
-    } else {
-      stacks.push_back(parameter);
-    }
-  }
-  for (const Parameter& stack : stacks) {
-    weights_[static_cast<size_t>(stack.role)] = {
-        .value = stack.view(values), .grad = grads.defined() ? stack.view(grads) : at::Tensor()};
+std::string factor_name(std::string_view matrix, Factor factor) {
+  return std::format("{}.lora_{}.weight", matrix.substr(0, matrix.rfind('.')),
+                     factor == Factor::kA ? 'A' : 'B');
+}
+
+void UnitWeights::bind(const BufferLayout& layout, const at::Tensor& values) {
+  for (const Parameter& stack : stacks_of(layout)) {
+    weights_[static_cast<size_t>(stack.role)] = {stack.view(values)};
   }
 }
 
-void UnitWeights::pack(const Ops& ops) {
-  for (const Role role : {head_role(), Role::kQkv, Role::kOutput, Role::kGateUp, Role::kDown}) {
-    Weight& weight = weights_[static_cast<size_t>(role)];
-    if (weight.value.defined()) weight.packed = ops.pack(weight.value);
+void UnitWeights::bind_gradient(const BufferLayout& layout, const at::Tensor& grads) {
+  for (const Parameter& stack : stacks_of(layout)) {
+    weights_[static_cast<size_t>(stack.role)].grad = stack.view(grads);
+  }
+}
+
+void UnitWeights::pack(const BufferLayout& layout, const Ops& ops) {
+  if (layout.kind == Kind::kVector) return;
+  for (const Parameter& stack : stacks_of(layout)) {
+    if (stack.role == Role::kEmbedding && head_role() != Role::kEmbedding) continue;
+    Weight& weight = weights_[static_cast<size_t>(stack.role)];
+    const bool in_block = layout.kind == Kind::kMatrix && stack.role != head_role();
+    weight.packed = ops.pack(weight.value, in_block ? ops.block_operands() : Operands::kPlain);
+    if (weight.packed.defined() && stack.role != Role::kEmbedding) {
+      weight.value = at::empty(stack.shape, weight.value.options().device(at::kMeta));
+    }
   }
 }
 

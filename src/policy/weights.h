@@ -30,8 +30,19 @@ enum class Role : uint8_t {
   kGateUpBias,
   kDown,
   kDownBias,
-  kCount,
+  kFirstFactor,  // LoRA's A and B for each of kProjections
+  kCount = kFirstFactor + (2 * kProjections.size()),
 };
+
+enum class Factor : uint8_t { kA, kB };
+
+constexpr Role factor_role(size_t projection, Factor factor) {
+  return static_cast<Role>(static_cast<size_t>(Role::kFirstFactor) + (2 * projection) +
+                           static_cast<size_t>(factor));
+}
+
+/// The name of a factor, from that of the matrix that it adapts.
+std::string factor_name(std::string_view matrix, Factor factor);
 
 struct Parameter {
   std::string name;  // as in transformers
@@ -45,14 +56,20 @@ struct Parameter {
   }
 };
 
-/// Matrices are rounded to the compute dtype. Vectors, the norms and biases, stay fp32.
-enum class Kind : uint8_t { kMatrix, kVector };
+/// Matrices and LoRA's factors are rounded to the compute dtype. Norms and biases stay fp32.
+enum class Kind : uint8_t { kMatrix, kVector, kFactor };
 
 /// The parameters of one kind in one unit, end to end in a flat buffer.
 struct BufferLayout {
   Kind kind;
+  bool trains = true;
   std::vector<Parameter> parameters;
   int64_t size = 0;
+
+  /// What the decoder reads.
+  [[nodiscard]] at::ScalarType dtype(Precision precision) const {
+    return kind == Kind::kVector ? at::kFloat : compute_dtype(precision);
+  }
 };
 
 using UnitLayout = std::vector<BufferLayout>;
@@ -63,11 +80,13 @@ std::vector<UnitLayout> unit_layouts(const ModelConfig& config);
 /// One unit's weights, as views of buffers that the caller owns. An absent role is undefined.
 class UnitWeights {
  public:
-  /// Points the roles of `layout` at `values`, and at `grads` unless that is undefined.
-  void bind(const BufferLayout& layout, const at::Tensor& values, const at::Tensor& grads = {});
+  /// Points the roles of `layout` at flat values, or at flat fp32 gradients.
+  void bind(const BufferLayout& layout, const at::Tensor& values);
+  void bind_gradient(const BufferLayout& layout, const at::Tensor& grads);
 
-  /// Lays the matrices out for `ops`, which pays when they serve many small batches.
-  void pack(const Ops& ops);
+  /// Lays the matrices of `layout` out for `ops`, which pays when they serve many small batches.
+  /// They then serve the forward pass only, and no longer keep their buffer alive.
+  void pack(const BufferLayout& layout, const Ops& ops);
 
   const Weight& operator[](Role role) const { return weights_[static_cast<size_t>(role)]; }
 

@@ -15,18 +15,23 @@ namespace cohort::rollout {
 
 Sampler::Sampler(policy::Decoder decoder, const Options& options, comm::TokenIds eos_ids,
                  uint64_t seed)
-    : decoder_(std::move(decoder)), options_(options), eos_ids_(std::move(eos_ids)), seed_(seed) {}
+    : decoder_(std::move(decoder)),
+      options_(options),
+      eos_ids_(std::move(eos_ids)),
+      seed_(seed),
+      layouts_(policy::unit_layouts(decoder_.config())),
+      units_(layouts_.size()),
+      versions_(layouts_.size(), -1) {}
 
-void Sampler::load(const comm::WeightVersion& weights) {
-  units_.clear();
-  size_t bucket = 0;
-  for (const policy::UnitLayout& layout : policy::unit_layouts(decoder_.config())) {
-    policy::UnitWeights& unit = units_.emplace_back();
-    for (const policy::BufferLayout& buffer : layout)
-      unit.bind(buffer, weights.buckets.at(bucket++));
-    unit.pack(decoder_.ops());
+void Sampler::load(const comm::Bucket& bucket) {
+  const policy::UnitLayout& layout = layouts_.at(bucket.unit);
+  const policy::Ops& ops = decoder_.ops();
+  for (size_t i = 0; i < layout.size(); ++i) {
+    if (!bucket.buffers.at(i).defined()) continue;
+    units_[bucket.unit].bind(layout[i], bucket.buffers[i].to(layout[i].dtype(ops.precision())));
+    units_[bucket.unit].pack(layout[i], ops);
   }
-  version_ = weights.version;
+  versions_[bucket.unit] = bucket.version;
 }
 
 int32_t Sampler::cache_slots(const std::vector<comm::Prompt>& prompts) const {
@@ -53,9 +58,9 @@ int32_t Sampler::cache_slots(const std::vector<comm::Prompt>& prompts) const {
 
 void Sampler::sample(const comm::Sample& request,
                      const std::function<void(std::vector<comm::Group>)>& after_pass) const {
-  if (request.version != version_) {
-    throw std::logic_error(std::format("The sampler holds version {} of the weights, not {}.",
-                                       version_, request.version));
+  if (std::ranges::count(versions_, request.version) != std::ssize(versions_)) {
+    throw std::logic_error(std::format(
+        "The sampler does not hold all of version {} of the weights.", request.version));
   }
   const at::NoGradGuard no_grad;
   const policy::ModelConfig& model = decoder_.config();
@@ -81,6 +86,7 @@ std::vector<Token> Sampler::run(const Plan& plan,
   }
   const policy::Distribution next = decoder_.next_token(units_[0], batch, hidden);
 
+  const int64_t version = versions_.front();
   const int64_t vocab_size = next.probs.size(1);
   std::vector<Token> tokens(plan.draws.size());
   at::parallel_for(0, std::ssize(tokens), 1, [&](int64_t begin, int64_t end) {
@@ -88,14 +94,17 @@ std::vector<Token> Sampler::run(const Plan& plan,
       const auto& [output, key] = plan.draws[i];
       const float entropy = next.entropy.const_data_ptr<float>()[output];
       if (!std::isfinite(entropy)) {
+        const char* remedy = decoder_.ops().dtype() == at::kHalf
+                                 ? "Try bf16-mixed, which has more range."
+                             : version == 0 ? "Check the model's files."
+                                            : "Lower optimizer.learning_rate.";
         throw std::runtime_error(std::format(
-            "Version {} of the weights gives logits that are not finite. {}", version_,
-            version_ == 0 ? "Check the model's files." : "Lower optimizer.learning_rate."));
+            "Version {} of the weights gives logits that are not finite. {}", version, remedy));
       }
       const int64_t row = output * vocab_size;
       const std::span probs(next.probs.const_data_ptr<float>() + row, vocab_size);
       const int32_t id = draw_token(probs, options_.truncation, uniform(seed_, key));
-      tokens[i] = {id, next.logprobs.const_data_ptr<float>()[row + id], entropy, version_};
+      tokens[i] = {id, next.logprobs.const_data_ptr<float>()[row + id], entropy, version};
     }
   });
   return tokens;

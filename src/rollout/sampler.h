@@ -17,8 +17,8 @@ class Sampler {
  public:
   Sampler(policy::Decoder decoder, const Options& options, comm::TokenIds eos_ids, uint64_t seed);
 
-  /// Replaces the weights, and all that was derived from the old ones.
-  void load(const comm::WeightVersion& weights);
+  /// Replaces one unit's weights, and all that was derived from the old ones.
+  void load(const comm::Bucket& bucket);
 
   /// Calls `after_pass` after each forward pass, with the groups that it finished. The KV cache
   /// lives only for this call, so the learner has its memory in between.
@@ -34,8 +34,9 @@ class Sampler {
   Options options_;
   comm::TokenIds eos_ids_;
   uint64_t seed_;
-  int64_t version_ = -1;
-  std::vector<policy::UnitWeights> units_;  // the root, then the blocks
+  std::vector<policy::UnitLayout> layouts_;  // the root, then the blocks
+  std::vector<policy::UnitWeights> units_;
+  std::vector<int64_t> versions_;  // by unit
 };
 
 }  // namespace cohort::rollout

@@ -1,17 +1,23 @@
 add_library(cohort_run STATIC
+  checkpoint.cc
   child.cc
   config.cc
   config_keys.cc
   coordinator.cc
+  export.cc
+  files.cc
   log.cc
   metrics.cc
   peers.cc
   progress.cc
   rank.cc
+  resume.cc
   run_folder.cc
   setting.cc
+  start_up.cc
   suggestions.cc
-  train.cc)
+  train.cc
+  update.cc)
 target_link_libraries(cohort_run PUBLIC cohort_learner cohort_rollout spdlog::spdlog
                                  PRIVATE yaml-cpp::yaml-cpp)
 set_source_files_properties(peers.cc PROPERTIES COMPILE_DEFINITIONS

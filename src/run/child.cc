@@ -74,4 +74,10 @@ std::optional<std::string> Child::ending(std::chrono::milliseconds timeout) cons
   }
 }
 
+bool Child::is_stopped() const {
+  siginfo_t info{};
+  waitid(P_PID, pid_, &info, WSTOPPED | WNOHANG | WNOWAIT);
+  return info.si_pid != 0;
+}
+
 }  // namespace cohort::run

@@ -25,6 +25,9 @@ class Child {
   /// Waits up to `timeout`, and says how the process ended if it has.
   [[nodiscard]] std::optional<std::string> ending(std::chrono::milliseconds timeout = {}) const;
 
+  /// By SIGSTOP or the like.
+  [[nodiscard]] bool is_stopped() const;
+
  private:
   pid_t pid_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <format>
 
+#include "learner/loss_scaler.h"
 #include "run/config_keys.h"
 #include "run/setting.h"
 #include "run/suggestions.h"
@@ -58,6 +59,38 @@ bool is_required(const std::string& name) {
   return name == "model.path" || name == "data.train" || name.ends_with(".function");
 }
 
+/// Settings that are in range, but that others would make pointless or impossible.
+void refuse_conflicts(const Setting& root, const Config& config) {
+  const auto require = [&](bool holds, const std::string& key, const std::string& expected) {
+    if (!holds) refuse_value(*root.find(key), key, expected);
+  };
+  require(!config.data.system_prompt || config.data.chat != false, "data.chat",
+          "auto or true to use data.system_prompt");
+
+  if (config.lora.rank == 0 && config.lora != policy::LoraConfig()) {
+    throw std::invalid_argument(std::format(
+        "{}: model.lora has settings, but no rank above 0. Set model.lora.rank, or remove them.",
+        root.find("model.lora")->origin));
+  }
+
+  const learner::Options& options = config.learner;
+  require(!options.shard_size || options.sharding == learner::Sharding::kHybridShard,
+          "learner.shard_size", "null unless learner.sharding is hybrid_shard");
+  require(options.ranks % options.shards() == 0, "learner.shard_size",
+          std::format("a divisor of learner.ranks, which is {}", options.ranks));
+
+  const learner::LossScalerOptions& scaler = options.scaler;
+  if (config.precision != policy::Precision::kFp16Mixed && scaler != learner::LossScalerOptions()) {
+    throw std::invalid_argument(std::format(
+        "{}: precision has settings of the loss scale, which only fp16-mixed uses. Remove them, or "
+        "set precision.mode.",
+        root.find("precision")->origin));
+  }
+  const double initial = learner::LossScaler::initial(scaler).scale;
+  require(scaler.loss_scale > 0 || scaler.min_loss_scale <= initial, "precision.min_loss_scale",
+          std::format("at most the initial scale of {}", initial));
+}
+
 Config read_config(const Setting& root) {
   Config config;
   config.rewards.resize(count_rewards(root));
@@ -78,9 +111,7 @@ Config read_config(const Setting& root) {
           std::format("{}: {} is missing, and it has no default.", root.origin, key.name));
     }
   }
-  if (config.data.system_prompt && config.data.chat == false) {
-    refuse_value(*root.find("data.chat"), "data.chat", "auto or true to use data.system_prompt");
-  }
+  refuse_conflicts(root, config);
   return config;
 }
 

@@ -7,6 +7,7 @@
 
 #include "comm/messages.h"
 #include "learner/options.h"
+#include "policy/lora.h"
 #include "policy/precision.h"
 #include "rollout/options.h"
 
@@ -19,6 +20,11 @@ struct RewardConfig {
   double weight = 1;
 };
 
+struct CheckpointConfig {
+  int64_t every = 50;               // 0: only the last step
+  std::optional<int64_t> keep = 2;  // unset: all
+};
+
 /// Every setting of a run, checked, with absolute paths. docs/config.md describes each key.
 struct Config {
   std::optional<std::string> output;
@@ -28,11 +34,13 @@ struct Config {
   policy::Kernels kernels = policy::Kernels::kTuned;
   double timeout_s = 1800;
   std::string model_path;
+  policy::LoraConfig lora;
   comm::DataOptions data;
   std::vector<RewardConfig> rewards;
   rollout::Options rollout;
   learner::Options learner;
   policy::Precision precision = policy::Precision::kBf16Mixed;
+  CheckpointConfig checkpoint;
   std::optional<int64_t> logged_groups = 1;  // per step; unset: all
 };
 

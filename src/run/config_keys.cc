@@ -107,8 +107,8 @@ struct Files : Rule {
     if (setting.kind != kList || setting.children.empty()) {
       throw Expected("a JSONL file, a file.py:function, or a list of these");
     }
-    std::vector<std::string> files;
-    for (const Setting& file : setting.children) files.push_back(Path::read(file));
+    std::vector<std::string> files(setting.children.size());
+    std::ranges::transform(setting.children, files.begin(), Path::read);
     return files;
   }
 };
@@ -121,6 +121,20 @@ struct Betas : Rule {
       throw Expected("two numbers from 0 to below 1, such as [0.9, 0.999]");
     }
     return value;
+  }
+};
+
+/// Gives them in the decoder's order, so that another order is not another run.
+struct Projections : Rule {
+  static std::vector<std::string> read(const Setting& setting) {
+    std::vector<std::string> names;
+    for (const std::string_view name : policy::kProjections) {
+      if (std::ranges::count(setting.children, name, &Setting::text) > 0) names.emplace_back(name);
+    }
+    if (setting.kind != kList || names.empty() || names.size() != setting.children.size()) {
+      throw Expected("a list of some of " + Json(policy::kProjections).dump());
+    }
+    return names;
   }
 };
 
@@ -192,6 +206,7 @@ std::vector<Key> keys_of(Config& config) {
   auto& data = config.data;
   auto& rollout = config.rollout;
   auto& grpo = config.learner.grpo;
+  auto& scaler = config.learner.scaler;
   auto& optimizer = config.learner.optimizer;
 
   std::vector<Key> keys = {
@@ -202,6 +217,9 @@ std::vector<Key> keys_of(Config& config) {
       free_key("kernels", config.kernels, Choice<policy::Kernels>{{"tuned", "reference"}}),
       free_key("timeout_s", config.timeout_s, positive(7 * 24 * 3600)),
       key("model.path", config.model_path, FolderOrHubId()),
+      key("model.lora.rank", config.lora.rank, integer(0, 1 << 12)),
+      key("model.lora.alpha", config.lora.alpha, positive(1e6)),
+      key("model.lora.targets", config.lora.targets, Projections()),
       key("data.train", data.train, Files()),
       key("data.prompt_column", data.prompt_column, Name()),
       key("data.chat", data.chat, unless("auto", Flag())),
@@ -218,38 +236,57 @@ std::vector<Key> keys_of(Config& config) {
     keys.push_back(key(prefix + "name", reward.source.name, unless(nullptr, Name())));
     keys.push_back(key(prefix + "weight", reward.weight, real(-1e9, 1e9)));
   }
-  keys.insert(keys.end(),
-              {
-                  key("rollout.prompts_per_step", rollout.prompts_per_step, integer(1, 1 << 16)),
-                  key("rollout.num_generations", rollout.num_generations,
-                      integer(2, 1 << 12, ", as GRPO compares the completions of one prompt")),
-                  key("rollout.max_completion_length", rollout.max_completion_length,
-                      integer(1, kMaxTokens)),
-                  key("rollout.temperature", rollout.temperature, real(0.001, 1000)),
-                  key("rollout.top_p", rollout.truncation.top_p, positive(1)),
-                  key("rollout.top_k", rollout.truncation.top_k, integer(0, kMaxTokens)),
-                  key("rollout.min_p", rollout.truncation.min_p, real(0, 1)),
-                  free_key("rollout.memory_fraction", rollout.memory_fraction, positive(1)),
-                  key("grpo.loss_type", grpo.loss_type, Choice<learner::LossType>{{"dapo"}}),
-                  key("grpo.epsilon", grpo.epsilon, real(0, 1)),
-                  key("grpo.epsilon_high", grpo.epsilon_high, unless(nullptr, real(0, 1000))),
-                  key("grpo.beta", grpo.beta, real(0, 1000)),
-                  key("grpo.use_bias_correction_kl", grpo.use_bias_correction_kl, Flag()),
-                  key("optimizer.learning_rate", optimizer.learning_rate, real(0, 1)),
-                  key("optimizer.betas", optimizer.betas, Betas()),
-                  key("optimizer.eps", optimizer.eps, real(1e-30, 1)),
-                  key("optimizer.weight_decay", optimizer.weight_decay, real(0, 1000)),
-                  key("optimizer.max_grad_norm", optimizer.max_grad_norm, real(0, 1e9)),
-                  key("optimizer.schedule", optimizer.schedule,
-                      Choice<learner::Schedule>{{"constant", "linear", "cosine"}}),
-                  key("optimizer.warmup_steps", optimizer.warmup_steps, real(0, kMaxSteps)),
-                  key("optimizer.min_lr_rate", optimizer.min_lr_rate, real(0, 1)),
-                  key("precision.mode", config.precision,
-                      Choice<policy::Precision>{{"bf16-mixed", "fp32"}}),
-                  free_key("learner.micro_batch_tokens", config.learner.micro_batch_tokens,
-                           integer(1, kMaxTokens)),
-                  free_key("log.samples", config.logged_groups, unless("all", integer(0, 1 << 16))),
-              });
+  keys.insert(
+      keys.end(),
+      {
+          key("rollout.prompts_per_step", rollout.prompts_per_step, integer(1, 1 << 16)),
+          key("rollout.num_generations", rollout.num_generations,
+              integer(2, 1 << 12, ", as GRPO compares the completions of one prompt")),
+          key("rollout.max_completion_length", rollout.max_completion_length,
+              integer(1, kMaxTokens)),
+          key("rollout.temperature", rollout.temperature, real(0.001, 1000)),
+          key("rollout.top_p", rollout.truncation.top_p, positive(1)),
+          key("rollout.top_k", rollout.truncation.top_k, integer(0, kMaxTokens)),
+          key("rollout.min_p", rollout.truncation.min_p, real(0, 1)),
+          free_key("rollout.memory_fraction", rollout.memory_fraction, positive(1)),
+          key("grpo.loss_type", grpo.loss_type, Choice<learner::LossType>{{"dapo"}}),
+          key("grpo.epsilon", grpo.epsilon, real(0, 1)),
+          key("grpo.epsilon_high", grpo.epsilon_high, unless(nullptr, real(0, 1000))),
+          key("grpo.beta", grpo.beta, real(0, 1000)),
+          key("grpo.use_bias_correction_kl", grpo.use_bias_correction_kl, Flag()),
+          key("optimizer.learning_rate", optimizer.learning_rate, real(0, 1)),
+          key("optimizer.betas", optimizer.betas, Betas()),
+          key("optimizer.eps", optimizer.eps, real(1e-30, 1)),
+          key("optimizer.weight_decay", optimizer.weight_decay, real(0, 1000)),
+          key("optimizer.max_grad_norm", optimizer.max_grad_norm, real(0, 1e9)),
+          key("optimizer.schedule", optimizer.schedule,
+              Choice<learner::Schedule>{{"constant", "linear", "cosine"}}),
+          key("optimizer.warmup_steps", optimizer.warmup_steps, real(0, kMaxSteps)),
+          key("optimizer.min_lr_rate", optimizer.min_lr_rate, real(0, 1)),
+          key("precision.mode", config.precision,
+              Choice<policy::Precision>{
+                  {"bf16-mixed", "fp16-mixed", "fp8-mixed", "fp32", "bf16-pure"}}),
+          key("precision.reduce_dtype", config.learner.reduce_dtype,
+              Choice<learner::ReduceDtype>{{"fp32", "bf16"}}),
+          key("precision.loss_scale", scaler.loss_scale, real(0, 0x1p64)),
+          key("precision.initial_scale_power", scaler.initial_scale_power, integer(0, 64)),
+          key("precision.loss_scale_window", scaler.loss_scale_window, integer(1, kMaxSteps)),
+          key("precision.hysteresis", scaler.hysteresis, integer(1, 1000)),
+          key("precision.min_loss_scale", scaler.min_loss_scale, positive(0x1p64)),
+          free_key("learner.ranks", config.learner.ranks, integer(1, 128)),
+          free_key("learner.sharding", config.learner.sharding,
+                   Choice<learner::Sharding>{
+                       {"hybrid_shard", "full_shard", "shard_grad_op", "no_shard"}}),
+          free_key("learner.shard_size", config.learner.shard_size,
+                   unless(nullptr, integer(1, 128))),
+          free_key("learner.micro_batch_tokens", config.learner.micro_batch_tokens,
+                   integer(1, kMaxTokens)),
+          free_key("learner.activation_checkpointing", config.learner.activation_checkpointing,
+                   Flag()),
+          free_key("checkpoint.every", config.checkpoint.every, integer(0, kMaxSteps)),
+          free_key("checkpoint.keep", config.checkpoint.keep, unless("all", integer(1, kMaxSteps))),
+          free_key("log.samples", config.logged_groups, unless("all", integer(0, 1 << 16))),
+      });
   return keys;
 }
 

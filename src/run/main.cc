@@ -5,6 +5,7 @@
 #include <iostream>
 
 #include "run/config.h"
+#include "run/export.h"
 #include "run/log.h"
 #include "run/peers.h"
 #include "run/progress.h"
@@ -25,16 +26,30 @@ int run_command(int argc, char** argv) {
   std::string config;
   std::vector<std::string> overrides;
   bool fresh = false;
-  CLI::App* training = app.add_subcommand("train", "Train a model, as a YAML file says");
+  CLI::App* training =
+      app.add_subcommand("train", "Train a model as a YAML file says, or resume that run");
   training->add_option("CONFIG", config, "The YAML file; see docs/config.md")->required();
   training->add_option("OVERRIDES", overrides, "key=value, in place of the file's, such as seed=1");
   training->add_flag("--fresh", fresh, "Set an earlier run in the output folder aside");
   training->callback([&] { train(load_config(config, overrides), fresh); });
 
+  std::string checkpoint;
+  std::string out;
+  bool merge = false;
+  CLI::App* exporting =
+      app.add_subcommand("export", "Write a checkpoint as a model or a PEFT adapter");
+  exporting->add_option("CHECKPOINT", checkpoint, "RUN/checkpoints/step_N, or RUN for its newest")
+      ->required();
+  exporting->add_option("OUT", out, "A new folder")->required();
+  exporting->add_flag("--merge", merge, "Write a whole model in fp32, with any adapter merged in");
+  exporting->callback([&] { export_model(checkpoint, out, merge); });
+
   std::string address;
+  int index = 0;
   CLI::App* rank = app.add_subcommand("rank")->group("");  // hidden: `train` starts these
   rank->add_option("ADDRESS", address)->required();
-  rank->callback([&] { run_rank(address); });
+  rank->add_option("INDEX", index)->required();
+  rank->callback([&] { run_rank(address, index); });
 
   try {
     app.parse(argc, argv);
@@ -60,11 +75,14 @@ int report(const std::exception& error, int status) {
 int main(int argc, char** argv) {
   namespace run = cohort::run;
   std::ignore = std::signal(SIGPIPE, SIG_IGN);  // a closed pager must not end a run
+  std::ignore = std::signal(SIGXFSZ, SIG_IGN);  // a limit on file size is then a failed write
   try {
     run::silence_log();
     return run::run_command(argc, argv);
   } catch (const run::Interrupted& error) {
     return run::report(error, run::kSignalled + error.signal);
+  } catch (const run::PeerFailure& error) {
+    return run::report(error, error.bad_input ? run::kBadInput : run::kFailed);
   } catch (const std::invalid_argument& error) {
     return run::report(error, run::kBadInput);
   } catch (const std::exception& error) {

@@ -59,9 +59,11 @@ CompletionTotals total_completions(const Step& step) {
 
 }  // namespace
 
-Json metrics_of(const Step& step, const comm::Prepared& task) {
+Json metrics_of(const Step& step, const comm::Prepared& task, const Config& config) {
   const Position& position = step.position;
-  const comm::Trained& trained = step.trained;
+  const Learned& learned = step.learned;
+  const comm::Trained& sums = learned.sums;
+  const auto only_if = [](bool exists, double value) { return exists ? Json(value) : Json(); };
   const CompletionTotals completions = total_completions(step);
   Json line = {{"step", position.step},
                {"updates", position.updates},
@@ -69,18 +71,20 @@ Json metrics_of(const Step& step, const comm::Prepared& task) {
                {"num_tokens", position.tokens}};
   add_rewards(line, step, task.reward_names);
   line.update(Json{
-      {"loss", trained.loss},
-      {"grad_norm", trained.grad_norm},
-      {"learning_rate", trained.learning_rate},
+      {"loss", sums.loss * learned.token_weight},
+      {"grad_norm", learned.grad_norm},
+      {"learning_rate", learned.learning_rate},
       {"entropy", completions.entropy / completions.tokens},
-      {"kl", or_null(trained.kl)},
-      {"clip_ratio/region_mean", trained.clip_ratio},
+      {"kl", only_if(config.learner.grpo.beta != 0, sums.kl * learned.token_weight)},
+      {"clip_ratio/region_mean", sums.clipped * learned.token_weight},
       {"completions/mean_length", completions.tokens / completions.count},
       {"completions/max_length", completions.longest},
       {"completions/clipped_ratio", completions.cut_off / completions.count},
-      {"logprob_gap/mean", or_null(trained.gap_mean)},
-      {"logprob_gap/max", or_null(trained.gap_max)},
+      {"logprob_gap/mean", only_if(sums.tokens > 0, sums.gap / sums.tokens)},
+      {"logprob_gap/max", only_if(sums.tokens > 0, sums.gap_max)},
       {"staleness/max", position.step - 1 - completions.oldest_version},
+      {"loss_scale",
+       only_if(config.precision == policy::Precision::kFp16Mixed, learned.loss_scale)},
       {"skipped_updates", position.skipped_updates},
       {"dropped_rows", position.cursor - position.groups},
       {"sync/bytes", step.sync_bytes},

@@ -6,9 +6,11 @@
 #include <map>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "comm/socket.h"
 #include "run/child.h"
+#include "run/files.h"
 
 namespace cohort::run {
 
@@ -18,17 +20,29 @@ struct Interrupted : std::runtime_error {
   int signal;
 };
 
+/// A peer reported a failure, died, or fell silent.
+struct PeerFailure : std::runtime_error {
+  PeerFailure(std::string name, const comm::Failure& failure)
+      : std::runtime_error(failure.text), peer(std::move(name)), bad_input(failure.bad_input) {}
+  std::string peer;
+  bool bad_input;
+};
+
 /// A run's child processes, and the socket that reaches them. None outlives this object.
 class Peers {
  public:
-  /// Starts the text worker and the rank, and waits until both have greeted. From here on SIGINT,
-  /// SIGTERM and SIGHUP make receive() throw Interrupted.
-  explicit Peers(std::chrono::duration<double> timeout);
+  /// Starts the text worker and the ranks, and waits until all have greeted. While this object
+  /// lives, SIGINT, SIGTERM and SIGHUP make receive() throw Interrupted.
+  Peers(double timeout_s, int64_t ranks);
 
-  void send(const comm::Envelope& envelope) { router_.send(envelope); }
+  [[nodiscard]] std::vector<std::string> names() const;
 
-  /// Throws if a peer reports a failure or dies, or if all are silent for the timeout, which is
-  /// then blamed on `awaited`. Bad input is a std::invalid_argument.
+  /// Only this user can enter it, and so reach the sockets inside.
+  [[nodiscard]] const std::filesystem::path& private_folder() const { return folder_.path(); }
+
+  void send(const comm::Envelope& envelope);
+
+  /// Throws PeerFailure. When all are silent for the timeout, it blames `awaited`.
   comm::Envelope receive(const std::string& awaited);
 
   template <typename Answer>
@@ -37,21 +51,29 @@ class Peers {
     return std::get<Answer>(receive(peer).message);
   }
 
+  /// Ends the text worker and ignores further signals, so that nothing disturbs a last save.
+  void wind_down();
+
   /// Lets the peers exit by themselves, so that users' exit handlers run.
   void stop();
 
  private:
-  /// Only this user can enter it, and so reach the socket inside.
-  struct PrivateFolder {
-    PrivateFolder();
-    PrivateFolder(const PrivateFolder&) = delete;
-    PrivateFolder& operator=(const PrivateFolder&) = delete;
-    ~PrivateFolder();
-    std::filesystem::path path;
+  /// Holds signals back for receive().
+  struct SignalGuard {
+    SignalGuard();
+    SignalGuard(const SignalGuard&) = delete;
+    SignalGuard& operator=(const SignalGuard&) = delete;
+    ~SignalGuard();
+    std::map<int, void (*)(int)> previous;
   };
 
+  /// Throws for a peer that has died, or does so within `patience`.
+  void check_children(std::chrono::milliseconds patience = {}) const;
+
   std::chrono::duration<double> timeout_;
-  PrivateFolder folder_;
+  bool winding_down_ = false;
+  SignalGuard signals_;
+  Scratch folder_;
   std::string address_;
   comm::Router router_;
   std::map<std::string, Child> children_;

@@ -87,7 +87,7 @@ void Progress::status(const std::string& text) {
 void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
   const int64_t done = step.position.step;
   if (first_example_.empty()) {
-    first_example_ = example(step, "Before");
+    first_example_ = example(step, done == 1 ? "Before" : "On resuming");
   } else {
     last_example_ = example(step, "After");
   }

@@ -8,17 +8,15 @@
 #include <format>
 #include <fstream>
 
+#include "run/export.h"
+#include "run/resume.h"
+
 namespace cohort::run {
 namespace {
 
 namespace fs = std::filesystem;
 
-void append_text(const fs::path& file, const std::string& text) {
-  std::ofstream stream(file, std::ios::app | std::ios::binary);
-  if (!stream.write(text.data(), std::ssize(text)).flush()) {
-    throw std::runtime_error(std::format("Could not write {}. Is the disk full?", file.string()));
-  }
-}
+constexpr std::array<const char*, 2> kLineFiles = {"metrics.jsonl", "samples.jsonl"};
 
 bool is_inside(const fs::path& path, const fs::path& folder) {
   const fs::path resolved = fs::weakly_canonical(path);
@@ -31,75 +29,142 @@ void refuse_inputs_inside(const Config& config, const fs::path& folder) {
   for (const RewardConfig& reward : config.rewards) inputs.push_back(reward.source.function);
   for (const std::string& input : inputs) {
     if (input.starts_with('/') && is_inside(input, folder)) {
-      throw std::invalid_argument(std::format(
-          "The run needs {}, which --fresh would move with its folder. Choose another output.",
-          input));
+      throw std::invalid_argument(
+          std::format("The run needs {}, which would move with the earlier run in that folder. "
+                      "Choose another output.",
+                      input));
     }
   }
 }
 
+/// A run that was killed before it had its config.yaml leaves nothing of worth.
+bool is_unused(const fs::path& folder) {
+  const auto is_debris = [](const fs::directory_entry& entry) {
+    const fs::path name = entry.path().filename();
+    return name == "config.yaml.partial" || (name == "metrics.jsonl" && fs::is_empty(entry));
+  };
+  return fs::is_directory(folder) && std::ranges::all_of(fs::directory_iterator(folder), is_debris);
+}
+
+fs::path unused_name(const fs::path& path) {
+  for (int count = 1;; ++count) {
+    fs::path candidate = std::format("{}.old-{}", path.string(), count);
+    if (!fs::exists(candidate)) return candidate;
+  }
+}
+
+/// The bytes before the lines of later steps, and before a last line that was cut short.
+size_t size_up_to(const fs::path& file, int64_t step) {
+  std::ifstream stream(file, std::ios::binary);
+  size_t kept = 0;
+  for (std::string line; std::getline(stream, line) && !stream.eof(); kept += line.size() + 1) {
+    constexpr std::string_view kStart = R"({"step":)";
+    if (line.starts_with('\0')) break;  // what a loss of power leaves
+    if (line.starts_with(kStart) && std::strtoll(&line[kStart.size()], nullptr, 10) > step) break;
+  }
+  return kept;
+}
+
 }  // namespace
 
+RunFolder::Lock::Lock(const fs::path& folder)
+    : descriptor_(::open(folder.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  // Some network file systems have no locks, which is no reason to refuse them.
+  if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    close(descriptor_);
+    throw std::invalid_argument(std::format(
+        "Another run is using {}. Wait for it, or choose another output.", folder.string()));
+  }
+}
+
+RunFolder::Lock::~Lock() { close(descriptor_); }
+
 RunFolder::RunFolder(const Config& config, bool fresh)
-    : path_(fs::weakly_canonical(config.output.value_or(""))), fresh_(fresh) {
+    : config_(config), path_(fs::weakly_canonical(config.output.value_or(""))) {
   if (!fs::exists(path_)) return;
-  lock();
-  if (is_empty()) return;
+  lock_.emplace(path_);
+  if (is_unused(path_)) return;
   if (!fs::exists(path_ / "config.yaml") || !fs::exists(path_ / "metrics.jsonl")) {
     throw std::invalid_argument(std::format(
         "output is {}, which holds something other than a run. Choose a new or an empty folder.",
         path_.string()));
   }
-  if (!fresh_) {
-    throw std::invalid_argument(std::format(
-        "{} holds an earlier run. Add --fresh to set it aside, or choose another output.",
-        path_.string()));
-  }
-  refuse_inputs_inside(config, path_);
+  if (!fresh) prepare_resume();
+  if (!resumes_) refuse_inputs_inside(config, path_);
 }
 
-RunFolder::~RunFolder() { close(lock_); }
-
-bool RunFolder::is_empty() const { return fs::is_directory(path_) && fs::is_empty(path_); }
-
-void RunFolder::lock() {
-  close(lock_);
-  lock_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  // Some network file systems have no locks, which is no reason to refuse them.
-  if (flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw std::invalid_argument(std::format(
-        "Another run is using {}. Wait for it, or choose another output.", path_.string()));
+void RunFolder::prepare_resume() {
+  const auto all = list_checkpoints(path_ / "checkpoints");
+  if (!all.empty()) checkpoint_ = open_checkpoint(all.rbegin()->second);
+  // A run that failed before its first step has nothing to keep, so its config may be mended. One
+  // with steps but no checkpoint starts again, and is set aside.
+  const bool has_steps = checkpoint_ || !fs::is_empty(path_ / "metrics.jsonl");
+  resumes_ = checkpoint_ || !has_steps;
+  if (has_steps) {
+    refuse_changed_settings(
+        checkpoint_ ? checkpoint_->config : load_config(path_ / "config.yaml", {}), config_, path_);
+  }
+  if (!checkpoint_ && fs::exists(path_ / "model")) {
+    throw std::invalid_argument(
+        std::format("{} holds a finished run without checkpoints. Add --fresh to set it aside, or "
+                    "choose another output.",
+                    path_.string()));
+  }
+  if (checkpoint_ && checkpoint_->position.step > config_.steps) {
+    throw std::invalid_argument(
+        std::format("steps is {}, but the run in {} has taken {}. Raise it, or add --fresh.",
+                    config_.steps, path_.string(), checkpoint_->position.step));
   }
 }
 
-std::optional<fs::path> RunFolder::create(const Config& config) {
+std::optional<fs::path> RunFolder::create() {
   std::optional<fs::path> earlier;
   try {
-    if (lock_ >= 0 && !is_empty()) {
-      for (int count = 1; !earlier || fs::exists(*earlier); ++count) {
-        earlier = std::format("{}.old-{}", path_.string(), count);
-      }
-      fs::rename(path_, *earlier);
-    }
+    if (lock_ && !is_unused(path_)) fs::rename(path_, earlier.emplace(unused_name(path_)));
     fs::create_directories(path_);
-    lock();
-    if (!is_empty()) {
-      throw std::invalid_argument(std::format("Another run has taken {}.", path_.string()));
-    }
-    fs::create_directory(path_ / "logs");
   } catch (const fs::filesystem_error& error) {
     throw std::invalid_argument(
         std::format("Could not make the output {} ({}).", path_.string(), error.code().message()));
   }
-  append_text(path_ / "config.yaml", to_yaml(config));
+  lock_.emplace(path_);
+  if (!is_unused(path_)) {
+    throw std::invalid_argument(std::format("Another run has taken {}.", path_.string()));
+  }
   append_text(path_ / "metrics.jsonl", "");
-  append_text(path_ / "samples.jsonl", "");
+  return earlier;
+}
+
+std::optional<fs::path> RunFolder::open() {
+  std::optional<fs::path> earlier = resumes_ ? std::nullopt : create();
+  const int64_t step = checkpoint_ ? checkpoint_->position.step : 0;
+  // First of all, since what a kill left may have filled the disk.
+  fs::remove_all(scratch_folder());
+  fs::remove_all(path_ / "model.partial");
+  // model/ exists only while the run is finished, so it is never that of another step.
+  const fs::path metrics = path_ / "metrics.jsonl";
+  const bool is_finished =
+      step == config_.steps && size_up_to(metrics, step) == fs::file_size(metrics);
+  if (!is_finished && fs::exists(path_ / "model")) {
+    fs::rename(path_ / "model", unused_name(path_ / "model"));
+  }
+  replace_text(path_ / "config.yaml", to_yaml(config_));
+  for (const char* file : kLineFiles) {
+    append_text(path_ / file, "");
+    fs::resize_file(path_ / file, size_up_to(path_ / file, step));
+  }
+  fs::create_directory(path_ / "logs");
+  scratch_.emplace(scratch_folder());
+  fs::create_directory(settings_folder());
   return earlier;
 }
 
 fs::path RunFolder::log_file(const std::string& process) const {
   return path_ / "logs" / (process + ".log");
 }
+
+fs::path RunFolder::scratch_folder() const { return path_ / "checkpoints" / ".partial"; }
+fs::path RunFolder::settings_folder() const { return scratch_folder() / "settings"; }
+fs::path RunFolder::saving_folder() const { return scratch_folder() / "saving"; }
 
 void RunFolder::append(const std::string& file,
                        std::span<const nlohmann::ordered_json> lines) const {
@@ -108,11 +173,32 @@ void RunFolder::append(const std::string& file,
   append_text(path_ / file, text);
 }
 
-fs::path RunFolder::save_model(const std::function<void(const fs::path&)>& write) const {
-  const fs::path partial = path_ / "model.partial";
-  write(partial);
-  fs::rename(partial, path_ / "model");
-  return path_ / "model";
+void RunFolder::commit(const Position& position, const Inputs& inputs) {
+  Checkpoint saved{saving_folder(), config_, position, inputs};
+  fs::copy(settings_folder(), saved.settings(), fs::copy_options::recursive);
+  seal(saved);
+  for (const char* file : kLineFiles) sync(path_ / file);
+  saved.folder = path_ / "checkpoints" / std::format("step_{}", position.step);
+  move_into_place(saving_folder(), saved.folder);
+  checkpoint_ = std::move(saved);
+
+  auto all = list_checkpoints(path_ / "checkpoints");
+  for (; std::ssize(all) > config_.checkpoint.keep.value_or(std::ssize(all));
+       all.erase(all.begin())) {
+    // Moved first, so that a kill leaves no half of one.
+    fs::rename(all.begin()->second, scratch_folder() / "old");
+    fs::remove_all(scratch_folder() / "old");
+  }
+}
+
+fs::path RunFolder::save_model() const {
+  fs::path model = path_ / "model";
+  if (checkpoint_ && !fs::exists(model)) {
+    const Scratch partial(path_ / "model.partial");
+    write_policy(*checkpoint_, partial.path());
+    move_into_place(partial.path(), model);
+  }
+  return model;
 }
 
 }  // namespace cohort::run

@@ -1,46 +1,67 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <span>
 #include <string>
 
+#include "run/checkpoint.h"
 #include "run/config.h"
+#include "run/files.h"
 
 namespace cohort::run {
 
 /// The files of one run. While this object lives, no other run can take the folder.
 class RunFolder {
  public:
-  /// Changes nothing yet. Throws std::invalid_argument if the folder holds anything, unless that
-  /// is an earlier run and `fresh` allows setting it aside.
+  /// Changes nothing yet. Throws std::invalid_argument unless the folder is new or empty, or holds
+  /// a run that `config` can resume or that `fresh` sets aside.
   RunFolder(const Config& config, bool fresh);
-  RunFolder(const RunFolder&) = delete;
-  RunFolder& operator=(const RunFolder&) = delete;
-  ~RunFolder();
 
-  /// Makes the folder and its config.yaml. Returns where an earlier run went, if there was one.
-  std::optional<std::filesystem::path> create(const Config& config);
+  /// The newest, which was checked or written by this object.
+  [[nodiscard]] const std::optional<Checkpoint>& checkpoint() const { return checkpoint_; }
+
+  /// Makes the folder, or takes it back to its checkpoint. Returns where an earlier run went.
+  std::optional<std::filesystem::path> open();
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::filesystem::path log_file(const std::string& process) const;
 
-  /// Appends whole lines, with one write.
+  /// Where the caller puts the model's settings, once, and the ranks their shards, for each save.
+  [[nodiscard]] std::filesystem::path settings_folder() const;
+  [[nodiscard]] std::filesystem::path saving_folder() const;
+
   void append(const std::string& file, std::span<const nlohmann::ordered_json> lines) const;
 
-  /// Has `write` fill a folder, which becomes model/ when it is whole.
-  std::filesystem::path save_model(
-      const std::function<void(const std::filesystem::path&)>& write) const;
+  /// Turns the saving folder into a checkpoint, and only then deletes old ones.
+  void commit(const Position& position, const Inputs& inputs);
+
+  /// Writes model/ from the checkpoint, unless it is there.
+  [[nodiscard]] std::filesystem::path save_model() const;
 
  private:
-  void lock();
-  [[nodiscard]] bool is_empty() const;
+  class Lock {
+   public:
+    explicit Lock(const std::filesystem::path& folder);
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
+    ~Lock();
 
+   private:
+    int descriptor_;
+  };
+
+  void prepare_resume();
+  std::optional<std::filesystem::path> create();
+  [[nodiscard]] std::filesystem::path scratch_folder() const;
+
+  const Config& config_;
   std::filesystem::path path_;
-  bool fresh_;
-  int lock_ = -1;
+  std::optional<Lock> lock_;
+  bool resumes_ = false;
+  std::optional<Checkpoint> checkpoint_;
+  std::optional<Scratch> scratch_;
 };
 
 }  // namespace cohort::run

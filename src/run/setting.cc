@@ -235,7 +235,7 @@ void apply_override(Setting& root, const std::string& assignment) {
     refuse(place, std::format("{:.200} is not of the form key=value.", assignment));
   }
   if (key == "extends") refuse(place, "extends works only in a file.");
-  Parser parser([&](int /*line*/) { return place; }, fs::current_path());
+  Parser parser([&](int /*line*/) { return std::string(place); }, fs::current_path());
   const std::string yaml = assignment.substr(equals + 1);
   const Setting value = parser.parse(yaml);
   if (!value.quoted && value.children.empty() && (" " + yaml).find(" #") != std::string::npos) {

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <string>
 #include <vector>
 
 #include "comm/messages.h"
 #include "learner/advantages.h"
+#include "learner/loss_scaler.h"
 
 namespace cohort::run {
 
@@ -18,11 +20,22 @@ struct Position {
   int64_t updates = 0;  // of the optimizer
   int64_t skipped_updates = 0;
   int64_t skipped_in_a_row = 0;
+  learner::LossScaler scaler;
 };
 
 struct GroupText {
   comm::Scored scored;
   std::vector<learner::Reward> rewards;  // weighted sums, by completion
+};
+
+struct Learned {
+  comm::Trained sums;  // over the ranks
+  double token_weight = 0;
+  double loss_scale = 1;
+  double grad_norm = 0;
+  double learning_rate = 0;
+
+  [[nodiscard]] bool skipped() const { return !std::isfinite(grad_norm); }
 };
 
 /// In seconds.
@@ -39,7 +52,7 @@ struct Step {
   Position position;                // after it
   std::vector<comm::Group> groups;  // in the order of the data
   std::vector<GroupText> texts;     // by group
-  comm::Trained trained;
+  Learned learned;
   int64_t sync_bytes = 0;
   Times times;
 };

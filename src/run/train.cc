@@ -1,18 +1,18 @@
 #include "run/train.h"
 
-#include <spdlog/spdlog.h>
-
-#include <algorithm>
 #include <format>
 #include <iostream>
 
-#include "policy/model_config.h"
 #include "run/coordinator.h"
 #include "run/log.h"
 #include "run/metrics.h"
 #include "run/peers.h"
 #include "run/progress.h"
+#include "run/resume.h"
+#include "run/roles.h"
 #include "run/run_folder.h"
+#include "run/start_up.h"
+#include "run/update.h"
 
 namespace cohort::run {
 namespace {
@@ -21,100 +21,98 @@ double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-/// Sets the longest prompt, so that no sequence leaves what the decoder computes exactly.
-void limit_prompts(comm::Prepare& request, const Config& config, const policy::ModelConfig& model) {
-  const int64_t completion = config.rollout.max_completion_length;
-  const int64_t room = model.context_length() - completion;
-  const std::string context =
-      std::format("the model's {} of {} tokens",
-                  model.sliding_window ? "sliding window" : "context", model.context_length());
-  const std::optional<int64_t> asked = config.data.max_prompt_tokens;
-  if (room < 1) {
-    throw std::invalid_argument(
-        std::format("rollout.max_completion_length is {}, which leaves no room for a prompt in {}.",
-                    completion, context));
-  }
-  if (asked > room) {
-    throw std::invalid_argument(std::format(
-        "data.max_prompt_tokens and rollout.max_completion_length add up to {}, which is over {}.",
-        asked.value_or(0) + completion, context));
-  }
-  request.data.max_prompt_tokens = asked.value_or(room);
-  request.prompt_limit =
-      asked ? "data.max_prompt_tokens" : "what rollout.max_completion_length leaves of " + context;
-}
-
-/// Checks the cheap things first, so that a mistake is refused before the weights are fetched.
-comm::Prepared load(Peers& peers, const Config& config) {
-  const auto find_model = [&](bool weights) {
-    return peers.ask<comm::ModelFound>(kTextWorker, comm::FindModel{config.model_path, weights});
-  };
-  comm::Prepare request{.model_folder = find_model(false).folder,
-                        .data = config.data,
-                        .seed = config.seed,
-                        .steps = config.steps};
-  for (const RewardConfig& reward : config.rewards) request.rewards.push_back(reward.source);
-  const policy::ModelConfig model = policy::read_model_config(request.model_folder);
-  request.embedding_rows = model.vocab_size;
-  limit_prompts(request, config, model);
-  auto task = peers.ask<comm::Prepared>(kTextWorker, request);
-
-  comm::TokenIds eos_ids = model.eos_ids;
-  eos_ids.insert(eos_ids.end(), task.eos_ids.begin(), task.eos_ids.end());
-  peers.ask<comm::Loaded>(
-      kRank, comm::Load{to_yaml(config), find_model(true).folder, task.vocab_size, eos_ids});
-  return task;
-}
-
 class Run {
  public:
   Run(const Config& config, bool fresh)
       : config_(config),
         folder_(config, fresh),
+        start_(folder_.checkpoint() ? folder_.checkpoint()->position : first_position(config)),
+        coordinator_(config, start_, folder_.saving_folder()),
         progress_(config.steps),
-        peers_(std::chrono::duration<double>(config.timeout_s)) {
+        peers_(config.timeout_s, config.learner.ranks) {
     progress_.status("Loading the model, the data and the rewards");
-    task_ = load(peers_, config);
-    const auto earlier = folder_.create(config);
+    const auto& checkpoint = folder_.checkpoint();
+    task_ = prepare(peers_, config, checkpoint);
+    std::vector<std::string> news;
+    if (checkpoint) news = compare_inputs(*checkpoint, task_.inputs);
+    load_ranks(peers_, config, task_, checkpoint);
+
+    if (const auto earlier = folder_.open())
+      news.push_back("The earlier run is now " + earlier->string());
     open_log(folder_.log_file("coordinator"));
-    for (const char* peer : {kTextWorker, kRank}) {
+    for (const std::string& peer : peers_.names())
       peers_.send({peer, comm::OpenLog{folder_.log_file(peer)}});
-    }
-    if (earlier) progress_.say(std::format("The earlier run is now {}", earlier->string()));
-    progress_.say(std::format("Training on {} rows, into {}", task_.rows, folder_.path().string()));
-    progress_.status(std::format("step 0/{}", config.steps));
+    save_settings(peers_, task_, folder_.settings_folder());
+    for (const std::string& line : news) progress_.say(line);
+    announce();
   }
 
   void take_steps() {
-    Coordinator coordinator(config_);
-    perform(coordinator.start(seconds_now()));
-    while (!coordinator.done()) {
-      const comm::Envelope envelope = peers_.receive(coordinator.awaited());
-      perform(coordinator.handle(envelope, seconds_now()));
+    try {
+      follow(coordinator_.start(seconds_now()));
+    } catch (const Interrupted&) {
+      save_last_step();
+      throw;
+    } catch (const std::overflow_error&) {
+      save_last_step();
+      throw;
+    } catch (const PeerFailure& failure) {
+      if (failure.peer == kTextWorker) save_last_step();  // the ranks are still sound
+      throw;
     }
   }
 
   void finish() {
-    const auto model = folder_.save_model([&](const std::filesystem::path& folder) {
-      for (const char* peer : {kRank, kTextWorker})
-        peers_.ask<comm::Saved>(peer, comm::Save{folder});
-    });
     peers_.stop();
+    const auto model = folder_.save_model();
     std::cout << progress_.before_and_after() << "The model is in " << model.string() << '\n';
   }
 
  private:
-  void perform(const Coordinator::Actions& actions) {
-    if (actions.finished) record(*actions.finished);
-    for (const comm::Envelope& envelope : actions.messages) peers_.send(envelope);
+  void announce() {
+    if (config_.precision == policy::Precision::kBf16Pure) {
+      progress_.say("Warning: bf16-pure rounds most updates away. Use bf16-mixed to train well.");
+    }
+    const std::string folder = folder_.path();
+    if (start_.step == 0) {
+      progress_.say(std::format("Training on {} rows, into {}", task_.text.rows, folder));
+    } else if (start_.step < config_.steps) {
+      progress_.say(std::format("Resuming {} after step {}", folder, start_.step));
+    } else {
+      progress_.say(std::format(
+          "{} has finished its {} steps. Raise steps to extend it, or add --fresh to start again.",
+          folder, start_.step));
+    }
+    progress_.status(std::format("step {}/{}", start_.step, config_.steps));
+  }
+
+  void follow(Coordinator::Actions actions) {
+    while (true) {
+      if (actions.finished) record(*actions.finished);
+      if (actions.saved) folder_.commit(*actions.saved, task_.inputs);
+      for (const comm::Envelope& envelope : actions.messages) peers_.send(envelope);
+      if (coordinator_.done()) return;
+      const comm::Envelope envelope = peers_.receive(coordinator_.awaited());
+      actions = coordinator_.handle(envelope, seconds_now());
+    }
+  }
+
+  void save_last_step() {
+    progress_.status("Saving the last finished step");
+    peers_.wind_down();
+    follow(coordinator_.interrupt(seconds_now()));
+    if (const int64_t step = coordinator_.saved_step(); step > 0) {
+      progress_.say(
+          std::format("Step {} is saved, and the same command resumes from there.", step));
+    }
   }
 
   void record(const Step& step) {
-    const auto metrics = metrics_of(step, task_);
+    const auto metrics = metrics_of(step, task_.text, config_);
     const auto groups = config_.logged_groups.value_or(config_.rollout.prompts_per_step);
-    folder_.append("samples.jsonl", samples_of(step, task_, groups));
+    folder_.append("samples.jsonl", samples_of(step, task_.text, groups));
     folder_.append("metrics.jsonl", std::span(&metrics, 1));
-    if (step.trained.skipped) {
+    if (step.learned.skipped()) {
       progress_.say(std::format("Step {} made no update, as its gradient is not finite.",
                                 step.position.step));
     }
@@ -127,9 +125,11 @@ class Run {
 
   const Config& config_;
   RunFolder folder_;
+  Position start_;
+  Coordinator coordinator_;
   Progress progress_;
   Peers peers_;
-  comm::Prepared task_;
+  Task task_;
   bool told_of_drops_ = false;
 };
 
@@ -140,8 +140,10 @@ void train(const Config& config, bool fresh) {
   try {
     run.take_steps();
     run.finish();
-  } catch (const std::invalid_argument& error) {
-    throw std::runtime_error(error.what());  // work has begun, so this is no longer a refusal
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw std::runtime_error(error.what());  // work has begun, so nothing is a refusal any more
   }
 }
 

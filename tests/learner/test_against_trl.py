@@ -4,11 +4,9 @@ import pytest
 import torch
 from transformers import get_scheduler
 
-from oracles import plain_gradient, replay_in_trl
+from oracles import REVEALING, assert_close, plain_gradient, replay_in_trl, revealed_gradient
 from tiny_models import load_model, make_model
 
-# With these an update is g / (|g| + 1), so the weights show the raw gradient g.
-REVEALING = "optimizer={learning_rate: 1, betas: [0, 0], eps: 1, max_grad_norm: 0}"
 REVEALING_IN_TRL = {
     "learning_rate": 1.0,
     "adam_beta1": 0.0,
@@ -16,15 +14,6 @@ REVEALING_IN_TRL = {
     "adam_epsilon": 1.0,
     "max_grad_norm": 0.0,
 }
-
-
-def revealed_gradient(before, after):
-    updates = {name: before[name].double() - after[name].double() for name in after}
-    return {name: update / (1 - update.abs()) for name, update in updates.items()}
-
-
-def assert_close(actual, expected, atol):
-    torch.testing.assert_close(actual, dict(expected), rtol=0, atol=atol, check_dtype=False)
 
 
 @pytest.mark.parametrize(
@@ -82,21 +71,13 @@ def test_weights_and_metrics_after_five_steps(project, tiny_model):
     settings |= {"lr_scheduler_type": "cosine", "beta": 0.05, "reward_weights": [1, -0.1]}
     trl = replay_in_trl(tiny_model, run.samples, **settings)
     assert max(run.column("grad_norm")) > 0.5
-    assert_close(run.weights, trl.model.named_parameters(), atol=1e-5)  # they move by 2e-3
+    assert_close(run.weights, dict(trl.model.named_parameters()), atol=1e-5)  # they move by 2e-3
     names = """loss grad_norm learning_rate kl entropy reward reward_std rewards/spread/mean
     rewards/spread/std frac_reward_zero_std num_tokens completions/mean_length
     completions/max_length clip_ratio/region_mean"""
     for name in names.split():
         expected = pytest.approx([log[name] for log in trl.logs], rel=1e-4, abs=1e-6)
         assert run.column(name) == expected, name
-
-
-@pytest.mark.parametrize("kernels", ["tuned", "reference"])
-def test_the_bf16_gradient_norm_is_near_the_exact_one(project, tiny_model, kernels):
-    run = project.train("steps=1", f"kernels={kernels}")
-    gradient = plain_gradient(load_model(tiny_model, torch.float64), run.samples)
-    exact = torch.nn.utils.get_total_norm(gradient.values()).item()
-    assert run.metrics[0]["grad_norm"] == pytest.approx(exact, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ class CpuTest : public testing::TestWithParam<std::tuple<std::string, Precision>
  public:
   static auto all() {
     return testing::Combine(testing::ValuesIn(cpu::instruction_sets()),
-                            testing::Values(Precision::kFp32, Precision::kBf16Mixed));
+                            testing::Values(Precision::kFp32, Precision::kBf16Mixed,
+                                            Precision::kFp16Mixed, Precision::kFp8Mixed));
   }
   static std::string name(const testing::TestParamInfo<ParamType>& info) {
     const auto& [set, precision] = info.param;

@@ -14,7 +14,7 @@ class DecoderTest : public CpuTest {
     for (const UnitLayout& layout : unit_layouts(config)) {
       units.emplace_back();
       for (const BufferLayout& buffer : layout) {
-        const bool is_matrix = buffer.kind == Kind::kMatrix;
+        const bool is_matrix = buffer.kind != Kind::kVector;
         units.back().bind(buffer,
                           is_matrix ? operand({buffer.size}).mul(0.2) : normal({buffer.size}));
       }
@@ -56,7 +56,8 @@ class DecoderTest : public CpuTest {
                      .kv_heads = 2,
                      .head_dim = 10,
                      .qkv_bias = true,
-                     .qk_norm = true};
+                     .qk_norm = true,
+                     .lora = {.rank = 3, .alpha = 1, .targets = {"v_proj", "down_proj"}}};
   Decoder decoder{config, tuned, {75, 0.8}};
   std::vector<UnitWeights> units;
 };

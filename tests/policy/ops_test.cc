@@ -4,6 +4,7 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/tensor.h>
 
+#include "peak_memory.h"
 #include "policy/cpu_fixture.h"
 
 namespace cohort::policy {
@@ -15,11 +16,13 @@ using Op = std::function<at::Tensor(const Ops&, const Tensors&, const Weights&)>
 
 class OpsTest : public CpuTest {
  protected:
-  /// Relative to the largest element: fp32 rounding, or one rounding to bf16 on each side.
+  /// Relative to the largest element: fp32 rounding, or one rounding to 16 bits on each side.
   void expect_close(const at::Tensor& actual, const at::Tensor& expected) {
     ASSERT_EQ(actual.sizes(), expected.sizes());
     ASSERT_EQ(actual.scalar_type(), expected.scalar_type());
-    const double tolerance = precision == Precision::kFp32 ? 1e-5 : 0x1p-7;
+    const double tolerance = precision == Precision::kFp32        ? 1e-5
+                             : precision == Precision::kFp16Mixed ? 0x1p-10
+                                                                  : 0x1p-7;
     const auto error = actual.to(at::kDouble).sub(expected).abs().max().item<double>();
     EXPECT_LE(error, tolerance * (expected.abs().max().item<double>() + 0.1));
   }
@@ -62,7 +65,7 @@ TEST_P(OpsTest, Linear) {
   for (int i = 0; i < 12; ++i) shapes.push_back({between(1, 90), between(1, 90), between(1, 210)});
   for (const auto [rows, inputs, outputs] : shapes) {
     const Op op = [](const Ops& ops, const Tensors& x, const Weights& w) {
-      return ops.linear(x[0], w[0], w[1]);
+      return ops.linear(x[0], w[0], w[1], ops.block_operands());
     };
     expect_agreement(op, {operand({rows, inputs})},
                      {operand({outputs, inputs}), normal({outputs})});
@@ -72,8 +75,16 @@ TEST_P(OpsTest, Linear) {
 TEST_P(OpsTest, PackedLinearHasTheSameBits) {
   const at::Tensor input = operand({7, 45});
   const at::Tensor matrix = operand({70, 45});
-  EXPECT_TRUE(tuned->linear(input, {.value = matrix, .packed = tuned->pack(matrix)}, {})
-                  .equal(tuned->linear(input, {matrix}, {})));
+  const Operands operands = tuned->block_operands();
+  const Weight packed{.value = matrix, .packed = tuned->pack(matrix, operands)};
+  EXPECT_TRUE(tuned->linear(input, packed, {}, operands)
+                  .equal(tuned->linear(input, {matrix}, {}, operands)));
+}
+
+TEST_P(OpsTest, AnOverflowBecomesInfinite) {
+  const double large = precision == Precision::kFp16Mixed ? 300 : 1e30;
+  const at::Tensor values = at::ones({1, 1}, tuned->dtype()).mul(large);
+  EXPECT_TRUE(tuned->linear(values, {values}, {}, Operands::kPlain).isinf().item<bool>());
 }
 
 TEST_P(OpsTest, RmsNorm) {
@@ -99,7 +110,7 @@ TEST_P(OpsTest, Rope) {
 TEST_P(OpsTest, Swiglu) {
   const Op op = [](const Ops& ops, const Tensors& x, const Weights&) { return ops.swiglu(x[0]); };
   for (const int64_t width : {1, 19, 256}) {
-    for (const double gain : {1, 100}) expect_agreement(op, {operand({90, 2 * width}).mul(gain)});
+    for (const double gain : {1, 30}) expect_agreement(op, {operand({90, 2 * width}).mul(gain)});
   }
 }
 
@@ -169,29 +180,18 @@ TEST_P(OpsTest, TemperatureIsPartOfTheLogprob) {
   }
 }
 
-/// Follows the bytes that tensors hold, as the profiler would.
-struct PeakMemory : c10::MemoryReportingInfoBase {
-  void reportMemoryUsage(void* /*data*/, int64_t change, size_t /*allocated*/, size_t /*reserved*/,
-                         c10::Device /*device*/) override {
-    peak = std::max(peak, held += change);
-  }
-  [[nodiscard]] bool memoryProfilingEnabled() const override { return true; }
-  int64_t held = 0;
-  int64_t peak = 0;
-};
-
-TEST_P(OpsTest, LogprobsNeverHoldAllTheLogits) {
+TEST(Logprobs, NeverHoldAllTheLogits) {
   constexpr int64_t kRows = 2048;
   constexpr int64_t kVocabulary = 12'000;
-  const Op op = [&](const Ops& ops, const Tensors& x, const Weights& w) {
-    return ops.logprobs(x[0], w[0], {kVocabulary}, at::arange(kRows));
-  };
-  const auto memory = std::make_shared<PeakMemory>();
-  const c10::DebugInfoGuard guard(c10::DebugInfoKind::PROFILER_STATE, memory);
-  for (const auto& ops : {tuned, reference})
-    run(*ops, op, {operand({kRows, 2})}, {operand({kVocabulary, 2})});
-  EXPECT_GT(memory->peak, 0);
-  EXPECT_LT(memory->peak, kRows * kVocabulary * 4 / 2);
+  const Weight head{at::ones({kVocabulary, 2}), at::ones({kVocabulary, 2})};
+  for (const Kernels kernels : {Kernels::kTuned, Kernels::kReference}) {
+    const auto ops = make_ops(kernels, Precision::kFp32);
+    const at::Tensor hidden = at::ones({kRows, 2}).requires_grad_();
+    const int64_t peak = peak_memory(
+        [&] { ops->logprobs(hidden, head, {kVocabulary}, at::arange(kRows)).sum().backward(); });
+    EXPECT_GT(peak, 0);
+    EXPECT_LT(peak, kRows * kVocabulary * 4 / 2);
+  }
 }
 
 TEST_P(OpsTest, SumOfSquares) {

@@ -1,5 +1,7 @@
 // Gives the Python tests the decoder's whole distribution after each token of one sequence.
 // Usage: cohort_probe MODEL tuned|reference fp32|bf16 OUT.safetensors ID...
+#include <ATen/ops/empty.h>
+
 #include <iostream>
 #include <numeric>
 
@@ -20,8 +22,10 @@ void probe(const std::vector<std::string>& arguments) {
   for (const UnitLayout& layout : unit_layouts(files.config())) {
     units.emplace_back();
     for (const BufferLayout& buffer : layout) {
-      const auto dtype = buffer.kind == Kind::kMatrix ? decoder.ops().dtype() : at::kFloat;
-      units.back().bind(buffer, files.read(buffer, dtype));
+      const at::Tensor values = at::empty({buffer.size}, buffer.dtype(decoder.ops().precision()));
+      for (const Parameter& parameter : buffer.parameters)
+        files.read(parameter, 0, parameter.view(values).flatten());
+      units.back().bind(buffer, values);
     }
   }
 

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from cohort.errors import InputError
-from cohort.messages import DataOptions, Draw, Prepare, RewardSource, Score
+from cohort.messages import DataOptions, Draw, ModelFound, Prepare, RewardSource, Score
 from cohort.task import Task
 from tiny_models import BOS, EOS, TOKENS
 
@@ -34,7 +34,17 @@ def make_task(tmp_path, tiny_model):
         }
         rewards = [RewardSource(f"{file}:reward", None)]
         data = DataOptions(**options | data)
-        return Task(Prepare(str(tiny_model), len(TOKENS), data, "the limit", rewards, seed, 9))
+        return Task(
+            Prepare(
+                ModelFound(str(tiny_model), "", None, ""),
+                len(TOKENS),
+                data,
+                "the limit",
+                rewards,
+                seed,
+                9,
+            )
+        )
 
     return make
 

@@ -10,25 +10,30 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-Config small_config(int64_t steps) {
+Config small_config(int64_t steps, int64_t ranks = 1) {
   return {.steps = steps,
           .rewards = {{.weight = 2}},
-          .rollout = {.prompts_per_step = 3, .num_generations = 2}};
+          .rollout = {.prompts_per_step = 3, .num_generations = 2},
+          .learner = {.ranks = ranks}};
 }
 
 /// Peers that answer in a random order. Each completion's one token is its reward.
 class Simulation {
  public:
-  Simulation(const Config& config, int seed) : coordinator(config), random_(seed) {
+  Simulation(const Config& config, int seed) : coordinator(config, {}, ""), random_(seed) {
     perform(coordinator.start(0));
   }
 
+  /// Each peer's answers keep their order, as on a socket.
   void deliver_one() {
-    std::swap(answers.at(random_() % answers.size()), answers.back());
-    const comm::Envelope next = answers.back();
-    answers.pop_back();
+    const std::string peer = answers.at(random_() % answers.size()).peer;
+    const auto first = std::ranges::find(answers, peer, &comm::Envelope::peer);
+    const comm::Envelope next = std::move(*first);
+    answers.erase(first);
     perform(coordinator.handle(next, ++now_));
   }
+
+  void interrupt() { perform(coordinator.interrupt(now_)); }
 
   void finish() {
     while (!coordinator.done()) deliver_one();
@@ -38,11 +43,16 @@ class Simulation {
   std::vector<comm::Envelope> answers;
   std::vector<Step> steps;
   std::vector<int64_t> trained_groups;
+  std::vector<int64_t> saved_steps;
   std::function<bool(size_t)> skips = [](size_t /*step*/) { return false; };
 
  private:
   void perform(const Coordinator::Actions& actions) {
     if (actions.finished) steps.push_back(*actions.finished);
+    if (actions.saved) {
+      saved_steps.push_back(actions.saved->step);
+      for (const auto& [rank, updates] : saved_updates_) EXPECT_EQ(updates, actions.saved->updates);
+    }
     for (const comm::Envelope& request : actions.messages) {
       peer_ = request.peer;
       std::visit([this](const auto& message) { this->on(message); }, request.message);
@@ -73,12 +83,24 @@ class Simulation {
   }
   void on(const comm::Train& request) {
     for (const comm::Group& group : request.groups) trained_groups.push_back(group.prompt.group);
-    answer(comm::Trained{.skipped = skips(steps.size())});
+    answer(comm::Trained{.grad_squares = skips(steps.size())    ? NAN
+                                         : peer_.ends_with('0') ? 9.0
+                                                                : 16.0});
+  }
+  void on(const comm::Update& request) {
+    EXPECT_EQ(request.number, ++updates_[peer_]);
+    answer(comm::Updated{});
+  }
+  void on(const comm::Save& /*request*/) {
+    saved_updates_[peer_] = updates_[peer_];
+    answer(comm::Saved{});
   }
   static void on(const auto& /*other*/) { ADD_FAILURE(); }
 
   std::mt19937 random_;
   std::string peer_;
+  std::map<std::string, int64_t> updates_;
+  std::map<std::string, int64_t> saved_updates_;
   double now_ = 0;
 };
 
@@ -86,8 +108,8 @@ TEST(Coordinator, TrainsEachGroupOnceInTheOrderOfTheDataWhateverTheOrderOfArriva
   for (int seed = 0; seed < 50; ++seed) {
     Simulation run(small_config(3), seed);
     run.finish();
-    EXPECT_THAT(run.trained_groups, testing::ElementsAre(0, 1, 2, 3, 4, 5, 6, 7, 8));
-    EXPECT_TRUE(run.answers.empty());
+    EXPECT_THAT(run.trained_groups, testing::ElementsAre(1, 2, 3, 4, 5, 6, 7, 8));
+    EXPECT_TRUE(run.answers.empty());  // and group 0, of equal rewards, has no gradient
     ASSERT_EQ(run.steps.size(), 3);
     const Step& last = run.steps.back();
     EXPECT_EQ(last.position.step, 3);
@@ -107,6 +129,34 @@ TEST(Coordinator, ScoresAGroupWhileOthersStillSample) {
   EXPECT_EQ(std::get<comm::Score>(actions.messages[0].message).group, 1);
   EXPECT_THAT([&] { run.coordinator.handle(run.answers[1], 9); },
               ThrowsMessage<std::runtime_error>(HasSubstr("rank-0 sent a Sampled")));
+}
+
+TEST(Coordinator, AGradientOf3And4HasNorm5OnAnyNumberOfReplicas) {
+  for (const int64_t ranks : {2, 4, 6}) {
+    Config config = small_config(1, ranks);
+    config.learner.shard_size = 2;
+    Simulation run(config, 0);
+    run.finish();
+    EXPECT_EQ(run.steps.at(0).learned.grad_norm, 5);
+  }
+}
+
+TEST(Coordinator, AnInterruptAtAnyMomentSavesTheLastFinishedStepOnEveryRank) {
+  for (int moment = 0; moment < 600; ++moment) {
+    Config config = small_config(5, 3);
+    config.checkpoint.every = 2;
+    Simulation run(config, moment);
+    for (int i = 0; i < moment / 6 && !run.coordinator.done(); ++i) run.deliver_one();
+    const size_t before = run.steps.size();
+    run.interrupt();
+    run.finish();
+    EXPECT_LE(run.steps.size(), before + 1);
+    std::vector<int64_t> expected;
+    for (int64_t step = 1; step <= std::ssize(run.steps); ++step) {
+      if (step % 2 == 0 || step == std::ssize(run.steps)) expected.push_back(step);
+    }
+    EXPECT_EQ(run.saved_steps, expected);
+  }
 }
 
 TEST(Coordinator, TenSkippedUpdatesInARowEndTheRun) {

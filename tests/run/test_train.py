@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from runs import Run, finish, wait_until
+from runs import HYBRID, Run, finish, wait_until
 from tiny_models import TOKENS, edit_json, load_model, make_model
 
 
@@ -108,8 +108,8 @@ def spread(completion_ids): return [sum(ids) for ids in completion_ids]
 """
 
 
-def start_long_run(project):
-    process = project.start_training("steps=1000000", start_new_session=True)
+def start_long_run(project, *overrides):
+    process = project.start_training("steps=1000000", *overrides, start_new_session=True)
     metrics = project.folder / "out" / "metrics.jsonl"
     wait_until(lambda: metrics.exists() and metrics.stat().st_size > 0)
     return process, psutil.Process(process.pid).children(recursive=True)
@@ -145,9 +145,16 @@ def test_a_killed_supervisor_leaves_no_process(project):
 
 
 def test_a_killed_rank_ends_the_run_by_name(project):
-    process, descendants = start_long_run(project)
-    next(child for child in descendants if "rank" in child.cmdline()).kill()
-    assert "rank-0" in finish(process, 1)[1].splitlines()[-1]
+    process, descendants = start_long_run(project, HYBRID)
+    next(child for child in descendants if child.cmdline()[1::2] == ["rank", "2"]).kill()
+    assert "rank-2 was killed" in finish(process, 1, timeout_s=10)[1].splitlines()[-1]
+    assert_all_end(descendants)
+
+
+def test_a_frozen_rank_is_named_and_not_those_that_wait_for_it(project):
+    process, descendants = start_long_run(project, "learner.ranks=2", "timeout_s=8")
+    next(child for child in descendants if child.cmdline()[1::2] == ["rank", "1"]).suspend()
+    assert "rank-1 is frozen" in finish(process, 1)[1].splitlines()[-1]
     assert_all_end(descendants)
 
 

@@ -11,11 +11,15 @@
 namespace cohort::policy {
 
 /// Autograd carries activations only: an op's backward adds a weight's gradient to `grad` itself.
+/// It reads the Weight anew, so the tensors may be released in between, and `grad` may come late.
 struct Weight {
   at::Tensor value;   // a matrix in the compute dtype, or an fp32 vector
   at::Tensor grad;    // fp32; undefined when the weight does not train
   at::Tensor packed;  // from Ops::pack, or undefined
 };
+
+/// What a matmul multiplies: its operands as they are, or quantised row by row.
+enum class Operands : uint8_t { kPlain, kFp8 };
 
 struct Qkv {
   at::Tensor query;  // [tokens, heads, head_dim]
@@ -45,18 +49,24 @@ struct Distribution {
 /// compute dtype. Results are rounded to that dtype, except those of the head, which stay fp32.
 class Ops {
  public:
-  explicit Ops(at::ScalarType dtype) : dtype_(dtype) {}
+  explicit Ops(Precision precision) : precision_(precision) {}
   virtual ~Ops() = default;
 
-  /// The compute dtype.
-  [[nodiscard]] at::ScalarType dtype() const { return dtype_; }
+  [[nodiscard]] Precision precision() const { return precision_; }
+  [[nodiscard]] at::ScalarType dtype() const { return compute_dtype(precision_); }
 
-  /// Returns a copy of a matrix that speeds up the forward pass, or an undefined tensor.
-  [[nodiscard]] virtual at::Tensor pack(const at::Tensor& matrix) const = 0;
+  /// Of the blocks' own matrices. The head and LoRA's factors are always plain.
+  [[nodiscard]] Operands block_operands() const {
+    return precision_ == Precision::kFp8Mixed ? Operands::kFp8 : Operands::kPlain;
+  }
+
+  /// Returns a copy of a matrix that is all that the forward pass needs, or an undefined tensor.
+  [[nodiscard]] virtual at::Tensor pack(const at::Tensor& matrix, Operands operands) const = 0;
 
   /// Returns input · weightᵀ + bias. The bias's value may be undefined.
   [[nodiscard]] virtual at::Tensor linear(const at::Tensor& input,  // [tokens, inputs]
-                                          const Weight& weight, const Weight& bias) const = 0;
+                                          const Weight& weight, const Weight& bias,
+                                          Operands operands) const = 0;
 
   /// Normalises the last dimension. The input may be fp32.
   [[nodiscard]] virtual at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,
@@ -93,7 +103,7 @@ class Ops {
   [[nodiscard]] virtual double sum_of_squares(const at::Tensor& values) const = 0;
 
  private:
-  at::ScalarType dtype_;
+  Precision precision_;
 };
 
 std::shared_ptr<const Ops> make_ops(Kernels kernels, Precision precision);

@@ -13,6 +13,7 @@
 #include <limits>
 
 #include "policy/ops/autograd.h"
+#include "policy/ops/fp8.h"
 
 namespace cohort::policy {
 namespace {
@@ -42,13 +43,19 @@ class AutocastGuard {
   at::ScalarType previous_dtype_;
 };
 
-/// The weight as part of `input`'s graph, where the gradient that reaches it goes to its buffer.
+/// A vector as part of `input`'s graph, where the gradient that reaches it goes to its buffer.
 at::Tensor tracked(const Weight& weight, const at::Tensor& input) {
-  if (!weight.grad.defined()) return weight.value;
   return with_backward(weight.value.detach(), {input}, [&weight](const at::Tensor& grad) {
-    weight.grad.add_(grad);
+    if (weight.grad.defined()) weight.grad.add_(grad);
     return std::vector<at::Tensor>(1);
   });
+}
+
+/// Returns left · rightᵀ.
+at::Tensor product(const at::Tensor& left, const at::Tensor& right, Operands operands) {
+  if (operands == Operands::kFp8) return fp8::product(left, right);
+  const AutocastGuard autocast(left.device().type(), right.scalar_type());
+  return at::linear(left, right);
 }
 
 at::Tensor rows_of(const at::Tensor& tensor, Span span) {
@@ -90,12 +97,20 @@ class ReferenceOps final : public Ops {
  public:
   using Ops::Ops;
 
-  [[nodiscard]] at::Tensor pack(const at::Tensor& /*matrix*/) const override { return {}; }
+  [[nodiscard]] at::Tensor pack(const at::Tensor& /*matrix*/,
+                                Operands /*operands*/) const override {
+    return {};
+  }
 
-  [[nodiscard]] at::Tensor linear(const at::Tensor& input, const Weight& weight,
-                                  const Weight& bias) const override {
-    const AutocastGuard autocast(input.device().type(), dtype());
-    const at::Tensor output = at::linear(input, tracked(weight, input));
+  [[nodiscard]] at::Tensor linear(const at::Tensor& input, const Weight& weight, const Weight& bias,
+                                  Operands operands) const override {
+    // Autograd's own backward would hold on to a matrix that sharding releases.
+    const at::Tensor x = input.detach();
+    const auto backward = [x, &weight, operands](const at::Tensor& grad) {
+      if (weight.grad.defined()) weight.grad.add_(product(grad.t(), x.t(), operands));
+      return std::vector{product(grad, weight.value.t(), operands)};
+    };
+    const at::Tensor output = with_backward(product(x, weight.value, operands), {input}, backward);
     // Added apart, since autocast would round the bias.
     return bias.value.defined() ? (output + tracked(bias, input)).to(dtype()) : output;
   }
@@ -150,6 +165,7 @@ class ReferenceOps final : public Ops {
     const auto chosen = targets.unsqueeze(1).split(kHeadChunk);
     const at::Tensor matrix = widened_head(head, options);
     std::vector<at::Tensor> picked;
+    picked.reserve(chunks.size());
     for (size_t i = 0; i < chunks.size(); ++i) {
       picked.push_back(log_softmax(chunks[i], matrix, options.temperature).gather(1, chosen[i]));
     }
@@ -185,8 +201,8 @@ class ReferenceOps final : public Ops {
 
 }  // namespace
 
-std::shared_ptr<const Ops> make_reference_ops(at::ScalarType dtype) {
-  return std::make_shared<ReferenceOps>(dtype);
+std::shared_ptr<const Ops> make_reference_ops(Precision precision) {
+  return std::make_shared<ReferenceOps>(precision);
 }
 
 }  // namespace cohort::policy

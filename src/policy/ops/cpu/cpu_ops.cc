@@ -11,27 +11,30 @@
 #include "policy/ops/cpu/matmul.h"
 #include "policy/ops/cpu/parallel.h"
 #include "policy/ops/cpu/rowwise.h"
+#include "policy/ops/fp8.h"
 
 namespace cohort::policy {
 namespace {
 
 using cpu::ceil_div;
-using cpu::columns_of;
 using cpu::kTile;
-using cpu::rows_of;
 using cpu::rowwise;
 using Grads = std::vector<at::Tensor>;
 
 constexpr int64_t kHeadRows = 72;          // of logits at a time, forward
 constexpr int64_t kHeadVocabulary = 1536;  // of logits at a time, backward
 
+cpu::Dtype dtype_of(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kFloat) return cpu::Dtype::kF32;
+  if (tensor.scalar_type() == at::kHalf) return cpu::Dtype::kF16;
+  TORCH_INTERNAL_ASSERT(tensor.scalar_type() == at::kBFloat16);
+  return cpu::Dtype::kBf16;
+}
+
 /// Views a contiguous tensor with its last dimension as the columns.
 cpu::Matrix matrix(const at::Tensor& tensor) {
   TORCH_INTERNAL_ASSERT(tensor.is_cpu() && tensor.is_contiguous());
-  const bool is_fp32 = tensor.scalar_type() == at::kFloat;
-  TORCH_INTERNAL_ASSERT(is_fp32 || tensor.scalar_type() == at::kBFloat16);
-  return {tensor.data_ptr(), is_fp32 ? cpu::Dtype::kF32 : cpu::Dtype::kBf16,
-          tensor.numel() / tensor.size(-1), tensor.size(-1)};
+  return {tensor.data_ptr(), dtype_of(tensor), tensor.numel() / tensor.size(-1), tensor.size(-1)};
 }
 
 float* floats(const at::Tensor& tensor) {
@@ -41,28 +44,39 @@ float* floats(const at::Tensor& tensor) {
 /// The values alone: contiguous, and outside the graph.
 at::Tensor plain(const at::Tensor& tensor) { return tensor.detach().contiguous(); }
 
-at::Tensor packed(const cpu::Factor& right) {
-  at::Tensor words = at::empty({cpu::packed_size(right)}, at::kUInt32);
-  cpu::pack(right, words.data_ptr<uint32_t>());
-  return words;
-}
+/// A matrix as one side of a product, which sums along its dimension `depth`.
+class Side {
+ public:
+  Side(const at::Tensor& values, int64_t depth, Operands operands = Operands::kPlain)
+      : values_(operands == Operands::kFp8 ? fp8::rounded(values, depth) : values),
+        factor_(depth == 1 ? cpu::rows_of(matrix(values_)) : cpu::columns_of(matrix(values_))) {}
 
-at::Tensor packed(const Weight& weight) {
-  return weight.packed.defined() ? weight.packed : packed(rows_of(matrix(weight.value)));
-}
+  [[nodiscard]] at::Tensor packed() const {
+    at::Tensor words = at::empty({cpu::packed_size(factor_)}, at::kUInt32);
+    cpu::pack(factor_, words.data_ptr<uint32_t>());
+    return words;
+  }
 
-void multiply(const cpu::Factor& left, const at::Tensor& packed_right,
-              const cpu::Product& product) {
-  cpu::matmul(left, packed_right.data_ptr<uint32_t>(), product);
+  void times(const at::Tensor& packed_right, const cpu::Product& product) const {
+    cpu::matmul(factor_, packed_right.data_ptr<uint32_t>(), product);
+  }
+
+ private:
+  at::Tensor values_;
+  cpu::Factor factor_;
+};
+
+at::Tensor packed(const Weight& weight, Operands operands = Operands::kPlain) {
+  return weight.packed.defined() ? weight.packed : Side(weight.value, 1, operands).packed();
 }
 
 /// For output = input · weightᵀ: writes or adds the input's gradient, and adds the weight's.
 void linear_backward(const at::Tensor& grad, const at::Tensor& input, const Weight& weight,
-                     const cpu::Product& input_grad) {
-  multiply(rows_of(matrix(grad)), packed(columns_of(matrix(weight.value))), input_grad);
+                     const cpu::Product& input_grad, Operands operands = Operands::kPlain) {
+  Side(grad, 1, operands).times(Side(weight.value, 0, operands).packed(), input_grad);
   if (weight.grad.defined()) {
-    multiply(columns_of(matrix(grad)), packed(columns_of(matrix(input))),
-             {.out = matrix(weight.grad), .accumulate = true});
+    Side(grad, 0, operands)
+        .times(Side(input, 0, operands).packed(), {.out = matrix(weight.grad), .accumulate = true});
   }
 }
 
@@ -81,7 +95,7 @@ Softmax head_softmax(const at::Tensor& hidden, const at::Tensor& packed_head,
   const at::Tensor logits = at::empty({rows, options.vocab_size}, at::kFloat);
   const Softmax result{{logits, at::empty_like(logits), at::empty({rows}, at::kFloat)},
                        at::empty({rows}, at::kFloat)};
-  multiply(rows_of(matrix(hidden)), packed_head, {matrix(logits)});
+  Side(hidden, 1).times(packed_head, {matrix(logits)});
   rowwise().log_softmax(matrix(logits), logit_scale(options), matrix(result.distribution.probs),
                         floats(result.log_sums), floats(result.distribution.entropy));
   return result;
@@ -98,7 +112,7 @@ at::Tensor head_backward(const at::Tensor& grad, const at::Tensor& hidden, const
                        head.grad.defined() ? head.grad.narrow(0, first, count) : at::Tensor()};
     const at::Tensor logits = at::empty({hidden.size(0), count}, at::kFloat);
     const at::Tensor logits_grad = at::empty(logits.sizes(), hidden.options());
-    multiply(rows_of(matrix(hidden)), packed(range), {matrix(logits)});
+    Side(hidden, 1).times(packed(range), {matrix(logits)});
     rowwise().logits_backward(matrix(logits), logit_scale(options), floats(log_sums),
                               targets.sub(first).data_ptr<int64_t>(), floats(grad),
                               matrix(logits_grad));
@@ -115,20 +129,20 @@ class CpuOps final : public Ops {
  public:
   using Ops::Ops;
 
-  [[nodiscard]] at::Tensor pack(const at::Tensor& values) const override {
-    return packed(Weight{values});
+  [[nodiscard]] at::Tensor pack(const at::Tensor& values, Operands operands) const override {
+    return packed(Weight{values}, operands);
   }
 
-  [[nodiscard]] at::Tensor linear(const at::Tensor& input, const Weight& weight,
-                                  const Weight& bias) const override {
+  [[nodiscard]] at::Tensor linear(const at::Tensor& input, const Weight& weight, const Weight& bias,
+                                  Operands operands) const override {
     TORCH_INTERNAL_ASSERT(input.scalar_type() == dtype() && weight.value.scalar_type() == dtype());
     const at::Tensor x = plain(input);
     const at::Tensor output = at::empty({x.size(0), weight.value.size(0)}, dtype());
-    multiply(rows_of(matrix(x)), packed(weight), {matrix(output), floats(bias.value)});
-    return with_backward(output, {input}, [x, &weight, &bias](const at::Tensor& grad) -> Grads {
+    Side(x, 1, operands).times(packed(weight, operands), {matrix(output), floats(bias.value)});
+    return with_backward(output, {input}, [=, &weight, &bias](const at::Tensor& grad) -> Grads {
       const at::Tensor dy = plain(grad);
       const at::Tensor dx = at::empty_like(x);
-      linear_backward(dy, x, weight, {matrix(dx)});
+      linear_backward(dy, x, weight, {matrix(dx)}, operands);
       if (bias.grad.defined()) rowwise().add_column_sums(matrix(dy), floats(bias.grad));
       return {dx};
     });
@@ -265,8 +279,8 @@ class CpuOps final : public Ops {
 
 }  // namespace
 
-std::shared_ptr<const Ops> make_cpu_ops(at::ScalarType dtype) {
-  return std::make_shared<CpuOps>(dtype);
+std::shared_ptr<const Ops> make_cpu_ops(Precision precision) {
+  return std::make_shared<CpuOps>(precision);
 }
 
 }  // namespace cohort::policy

@@ -20,8 +20,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace cohort::policy::cpu::HWY_NAMESPACE {
 
-// Both factors are packed into panels of [words, width]. A word is one fp32 element, or two bf16
-// elements that are neighbours in depth. A tile of the product stays in registers.
+// Both factors are packed into panels of [words, width]. A word is one fp32 element, or two
+// 16-bit ones. A tile of the product stays in registers.
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = HWY_ARCH_X86 && kLanes < 16 ? 2 : 4;  // 16 or 32 registers
 constexpr int64_t kPanelWidth = kTileVectors * kLanes;
@@ -36,6 +36,7 @@ constexpr int64_t kBlockWords = 384;
 enum class Loop : uint8_t {
   kFloats,   // fp32 by fp32
   kWidened,  // bf16 that was widened when packed, by bf16 pairs that are widened in registers
+  kHalves,   // fp16 that was widened when packed, by fp16 that is widened as it is loaded
   kPairs,    // bf16 pairs by bf16 pairs, with the CPU's dot product
 };
 
@@ -44,16 +45,24 @@ constexpr int64_t words_in(int64_t depth, Dtype dtype) {
 }
 
 /// Fills [words, kWidth] from the lines that start at `first`, with zeros past the factor's edges.
-template <typename Bits, bool kPaired, int64_t kWidth>
-void pack_panel(const Factor& factor, int64_t first, int64_t words, uint32_t* HWY_RESTRICT out) {
-  constexpr int kShift = 32 - (8 * sizeof(Bits));
+/// With kPaired, a word holds two elements that are neighbours in depth. Otherwise it holds one,
+/// widened if Word is wider than T.
+template <typename T, typename Word, bool kPaired, int64_t kWidth>
+void pack_panel(const Factor& factor, int64_t first, int64_t words, Word* HWY_RESTRICT out) {
+  using Bits = hwy::MakeUnsigned<T>;
   const auto* data = static_cast<const Bits*>(factor.data);
+  const auto widen = [](uint32_t bits) HWY_ATTR -> Word {
+    if constexpr (std::is_same_v<T, F16> && sizeof(Word) == 4) {
+      return std::bit_cast<Word>(hwy::F32FromF16(hwy::BitCastScalar<F16>(static_cast<Bits>(bits))));
+    }
+    return bits << (8 * (sizeof(Word) - sizeof(T)));
+  };
   const auto fill = [&](int64_t begin, int64_t end, const auto& element) HWY_ATTR {
     for (int64_t word = begin; word < end; ++word) {
       for (int64_t line = 0; line < kWidth; ++line) {
         out[(word * kWidth) + line] =
             kPaired ? element(first + line, 2 * word) | element(first + line, (2 * word) + 1) << 16
-                    : element(first + line, word) << kShift;
+                    : widen(element(first + line, word));
       }
     }
   };
@@ -71,13 +80,13 @@ void pack_panel(const Factor& factor, int64_t first, int64_t words, uint32_t* HW
   });
 }
 
-template <typename Bits, bool kPaired, int64_t kWidth>
-void pack_panels(const Factor& factor, int64_t words, uint32_t* out) {
+template <typename T, bool kPaired, int64_t kWidth, typename Word>
+void pack_panels(const Factor& factor, int64_t words, Word* out) {
   const int64_t grain = ceil_div(96, kWidth);
   parallel(ceil_div(factor.lines, kWidth), grain, [&](int64_t begin, int64_t end) HWY_ATTR {
     for (int64_t panel = begin; panel < end; ++panel) {
-      pack_panel<Bits, kPaired, kWidth>(factor, panel * kWidth, words,
-                                        out + panel * words * kWidth);
+      pack_panel<T, Word, kPaired, kWidth>(factor, panel * kWidth, words,
+                                           out + panel * words * kWidth);
     }
   });
 }
@@ -89,12 +98,18 @@ int64_t packed_size(const Factor& right) {
 
 void pack(const Factor& right, uint32_t* packed) {
   const int64_t words = words_in(right.depth, right.dtype);
-  right.dtype == Dtype::kF32 ? pack_panels<uint32_t, false, kPanelWidth>(right, words, packed)
-                             : pack_panels<uint16_t, true, kPanelWidth>(right, words, packed);
+  if (right.dtype == Dtype::kF32) {
+    pack_panels<float, false, kPanelWidth>(right, words, packed);
+  } else if (right.dtype == Dtype::kBf16) {
+    pack_panels<Bf16, true, kPanelWidth>(right, words, packed);
+  } else {
+    pack_panels<F16, false, kPanelWidth>(right, 2 * words, reinterpret_cast<uint16_t*>(packed));
+  }
 }
 
 template <Loop kLoop>
-constexpr int64_t kLeftWords = kLoop == Loop::kWidened ? 2 : 1;  // for each right word
+constexpr int64_t kLeftWords =
+    kLoop == Loop::kWidened || kLoop == Loop::kHalves ? 2 : 1;  // for each right word
 
 struct Tile {
   const uint32_t* left;
@@ -145,6 +160,11 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
       // A load two bytes on finds each pair's second half. A mask would cost a sum its register.
       step(left, [&](int v) HWY_ATTR { return hn::ShiftLeft<16>(column(v)); });
       step(left + kTileRows, [&](int v) HWY_ATTR { return hn::ShiftLeft<16>(column(v, 2)); });
+    } else if constexpr (kLoop == Loop::kHalves) {
+      const auto* halves = reinterpret_cast<const F16*>(right);
+      step(left, [&](int v) HWY_ATTR { return load(halves + (v * kLanes)); });
+      step(left + kTileRows,
+           [&](int v) HWY_ATTR { return load(halves + kPanelWidth + (v * kLanes)); });
     } else {
       for_each_sum([&](int row, int v, Vector& sum) HWY_ATTR {
         Vector odd = zeros();
@@ -211,14 +231,13 @@ void write_block(const float* sums, const Block& block, const Product& product) 
   }
 }
 
-template <Loop kLoop>
+template <Loop kLoop, typename Element>
 void multiply(const Factor& left, const uint32_t* right, const Product& product) {
-  using Bits = std::conditional_t<kLoop == Loop::kFloats, uint32_t, uint16_t>;
   const int64_t words = words_in(left.depth, left.dtype);
   const int64_t left_words = words * kLeftWords<kLoop>;
   const auto packed = std::make_unique_for_overwrite<uint32_t[]>(ceil_div(left.lines, kTileRows) *
                                                                  kTileRows * left_words);
-  pack_panels<Bits, kLoop == Loop::kPairs, kTileRows>(left, left_words, packed.get());
+  pack_panels<Element, kLoop == Loop::kPairs, kTileRows>(left, left_words, packed.get());
 
   // A small product gets narrower blocks, so that every thread has several.
   const Matrix& out = product.out;
@@ -239,9 +258,11 @@ void multiply(const Factor& left, const uint32_t* right, const Product& product)
 
 void matmul(const Factor& left, const uint32_t* packed_right, const Product& product) {
   if (left.dtype == Dtype::kF32) {
-    multiply<Loop::kFloats>(left, packed_right, product);
+    multiply<Loop::kFloats, float>(left, packed_right, product);
+  } else if (left.dtype == Dtype::kF16) {
+    multiply<Loop::kHalves, F16>(left, packed_right, product);
   } else {
-    multiply<kNativeBf16 ? Loop::kPairs : Loop::kWidened>(left, packed_right, product);
+    multiply<kNativeBf16 ? Loop::kPairs : Loop::kWidened, Bf16>(left, packed_right, product);
   }
 }
 

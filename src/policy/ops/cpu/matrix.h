@@ -4,7 +4,7 @@
 
 namespace cohort::policy::cpu {
 
-enum class Dtype : uint8_t { kF32, kBf16 };
+enum class Dtype : uint8_t { kF32, kBf16, kF16 };
 
 /// A view of row-major memory. The kernels take these in place of tensors, so that the files that
 /// are compiled once per instruction set need no LibTorch header.

@@ -21,11 +21,11 @@ namespace cohort::policy::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 using Bf16 = hwy::bfloat16_t;
+using F16 = hwy::float16_t;
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 
 constexpr Floats kFloats;
-constexpr hn::Rebind<Bf16, Floats> kBf16s;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
@@ -36,16 +36,20 @@ HWY_INLINE float total(Vector sums) { return hn::ReduceSum(kFloats, sums); }
 HWY_INLINE Vector load(const float* from, int64_t count = kLanes) {
   return count == kLanes ? hn::LoadU(kFloats, from) : hn::LoadN(kFloats, from, count);
 }
-HWY_INLINE Vector load(const Bf16* from, int64_t count = kLanes) {
-  return hn::PromoteTo(kFloats,
-                       count == kLanes ? hn::LoadU(kBf16s, from) : hn::LoadN(kBf16s, from, count));
+template <typename Half>
+HWY_INLINE Vector load(const Half* from, int64_t count = kLanes) {
+  constexpr hn::Rebind<Half, Floats> kHalves;
+  return hn::PromoteTo(
+      kFloats, count == kLanes ? hn::LoadU(kHalves, from) : hn::LoadN(kHalves, from, count));
 }
 HWY_INLINE void store(Vector value, float* to, int64_t count = kLanes) {
   count == kLanes ? hn::StoreU(value, kFloats, to) : hn::StoreN(value, kFloats, to, count);
 }
-HWY_INLINE void store(Vector value, Bf16* to, int64_t count = kLanes) {
-  const auto rounded = hn::DemoteTo(kBf16s, value);
-  count == kLanes ? hn::StoreU(rounded, kBf16s, to) : hn::StoreN(rounded, kBf16s, to, count);
+template <typename Half>
+HWY_INLINE void store(Vector value, Half* to, int64_t count = kLanes) {
+  constexpr hn::Rebind<Half, Floats> kHalves;
+  const auto rounded = hn::DemoteTo(kHalves, value);
+  count == kLanes ? hn::StoreU(rounded, kHalves, to) : hn::StoreN(rounded, kHalves, to, count);
 }
 
 /// Calls body(offset, count) for each vector of a row. The last may be partial, and runs the same
@@ -60,7 +64,8 @@ HWY_INLINE void for_each_vector(int64_t size, const Body& body) {
 /// Calls body(T()), where T is the element type of `dtype`.
 template <typename Body>
 HWY_INLINE void with_type(Dtype dtype, const Body& body) {
-  dtype == Dtype::kF32 ? body(float()) : body(Bf16());
+  if (dtype == Dtype::kF32) return body(float());
+  dtype == Dtype::kBf16 ? body(Bf16()) : body(F16());
 }
 
 /// Calls body(std::integral_constant<int, count>()) for a count from 1 to kMax.

@@ -1,0 +1,80 @@
+#include "learner/state_files.h"
+
+#include <ATen/ops/empty.h>
+
+#include <format>
+
+namespace cohort::learner {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path shard_file(const fs::path& folder, int shard) {
+  return folder / std::format("shard_{}.safetensors", shard);
+}
+
+std::array<std::pair<std::string, at::Tensor>, 3> tensors_of(const AdamW::State& state) {
+  return {{{"master/", state.buffer.master},
+           {"exp_avg/", state.exp_avg},
+           {"exp_avg_sq/", state.exp_avg_sq}}};
+}
+
+}  // namespace
+
+void save_shard(const fs::path& folder, int shard, std::span<const AdamW::State> states) {
+  std::vector<policy::TensorSource> tensors;
+  for (const AdamW::State& state : states) {
+    for (const auto& [prefix, tensor] : tensors_of(state)) {
+      for (const Piece& piece : state.buffer.pieces()) {
+        tensors.emplace_back(prefix + piece.parameter->name, piece.of(tensor));
+      }
+    }
+  }
+  policy::write_safetensors(shard_file(folder, shard), tensors);
+}
+
+StateFiles::StateFiles(const fs::path& folder) : folder_(folder) {
+  for (int shard = 0; fs::exists(shard_file(folder, shard)); ++shard) {
+    for (const auto& [name, piece] : policy::list_safetensors(shard_file(folder, shard))) {
+      pieces_[name].push_back(piece);
+    }
+  }
+}
+
+void StateFiles::restore(std::span<const AdamW::State> states) const {
+  for (const AdamW::State& state : states) {
+    for (const auto& [prefix, tensor] : tensors_of(state)) {
+      for (const Piece& piece : state.buffer.pieces()) {
+        read(prefix, *piece.parameter, piece.first, piece.of(tensor));
+      }
+    }
+    state.buffer.value.copy_(state.buffer.master);
+  }
+}
+
+at::Tensor StateFiles::master(const policy::Parameter& parameter) const {
+  at::Tensor whole = at::empty(parameter.shape, at::kFloat);
+  read("master/", parameter, 0, whole.view(-1));
+  return whole;
+}
+
+void StateFiles::read(const std::string& prefix, const policy::Parameter& parameter, int64_t first,
+                      const at::Tensor& out) const {
+  int64_t begin = 0;
+  if (const auto found = pieces_.find(prefix + parameter.name); found != pieces_.end()) {
+    for (const policy::StoredTensor& piece : found->second) {
+      const int64_t end = begin + c10::multiply_integers(piece.shape);
+      const int64_t from = std::max(begin, first);
+      const int64_t to = std::min(end, first + out.numel());
+      if (from < to) piece.read(from - begin, out.narrow(0, from - first, to - from));
+      begin = end;
+    }
+  }
+  if (begin != parameter.size()) {
+    throw std::invalid_argument(
+        std::format("{} does not fit the model: it holds {} values of {}{}, not {}.",
+                    folder_.string(), begin, prefix, parameter.name, parameter.size()));
+  }
+}
+
+}  // namespace cohort::learner

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "learner/optimizer.h"
+#include "policy/safetensors.h"
+
+namespace cohort::learner {
+
+/// Writes shard_N.safetensors, with this rank's piece of each parameter under `master/<name>`,
+/// `exp_avg/<name>` and `exp_avg_sq/<name>`. It needs no other rank.
+void save_shard(const std::filesystem::path& folder, int shard,
+                std::span<const AdamW::State> states);
+
+/// The shards of any mesh, read as whole parameters: each is its flat pieces, in the files' order.
+class StateFiles {
+ public:
+  explicit StateFiles(const std::filesystem::path& folder);
+
+  /// Fills this rank's shards in place.
+  void restore(std::span<const AdamW::State> states) const;
+
+  /// In fp32, with its shape.
+  [[nodiscard]] at::Tensor master(const policy::Parameter& parameter) const;
+
+ private:
+  void read(const std::string& prefix, const policy::Parameter& parameter, int64_t first,
+            const at::Tensor& out) const;
+
+  std::filesystem::path folder_;
+  std::map<std::string, std::vector<policy::StoredTensor>> pieces_;
+};
+
+}  // namespace cohort::learner

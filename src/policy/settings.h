@@ -1,0 +1,62 @@
+#pragma once
+
+#include <format>
+#include <optional>
+#include <string>
+
+#include "policy/json_file.h"
+
+namespace cohort::policy {
+
+/// One JSON object of a model's folder, read with errors that name the file and the key.
+struct Settings {
+  std::filesystem::path path;
+  nlohmann::json values;
+
+  [[noreturn]] void refuse(const std::string& key, const std::string& reason) const {
+    const std::string value = values.contains(key) ? values[key].dump() : "missing";
+    throw std::invalid_argument(
+        std::format("{}: {} is {:.200}, but {}.", path.string(), key, value, reason));
+  }
+
+  [[nodiscard]] bool has(const std::string& key) const {
+    return values.contains(key) && !values[key].is_null();
+  }
+
+  template <typename T>
+  [[nodiscard]] T get(const std::string& key, std::optional<T> fallback = {}) const {
+    if (!has(key) && fallback) return *fallback;
+    try {
+      return values.at(key).get<T>();
+    } catch (const nlohmann::json::exception&) {
+      refuse(key, has(key) ? "that is the wrong type of value" : "the model needs it");
+    }
+  }
+
+  [[nodiscard]] double positive(const std::string& key, std::optional<double> fallback = {}) const {
+    const auto value = get<double>(key, fallback);
+    if (value <= 0) refuse(key, "it must be above 0");
+    return value;
+  }
+
+  [[nodiscard]] int64_t size(const std::string& key, int64_t limit,
+                             std::optional<int64_t> fallback = {}) const {
+    const auto value = get<int64_t>(key, fallback);
+    if (value < 1 || value > limit) refuse(key, std::format("it must be from 1 to {}", limit));
+    return value;
+  }
+
+  /// Refuses a setting that is present with any value but the one that the decoder implements.
+  void expect(const std::string& key, const nlohmann::json& supported) const {
+    if (has(key) && values[key] != supported) {
+      refuse(key, supported.is_null() ? "cohort does not support that setting"
+                                      : "cohort supports only " + supported.dump());
+    }
+  }
+};
+
+inline Settings read_settings(const std::filesystem::path& path) {
+  return {path, read_json_object(path)};
+}
+
+}  // namespace cohort::policy

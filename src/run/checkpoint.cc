@@ -1,0 +1,94 @@
+#include "run/checkpoint.h"
+
+#include <charconv>
+#include <format>
+
+#include "policy/checksum.h"
+#include "policy/json_file.h"
+#include "run/files.h"
+
+namespace cohort::learner {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScaler, scale, hysteresis, clean_steps)
+}  // namespace cohort::learner
+
+namespace cohort::run {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, step, cursor, groups, tokens, updates, skipped_updates,
+                                   skipped_in_a_row, scaler)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inputs, model, revision, adapter, settings, data, rewards)
+
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr int kFormatVersion = 1;
+
+std::string own_checksum(json manifest) {
+  manifest.erase("checksum");
+  return std::format("{:016x}", policy::hash_of(manifest.dump()));
+}
+
+[[noreturn]] void refuse_damaged(const fs::path& file, const fs::path& folder) {
+  throw std::invalid_argument(
+      std::format("{} is damaged or missing. Restore it, or move {} away to go back to an earlier "
+                  "checkpoint, or to the start if there is none.",
+                  file.string(), folder.filename().string()));
+}
+
+json read_manifest(const fs::path& folder) {
+  const fs::path file = folder / "manifest.json";
+  json manifest;
+  try {
+    manifest = policy::read_json_object(file);
+  } catch (const std::invalid_argument&) {
+    refuse_damaged(file, folder);
+  }
+  if (const json& version = manifest["format_version"];
+      version.is_number() && version > kFormatVersion) {
+    throw std::invalid_argument(
+        std::format("{} has format version {}, but this cohort reads up to {}. Use a newer one.",
+                    file.string(), version.dump(), kFormatVersion));
+  }
+  if (manifest["checksum"] != own_checksum(manifest)) refuse_damaged(file, folder);
+  return manifest;
+}
+
+}  // namespace
+
+void seal(const Checkpoint& checkpoint) {
+  append_text(checkpoint.folder / "config.yaml", to_yaml(checkpoint.config));
+  json manifest = {{"format_version", kFormatVersion},
+                   {"position", checkpoint.position},
+                   {"inputs", checkpoint.inputs}};
+  for (const auto& entry : fs::recursive_directory_iterator(checkpoint.folder)) {
+    if (!entry.is_regular_file()) continue;
+    manifest["files"][entry.path().lexically_relative(checkpoint.folder).string()] =
+        policy::checksum_of(entry);
+  }
+  manifest["checksum"] = own_checksum(manifest);
+  policy::write_json(checkpoint.folder / "manifest.json", manifest);
+}
+
+Checkpoint open_checkpoint(const fs::path& folder) {
+  const json manifest = read_manifest(folder);
+  for (const auto& [name, checksum] : manifest.at("files").items()) {
+    if (checksum != policy::checksum_of(folder / name)) refuse_damaged(folder / name, folder);
+  }
+  return {folder, load_config(folder / "config.yaml", {}), manifest.at("position"),
+          manifest.at("inputs")};
+}
+
+std::map<int64_t, fs::path> list_checkpoints(const fs::path& folder) {
+  std::map<int64_t, fs::path> found;
+  if (!fs::is_directory(folder)) return found;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    int64_t step = 0;
+    std::from_chars(name.data() + name.find('_') + 1, name.data() + name.size(), step);
+    if (name == std::format("step_{}", step)) found[step] = entry;
+  }
+  return found;
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,66 @@
+#include "run/files.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <format>
+#include <fstream>
+
+namespace cohort::run {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void fail_to_write(const fs::path& file) {
+  throw std::runtime_error(std::format("Could not write {}. Is the disk full?", file.string()));
+}
+
+}  // namespace
+
+void append_text(const fs::path& file, const std::string& text) {
+  std::ofstream stream(file, std::ios::app | std::ios::binary);
+  stream.write(text.data(), std::ssize(text));
+  stream.close();
+  if (!stream) fail_to_write(file);
+}
+
+void replace_text(const fs::path& file, const std::string& text) {
+  const fs::path partial = file.string() + ".partial";
+  fs::remove(partial);
+  append_text(partial, text);
+  move_into_place(partial, file);
+}
+
+void sync(const fs::path& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  const bool failed = fsync(descriptor) != 0 && errno != EINVAL;  // some file systems cannot sync
+  close(descriptor);
+  if (failed) fail_to_write(path);
+}
+
+void move_into_place(const fs::path& from, const fs::path& to) {
+  if (fs::is_directory(from)) {
+    for (const auto& entry : fs::recursive_directory_iterator(from)) sync(entry);
+  }
+  sync(from);
+  fs::rename(from, to);
+  sync(fs::absolute(to).parent_path());
+}
+
+Scratch::Scratch(fs::path path) : path_(std::move(path)) { fs::create_directories(path_); }
+
+Scratch::~Scratch() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
+fs::path make_private_folder(const fs::path& prefix) {
+  std::string name = fs::absolute(prefix).string() + "XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) {
+    throw std::system_error(errno, std::generic_category(), "Could not make " + name);
+  }
+  return name;
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+/// Writing that survives a kill or a loss of power. Failures throw std::runtime_error.
+namespace cohort::run {
+
+/// With one write.
+void append_text(const std::filesystem::path& file, const std::string& text);
+
+/// Readers find the old text or the new, never a part.
+void replace_text(const std::filesystem::path& file, const std::string& text);
+
+/// Waits until a file, or a folder's list of names, is on the disk.
+void sync(const std::filesystem::path& path);
+
+/// Renames a finished file or folder into place, once all of it is on the disk.
+void move_into_place(const std::filesystem::path& from, const std::filesystem::path& to);
+
+/// A folder of work in progress, which goes with this object.
+class Scratch {
+ public:
+  explicit Scratch(std::filesystem::path path);
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+/// Makes a folder named `prefix` and six random letters, which only this user can enter.
+std::filesystem::path make_private_folder(const std::filesystem::path& prefix);
+
+}  // namespace cohort::run

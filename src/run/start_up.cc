@@ -1,0 +1,102 @@
+#include "run/start_up.h"
+
+#include <format>
+
+#include "policy/checksum.h"
+#include "policy/json_file.h"
+#include "run/roles.h"
+
+namespace cohort::run {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Sets the longest prompt, so that no sequence leaves what the decoder computes exactly.
+void limit_prompts(comm::Prepare& request, const Config& config, const policy::ModelConfig& model) {
+  const int64_t completion = config.rollout.max_completion_length;
+  const int64_t room = model.context_length() - completion;
+  const std::string context =
+      std::format("the model's {} of {} tokens",
+                  model.sliding_window ? "sliding window" : "context", model.context_length());
+  const std::optional<int64_t> asked = config.data.max_prompt_tokens;
+  if (room < 1) {
+    throw std::invalid_argument(
+        std::format("rollout.max_completion_length is {}, which leaves no room for a prompt in {}.",
+                    completion, context));
+  }
+  if (asked > room) {
+    throw std::invalid_argument(std::format(
+        "data.max_prompt_tokens and rollout.max_completion_length add up to {}, which is over {}.",
+        asked.value_or(0) + completion, context));
+  }
+  request.data.max_prompt_tokens = asked.value_or(room);
+  request.prompt_limit =
+      asked ? "data.max_prompt_tokens" : "what rollout.max_completion_length leaves of " + context;
+}
+
+Inputs inputs_of(const Task& task) {
+  const comm::ModelFound& source = task.source;
+  const nlohmann::json settings = {
+      policy::read_json_object(fs::path(source.folder) / "config.json"), task.model.eos_ids,
+      task.model.lora.alpha, task.text.tokenizer_digest};
+  return {policy::ModelFiles(source.folder).fingerprint(),
+          source.revision,
+          source.adapter ? policy::checksum_of(fs::path(*source.adapter) / policy::kAdapterWeights)
+                         : "",
+          std::format("{:016x}", policy::hash_of(settings.dump())),
+          task.text.data_digest,
+          task.text.reward_digests};
+}
+
+}  // namespace
+
+Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>& checkpoint) {
+  const auto find_model = [&](bool weights) {
+    const comm::FindModel request{config.model_path, weights,
+                                  checkpoint ? checkpoint->inputs.revision : ""};
+    return peers.ask<comm::ModelFound>(kTextWorker, request);
+  };
+  comm::Prepare request{
+      .model = find_model(false), .data = config.data, .seed = config.seed, .steps = config.steps};
+  for (const RewardConfig& reward : config.rewards) request.rewards.push_back(reward.source);
+  const policy::ModelConfig model = policy::read_model_config(request.model.folder);
+  request.embedding_rows = model.vocab_size;
+  limit_prompts(request, config, model);
+  Task task;  // GCC 15 frees the wrong memory when a call inside its braces throws
+  task.text = peers.ask<comm::Prepared>(kTextWorker, request);
+
+  task.source = find_model(true);
+  const auto& adapter = task.source.adapter;
+  task.model = policy::ModelFiles(task.source.folder, {adapter, config.lora}).config();
+  if (config.lora.rank > 0 && config.lora != task.model.lora) {
+    throw std::invalid_argument(std::format(
+        "model.lora differs from the rank, alpha or targets of the adapter in {}. Leave it out, to "
+        "use the adapter's.",
+        config.model_path));
+  }
+  task.inputs = inputs_of(task);
+  return task;
+}
+
+void load_ranks(Peers& peers, const Config& config, const Task& task,
+                const std::optional<Checkpoint>& checkpoint) {
+  comm::Load load{to_yaml(config), task.source, task.text.vocab_size, task.model.eos_ids,
+                  peers.private_folder()};
+  load.eos_ids.insert(load.eos_ids.end(), task.text.eos_ids.begin(), task.text.eos_ids.end());
+  if (checkpoint) load.checkpoint = checkpoint->folder;
+  for (int64_t rank = 0; rank < config.learner.ranks; ++rank) peers.send({rank_name(rank), load});
+  for (int64_t rank = 0; rank < config.learner.ranks; ++rank)
+    peers.receive("A rank that is loading");
+}
+
+void save_settings(Peers& peers, const Task& task, const fs::path& folder) {
+  for (const char* name : {"config.json", "generation_config.json"}) {
+    const fs::path file = fs::path(task.source.folder) / name;
+    if (fs::exists(file)) policy::write_json(folder / name, policy::read_json_object(file));
+  }
+  if (task.model.lora.rank > 0)
+    policy::write_adapter_config(folder, task.model.lora, task.source.base, task.source.revision);
+  peers.ask<comm::Saved>(kTextWorker, comm::Save{folder});
+}
+
+}  // namespace cohort::run

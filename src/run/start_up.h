@@ -1,0 +1,33 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "comm/messages.h"
+#include "policy/model_files.h"
+#include "run/checkpoint.h"
+#include "run/config.h"
+#include "run/peers.h"
+
+namespace cohort::run {
+
+/// What a run trains, and on what.
+struct Task {
+  comm::ModelFound source;
+  policy::ModelConfig model;
+  comm::Prepared text;
+  Inputs inputs;
+};
+
+/// Has the text worker find the model and load the data and the rewards. The cheap checks come
+/// first, so that a mistake is refused before the weights are fetched.
+Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>& checkpoint);
+
+/// Has each rank load its shard.
+void load_ranks(Peers& peers, const Config& config, const Task& task,
+                const std::optional<Checkpoint>& checkpoint);
+
+/// Writes all of the model's files but its weights.
+void save_settings(Peers& peers, const Task& task, const std::filesystem::path& folder);
+
+}  // namespace cohort::run

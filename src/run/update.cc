@@ -1,0 +1,64 @@
+#include "run/update.h"
+
+#include <algorithm>
+#include <cmath>
+#include <format>
+
+#include "learner/schedule.h"
+
+namespace cohort::run {
+namespace {
+
+constexpr int64_t kMaxSkippedInARow = 10;
+
+comm::Trained total(std::span<const comm::Trained> by_rank, int64_t shards) {
+  comm::Trained sums;
+  for (int64_t rank = 0; rank < std::ssize(by_rank); ++rank) {
+    const comm::Trained& report = by_rank[rank];
+    sums.tokens += report.tokens;
+    sums.loss += report.loss;
+    sums.kl += report.kl;
+    sums.clipped += report.clipped;
+    sums.gap += report.gap;
+    sums.gap_max = std::max(report.gap_max, sums.gap_max);
+    // Further replicas repeat the first one's gradient.
+    if (rank < shards || !std::isfinite(report.grad_squares))
+      sums.grad_squares += report.grad_squares;
+  }
+  return sums;
+}
+
+}  // namespace
+
+Position first_position(const Config& config) {
+  if (config.precision != policy::Precision::kFp16Mixed) return {};
+  return {.scaler = learner::LossScaler::initial(config.learner.scaler)};
+}
+
+std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank,
+                                          const Config& config, Step& step) {
+  Learned& learned = step.learned;
+  Position& position = step.position;
+  learned.sums = total(by_rank, config.learner.shards());
+  learned.grad_norm = std::sqrt(learned.sums.grad_squares);
+  learned.learning_rate =
+      learner::learning_rate(config.learner.optimizer, position.updates, config.steps);
+  const bool skipped = learned.skipped();
+  ++position.step;
+  ++(skipped ? position.skipped_updates : position.updates);
+  position.skipped_in_a_row = skipped ? position.skipped_in_a_row + 1 : 0;
+
+  const bool is_fp16 = config.precision == policy::Precision::kFp16Mixed;
+  if (is_fp16 && config.learner.scaler.loss_scale == 0) {
+    position.scaler.record(skipped, config.learner.scaler);
+  } else if (position.skipped_in_a_row >= kMaxSkippedInARow) {
+    throw std::overflow_error(std::format(
+        "The gradient was not finite in {} steps in a row. Start a new run with a lower {}, "
+        "perhaps from an export of this one.",
+        kMaxSkippedInARow, is_fp16 ? "precision.loss_scale" : "optimizer.learning_rate"));
+  }
+  if (skipped) return {};
+  return comm::Update{position.updates, learned.learning_rate, learned.grad_norm};
+}
+
+}  // namespace cohort::run

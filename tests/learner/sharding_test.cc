@@ -1,0 +1,200 @@
+#include <gtest/gtest.h>
+
+#include "learner/cluster.h"
+#include "learner/state_files.h"
+#include "peak_memory.h"
+#include "run/update.h"
+
+namespace cohort::learner {
+namespace {
+
+using enum Sharding;
+using policy::Precision;
+
+Options mesh(int64_t replicas, int64_t shards, Sharding sharding = kHybridShard) {
+  Options options{
+      .ranks = replicas * shards, .sharding = sharding, .micro_batch_tokens = kGroupTokens};
+  if (sharding == kHybridShard) options.shard_size = shards;
+  return options;
+}
+
+std::vector<Options> all_meshes() {
+  std::vector<Options> all = {mesh(2, 2)};
+  for (const int64_t size : {2, 4}) {
+    all.insert(all.end(), {mesh(1, size), mesh(1, size, kFullShard), mesh(1, size, kShardGradOp),
+                           mesh(size, 1), mesh(size, 1, kNoShard)});
+  }
+  return all;
+}
+
+/// The first rank gets `first` micro-batches, the last the rest of the six, and the others none.
+std::vector<comm::Train> lopsided(const Options& options, int64_t first) {
+  const std::vector<comm::Group> groups = random_groups();
+  std::vector<comm::Train> shares(options.ranks, {{}, std::max(first, 6 - first), 1.0 / 48});
+  shares.front().groups.assign(groups.begin(), groups.begin() + first);
+  shares.back().groups.assign(groups.begin() + first, groups.end());
+  return shares;
+}
+
+double relative_error(const at::Tensor& actual, const at::Tensor& expected) {
+  return actual.sub(expected).abs().max().div(expected.abs().max()).item<double>();
+}
+
+std::optional<comm::Update> decide(const std::vector<comm::Trained>& reports,
+                                   const Options& options) {
+  run::Step step;
+  return run::decide_update(reports, {.learner = options}, step);
+}
+
+class ShardingTest : public testing::Test {
+ protected:
+  TinyModel model;
+};
+
+class MeshTest : public ShardingTest, public testing::WithParamInterface<Options> {};
+
+INSTANTIATE_TEST_SUITE_P(All, MeshTest, testing::ValuesIn(all_meshes()));
+
+TEST_P(MeshTest, AnySharesGiveOneRanksGradientAndReplicasStayBitEqual) {
+  for (const int64_t lora_rank : {0, 3}) {
+    Options options = GetParam();
+    options.grpo.beta = 0.1;
+    options.activation_checkpointing = lora_rank > 0;
+    options.optimizer.eps = 1;  // so that an update does not magnify rounding
+    Cluster one(model.files(lora_rank), {options.grpo, options.optimizer});
+    Cluster many(model.files(lora_rank), options);
+    int64_t number = 0;
+    for (const auto& shares : {share_out(random_groups(), options), lopsided(options, 5),
+                               lopsided(options, 6), lopsided(options, 0)}) {
+      one.train();
+      const auto update = decide(many.train(shares), options).value_or(comm::Update());
+      const at::Tensor expected = one.whole(&Buffer::grad);
+      EXPECT_LT(relative_error(many.whole(&Buffer::grad), expected), 1e-5);
+      EXPECT_NEAR(update.grad_norm / expected.to(at::kDouble).norm().item<double>(), 1, 1e-5);
+      one.update(++number, 0.05);
+      many.update(number, 0.05);
+      for (int64_t replica = 1; replica < options.ranks / options.shards(); ++replica) {
+        EXPECT_TRUE(many.whole(&Buffer::master, replica).equal(many.whole(&Buffer::master)));
+      }
+    }
+  }
+}
+
+TEST_P(MeshTest, AnOverflowOnOneRankSkipsTheUpdateOnAll) {
+  Cluster cluster(model.files(), GetParam(), Precision::kFp16Mixed);
+  std::vector<comm::Train> shares = share_out(random_groups(), GetParam());
+  EXPECT_TRUE(decide(cluster.train(shares), GetParam()));
+  shares.back().groups.back().advantages.back() = 1e9;
+  EXPECT_FALSE(decide(cluster.train(shares), GetParam()));
+}
+
+TEST_F(ShardingTest, OnlyShardGradOpKeepsParametersUntilBackward) {
+  for (const auto [sharding, gathers] : {std::pair{kShardGradOp, 4}, {kFullShard, 4 + 2}}) {
+    Options options = mesh(1, 2, sharding);
+    options.micro_batch_tokens = 1000;
+    Cluster cluster(model.files(), options);
+    cluster.train();
+    EXPECT_EQ(cluster.meshes[0].shards.traffic().gathers, gathers);
+  }
+}
+
+TEST_F(ShardingTest, ReducingInBf16RoundsTheSumButNotTheShard) {
+  Options options = mesh(2, 2);
+  options.reduce_dtype = ReduceDtype::kBf16;
+  Cluster one(model.files(), {});
+  Cluster many(model.files(), options);
+  one.train();
+  many.train();
+  EXPECT_EQ(many.whole(&Buffer::grad).scalar_type(), at::kFloat);
+  EXPECT_GT(relative_error(many.whole(&Buffer::grad), one.whole(&Buffer::grad)), 1e-4);
+  EXPECT_LT(relative_error(many.whole(&Buffer::grad), one.whole(&Buffer::grad)), 0x1p-6);
+}
+
+TEST_F(ShardingTest, ActivationCheckpointingSavesMemoryAndChangesNoBit) {
+  Cluster plain(model.files(), {}, Precision::kBf16Mixed);
+  Cluster recomputing(model.files(), {.activation_checkpointing = true}, Precision::kBf16Mixed);
+  const comm::Train batch = share_out(random_groups(), {}).front();
+  const auto peak = [&](const Cluster& cluster) {
+    return peak_memory([&] { std::ignore = cluster.ranks[0]->train(batch, [] {}); });
+  };
+  EXPECT_LT(peak(recomputing), peak(plain));
+  EXPECT_TRUE(plain.whole(&Buffer::grad).equal(recomputing.whole(&Buffer::grad)));
+}
+
+TEST_F(ShardingTest, ABf16ModelHasFp32StateInEveryMixedModeAndASmallUpdateSurvives) {
+  for (const Precision precision :
+       {Precision::kBf16Mixed, Precision::kFp16Mixed, Precision::kFp8Mixed}) {
+    Cluster cluster(model.files(), mesh(1, 2), precision);
+    for (const auto& [buffer, exp_avg, exp_avg_sq] : cluster.ranks[1]->optimizer().states()) {
+      for (const at::Tensor& tensor : {buffer.master, buffer.grad, exp_avg, exp_avg_sq}) {
+        EXPECT_EQ(tensor.scalar_type(), at::kFloat);
+        EXPECT_EQ(tensor.numel(), (buffer.layout.size + 1) / 2);
+      }
+    }
+    const at::Tensor before = cluster.whole(&Buffer::master);
+    cluster.train();
+    cluster.update(1, 5e-6);
+    EXPECT_NEAR(cluster.whole(&Buffer::master).sub(before).abs().median().item<double>(), 5e-6,
+                1e-7);
+  }
+}
+
+TEST_F(ShardingTest, PureBf16LosesThatUpdate) {
+  Cluster cluster(model.files(), mesh(1, 2), Precision::kBf16Pure);
+  const at::Tensor before = cluster.whole(&Buffer::master);
+  cluster.train();
+  EXPECT_GT(cluster.whole(&Buffer::grad).abs().median().item<double>(), 0);
+  cluster.update(1, 5e-6);
+  EXPECT_EQ(before.scalar_type(), at::kBFloat16);
+  EXPECT_EQ(cluster.whole(&Buffer::master).sub(before).abs().median().item<double>(), 0);
+}
+
+TEST_F(ShardingTest, ABf16BaseAndItsFp32FactorsTakeOneAllGatherAndStayExact) {
+  const policy::ModelFiles files = model.files(3);
+  Cluster cluster(files, mesh(1, 2), Precision::kBf16Mixed);
+  const at::Tensor masters = cluster.whole(&Buffer::master);
+  ASSERT_FALSE(masters.equal(masters.to(at::kBFloat16).to(at::kFloat)));
+  cluster.on_each([&](int rank) {
+    Gathers gathers = cluster.ranks[rank]->model().gather_in_order();
+    for (int unit = 0; unit < 4; ++unit) {
+      for (const at::Tensor& whole : gathers.next()) EXPECT_EQ(whole.scalar_type(), at::kBFloat16);
+    }
+  });
+  EXPECT_EQ(cluster.meshes[0].shards.traffic().gathers, 4);
+  EXPECT_TRUE(cluster.whole(&Buffer::master).equal(masters));
+
+  cluster.train();
+  for (int64_t number = 1; number <= 100; ++number) cluster.update(number, 1e-3);
+  cluster.train();
+  EXPECT_FALSE(cluster.whole(&Buffer::master).equal(masters));
+  const std::vector<Unit> reference = frozen_copy(cluster.ranks[1]->model().units());
+  for (size_t unit = 0; unit < reference.size(); ++unit) {
+    for (size_t i = 0; i < reference[unit].size(); ++i) {
+      const Buffer& buffer = cluster.ranks[1]->model().units()[unit][i];
+      EXPECT_EQ(reference[unit][i].value.is_same(buffer.value), !buffer.trains());
+      if (buffer.trains()) continue;
+      for (const Piece& piece : buffer.pieces()) {
+        const at::Tensor stored = at::randn({piece.size}).to(at::kBFloat16);
+        files.read(*piece.parameter, piece.first, stored);
+        EXPECT_TRUE(piece.of(buffer.value).equal(stored));
+      }
+    }
+  }
+}
+
+TEST_F(ShardingTest, SavedShardsLoadExactlyOnAnotherMesh) {
+  const ScratchFolder folder;
+  Cluster two(model.files(), mesh(1, 2), Precision::kBf16Mixed);
+  Cluster three(model.files(), mesh(1, 3), Precision::kBf16Mixed);
+  two.train();
+  two.update(1, 1e-2);
+  two.on_each(
+      [&](int rank) { save_shard(folder / "", rank, two.ranks[rank]->optimizer().states()); });
+  three.on_each(
+      [&](int rank) { StateFiles(folder / "").restore(three.ranks[rank]->optimizer().states()); });
+  EXPECT_TRUE(three.whole(&Buffer::value).equal(two.whole(&Buffer::value)));
+  EXPECT_TRUE(three.whole(&Buffer::master).equal(two.whole(&Buffer::master)));
+}
+
+}  // namespace
+}  // namespace cohort::learner
