@@ -14,4 +14,4 @@ def describe(error: BaseException, file: str | None = None) -> str:
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file
     ]
-    return f"{summary}, at line {frames[-1].lineno}" if frames else summary
+    return f"{summary}, at line {frames[-1].lineno} of its code" if frames else summary

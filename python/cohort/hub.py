@@ -40,6 +40,11 @@ def _find(path: str, key: str, revision: str, weights: bool) -> str:
     if Path(path).is_absolute():
         if not Path(path).is_dir():
             raise InputError(f"{key} is {path}, which is not a folder.")
+        if not Path(path, "config.json").exists() and Path(path, "config.yaml").exists():
+            raise InputError(
+                f"{key} is {path}, which is a run or a checkpoint; name the run's model folder, "
+                "or one that `cohort export` wrote."
+            )
         return path
     if not weights:
         return _download(path, key, SETTINGS, revision or None, show_progress=False)

@@ -60,7 +60,8 @@ class Reward:
         except (Exception, SystemExit) as error:
             cause = describe(error, file_of(self._reference))
             raise InputError(
-                f"The reward {self._reference} failed on {place} ({cause})."
+                f"The reward {self._reference} failed on {place} ({cause}); mend the function, "
+                "with the traceback in logs/text-worker.log."
             ) from error
         try:
             if isinstance(result, (str, bytes, Mapping, set)) or len(result) != count:

@@ -38,7 +38,7 @@ class _Entry:
             cause = getattr(error, "msg", type(error).__name__)
             raise InputError(
                 f"{self.place}: this line is cut short or is not JSON ({cause}); "
-                "each line must hold one whole object."
+                "the file must be JSONL, with one whole object on each line."
             ) from error
 
 

@@ -94,9 +94,13 @@ fs::path find_checkpoint(const fs::path& source) {
   const auto of_run = list_checkpoints(source / "checkpoints");
   if (!of_run.empty()) return of_run.rbegin()->second;
   if (fs::exists(source / "manifest.json") || fs::exists(source / "settings")) return source;
+  std::string others;
+  for (const auto& [step, folder] : list_checkpoints(source.parent_path())) {
+    others += std::format("{} step_{}", others.empty() ? "; beside it are" : ",", step);
+  }
   throw std::invalid_argument(std::format(
-      "{} is neither a checkpoint, such as RUN/checkpoints/step_50, nor a run that has one.",
-      source.string()));
+      "{} is {}{}.", source.string(),
+      fs::exists(source) ? "neither a checkpoint nor a run that has one" : "missing", others));
 }
 
 }  // namespace

@@ -56,7 +56,11 @@ int run_command(int argc, char** argv) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    throw std::invalid_argument(std::format("{}; see cohort --help.", error.what()));
+    std::string problem = error.what();
+    if (problem.starts_with("cohort: ")) problem.erase(0, problem.find(' ') + 1);
+    throw std::invalid_argument(std::format(
+        "{}. Usage: cohort train CONFIG [key=value ...] [--fresh], or see cohort --help.",
+        problem));
   }
   if (!app.get_subcommands().empty()) return 0;
   std::cerr << app.help();

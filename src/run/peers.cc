@@ -27,7 +27,8 @@ std::map<std::string, std::string> python_variables() {
   const std::string users_path = variable("PYTHONPATH");
   return {{"PYTHONPATH", COHORT_PYTHON_PATH + (users_path.empty() ? "" : ":" + users_path)},
           {"PYTHONHASHSEED", "0"},  // the order of a set of strings is then the same in every run
-          {"PYTHONUNBUFFERED", "1"}};
+          {"PYTHONUNBUFFERED", "1"},
+          {"PYTHONUTF8", "1"}};
 }
 
 fs::path temporary_folder() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <csignal>
 #include <filesystem>
 #include <format>
 #include <map>
@@ -16,7 +17,9 @@ namespace cohort::run {
 
 struct Interrupted : std::runtime_error {
   explicit Interrupted(int number)
-      : std::runtime_error(std::format("Stopped by signal {}.", number)), signal(number) {}
+      : std::runtime_error(number == SIGINT ? "Interrupted."
+                                            : std::format("Stopped by signal {}.", number)),
+        signal(number) {}
   int signal;
 };
 

@@ -58,7 +58,11 @@ class Parser {
       const YAML::Node root = documents.empty() ? YAML::Node() : documents[0];
       return convert(root, place(root.Mark()), 0);
     } catch (const YAML::Exception& error) {
-      refuse(place(error.mark), std::format("this is not valid YAML ({}).", error.msg));
+      const bool has_odd_spaces =
+          yaml.find('\t') != std::string::npos || yaml.find("\u00a0") != std::string::npos;
+      refuse(place(error.mark),
+             std::format("this is not valid YAML ({}){}.", error.msg,
+                         has_odd_spaces ? "; use plain spaces, not tabs or no-break spaces" : ""));
     }
   }
 

@@ -75,7 +75,7 @@ class Run {
     }
     const std::string folder = folder_.path();
     if (start_.step == 0) {
-      progress_.say(std::format("Training on {} rows, into {}", task_.text.rows, folder));
+      progress_.say(std::format("Training into {} (rows: {})", folder, task_.text.rows));
     } else if (start_.step < config_.steps) {
       progress_.say(std::format("Resuming {} after step {}", folder, start_.step));
     } else {
@@ -121,6 +121,19 @@ class Run {
           "Some prompts are too long or unusable, and are left out. See logs/text-worker.log.");
     }
     progress_.show(step, metrics);
+    warn_of_flat_rewards(step.position.step, metrics["frac_reward_zero_std"] == 1);
+  }
+
+  void warn_of_flat_rewards(int64_t step, bool is_flat) {
+    constexpr int64_t kPatience = 10;
+    flat_steps_ = is_flat ? flat_steps_ + 1 : 0;
+    const bool whole_run = step == config_.steps && flat_steps_ == step;
+    if (flat_steps_ == kPatience || (whole_run && flat_steps_ < kPatience)) {
+      progress_.say(
+          std::format("Warning: since step {} the rewards have not differed within any group, so "
+                      "they teach nothing.",
+                      step - flat_steps_ + 1));
+    }
   }
 
   const Config& config_;
@@ -131,6 +144,7 @@ class Run {
   Peers peers_;
   Task task_;
   bool told_of_drops_ = false;
+  int64_t flat_steps_ = 0;
 };
 
 }  // namespace

@@ -90,6 +90,7 @@ TEST_F(ConfigTest, ARefusalNamesThePlaceTheKeyAndTheRemedy) {
       {"model.lora.targets: [q_proj, lm_head]", "a list of some of"},
       {"seed: 1\nseed: 2", "run.yaml:5: seed is set twice"},
       {"rollout: {top_k: 1}\nrollout.top_k: 2", "top_k is set twice"},
+      {"rollout:\n\ttop_k: 1", "not tabs"},
       {"seed: [", "not valid YAML"},
       {"---\nseed: 1", "second document"},
       {"extends: run.yaml", "extends loops"},
