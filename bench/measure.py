@@ -21,8 +21,12 @@ TIMEOUT_S = 4 * 3600
 
 @dataclass
 class Result:
-    speeds: list[float]  # completion tokens per second, by step
+    metrics: list[dict[str, float]]  # by step
     peaks: dict[str, float]  # resident GiB, by each process's command line
+
+    @property
+    def speeds(self) -> list[float]:
+        return [line["tokens_per_second"] for line in self.metrics]
 
     @property
     def speed(self) -> float:
@@ -53,10 +57,21 @@ def measure(command: list[str | Path], output: Path, **variables: str) -> Result
     if trainer.returncode != 0:
         sys.exit(f"{command[0]} failed with status {trainer.returncode}.")
     lines = (output / "metrics.jsonl").read_text().splitlines()
-    return Result([json.loads(line)["tokens_per_second"] for line in lines], peaks)
+    return Result([json.loads(line) for line in lines], peaks)
 
 
-def run_cohort(rows: Path, steps: int, *overrides: str) -> Result:
+def role_of(process: psutil.Process) -> str:
+    words: list[str] = process.cmdline()
+    if "--name" in words:
+        return words[-1]
+    return "supervisor" if "train" in words else "text-worker"
+
+
+def run_cohort(rows: Path, steps: int, *overrides: str, **variables: str) -> Result:
+    return measure(cohort_command(rows, steps, *overrides), rows.parent / "cohort", **variables)
+
+
+def cohort_command(rows: Path, steps: int, *overrides: str) -> list[str | Path]:
     """Each call replaces the run in the folder `cohort` beside the rows."""
     output = rows.parent / "cohort"
     shutil.rmtree(output, ignore_errors=True)
@@ -73,4 +88,4 @@ def run_cohort(rows: Path, steps: int, *overrides: str) -> Result:
     }
     file = rows.with_name("cohort.yaml")
     file.write_text(json.dumps(config))
-    return measure([COHORT, "train", file, *overrides], output)
+    return [COHORT, "train", file, *overrides]

@@ -2,6 +2,8 @@ find_package(GTest REQUIRED)
 
 add_executable(cohort_tests
   comm/codec_test.cc
+  comm/delta_test.cc
+  comm/weight_sync_test.cc
   learner/advantages_test.cc
   learner/loss_scaler_test.cc
   learner/loss_test.cc
@@ -15,7 +17,8 @@ add_executable(cohort_tests
   rollout/scheduler_test.cc
   rollout/token_sampling_test.cc
   run/config_test.cc
-  run/coordinator_test.cc)
+  run/coordinator_test.cc
+  run/launch_test.cc)
 target_link_libraries(cohort_tests PRIVATE cohort_run GTest::gmock_main)
 target_include_directories(cohort_tests PRIVATE .)
 target_compile_definitions(cohort_tests PRIVATE COHORT_ROOT="${PROJECT_SOURCE_DIR}")
@@ -23,3 +26,11 @@ target_compile_options(cohort_tests PRIVATE -O0)  # builds twice as fast
 
 add_executable(cohort_probe policy/probe.cc)
 target_link_libraries(cohort_probe PRIVATE cohort_policy)
+
+# The readers are compiled again, with sanitizers.
+set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+add_executable(cohort_fuzz fuzz.cc ../src/comm/codec.cc ../src/comm/delta.cc ../src/policy/safetensors.cc)
+target_include_directories(cohort_fuzz PRIVATE .)
+target_link_libraries(cohort_fuzz PRIVATE cohort_comm nlohmann_json::nlohmann_json)
+target_compile_options(cohort_fuzz PRIVATE -O0 ${sanitizers})
+target_link_options(cohort_fuzz PRIVATE ${sanitizers})

@@ -27,4 +27,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path, tiny_model):
-    return Project(tmp_path, tiny_model)
+    project = Project(tmp_path, tiny_model)
+    yield project
+    for process in project.processes:  # those that a failed test has left
+        process.kill()

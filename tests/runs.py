@@ -1,5 +1,6 @@
 """Starts the real program on a small project, and reads what it wrote."""
 
+import contextlib
 import json
 import os
 import random
@@ -8,6 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -26,14 +28,28 @@ def constant(completions):
 """
 
 
+GATED_REWARD = """
+import pathlib, time
+def spread(completion_ids, trainer_state):
+    while trainer_state.global_step == 1 and not pathlib.Path("gate").exists():
+        pathlib.Path("at-gate").touch()
+        time.sleep(0.01)
+    return [sum(ids) % 17 / 17 for ids in completion_ids]
+"""
+
+
 def sample_of(grid, count, always=()):
     """Marks all of a grid as long, but for a seeded sample."""
     quick = [*always, *random.Random(0).sample([c for c in grid if c not in always], count)]
     return [pytest.param(*case, marks=[] if case in quick else pytest.mark.long) for case in grid]
 
 
+def read_so_far(path):
+    return path.read_text() if path.exists() else ""
+
+
 def read_lines(path):
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+    return [json.loads(line) for line in read_so_far(path).split("\n")[:-1]]
 
 
 def wait_until(condition, timeout_s=60):
@@ -41,6 +57,27 @@ def wait_until(condition, timeout_s=60):
     while not condition():
         assert time.monotonic() < deadline, "the wait timed out"
         time.sleep(0.01)
+
+
+def children_of(supervisor):
+    """By their names in the run."""
+    children = {}
+    for child in psutil.Process(supervisor.pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            words = child.cmdline()
+            if "--name" in words or "cohort.text_worker" in words:
+                children[words[-1] if "--name" in words else "text-worker"] = child
+    return children
+
+
+def assert_all_end(processes):
+    def is_alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    wait_until(lambda: not any(map(is_alive, processes)), timeout_s=10)
 
 
 @dataclass
@@ -65,6 +102,13 @@ class Run:
     def checkpoints(self):
         return sorted(int(path.name[5:]) for path in self.folder.glob("checkpoints/step_*"))
 
+    @property
+    def address(self):
+        return (self.folder / "address").read_text().strip()
+
+    def log(self, name):
+        return read_so_far(self.folder / "logs" / f"{name}.log")
+
     def state(self, step):
         """A checkpoint's flat tensors, joined as docs/checkpoints.md says."""
         pieces = {}
@@ -74,10 +118,10 @@ class Run:
         return {name: torch.cat(parts) for name, parts in pieces.items()}
 
     def assert_repeats(self, other):
-        """Bit for bit: samples, metrics but for times, the last checkpoint and the model."""
+        """Bit for bit: samples, metrics but times and traffic, the last checkpoint, the model."""
         assert self.samples == other.samples
         for name in other.metrics[0]:
-            if "time" not in name and name != "tokens_per_second":
+            if "time" not in name and name not in ("tokens_per_second", "sync/bytes"):
                 assert self.column(name) == other.column(name), name
         last = other.checkpoints[-1]
         torch.testing.assert_close(self.state(last), other.state(last), rtol=0, atol=0)
@@ -94,6 +138,7 @@ class Project:
     def __init__(self, folder, model):
         self.folder = folder
         self.config = "run.yaml"
+        self.processes = []
         config = {
             "steps": 2,
             "model": {"path": str(model)},
@@ -117,14 +162,20 @@ class Project:
         path.write_text(text)
         return path
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, prefix=(), program=BUILD / "cohort", **options):
         defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(
-            [BUILD / "cohort", *arguments],
+        process = subprocess.Popen(
+            [*prefix, program, *arguments],
             cwd=self.folder,
             env=os.environ | self.environment,
+            pipesize=1 << 20,  # so that a long run does not wait for its lines to be read
             **defaults | options,
         )
+        self.processes.append(process)
+        return process
+
+    def join(self, run, **options):
+        return self.start("rollout", "--join", run.address, "--key", run.folder / "key", **options)
 
     def start_training(self, *overrides, output="out", **options):
         return self.start("train", self.config, f"output={output}", *overrides, **options)

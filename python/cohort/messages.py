@@ -33,7 +33,8 @@ class DataOptions:
 
 @dataclass
 class Hello:
-    pass
+    name: str
+    protocol: int = 1
 
 
 @dataclass

@@ -66,6 +66,13 @@ def _take_helpers_along_when_killed() -> None:
     os.register_at_fork(after_in_child=lambda: os.dup2(ended, alive))
 
 
+def _receive(socket: zmq.Socket[bytes]) -> messages.Request:
+    """The supervisor bounds this wait: the process dies with it. Its probes are empty."""
+    while not (frame := socket.recv()):
+        pass
+    return messages.decode(frame)
+
+
 def main() -> None:
     address = sys.argv.pop()  # users' files may parse the arguments when they are imported
     _leave_signals_to_the_supervisor()
@@ -79,13 +86,12 @@ def main() -> None:
 
     worker = TextWorker()
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.setsockopt(zmq.ROUTING_ID, NAME.encode())
         socket.setsockopt(zmq.LINGER, 1000)
         socket.setsockopt(zmq.SNDHWM, 0)
+        socket.setsockopt(zmq.RCVHWM, 0)  # a full queue would stop the heartbeats
         socket.connect(address)
-        socket.send(messages.encode(messages.Hello()))
-        # The supervisor bounds this wait: the process dies with it.
-        while not isinstance(request := messages.decode(socket.recv()), messages.Stop):
+        socket.send(messages.encode(messages.Hello(NAME)))
+        while not isinstance(request := _receive(socket), messages.Stop):
             try:
                 answer = worker.answer(request)
             except Exception as error:

@@ -1,4 +1,18 @@
-add_library(cohort_comm STATIC codec.cc gloo.cc process_group.cc socket.cc weight_sync.cc)
+add_library(cohort_comm STATIC
+  broadcast.cc
+  buckets.cc
+  codec.cc
+  delta.cc
+  gloo.cc
+  key.cc
+  network.cc
+  process_group.cc
+  server.cc
+  socket.cc
+  store.cc
+  weight_mirror.cc
+  weight_source.cc)
+target_include_directories(cohort_comm SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_include_directories(cohort_comm SYSTEM PUBLIC ${MSGPACK_INCLUDE_DIR})
 target_compile_definitions(cohort_comm PUBLIC MSGPACK_NO_BOOST)
 target_link_libraries(cohort_comm PUBLIC libtorch cppzmq)

@@ -11,7 +11,10 @@ template <typename T>
 concept Record = requires { T::kFields; };
 
 template <typename T>
-concept RecordList = Record<typename T::value_type>;
+concept RecordList = Record<typename T::value_type> && std::ranges::range<T>;
+
+template <typename T>
+concept OptionalRecord = Record<typename T::value_type> && !std::ranges::range<T>;
 
 /// Calls body(name, value) for each field.
 template <typename T, typename Body>
@@ -34,6 +37,8 @@ void write(msgpack::packer<msgpack::sbuffer>& packer, const T& value) {
   } else if constexpr (RecordList<T>) {
     packer.pack_array(value.size());
     for (const auto& item : value) write(packer, item);
+  } else if constexpr (OptionalRecord<T>) {
+    value ? write(packer, *value) : void(packer.pack_nil());
   } else {
     packer.pack(value);
   }
@@ -50,6 +55,8 @@ void read(const msgpack::object& object, T& value) {
     for (const auto& item : object.as<std::vector<msgpack::object>>()) {
       read(item, value.emplace_back());
     }
+  } else if constexpr (OptionalRecord<T>) {
+    if (!object.is_nil()) read(object, value.emplace());
   } else {
     object.convert(value);
   }

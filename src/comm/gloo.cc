@@ -1,5 +1,6 @@
 #include "comm/gloo.h"
 
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -37,10 +38,16 @@ class Store {
 namespace cohort::comm {
 
 c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                            int size, std::chrono::milliseconds timeout) {
-  const auto options = c10d::ProcessGroupGloo::Options::create(timeout);
-  options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname("127.0.0.1"));
-  return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+                                            int size, const std::string& host,
+                                            std::chrono::milliseconds timeout) {
+  using Gloo = c10d::ProcessGroupGloo;
+  const auto options = Gloo::Options::create(timeout);
+  const char* name = std::getenv("GLOO_SOCKET_IFNAME");  // NOLINT(concurrency-mt-unsafe)
+  const bool stays_local = host.starts_with("127.");
+  options->devices.push_back(name != nullptr && *name != '\0' && !stays_local
+                                 ? Gloo::createDeviceForInterface(name)
+                                 : Gloo::createDeviceForHostname(host));
+  return c10::make_intrusive<Gloo>(store, rank, size, options);
 }
 
 }  // namespace cohort::comm

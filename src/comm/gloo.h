@@ -3,6 +3,7 @@
 #include <c10/util/intrusive_ptr.h>
 
 #include <chrono>
+#include <string>
 
 namespace c10d {
 class Backend;
@@ -11,8 +12,9 @@ class Store;
 
 namespace cohort::comm {
 
-/// Connects to the other ranks over loopback, and returns once all have come.
+/// Listens at `host`, or on the interface in GLOO_SOCKET_IFNAME, and returns once all have come.
 c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                            int size, std::chrono::milliseconds timeout);
+                                            int size, const std::string& host,
+                                            std::chrono::milliseconds timeout);
 
 }  // namespace cohort::comm

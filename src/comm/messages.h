@@ -22,7 +22,11 @@
 /// declares the text worker's part under the same names.
 namespace cohort::comm {
 
+/// Raised with any change to this file.
+constexpr int64_t kProtocol = 1;
+
 using TokenIds = std::vector<int32_t>;
+using Bytes = std::vector<uint8_t>;
 
 struct Prompt {
   int64_t group = 0;  // its place in the run, from 0
@@ -48,10 +52,37 @@ struct Group {
   COHORT_FIELDS(prompt, completions, advantages)
 };
 
+/// Where a Server listens.
+struct Address {
+  int64_t machine = 0;
+  std::string path;  // for its own machine
+  std::string host;
+  int64_t port = 0;
+  COHORT_FIELDS(machine, path, host, port)
+};
+
+/// The machine that a process runs on, and how it reaches the others.
+struct Site {
+  int64_t machine = 0;             // -1 for a worker that joined
+  std::string folder;              // for local sockets
+  std::string host = "127.0.0.1";  // as the other machines reach it
+  std::string listen_host;
+  std::string first_host;          // the first machine, as this one reaches it
+  std::optional<std::string> key;  // unset: all sockets are local
+  Address store;
+  double heartbeat_timeout_s = 15;
+  int64_t busy = 1;      // processes that compute on the machine at once
+  int64_t samplers = 1;  // processes that share its memory for KV caches
+  COHORT_FIELDS(machine, folder, host, listen_host, first_host, key, store, heartbeat_timeout_s,
+                busy, samplers)
+};
+
 // Any peer.
 
 struct Hello {
-  COHORT_MESSAGE(Hello)
+  std::string name;  // empty for a worker that joins
+  int64_t protocol = kProtocol;
+  COHORT_MESSAGE(Hello, name, protocol)
 };
 
 struct Failure {
@@ -78,6 +109,129 @@ struct Saved {
 
 struct Stop {
   COHORT_MESSAGE(Stop)
+};
+
+/// Shows that long work is advancing.
+struct Working {
+  COHORT_MESSAGE(Working)
+};
+
+/// A process has ended or frozen, as its machine's supervisor saw, or its connection has ended.
+struct Lost {
+  std::string name;
+  std::string how;  // the rest of a sentence; empty if only the connection is known
+  COHORT_MESSAGE(Lost, name, how)
+};
+
+/// How the run ended, for those that are not its first supervisor's children.
+struct Farewell {
+  int64_t status = 0;
+  std::string text;
+  COHORT_MESSAGE(Farewell, status, text)
+};
+
+// Another machine's supervisor.
+
+struct Arrived {
+  std::string folder;  // these three as in Site
+  std::string host;
+  std::string first_host;
+  COHORT_MESSAGE(Arrived, folder, host, first_host)
+};
+
+struct Start {
+  std::string name;
+  std::string replaced;  // a child to kill first, or empty
+  COHORT_MESSAGE(Start, name, replaced)
+};
+
+struct Signalled {
+  int64_t number = 0;
+  COHORT_MESSAGE(Signalled, number)
+};
+
+// Weights.
+
+struct BufferInfo {
+  int64_t unit = 0;
+  bool trains = true;
+  std::string dtype;
+  int64_t shard_bytes = 0;
+  COHORT_FIELDS(unit, trains, dtype, shard_bytes)
+};
+
+struct ShardInfo {
+  Address address;
+  std::vector<uint64_t> checksums;  // by buffer
+  COHORT_FIELDS(address, checksums)
+};
+
+/// One rank's part of a manifest.
+struct Offer {
+  std::vector<BufferInfo> buffers;
+  ShardInfo shard;
+  std::optional<int64_t> group;  // the broadcast group that it is still in
+  COHORT_FIELDS(buffers, shard, group)
+};
+
+struct Manifest {
+  int64_t version = 0;
+  std::vector<BufferInfo> buffers;
+  std::vector<ShardInfo> shards;
+  COHORT_FIELDS(version, buffers, shards)
+};
+
+/// A place in a broadcast group. The shards come first.
+struct Seat {
+  int64_t group = 0;
+  int64_t rank = 0;
+  int64_t size = 0;
+  COHORT_FIELDS(group, rank, size)
+};
+
+/// Has a worker pause until its Sync, so that the whole group enters the broadcast together.
+struct GetReady {
+  COHORT_MESSAGE(GetReady)
+};
+
+struct Ready {
+  std::optional<int64_t> group;  // as in Offer
+  COHORT_MESSAGE(Ready, group)
+};
+
+struct Sync {
+  Manifest manifest;
+  std::optional<Seat> seat;  // unset: by the stream alone
+  COHORT_MESSAGE(Sync, manifest, seat)
+};
+
+struct Synced {
+  int64_t version = 0;
+  int64_t bytes = 0;  // received
+  std::optional<std::string> broadcast_error;
+  COHORT_MESSAGE(Synced, version, bytes, broadcast_error)
+};
+
+/// From a worker to a shard's own socket, which answers in order.
+struct Fetch {
+  int64_t version = 0;
+  int64_t buffer = 0;
+  int64_t index = 0;
+  std::optional<uint64_t> held;  // the checksum of what the worker has of that buffer's shard
+  COHORT_MESSAGE(Fetch, version, buffer, index, held)
+};
+
+struct Bucket {
+  bool is_delta = false;
+  Bytes bytes;
+  COHORT_MESSAGE(Bucket, is_delta, bytes)
+};
+
+/// To the store, which sets the value if there is one, and answers with what it holds.
+struct Entry {
+  std::string key;
+  std::optional<Bytes> value;
+  COHORT_MESSAGE(Entry, key, value)
 };
 
 // The text worker. Each request is followed by its answer.
@@ -169,32 +323,42 @@ struct Scored {
   COHORT_MESSAGE(Scored, group, prompt, question, completions, rewards, seconds)
 };
 
-// A rank.
+// A rank or a rollout worker.
 
-struct Load {
-  std::string config;  // as in config.yaml
-  ModelFound model;
+/// All that a worker needs besides the weights, so it reads no file.
+struct Enlist {
+  std::string config;    // as in config.yaml
+  std::string settings;  // the model's config.json
   int64_t vocab_size = 0;
   TokenIds eos_ids;
-  std::string meeting_folder;             // where the ranks find each other
+  Site site;
+  COHORT_MESSAGE(Enlist, config, settings, vocab_size, eos_ids, site)
+};
+
+struct Load {
+  Enlist sampling;
+  ModelFound model;
+  std::string fingerprint;                // of the weights, as the first machine sees them
   std::optional<std::string> checkpoint;  // to resume from
-  COHORT_MESSAGE(Load, config, model, vocab_size, eos_ids, meeting_folder, checkpoint)
+  COHORT_MESSAGE(Load, sampling, model, fingerprint, checkpoint)
 };
 
 struct Loaded {
   COHORT_MESSAGE(Loaded)
 };
 
-/// Hands the learner's weights to the sampler.
+/// Hands the learner's weights to the rank's own sampler, or offers them to workers.
 struct Publish {
   int64_t version = 0;
-  COHORT_MESSAGE(Publish, version)
+  bool with_deltas = false;
+  COHORT_MESSAGE(Publish, version, with_deltas)
 };
 
 struct Published {
   int64_t version = 0;
-  int64_t bytes = 0;
-  COHORT_MESSAGE(Published, version, bytes)
+  int64_t bytes = 0;           // gathered for its own sampler
+  std::optional<Offer> offer;  // from the first replica, in a run that takes workers
+  COHORT_MESSAGE(Published, version, bytes, offer)
 };
 
 /// Answered by one Sampled for each prompt.
@@ -242,14 +406,11 @@ struct Updated {
   COHORT_MESSAGE(Updated)
 };
 
-/// Shows that long work is advancing.
-struct Working {
-  COHORT_MESSAGE(Working)
-};
-
-using Message = std::variant<Hello, Failure, OpenLog, Save, Saved, Stop, FindModel, ModelFound,
-                             Prepare, Prepared, Draw, Drawn, Score, Scored, Load, Loaded, Publish,
-                             Published, Sample, Sampled, Train, Trained, Update, Updated, Working>;
+using Message =
+    std::variant<Hello, Failure, OpenLog, Save, Saved, Stop, Working, Lost, Farewell, Arrived,
+                 Start, Signalled, GetReady, Ready, Sync, Synced, Fetch, Bucket, Entry, FindModel,
+                 ModelFound, Prepare, Prepared, Draw, Drawn, Score, Scored, Enlist, Load, Loaded,
+                 Publish, Published, Sample, Sampled, Train, Trained, Update, Updated>;
 
 inline std::string_view name_of(const Message& message) {
   return std::visit([]<typename T>(const T&) { return T::kName; }, message);

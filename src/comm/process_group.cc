@@ -4,9 +4,10 @@
 
 #include <format>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "comm/gloo.h"
+#include "comm/store.h"
 
 namespace cohort::comm {
 
@@ -15,13 +16,13 @@ struct ProcessGroup::Connection {
   Traffic traffic;
 };
 
-ProcessGroup::ProcessGroup(const std::filesystem::path& meeting_point, int rank, int size,
-                           std::chrono::milliseconds timeout)
+ProcessGroup::ProcessGroup(const Site& site, const std::string& name, int rank, int size,
+                           Seconds timeout)
     : rank_(rank), size_(size) {
   if (size == 1) return;
-  const auto store = c10::make_intrusive<c10d::FileStore>(meeting_point, size);
-  store->setTimeout(timeout);
-  connection_ = std::make_shared<Connection>(Connection{make_gloo(store, rank, size, timeout)});
+  const auto store = connect_to_store(site, name, timeout);
+  connection_ = std::make_shared<Connection>(
+      Connection{make_gloo(store, rank, size, site.host, in_milliseconds(timeout))});
 }
 
 ProcessGroup::Traffic ProcessGroup::traffic() const {
@@ -71,12 +72,19 @@ Pending<at::Tensor> ProcessGroup::all_reduce(const at::Tensor& values, at::Scala
   };
 }
 
-Mesh make_mesh(const std::filesystem::path& folder, int rank, int ranks, int shards,
-               std::chrono::milliseconds timeout) {
+Pending<void> ProcessGroup::broadcast(const at::Tensor& values, int root) const {
+  if (size_ == 1) return [] {};
+  std::vector tensors = {values};
+  c10d::BroadcastOptions options;
+  options.rootRank = root;
+  return [work = connection_->backend->broadcast(tensors, options)] { work->wait(); };
+}
+
+Mesh make_mesh(const Site& site, int rank, int ranks, int shards, Seconds timeout) {
   const int replica = rank / shards;
   const int shard = rank % shards;
-  return {{folder / std::format("replica-{}", replica), shard, shards, timeout},
-          {folder / std::format("shard-{}", shard), replica, ranks / shards, timeout}};
+  return {{site, std::format("replica-{}", replica), shard, shards, timeout},
+          {site, std::format("shard-{}", shard), replica, ranks / shards, timeout}};
 }
 
 }  // namespace cohort::comm

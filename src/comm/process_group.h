@@ -3,10 +3,12 @@
 #include <ATen/core/Tensor.h>
 
 #include <chrono>
-#include <filesystem>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
+
+#include "comm/messages.h"
 
 namespace cohort::comm {
 
@@ -25,9 +27,9 @@ class ProcessGroup {
 
   ProcessGroup() = default;
 
-  /// The ranks meet through a file that does not exist before.
-  ProcessGroup(const std::filesystem::path& meeting_point, int rank, int size,
-               std::chrono::milliseconds timeout);
+  /// The ranks meet in the site's store, under a name that no group had before.
+  ProcessGroup(const Site& site, const std::string& name, int rank, int size,
+               std::chrono::duration<double> timeout);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
@@ -45,6 +47,9 @@ class ProcessGroup {
   [[nodiscard]] Pending<at::Tensor> all_reduce(const at::Tensor& values,
                                                at::ScalarType dtype) const;
 
+  /// Writes the values of the rank `root` over everybody else's.
+  [[nodiscard]] Pending<void> broadcast(const at::Tensor& values, int root) const;
+
  private:
   struct Connection;
 
@@ -59,8 +64,7 @@ struct Mesh {
   ProcessGroup replicas;  // the ranks that hold the same shard
 };
 
-/// `folder` is empty at first, and the same for all ranks.
-Mesh make_mesh(const std::filesystem::path& folder, int rank, int ranks, int shards,
-               std::chrono::milliseconds timeout);
+Mesh make_mesh(const Site& site, int rank, int ranks, int shards,
+               std::chrono::duration<double> timeout);
 
 }  // namespace cohort::comm

@@ -1,79 +1,221 @@
 #include "comm/socket.h"
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
+#include <cstring>
 #include <format>
+#include <thread>
 #include <vector>
 #include <zmq_addon.hpp>
 
-#include "comm/codec.h"
-
 namespace cohort::comm {
 namespace {
+
+using namespace std::chrono_literals;
+using Frames = std::vector<zmq::message_t>;
+
+constexpr const char* kMonitor = "inproc://monitor";
+
+/// ZeroMQ's calls fail when a signal arrives, having done nothing.
+auto despite_signals(const auto& call) {
+  while (true) {
+    try {
+      return call();
+    } catch (const zmq::error_t& error) {
+      if (error.num() != EINTR) throw;
+    }
+  }
+}
 
 zmq::socket_t open(zmq::context_t& context, zmq::socket_type type) {
   zmq::socket_t socket(context, type);
   socket.set(zmq::sockopt::maxmsgsize, kMaxMessageBytes);
   socket.set(zmq::sockopt::linger, 1000);
-  // With no limit a send never waits. The schedule bounds the queues at one batch.
+  // With no limits a send never waits, and a busy peer still reads heartbeats. The schedule bounds
+  // the queues.
   socket.set(zmq::sockopt::sndhwm, 0);
+  socket.set(zmq::sockopt::rcvhwm, 0);
   return socket;
 }
 
-/// Returns `count` frames, or none if nothing came.
-std::vector<zmq::message_t> receive_frames(zmq::socket_t& socket, size_t count,
-                                           std::chrono::milliseconds timeout) {
-  std::vector<zmq::message_t> frames;
-  socket.set(zmq::sockopt::rcvtimeo, static_cast<int>(timeout.count()));
-  try {
-    if (zmq::recv_multipart(socket, std::back_inserter(frames)).value_or(count) != count) {
-      throw std::runtime_error("A message with the wrong number of frames arrived.");
-    }
-  } catch (const zmq::error_t& error) {
-    if (error.num() != EINTR) throw;
-    frames.clear();
+void send_heartbeats(zmq::socket_t& socket, Seconds timeout) {
+  const auto whole = static_cast<int>(in_milliseconds(timeout).count());
+  socket.set(zmq::sockopt::heartbeat_ivl, std::clamp(whole / 5, 1, 1000));
+  socket.set(zmq::sockopt::heartbeat_timeout, whole);
+}
+
+/// Returns none if no message is waiting.
+Frames take_frames(zmq::socket_t& socket) {
+  Frames frames;
+  for (zmq::message_t frame; frames.empty() || frames.back().more();) {
+    if (!despite_signals([&] { return socket.recv(frame, zmq::recv_flags::dontwait); })) break;
+    frames.push_back(std::move(frame));
   }
   return frames;
 }
 
-}  // namespace
-
-Router::Router(const std::string& address) : socket_(open(context_, zmq::socket_type::router)) {
-  socket_.set(zmq::sockopt::router_mandatory, true);
-  socket_.bind(address);
+/// Waits for a message, the timeout or a signal.
+void wait_for(std::vector<zmq::pollitem_t> sockets, Seconds timeout) {
+  for (zmq::pollitem_t& item : sockets) item.events = ZMQ_POLLIN;
+  zmq_poll(sockets.data(), static_cast<int>(sockets.size()),
+           std::max<int64_t>(0, in_milliseconds(timeout).count()));
 }
 
-void Router::send(const Envelope& envelope) {
-  const std::string bytes = encode(envelope.message);
+}  // namespace
+
+/// The ZAP handler. Without one, CURVE admits whoever knows the server's public key.
+class Router::Doorkeeper {
+ public:
+  Doorkeeper(zmq::context_t& context, const Key& key)
+      : context_(context), socket_(context, zmq::socket_type::rep), admitted_(32, '\0') {
+    zmq_z85_decode(reinterpret_cast<uint8_t*>(admitted_.data()), key.public_half().c_str());
+    socket_.set(zmq::sockopt::linger, 0);
+    socket_.bind("inproc://zeromq.zap.01");
+    thread_ = std::jthread([this] { answer_until_shutdown(); });
+  }
+  Doorkeeper(const Doorkeeper&) = delete;
+  Doorkeeper& operator=(const Doorkeeper&) = delete;
+  ~Doorkeeper() { context_.shutdown(); }
+
+ private:
+  void answer_until_shutdown() {
+    constexpr size_t kRequestId = 1;
+    constexpr size_t kClientKey = 6;
+    try {
+      while (true) {
+        wait_for({{socket_}}, 1h);
+        const Frames request = take_frames(socket_);
+        if (request.empty()) continue;
+        const bool admits =
+            request.size() > kClientKey && request[kClientKey].to_string_view() == admitted_;
+        const std::array<std::string_view, 6> reply = {"1.0", request[kRequestId].to_string_view(),
+                                                       admits ? "200" : "400"};
+        for (const std::string_view& frame : reply) {
+          const auto flags =
+              &frame == &reply.back() ? zmq::send_flags::none : zmq::send_flags::sndmore;
+          despite_signals([&] { return socket_.send(zmq::buffer(frame), flags); });
+        }
+      }
+    } catch (const zmq::error_t& error) {
+      if (error.num() != ETERM) throw;
+    }
+  }
+
+  zmq::context_t& context_;
+  zmq::socket_t socket_;
+  std::string admitted_;
+  std::jthread thread_;
+};
+
+Router::Router(const Listening& listening) : socket_(open(context_, zmq::socket_type::router)) {
+  socket_.set(zmq::sockopt::router_mandatory, true);
+  send_heartbeats(socket_, listening.heartbeat_timeout);
+  socket_.bind("ipc://" + listening.path);
+  if (!listening.door) return;
+
+  // An address keeps the options that it was bound with, so these leave the local one alone.
+  const auto& [place, key] = *listening.door;
+  doorkeeper_ = std::make_unique<Doorkeeper>(context_, key);
+  socket_.set(zmq::sockopt::maxmsgsize, listening.max_bytes);
+  socket_.set(zmq::sockopt::zap_domain, "cohort");
+  socket_.set(zmq::sockopt::curve_server, true);
+  socket_.set(zmq::sockopt::curve_secretkey, key.secret());
   try {
-    socket_.send(zmq::buffer(envelope.peer), zmq::send_flags::sndmore);
-    socket_.send(zmq::buffer(bytes));
+    socket_.bind(std::format("tcp://{}:{}", resolve(place.host), place.port));
   } catch (const zmq::error_t& error) {
-    throw std::runtime_error(std::format("Could not reach {} ({}).", envelope.peer, error.what()));
+    throw std::invalid_argument(std::format(
+        "Could not listen at {} ({}). Set listen to a free port on an address of this machine.",
+        place.text(), error.what()));
+  }
+  const std::string bound = socket_.get(zmq::sockopt::last_endpoint);
+  port_ = std::stoi(bound.substr(bound.rfind(':') + 1));
+}
+
+Router::~Router() = default;
+
+bool Router::send(const Envelope& envelope) {
+  return send_frame(envelope.peer, encode(envelope.message));
+}
+
+bool Router::send_frame(const std::string& peer, std::string_view bytes) {
+  using enum zmq::send_flags;
+  try {
+    return despite_signals([&] { return socket_.send(zmq::buffer(peer), sndmore | dontwait); }) &&
+           despite_signals([&] { return socket_.send(zmq::buffer(bytes), dontwait); });
+  } catch (const zmq::error_t& error) {
+    if (error.num() != EHOSTUNREACH) throw;
+    return false;
   }
 }
 
-std::optional<Envelope> Router::receive(std::chrono::milliseconds timeout) {
-  const auto frames = receive_frames(socket_, 2, timeout);
+std::optional<Envelope> Router::receive(Seconds timeout) {
+  wait_for({{socket_}}, timeout);
+  const Frames frames = take_frames(socket_);
   if (frames.empty()) return {};
-  return Envelope{frames[0].to_string(), decode(frames[1].to_string_view())};
+  Envelope envelope{frames[0].to_string()};
+  try {
+    envelope.message = decode(frames.size() == 2 ? frames[1].to_string_view() : "");
+  } catch (const std::runtime_error& error) {
+    envelope.message = Failure{.text = error.what()};
+  }
+  return envelope;
 }
 
-Dealer::Dealer(const std::string& address, const std::string& name)
-    : socket_(open(context_, zmq::socket_type::dealer)) {
-  socket_.set(zmq::sockopt::routing_id, name);
-  socket_.connect(address);
-  send(Hello{});
+Dealer::Dealer(const Endpoint& endpoint, std::optional<Seconds> patience)
+    : socket_(open(context_, zmq::socket_type::dealer)),
+      monitor_(open(context_, zmq::socket_type::pair)),
+      patience_(patience) {
+  const Door* door = std::get_if<Door>(&endpoint);
+  const std::string address =
+      door != nullptr ? std::format("tcp://{}:{}", resolve(door->place.host), door->place.port)
+                      : "ipc://" + std::get<std::string>(endpoint);
+  if (door != nullptr) {
+    socket_.set(zmq::sockopt::curve_serverkey, door->key.public_half());
+    socket_.set(zmq::sockopt::curve_publickey, door->key.public_half());
+    socket_.set(zmq::sockopt::curve_secretkey, door->key.secret());
+  }
+  if (patience) send_heartbeats(socket_, *patience);
+  zmq_socket_monitor(socket_.handle(), kMonitor,
+                     ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED);
+  despite_signals([&] { monitor_.connect(kMonitor); });
+  despite_signals([&] { socket_.connect(address); });
+}
+
+Dealer::~Dealer() {
+  zmq_socket_monitor(socket_.handle(), nullptr, 0);  // an event that nobody reads would block
+  const int linger = admitted_ && !ended_ ? 1000 : 0;
+  zmq_setsockopt(socket_.handle(), ZMQ_LINGER, &linger, sizeof linger);
 }
 
 void Dealer::send(const Message& message) {
   const std::string bytes = encode(message);
-  socket_.send(zmq::buffer(bytes));
+  // It fails only when the connection has ended, which receive() reports.
+  despite_signals([&] { return socket_.send(zmq::buffer(bytes), zmq::send_flags::dontwait); });
 }
 
-std::optional<Message> Dealer::receive(std::chrono::milliseconds timeout) {
-  const auto frames = receive_frames(socket_, 1, timeout);
-  if (frames.empty()) return {};
-  return decode(frames[0].to_string_view());
+void Dealer::follow_monitor() {
+  for (Frames frames; !ended_ && !(frames = take_frames(monitor_)).empty();) {
+    uint16_t event = 0;
+    std::memcpy(&event, frames[0].data(), sizeof event);
+    (event == ZMQ_EVENT_DISCONNECTED ? ended_ : admitted_) = true;
+    if (ended_) wait_for({{socket_}}, 50ms);  // the event may overtake the last message
+  }
+}
+
+std::optional<Message> Dealer::receive(Seconds timeout) {
+  for (const auto began = Clock::now();;) {
+    follow_monitor();
+    if (const Frames frames = take_frames(socket_); !frames.empty()) {
+      if (frames[0].empty()) continue;  // a probe
+      return decode(frames[0].to_string_view());
+    }
+    if (ended_) throw Disconnected(!admitted_);
+    if (!admitted_ && patience_ && Clock::now() - began_ > *patience_) throw Disconnected(false);
+    const Seconds left = timeout - (Clock::now() - began);
+    if (left <= 0s) return {};
+    wait_for({{socket_}, {monitor_}}, left);
+  }
 }
 
 }  // namespace cohort::comm

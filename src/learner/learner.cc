@@ -48,6 +48,7 @@ comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) con
                     policy::index_tensor(piece.targets)};
       inputs.sampler_logprobs = at::tensor(piece.sampler_logprobs);
       inputs.advantages = at::tensor(piece.advantages);
+      inputs.completions = policy::index_tensor(piece.completions);
     }
     const at::Tensor reference = reference_ ? reference_->logprobs(pass) : at::Tensor();
     policy_.accumulate_gradient(pass, [&](const at::Tensor& logprobs) {

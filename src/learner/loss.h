@@ -13,6 +13,7 @@ struct LossInputs {
   at::Tensor sampler_logprobs;
   at::Tensor reference_logprobs;  // undefined when beta is 0
   at::Tensor advantages;
+  at::Tensor completions;  // int64: the first token of each token's completion
 };
 
 /// Each is [tokens]. The caller weighs them, with weights that are fixed before the batch is cut.

@@ -8,12 +8,23 @@ namespace cohort::learner {
 
 enum class LossType : uint8_t { kDapo };
 
+/// What is done where the learner's probability is over `correction_max` times the sampler's.
+enum class Correction : uint8_t {
+  kTokenTruncate,
+  kTokenMask,
+  kSequenceTruncate,
+  kSequenceMask,
+  kNone
+};
+
 struct GrpoOptions {
   LossType loss_type = LossType::kDapo;
   double epsilon = 0.2;
   std::optional<double> epsilon_high;  // unset: epsilon
   double beta = 0;
   bool use_bias_correction_kl = true;
+  Correction correction = Correction::kTokenTruncate;
+  double correction_max = 3;
 };
 
 enum class Schedule : uint8_t { kConstant, kLinear, kCosine };

@@ -20,10 +20,12 @@ void append_completion(MicroBatch& batch, Span prompt, const comm::Completion& c
   // The last token predicts nothing, so it is not an input.
   const Span rows =
       append(batch, std::span(completion.ids).first(completion.ids.size() - 1), prompt);
+  const auto first = static_cast<int32_t>(batch.targets.size());
   for (int32_t token = 0; token <= rows.length; ++token) {
     if (!completion.mask[token]) continue;
     batch.outputs.push_back(token == 0 ? prompt.end() - 1 : rows.begin + token - 1);
     batch.targets.push_back(completion.ids[token]);
+    batch.completions.push_back(first);
     batch.advantages.push_back(advantage);
     batch.sampler_logprobs.push_back(completion.logprobs[token]);
   }

@@ -18,6 +18,7 @@ struct MicroBatch {
   // One entry for each token of the loss.
   std::vector<int32_t> outputs;  // the row that predicts it
   std::vector<int32_t> targets;
+  std::vector<int32_t> completions;  // the first entry of its completion
   std::vector<double> advantages;
   std::vector<double> sampler_logprobs;
 };

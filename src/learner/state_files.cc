@@ -9,10 +9,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path shard_file(const fs::path& folder, int shard) {
-  return folder / std::format("shard_{}.safetensors", shard);
-}
-
 std::array<std::pair<std::string, at::Tensor>, 3> tensors_of(const AdamW::State& state) {
   return {{{"master/", state.buffer.master},
            {"exp_avg/", state.exp_avg},
@@ -20,6 +16,10 @@ std::array<std::pair<std::string, at::Tensor>, 3> tensors_of(const AdamW::State&
 }
 
 }  // namespace
+
+fs::path shard_file(const fs::path& folder, int64_t shard) {
+  return folder / std::format("shard_{}.safetensors", shard);
+}
 
 void save_shard(const fs::path& folder, int shard, std::span<const AdamW::State> states) {
   std::vector<policy::TensorSource> tensors;

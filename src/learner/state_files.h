@@ -11,6 +11,8 @@
 
 namespace cohort::learner {
 
+std::filesystem::path shard_file(const std::filesystem::path& folder, int64_t shard);
+
 /// Writes shard_N.safetensors, with this rank's piece of each parameter under `master/<name>`,
 /// `exp_avg/<name>` and `exp_avg_sq/<name>`. It needs no other rank.
 void save_shard(const std::filesystem::path& folder, int shard,

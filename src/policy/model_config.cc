@@ -105,13 +105,10 @@ void add_eos_ids(const Settings& settings, std::vector<int32_t>& ids) {
   }
 }
 
-}  // namespace
-
-ModelConfig read_model_config(const std::filesystem::path& folder) {
+ModelConfig model_config_of(const Settings& settings) {
   constexpr int64_t kMaxWidth = 1 << 20;
   constexpr int64_t kMaxCount = 1 << 12;
   constexpr int64_t kMaxPositions = 1 << 24;  // fp32 tells no larger positions apart
-  const Settings settings = read_settings(folder / "config.json");
   const Family family = read_family(settings);
   const auto type = settings.get<std::string>("model_type");
 
@@ -152,6 +149,17 @@ ModelConfig read_model_config(const std::filesystem::path& folder) {
   }
 
   add_eos_ids(settings, config.eos_ids);
+  return config;
+}
+
+}  // namespace
+
+ModelConfig parse_model_config(std::string_view text) {
+  return model_config_of({"config.json", json::parse(text)});
+}
+
+ModelConfig read_model_config(const std::filesystem::path& folder) {
+  ModelConfig config = model_config_of(read_settings(folder / "config.json"));
   if (const auto path = folder / "generation_config.json"; std::filesystem::exists(path)) {
     add_eos_ids(read_settings(path), config.eos_ids);
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "policy/lora.h"
@@ -37,5 +38,8 @@ struct ModelConfig {
 
 /// Throws std::invalid_argument for an architecture or a setting that the decoder lacks.
 ModelConfig read_model_config(const std::filesystem::path& folder);
+
+/// The same from the text of a config.json alone.
+ModelConfig parse_model_config(std::string_view text);
 
 }  // namespace cohort::policy

@@ -34,6 +34,11 @@ StoredTensor parse_entry(const std::filesystem::path& file, const std::string& n
     refuse(file, std::format("stores {} as {}, but cohort reads only F64, F32, F16 and BF16", name,
                              dtype_name));
   }
+  for (const char* list : {"shape", "data_offsets"}) {
+    if (!std::ranges::all_of(entry.at(list), &nlohmann::json::is_number_unsigned)) {
+      refuse(file, std::format("is damaged: the {} of {} must be whole numbers", list, name));
+    }
+  }
   const auto shape = entry.at("shape").get<std::vector<int64_t>>();
   const auto [begin, end] = entry.at("data_offsets").get<std::array<uint64_t, 2>>();
   uint64_t bytes = at::elementSize(dtype->type);

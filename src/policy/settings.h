@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <format>
 #include <optional>
 #include <string>
@@ -26,6 +28,13 @@ struct Settings {
   template <typename T>
   [[nodiscard]] T get(const std::string& key, std::optional<T> fallback = {}) const {
     if (!has(key) && fallback) return *fallback;
+    if constexpr (std::is_same_v<T, int64_t> || std::is_same_v<T, int32_t> ||
+                  std::is_same_v<T, std::vector<int32_t>>) {
+      const auto overflows = [](const auto& item) {
+        return item.is_number() && std::abs(item.template get<double>()) >= 0x1p31;
+      };
+      if (has(key) && std::ranges::any_of(values[key], overflows)) refuse(key, "that is too large");
+    }
     try {
       return values.at(key).get<T>();
     } catch (const nlohmann::json::exception&) {

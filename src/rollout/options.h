@@ -11,12 +11,17 @@ struct Truncation {
   double min_p = 0;
 };
 
+enum class Transport : uint8_t { kAuto, kCollective, kZmq };
+
 struct Options {
   int64_t prompts_per_step = 4;
   int64_t num_generations = 8;
   int64_t max_completion_length = 512;
   double temperature = 1;
   Truncation truncation;
+  int64_t workers = 0;  // 0: the ranks sample
+  int64_t max_staleness = 0;
+  Transport sync = Transport::kAuto;
   double memory_fraction = 0.5;
 };
 

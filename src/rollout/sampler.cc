@@ -7,6 +7,7 @@
 #include <cmath>
 #include <format>
 #include <limits>
+#include <utility>
 
 #include "rollout/memory.h"
 #include "rollout/token_sampling.h"
@@ -17,76 +18,96 @@ Sampler::Sampler(policy::Decoder decoder, const Options& options, comm::TokenIds
                  uint64_t seed)
     : decoder_(std::move(decoder)),
       options_(options),
-      eos_ids_(std::move(eos_ids)),
       seed_(seed),
       layouts_(policy::unit_layouts(decoder_.config())),
       units_(layouts_.size()),
-      versions_(layouts_.size(), -1) {}
+      versions_(layouts_.size(), -1),
+      scheduler_(options, std::move(eos_ids)) {}
 
-void Sampler::load(const comm::Bucket& bucket) {
-  const policy::UnitLayout& layout = layouts_.at(bucket.unit);
+void Sampler::load(int64_t version, size_t unit, std::span<const at::Tensor> buffers) {
+  const policy::UnitLayout& layout = layouts_.at(unit);
+  if (buffers.size() != layout.size()) throw std::runtime_error("The weights fit another model.");
   const policy::Ops& ops = decoder_.ops();
   for (size_t i = 0; i < layout.size(); ++i) {
-    if (!bucket.buffers.at(i).defined()) continue;
-    units_[bucket.unit].bind(layout[i], bucket.buffers[i].to(layout[i].dtype(ops.precision())));
-    units_[bucket.unit].pack(layout[i], ops);
+    if (!buffers[i].defined()) continue;
+    units_[unit].bind(layout[i], buffers[i].to(layout[i].dtype(ops.precision())));
+    units_[unit].pack(layout[i], ops);
   }
-  versions_[bucket.unit] = bucket.version;
+  versions_[unit] = version;
+  cache_is_stale_ = true;
 }
 
-int32_t Sampler::cache_slots(const std::vector<comm::Prompt>& prompts) const {
-  int64_t wanted = 0;
-  int64_t needed = 0;
-  for (const comm::Prompt& prompt : prompts) {
-    wanted += std::ssize(prompt.ids) + (options_.num_generations * options_.max_completion_length);
-    needed = std::max(needed, std::ssize(prompt.ids) + options_.max_completion_length);
+int64_t Sampler::whole_version() const {
+  const auto [oldest, newest] = std::ranges::minmax(versions_);
+  if (oldest < 0 || oldest != newest) {
+    throw std::logic_error("The sampler holds only a part of a version of the weights.");
   }
+  return newest;
+}
+
+void Sampler::add(const comm::Sample& request) {
+  if (whole_version() != request.version) {
+    throw std::logic_error(
+        std::format("The sampler does not hold version {} of the weights.", request.version));
+  }
+  for (const comm::Prompt& prompt : request.prompts) scheduler_.add(prompt);
+  fit_cache();
+}
+
+void Sampler::fit_cache() {
+  const auto [wanted, needed] = scheduler_.demand();
   const policy::ModelConfig& model = decoder_.config();
   const auto slot_bytes = static_cast<double>(2 * model.layers * model.kv_heads * model.head_dim *
                                               at::elementSize(decoder_.ops().dtype()));
-  const auto budget = static_cast<int64_t>(options_.memory_fraction *
-                                           static_cast<double>(free_memory()) / slot_bytes);
-  if (budget < needed) {
+  const int64_t held = scheduler_.slots();
+  const auto budget = static_cast<int64_t>(
+      options_.memory_fraction *
+      ((static_cast<double>(free_memory()) / slot_bytes) + static_cast<double>(held)));
+  const int64_t slots = std::min({wanted, budget, int64_t{std::numeric_limits<int32_t>::max()}});
+  // A new cache must be filled again, which a little more room is not worth.
+  if (held >= needed && slots <= held + (held / 4)) return;
+  if (slots < needed) {
     throw std::runtime_error(
         std::format("The KV cache has room for {} tokens, but one sequence needs {}. Raise "
                     "rollout.memory_fraction, or lower rollout.max_completion_length.",
-                    budget, needed));
+                    slots, needed));
   }
-  return static_cast<int32_t>(
-      std::min({wanted, budget, int64_t{std::numeric_limits<int32_t>::max()}}));
-}
-
-void Sampler::sample(const comm::Sample& request,
-                     const std::function<void(std::vector<comm::Group>)>& after_pass) const {
-  if (std::ranges::count(versions_, request.version) != std::ssize(versions_)) {
-    throw std::logic_error(std::format(
-        "The sampler does not hold all of version {} of the weights.", request.version));
-  }
-  const at::NoGradGuard no_grad;
-  const policy::ModelConfig& model = decoder_.config();
-  const int32_t slots = cache_slots(request.prompts);
-  std::vector<policy::KeyValues> cache(model.layers);
-  for (auto& layer : cache)
+  cache_.assign(model.layers, {});
+  for (auto& layer : cache_)
     layer = decoder_.ops().make_cache(slots, model.kv_heads, model.head_dim);
-
-  Scheduler scheduler(options_, eos_ids_, slots);
-  for (const comm::Prompt& prompt : request.prompts) scheduler.add(prompt);
-  while (!scheduler.idle()) {
-    const Plan plan = scheduler.plan();
-    after_pass(scheduler.record(plan, run(plan, cache)));
-  }
+  scheduler_.grow_cache(static_cast<int32_t>(slots));
+  cache_is_stale_ = true;
 }
 
-std::vector<Token> Sampler::run(const Plan& plan,
-                                const std::vector<policy::KeyValues>& cache) const {
+std::vector<comm::Group> Sampler::step() {
+  const at::NoGradGuard no_grad;
+  if (std::exchange(cache_is_stale_, false)) refill_ = scheduler_.plan_refill();
+  const bool refills = !refill_.empty();
+  const Plan plan = refills ? std::move(refill_.front()) : scheduler_.plan();
   const policy::Batch batch = decoder_.make_batch(plan.ids, plan.segments, plan.outputs);
-  at::Tensor hidden = policy::Decoder::embed(units_[0], batch);
-  for (size_t layer = 0; layer < cache.size(); ++layer) {
-    hidden = decoder_.block(units_[layer + 1], batch, hidden, &cache[layer]);
+  const at::Tensor hidden = forward(batch);
+  if (refills) {
+    refill_.pop_front();
+    return {};
   }
-  const policy::Distribution next = decoder_.next_token(units_[0], batch, hidden);
+  auto groups = scheduler_.record(plan, draw(plan, decoder_.next_token(units_[0], batch, hidden)));
+  if (idle()) {
+    cache_.clear();
+    scheduler_.drop_cache();
+  }
+  return groups;
+}
 
-  const int64_t version = versions_.front();
+at::Tensor Sampler::forward(const policy::Batch& batch) const {
+  at::Tensor hidden = policy::Decoder::embed(units_[0], batch);
+  for (size_t layer = 0; layer < cache_.size(); ++layer) {
+    hidden = decoder_.block(units_[layer + 1], batch, hidden, &cache_[layer]);
+  }
+  return hidden;
+}
+
+std::vector<Token> Sampler::draw(const Plan& plan, const policy::Distribution& next) const {
+  const int64_t version = whole_version();
   const int64_t vocab_size = next.probs.size(1);
   std::vector<Token> tokens(plan.draws.size());
   at::parallel_for(0, std::ssize(tokens), 1, [&](int64_t begin, int64_t end) {

@@ -1,42 +1,49 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <deque>
+#include <span>
 #include <vector>
 
 #include "comm/messages.h"
-#include "comm/weight_sync.h"
 #include "policy/decoder.h"
 #include "rollout/options.h"
 #include "rollout/scheduler.h"
 
 namespace cohort::rollout {
 
-/// Runs the scheduler's plans through the decoder.
+/// Runs the scheduler's plans through the decoder. Prompts and weights may come between any two
+/// passes. The KV cache lives only while there is work, so a rank's learner has its memory then.
 class Sampler {
  public:
   Sampler(policy::Decoder decoder, const Options& options, comm::TokenIds eos_ids, uint64_t seed);
 
-  /// Replaces one unit's weights, and all that was derived from the old ones.
-  void load(const comm::Bucket& bucket);
+  /// Replaces one unit's weights, and all that was derived from the old ones: unfinished sequences
+  /// get their keys and values anew. The buffers are flat, and undefined where they are unchanged.
+  void load(int64_t version, size_t unit, std::span<const at::Tensor> buffers);
 
-  /// Calls `after_pass` after each forward pass, with the groups that it finished. The KV cache
-  /// lives only for this call, so the learner has its memory in between.
-  void sample(const comm::Sample& request,
-              const std::function<void(std::vector<comm::Group>)>& after_pass) const;
+  void add(const comm::Sample& request);
+  [[nodiscard]] bool idle() const { return scheduler_.idle(); }
+
+  /// Makes one forward pass, and returns the groups that it finished.
+  std::vector<comm::Group> step();
 
  private:
-  [[nodiscard]] int32_t cache_slots(const std::vector<comm::Prompt>& prompts) const;
-  [[nodiscard]] std::vector<Token> run(const Plan& plan,
-                                       const std::vector<policy::KeyValues>& cache) const;
+  [[nodiscard]] int64_t whole_version() const;
+  void fit_cache();
+  [[nodiscard]] at::Tensor forward(const policy::Batch& batch) const;
+  [[nodiscard]] std::vector<Token> draw(const Plan& plan, const policy::Distribution& next) const;
 
   policy::Decoder decoder_;
   Options options_;
-  comm::TokenIds eos_ids_;
   uint64_t seed_;
   std::vector<policy::UnitLayout> layouts_;  // the root, then the blocks
   std::vector<policy::UnitWeights> units_;
   std::vector<int64_t> versions_;  // by unit
+  Scheduler scheduler_;
+  std::vector<policy::KeyValues> cache_;  // by layer
+  bool cache_is_stale_ = false;
+  std::deque<Plan> refill_;
 };
 
 }  // namespace cohort::rollout

@@ -12,11 +12,43 @@ constexpr size_t kMaxPromptTokens = 2048;  // a longer prompt goes alone
 
 }  // namespace
 
-Scheduler::Scheduler(const Options& options, comm::TokenIds eos_ids, int32_t slots)
+Scheduler::Scheduler(const Options& options, comm::TokenIds eos_ids)
     : members_(static_cast<int32_t>(options.num_generations)),
       max_length_(static_cast<int32_t>(options.max_completion_length)),
-      eos_ids_(std::move(eos_ids)),
-      pool_(slots) {}
+      eos_ids_(std::move(eos_ids)) {}
+
+Scheduler::Demand Scheduler::demand() const {
+  Demand demand;
+  const auto count = [&](const comm::Prompt& prompt) {
+    demand.wanted += std::ssize(prompt.ids) + (int64_t{members_} * max_length_);
+    demand.needed = std::max<int64_t>(demand.needed, std::ssize(prompt.ids) + max_length_);
+  };
+  std::ranges::for_each(prompts_, count);
+  for (const auto& [index, open] : groups_) count(open.group.prompt);
+  return demand;
+}
+
+std::deque<Plan> Scheduler::plan_refill() const {
+  std::deque<Plan> plans;
+  const auto add = [&](std::span<const int32_t> ids, policy::Span prefix, int32_t first_slot) {
+    if (ids.empty()) return;
+    if (plans.empty() || plans.back().ids.size() + ids.size() > kMaxPromptTokens)
+      plans.emplace_back();
+    Plan& plan = plans.back();
+    const policy::Span rows{static_cast<int32_t>(plan.ids.size()),
+                            static_cast<int32_t>(ids.size())};
+    plan.ids.insert(plan.ids.end(), ids.begin(), ids.end());
+    plan.segments.push_back({rows, prefix, {first_slot, rows.length}});
+  };
+  for (const auto& [index, open] : groups_) add(open.group.prompt.ids, {}, open.prompt_slots.begin);
+  for (const Sequence& sequence : running_) {
+    const OpenGroup& open = groups_.at(sequence.group);
+    const std::span ids(open.group.completions[sequence.member].ids);
+    add(ids.first(ids.size() - 1), open.prompt_slots,
+        sequence.slots.begin);  // the last is yet to run
+  }
+  return plans;
+}
 
 Plan Scheduler::plan() {
   Plan plan;

@@ -43,11 +43,25 @@ struct Token {
 /// group. A sequence that ends leaves at once, and waiting work takes its slots.
 class Scheduler {
  public:
-  /// `slots` must hold the longest prompt with one completion.
-  Scheduler(const Options& options, comm::TokenIds eos_ids, int32_t slots);
+  /// In cache slots, for the groups that are not finished.
+  struct Demand {
+    int64_t wanted = 0;  // to run them all at once
+    int64_t needed = 0;  // for the longest prompt with one completion
+  };
+
+  Scheduler(const Options& options, comm::TokenIds eos_ids);
 
   void add(comm::Prompt prompt) { prompts_.push_back(std::move(prompt)); }
   [[nodiscard]] bool idle() const { return prompts_.empty() && groups_.empty(); }
+  [[nodiscard]] Demand demand() const;
+
+  /// The cache must have the needed slots before a plan is made. It starts with none.
+  [[nodiscard]] int32_t slots() const { return pool_.size(); }
+  void grow_cache(int32_t slots) { pool_.grow_to(slots); }
+  void drop_cache() { pool_ = {}; }  // when idle
+
+  /// Passes that compute all that the cache holds again, in the same slots. They draw nothing.
+  [[nodiscard]] std::deque<Plan> plan_refill() const;
 
   Plan plan();
 

@@ -1,26 +1,37 @@
 add_library(cohort_run STATIC
+  batches.cc
   checkpoint.cc
   child.cc
   config.cc
   config_keys.cc
   coordinator.cc
+  dispatcher.cc
   export.cc
   files.cc
+  follower.cc
+  invitation.cc
+  launch.cc
   log.cc
+  machine.cc
   metrics.cc
   peers.cc
   progress.cc
   rank.cc
   resume.cc
+  role.cc
   run_folder.cc
   setting.cc
+  signals.cc
   start_up.cc
   suggestions.cc
+  switchboard.cc
+  syncs.cc
   train.cc
-  update.cc)
+  update.cc
+  worker.cc)
 target_link_libraries(cohort_run PUBLIC cohort_learner cohort_rollout spdlog::spdlog
                                  PRIVATE yaml-cpp::yaml-cpp)
-set_source_files_properties(peers.cc PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(machine.cc PROPERTIES COMPILE_DEFINITIONS
   "COHORT_PYTHON=\"${Python3_EXECUTABLE}\";COHORT_PYTHON_PATH=\"${PROJECT_SOURCE_DIR}/python\"")
 
 add_executable(cohort main.cc)

@@ -2,7 +2,9 @@
 
 #include <charconv>
 #include <format>
+#include <fstream>
 
+#include "learner/state_files.h"
 #include "policy/checksum.h"
 #include "policy/json_file.h"
 #include "run/files.h"
@@ -10,6 +12,12 @@
 namespace cohort::learner {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScaler, scale, hysteresis, clean_steps)
 }  // namespace cohort::learner
+
+namespace cohort::comm {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Prompt, group, row, ids)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Completion, ids, logprobs, versions, mask, entropy, stopped)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Group, prompt, completions)
+}  // namespace cohort::comm
 
 namespace cohort::run {
 
@@ -23,6 +31,7 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr int kFormatVersion = 1;
+constexpr const char* kAhead = "ahead.jsonl";
 
 std::string own_checksum(json manifest) {
   manifest.erase("checksum");
@@ -57,6 +66,17 @@ json read_manifest(const fs::path& folder) {
 }  // namespace
 
 void seal(const Checkpoint& checkpoint) {
+  for (int64_t shard = 0; shard < checkpoint.config.learner.shards(); ++shard) {
+    if (const fs::path file = learner::shard_file(checkpoint.folder, shard); !fs::exists(file)) {
+      throw std::runtime_error(
+          std::format("rank-{} wrote {}, but the first machine does not see it. Put the output on "
+                      "shared storage.",
+                      shard, file.string()));
+    }
+  }
+  std::string ahead;
+  for (const comm::Group& group : checkpoint.ahead) ahead += json(group).dump() + '\n';
+  if (!ahead.empty()) append_text(checkpoint.folder / kAhead, ahead);
   append_text(checkpoint.folder / "config.yaml", to_yaml(checkpoint.config));
   json manifest = {{"format_version", kFormatVersion},
                    {"position", checkpoint.position},
@@ -75,8 +95,13 @@ Checkpoint open_checkpoint(const fs::path& folder) {
   for (const auto& [name, checksum] : manifest.at("files").items()) {
     if (checksum != policy::checksum_of(folder / name)) refuse_damaged(folder / name, folder);
   }
-  return {folder, load_config(folder / "config.yaml", {}), manifest.at("position"),
-          manifest.at("inputs")};
+  Config config = load_config(folder / "config.yaml", {});
+  Checkpoint checkpoint{folder, std::move(config), manifest.at("position"), manifest.at("inputs")};
+  std::ifstream ahead(folder / kAhead);
+  for (std::string line; manifest.at("files").contains(kAhead) && std::getline(ahead, line);) {
+    checkpoint.ahead.push_back(json::parse(line));
+  }
+  return checkpoint;
 }
 
 std::map<int64_t, fs::path> list_checkpoints(const fs::path& folder) {

@@ -26,6 +26,7 @@ struct Checkpoint {
   Config config;
   Position position;
   Inputs inputs;
+  std::vector<comm::Group> ahead;  // sampled, but not yet trained on
 
   /// The model's own files, all but its weights.
   [[nodiscard]] std::filesystem::path settings() const { return folder / "settings"; }

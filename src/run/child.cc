@@ -34,6 +34,8 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings) {
 pid_t spawn(std::vector<std::string> command, std::vector<std::string> environment) {
   const std::vector<char*> arguments = pointers_to(command);
   const std::vector<char*> entries = pointers_to(environment);
+  // A rebuild may have replaced this program's file since it started.
+  const char* program = command[0] == Child::own_program() ? "/proc/self/exe" : arguments[0];
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) throw std::system_error(errno, std::generic_category(), "Could not start a process");
@@ -43,7 +45,7 @@ pid_t spawn(std::vector<std::string> command, std::vector<std::string> environme
   setsid();
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-  if (getppid() == parent) execve(arguments[0], arguments.data(), entries.data());
+  if (getppid() == parent) execve(program, arguments.data(), entries.data());
   _exit(127);
 }
 
@@ -51,6 +53,8 @@ pid_t spawn(std::vector<std::string> command, std::vector<std::string> environme
 
 Child::Child(std::vector<std::string> command, const std::map<std::string, std::string>& variables)
     : pid_(spawn(std::move(command), environment_with(variables))) {}
+
+std::string Child::own_program() { return program_invocation_name; }
 
 Child::~Child() {
   kill(pid_, SIGKILL);  // it may not lead its group yet
@@ -74,10 +78,13 @@ std::optional<std::string> Child::ending(std::chrono::milliseconds timeout) cons
   }
 }
 
-bool Child::is_stopped() const {
+std::chrono::steady_clock::duration Child::stopped_for() {
+  const auto now = std::chrono::steady_clock::now();
   siginfo_t info{};
-  waitid(P_PID, pid_, &info, WSTOPPED | WNOHANG | WNOWAIT);
-  return info.si_pid != 0;
+  waitid(P_PID, pid_, &info, WSTOPPED | WCONTINUED | WNOHANG);  // reports each change once
+  if (info.si_pid != 0)
+    stopped_at_ = info.si_code == CLD_CONTINUED ? std::nullopt : std::optional(now);
+  return now - stopped_at_.value_or(now);
 }
 
 }  // namespace cohort::run

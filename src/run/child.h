@@ -15,21 +15,26 @@ namespace cohort::run {
 class Child {
  public:
   /// `variables` are set on top of this process's environment.
-  Child(std::vector<std::string> command, const std::map<std::string, std::string>& variables);
+  explicit Child(std::vector<std::string> command,
+                 const std::map<std::string, std::string>& variables = {});
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
 
   /// Kills the process and all that it started.
   ~Child();
 
+  /// As the first word of a command.
+  static std::string own_program();
+
   /// Waits up to `timeout`, and says how the process ended if it has.
   [[nodiscard]] std::optional<std::string> ending(std::chrono::milliseconds timeout = {}) const;
 
-  /// By SIGSTOP or the like.
-  [[nodiscard]] bool is_stopped() const;
+  /// How long it has been stopped, by SIGSTOP or the like, since a call first found it so.
+  std::chrono::steady_clock::duration stopped_for();
 
  private:
   pid_t pid_;
+  std::optional<std::chrono::steady_clock::time_point> stopped_at_;
 };
 
 }  // namespace cohort::run

@@ -73,6 +73,9 @@ void refuse_conflicts(const Setting& root, const Config& config) {
         root.find("model.lora")->origin));
   }
 
+  require(config.rollout.max_staleness == 0 || config.rollout.workers > 0, "rollout.max_staleness",
+          "0 unless rollout.workers is above 0, as ranks cannot sample while they train");
+
   const learner::Options& options = config.learner;
   require(!options.shard_size || options.sharding == learner::Sharding::kHybridShard,
           "learner.shard_size", "null unless learner.sharding is hybrid_shard");

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/messages.h"
+#include "comm/network.h"
 #include "learner/options.h"
 #include "policy/lora.h"
 #include "policy/precision.h"
@@ -33,6 +34,8 @@ struct Config {
   Device device = Device::kAuto;
   policy::Kernels kernels = policy::Kernels::kTuned;
   double timeout_s = 1800;
+  double heartbeat_timeout_s = 15;
+  std::optional<comm::HostPort> listen;
   std::string model_path;
   policy::LoraConfig lora;
   comm::DataOptions data;
@@ -42,6 +45,8 @@ struct Config {
   policy::Precision precision = policy::Precision::kBf16Mixed;
   CheckpointConfig checkpoint;
   std::optional<int64_t> logged_groups = 1;  // per step; unset: all
+
+  [[nodiscard]] bool takes_workers() const { return rollout.workers > 0 || listen; }
 };
 
 /// Reads a file and `key=value` overrides, and fills in the default `output`. Throws

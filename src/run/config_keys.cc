@@ -138,6 +138,15 @@ struct Projections : Rule {
   }
 };
 
+struct Place {
+  static comm::HostPort read(const Setting& setting) {
+    const auto place = comm::HostPort::parse(setting.text);
+    if (!place) throw Expected("HOST or HOST:PORT, such as 0.0.0.0:29600 for every interface");
+    return *place;
+  }
+  static Json write(const comm::HostPort& place) { return place.text(); }
+};
+
 /// A map that is passed on as JSON text.
 struct Arguments {
   static std::string read(const Setting& setting) {
@@ -203,6 +212,7 @@ Key free_key(std::string name, auto& field, const auto& rule) {
 std::vector<Key> keys_of(Config& config) {
   constexpr int64_t kMaxTokens = 1 << 24;
   constexpr int64_t kMaxSteps = 1'000'000'000;
+  constexpr int64_t kMaxProcesses = 4096;
   auto& data = config.data;
   auto& rollout = config.rollout;
   auto& grpo = config.learner.grpo;
@@ -216,6 +226,8 @@ std::vector<Key> keys_of(Config& config) {
       free_key("device", config.device, Choice<Device>{{"auto", "cpu"}}),
       free_key("kernels", config.kernels, Choice<policy::Kernels>{{"tuned", "reference"}}),
       free_key("timeout_s", config.timeout_s, positive(7 * 24 * 3600)),
+      free_key("heartbeat_timeout_s", config.heartbeat_timeout_s, real(1, 24 * 3600)),
+      free_key("listen", config.listen, unless(nullptr, Place())),
       key("model.path", config.model_path, FolderOrHubId()),
       key("model.lora.rank", config.lora.rank, integer(0, 1 << 12)),
       key("model.lora.alpha", config.lora.alpha, positive(1e6)),
@@ -248,12 +260,20 @@ std::vector<Key> keys_of(Config& config) {
           key("rollout.top_p", rollout.truncation.top_p, positive(1)),
           key("rollout.top_k", rollout.truncation.top_k, integer(0, kMaxTokens)),
           key("rollout.min_p", rollout.truncation.min_p, real(0, 1)),
+          free_key("rollout.workers", rollout.workers, integer(0, kMaxProcesses)),
+          key("rollout.max_staleness", rollout.max_staleness, integer(0, 1000)),
+          free_key("rollout.sync", rollout.sync,
+                   Choice<rollout::Transport>{{"auto", "collective", "zmq"}}),
           free_key("rollout.memory_fraction", rollout.memory_fraction, positive(1)),
           key("grpo.loss_type", grpo.loss_type, Choice<learner::LossType>{{"dapo"}}),
           key("grpo.epsilon", grpo.epsilon, real(0, 1)),
           key("grpo.epsilon_high", grpo.epsilon_high, unless(nullptr, real(0, 1000))),
           key("grpo.beta", grpo.beta, real(0, 1000)),
           key("grpo.use_bias_correction_kl", grpo.use_bias_correction_kl, Flag()),
+          key("grpo.correction", grpo.correction,
+              Choice<learner::Correction>{
+                  {"token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"}}),
+          key("grpo.correction_max", grpo.correction_max, real(1, 1e9)),
           key("optimizer.learning_rate", optimizer.learning_rate, real(0, 1)),
           key("optimizer.betas", optimizer.betas, Betas()),
           key("optimizer.eps", optimizer.eps, real(1e-30, 1)),
@@ -273,12 +293,12 @@ std::vector<Key> keys_of(Config& config) {
           key("precision.loss_scale_window", scaler.loss_scale_window, integer(1, kMaxSteps)),
           key("precision.hysteresis", scaler.hysteresis, integer(1, 1000)),
           key("precision.min_loss_scale", scaler.min_loss_scale, positive(0x1p64)),
-          free_key("learner.ranks", config.learner.ranks, integer(1, 128)),
+          free_key("learner.ranks", config.learner.ranks, integer(1, kMaxProcesses)),
           free_key("learner.sharding", config.learner.sharding,
                    Choice<learner::Sharding>{
                        {"hybrid_shard", "full_shard", "shard_grad_op", "no_shard"}}),
           free_key("learner.shard_size", config.learner.shard_size,
-                   unless(nullptr, integer(1, 128))),
+                   unless(nullptr, integer(1, kMaxProcesses))),
           free_key("learner.micro_batch_tokens", config.learner.micro_batch_tokens,
                    integer(1, kMaxTokens)),
           free_key("learner.activation_checkpointing", config.learner.activation_checkpointing,

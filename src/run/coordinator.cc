@@ -11,73 +11,138 @@
 namespace cohort::run {
 namespace {
 
-bool is_whole(const comm::Completion& completion) {
-  const size_t size = completion.ids.size();
-  return size > 0 && completion.logprobs.size() == size && completion.versions.size() == size &&
-         completion.mask.size() == size;
+template <typename Answer>
+std::vector<Answer> in_rank_order(std::map<std::string, Answer> answers) {
+  std::vector<Answer> ordered(answers.size());
+  for (int64_t rank = 0; rank < std::ssize(ordered); ++rank) {
+    ordered[rank] = std::move(answers.at(rank_name(rank)));
+  }
+  return ordered;
 }
 
 }  // namespace
 
-Coordinator::Coordinator(Config config, const Position& start, std::string saving_folder)
+Coordinator::Coordinator(Config config, const Start& start)
     : config_(std::move(config)),
-      saving_folder_(std::move(saving_folder)),
-      finished_(start),
-      saved_step_(start.step),
-      step_{start} {}
+      saving_folder_(start.saving_folder),
+      batches_(config_, start.position, start.ahead, actions_.messages),
+      dispatcher_(config_.rollout, start.vocab_size, actions_.messages),
+      syncs_(config_.rollout.sync, actions_.messages),
+      finished_(start.position),
+      saved_step_(start.position.step),
+      step_{start.position} {
+  for (int64_t rank = 0; rank < config_.learner.ranks && config_.rollout.workers == 0; ++rank) {
+    dispatcher_.join(rank_name(rank));
+  }
+}
 
 Coordinator::Actions Coordinator::start(double now) {
   now_ = now;
-  publish();
-  return std::exchange(actions_, {});
+  finished_.step < config_.steps ? publish() : enter(Phase::kDone);
+  return advance();
 }
 
 Coordinator::Actions Coordinator::handle(const comm::Envelope& envelope, double now) {
-  now_ = now;
+  set_time(now);
   sender_ = envelope.peer;
-  const bool fits =
-      std::visit([this](const auto& body) { return this->on(body); }, envelope.message);
-  if (!fits && !interrupted_) {  // answers still come for a step that was given up
-    throw std::runtime_error(std::format("{} sent a {} message that does not fit the step.",
-                                         envelope.peer, comm::name_of(envelope.message)));
+  if (interrupted_) {  // answers still come for a step that was given up
+    if (const auto* updated = std::get_if<comm::Updated>(&envelope.message)) on(*updated);
+    if (const auto* saved = std::get_if<comm::Saved>(&envelope.message)) on(*saved);
+  } else if (!std::visit([this](const auto& body) { return this->on(body); }, envelope.message)) {
+    if (!is_worker(sender_)) {
+      throw std::runtime_error(std::format("{} sent a {} message that does not fit the step.",
+                                           sender_, comm::name_of(envelope.message)));
+    }
+    actions_.dismisses_sender = true;
+    on(comm::Lost{});
   }
-  return std::exchange(actions_, {});
+  return advance();
 }
 
 Coordinator::Actions Coordinator::interrupt(double now) {
-  now_ = now;
+  set_time(now);
   interrupted_ = true;
-  if (phase_ == Phase::kDrawing || phase_ == Phase::kSampling || phase_ == Phase::kTraining) {
+  actions_ = {};
+  if (phase_ == Phase::kPublishing || phase_ == Phase::kSyncing) {
+    finish_step();
+  } else if (phase_ != Phase::kUpdating && phase_ != Phase::kSaving) {
     save_or_go_on();
   }
+  return advance();
+}
+
+std::vector<std::string> Coordinator::awaited() const {
+  if (!owing_.empty() || interrupted_) return {owing_.begin(), owing_.end()};
+  if (!syncs_.is_quiet()) return syncs_.awaited();
+  if (batches_.awaits_text_worker()) return {kTextWorker};
+  return dispatcher_.busy_samplers();
+}
+
+void Coordinator::set_time(double now) {
+  const double elapsed = now - std::exchange(now_, now);
+  Times& times = step_.times;
+  times.step += elapsed;
+  if (phase_ == Phase::kPublishing || phase_ == Phase::kSyncing) {
+    times.sync += elapsed;
+    return;
+  }
+  if (phase_ == Phase::kTraining || phase_ == Phase::kUpdating) times.learn += elapsed;
+  if (dispatcher_.is_busy()) times.rollout += elapsed;
+}
+
+Coordinator::Actions Coordinator::advance() {
+  if (phase_ == Phase::kSyncing && syncs_.is_quiet()) finish_step();
+  if (phase_ == Phase::kAwaitingBatch && batches_.is_scored(finished_.step + 1)) train();
+  if (phase_ == Phase::kAwaitingWorkers) update_if_free();
+  if (!interrupted_) dispatcher_.hand_out();
   return std::exchange(actions_, {});
 }
 
-std::string Coordinator::awaited() const {
-  std::string names;
-  for (auto peer = owing_.begin(); peer != owing_.end(); peer = owing_.upper_bound(*peer)) {
-    names += (names.empty() ? "" : " and ") + *peer;
-  }
-  return names;
+bool Coordinator::on(const comm::Hello& /*hello*/) {
+  if (!is_worker(sender_)) return false;
+  dispatcher_.join(sender_);
+  syncs_.join(sender_);
+  return true;
+}
+
+bool Coordinator::on(const comm::Lost& /*lost*/) {
+  dispatcher_.lose(sender_);
+  syncs_.lose(sender_);
+  return is_worker(sender_);
 }
 
 void Coordinator::publish() {
   enter(Phase::kPublishing);
-  ask_ranks(config_.learner.ranks, comm::Publish{step_.position.step});
+  dispatcher_.publish(step_.position.step);
+  ask_ranks(config_.learner.ranks, comm::Publish{step_.position.step, syncs_.wants_deltas()});
 }
 
 bool Coordinator::on(const comm::Published& published) {
   if (published.version != step_.position.step || !answered(Phase::kPublishing)) return false;
   step_.sync_bytes += published.bytes;
+  if (published.offer) offers_[sender_] = *published.offer;
+  if (config_.rollout.workers == 0) dispatcher_.confirm(sender_);
   if (!owing_.empty()) return true;
+  enter(Phase::kSyncing);
+  syncs_.begin(published.version, in_rank_order(std::exchange(offers_, {})));
+  return true;
+}
+
+bool Coordinator::on(const comm::Synced& synced) {
+  if (!syncs_.on(sender_, synced)) return false;
+  if (phase_ == Phase::kSyncing) step_.sync_bytes += synced.bytes;
+  if (is_worker(sender_)) dispatcher_.confirm(sender_);
+  return true;
+}
+
+void Coordinator::finish_step() {
   if (step_.position.step > finished_.step) {
-    step_.times.sync = now_ - phase_began_;
-    step_.times.step = now_ - step_began_;
     finished_ = step_.position;
+    batches_.pop();
     actions_.finished = std::move(step_);
   }
+  if (!interrupted_) syncs_.resume();
   save_or_go_on();
-  return true;
 }
 
 void Coordinator::save_or_go_on() {
@@ -90,87 +155,42 @@ void Coordinator::save_or_go_on() {
   } else if (ends) {
     enter(Phase::kDone);
   } else {
-    step_began_ = now_;
-    enter(Phase::kDrawing);
-    ask(kTextWorker,
-        comm::Draw{finished_.cursor, finished_.groups, config_.rollout.prompts_per_step});
+    enter(Phase::kAwaitingBatch);
+    // At staleness 1 the last checkpoint holds a batch too, so that a longer run repeats exactly.
+    const int64_t staleness = config_.rollout.max_staleness;
+    batches_.release(
+        std::min(finished_.step + 1 + staleness, config_.steps + (staleness == 1 ? 1 : 0)));
   }
 }
 
 bool Coordinator::on(const comm::Saved& /*saved*/) {
   if (!answered(Phase::kSaving)) return false;
   if (!owing_.empty()) return true;
-  actions_.saved = finished_;
+  actions_.saved = {finished_, batches_.sampled_groups(config_.rollout.max_staleness)};
   saved_step_ = finished_.step;
   save_or_go_on();
   return true;
 }
 
 bool Coordinator::on(const comm::Drawn& drawn) {
-  const int64_t count = config_.rollout.prompts_per_step;
-  if (std::ssize(drawn.prompts) != count || !answered(Phase::kDrawing)) return false;
-  step_.texts.resize(count);
-  step_.position.cursor = drawn.cursor;
-  step_.position.groups += count;
-  enter(Phase::kSampling);
-  std::map<std::string, std::vector<comm::Prompt>> shares;
-  for (const comm::Prompt& prompt : drawn.prompts) {
-    const std::string rank = rank_name(std::ssize(step_.groups) % config_.learner.ranks);
-    step_.groups.push_back({prompt});
-    shares[rank].push_back(prompt);
-    owing_.insert(rank);
-  }
-  for (auto& [rank, prompts] : shares) {
-    actions_.messages.push_back({rank, comm::Sample{finished_.step, std::move(prompts)}});
-  }
-  return true;
+  const auto prompts = sender_ == kTextWorker ? batches_.on(drawn) : std::nullopt;
+  if (prompts) dispatcher_.add(*prompts);
+  return prompts.has_value();
 }
 
 bool Coordinator::on(const comm::Sampled& sampled) {
-  const auto& completions = sampled.group.completions;
-  const auto index = index_of(sampled.group.prompt.group);
-  if (!index || !step_.groups[*index].completions.empty() ||
-      std::ssize(completions) != config_.rollout.num_generations ||
-      !std::ranges::all_of(completions, is_whole) || !answered(Phase::kSampling)) {
-    return false;
-  }
-  comm::Group& group = step_.groups[*index];
-  group.completions = completions;
-  comm::Score score{finished_.step + 1, group.prompt.group, group.prompt.row};
-  for (const comm::Completion& completion : completions) {
-    score.completions.push_back(completion.ids);
-    step_.position.tokens += std::ssize(group.prompt.ids) + std::ssize(completion.ids);
-  }
-  step_.times.rollout = now_ - phase_began_;
-  ask(kTextWorker, std::move(score));
+  if (!dispatcher_.take_back(sender_, sampled.group)) return false;
+  batches_.fill(sampled.group.prompt.group, sampled.group.completions);
   return true;
 }
 
 bool Coordinator::on(const comm::Scored& scored) {
-  const auto index = index_of(scored.group);
-  if (!index) return false;
-  comm::Group& group = step_.groups[*index];
-  const size_t members = group.completions.size();
-  const auto has_all = [&](const auto& scores) { return scores.size() == config_.rewards.size(); };
-  if (members == 0 || !group.advantages.empty() || scored.completions.size() != members ||
-      scored.rewards.size() != members || !std::ranges::all_of(scored.rewards, has_all) ||
-      !answered(Phase::kSampling)) {
-    return false;
-  }
-  std::vector<double> weights(config_.rewards.size());
-  std::ranges::transform(config_.rewards, weights.begin(), &RewardConfig::weight);
-  GroupText& text = step_.texts[*index] = {scored};
-  for (const auto& scores : scored.rewards) {
-    text.rewards.push_back(learner::combine(scores, weights));
-  }
-  group.advantages = learner::advantages(text.rewards);
-  step_.times.reward += scored.seconds;
-  if (owing_.empty()) train();
-  return true;
+  return sender_ == kTextWorker && batches_.on(scored);
 }
 
 void Coordinator::train() {
   enter(Phase::kTraining);
+  batches_.copy_oldest(step_);
   std::vector<comm::Train> shares = learner::share_out(step_.groups, config_.learner);
   step_.learned.token_weight = shares.front().token_weight;
   step_.learned.loss_scale = finished_.scaler.scale;
@@ -184,50 +204,41 @@ bool Coordinator::on(const comm::Trained& trained) {
   if (!answered(Phase::kTraining)) return false;
   reports_[sender_] = trained;
   if (!owing_.empty()) return true;
-  std::vector<comm::Trained> by_rank(config_.learner.ranks);
-  for (int64_t rank = 0; rank < std::ssize(by_rank); ++rank)
-    by_rank[rank] = reports_[rank_name(rank)];
-  step_.times.learn = now_ - phase_began_;
-  if (const auto update = decide_update(by_rank, config_, step_)) {
-    enter(Phase::kUpdating);
-    ask_ranks(config_.learner.ranks, *update);
-  } else {
-    publish();
-  }
+  update_ = decide_update(in_rank_order(reports_), config_, step_);
+  enter(Phase::kAwaitingWorkers);
   return true;
+}
+
+void Coordinator::update_if_free() {
+  // Until the update, an interrupt can still save the step before, whose batch ahead is whole.
+  if (config_.rollout.max_staleness == 1 && !batches_.is_sampled(step_.position.step + 1)) return;
+  syncs_.pause();
+  if (!syncs_.is_quiet()) return;
+  if (!update_) return publish();
+  enter(Phase::kUpdating);
+  ask_ranks(config_.learner.ranks, *update_);
 }
 
 bool Coordinator::on(const comm::Updated& /*updated*/) {
   if (!answered(Phase::kUpdating)) return false;
-  if (!owing_.empty()) return true;
-  step_.times.learn += now_ - phase_began_;
-  publish();
+  if (owing_.empty()) interrupted_ ? finish_step() : publish();
   return true;
 }
 
 void Coordinator::enter(Phase phase) {
   phase_ = phase;
-  phase_began_ = now_;
   owing_.clear();
 }
 
-void Coordinator::ask(std::string peer, comm::Message request) {
-  owing_.insert(peer);
-  actions_.messages.push_back({std::move(peer), std::move(request)});
+void Coordinator::ask(std::string rank, comm::Message request) {
+  owing_.insert(rank);
+  actions_.messages.push_back({std::move(rank), std::move(request)});
 }
 
 void Coordinator::ask_ranks(int64_t count, const comm::Message& request) {
   for (int64_t rank = 0; rank < count; ++rank) ask(rank_name(rank), request);
 }
 
-bool Coordinator::answered(Phase phase) {
-  return phase_ == phase && !owing_.extract(sender_).empty();
-}
-
-std::optional<size_t> Coordinator::index_of(int64_t group) const {
-  if (phase_ != Phase::kSampling || group < finished_.groups || group >= step_.position.groups)
-    return {};
-  return group - finished_.groups;
-}
+bool Coordinator::answered(Phase phase) { return phase_ == phase && owing_.erase(sender_) > 0; }
 
 }  // namespace cohort::run

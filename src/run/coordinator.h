@@ -7,53 +7,81 @@
 #include <vector>
 
 #include "comm/messages.h"
+#include "run/batches.h"
 #include "run/config.h"
+#include "run/dispatcher.h"
 #include "run/step.h"
+#include "run/syncs.h"
 
 namespace cohort::run {
 
 /// The schedule of a run, as a state machine from messages to messages. It holds no tensor, socket
-/// or clock: `now` is the caller's time in seconds.
+/// or clock: `now` is the caller's time in seconds. A worker comes with Hello and goes with Lost.
+///
+/// The batch of step n is released once version n − 1 − max_staleness is published, and goes only
+/// to samplers that hold the published version. So no group is ever too old.
 class Coordinator {
  public:
+  /// The ranks hold the weights of `position`, which needs no saving.
+  struct Start {
+    Position position;
+    std::vector<comm::Group> ahead;  // sampled, but not trained on
+    int64_t vocab_size = 0;
+    std::string saving_folder;
+  };
+
+  struct Saved {
+    Position position;
+    std::vector<comm::Group> ahead;
+  };
+
   /// To be carried out in this order.
   struct Actions {
     std::optional<Step> finished;
-    std::optional<Position> saved;  // all shards of this step are in the saving folder
+    std::optional<Saved> saved;  // all shards of this step are in the saving folder
     std::vector<comm::Envelope> messages;
+    bool dismisses_sender = false;  // a worker whose message did not fit
   };
 
-  /// The ranks hold the weights of `start`, which needs no saving.
-  Coordinator(Config config, const Position& start, std::string saving_folder);
+  Coordinator(Config config, const Start& start);
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
 
   Actions start(double now);
 
-  /// Throws std::runtime_error, naming the peer, for a message that is out of turn or misshapen.
+  /// Throws std::runtime_error, naming the peer, if a rank's or the text worker's message is out of
+  /// turn or misshapen.
   Actions handle(const comm::Envelope& envelope, double now);
 
   /// Saves the last finished step and ends. A step is waited for only once its update has begun.
-  /// The text worker is asked for nothing more.
+  /// Only the ranks are asked for anything more.
   Actions interrupt(double now);
 
   [[nodiscard]] bool done() const { return phase_ == Phase::kDone; }
   [[nodiscard]] int64_t saved_step() const { return saved_step_; }
 
-  /// The peers that the run is waiting for, in words.
-  [[nodiscard]] std::string awaited() const;
+  /// The peers that the run is waiting for.
+  [[nodiscard]] std::vector<std::string> awaited() const;
 
  private:
+  /// What the learner is at. Sampling and scoring go on beside any of them.
   enum class Phase : uint8_t {
     kPublishing,
+    kSyncing,
     kSaving,
-    kDrawing,
-    kSampling,
+    kAwaitingBatch,
     kTraining,
+    kAwaitingWorkers,  // until none needs the published version any more
     kUpdating,
     kDone
   };
 
   // Each returns false if the message does not fit the state.
+  bool on(const comm::Hello& hello);
+  bool on(const comm::Lost& lost);
   bool on(const comm::Published& published);
+  bool on(const comm::Ready& ready) { return syncs_.on(sender_, ready); }
+  bool on(const comm::Synced& synced);
   bool on(const comm::Saved& saved);
   bool on(const comm::Drawn& drawn);
   bool on(const comm::Sampled& sampled);
@@ -62,30 +90,36 @@ class Coordinator {
   bool on(const comm::Updated& updated);
   static bool on(const auto& /*other*/) { return false; }
 
-  void publish();
-  void save_or_go_on();
+  void set_time(double now);
+  Actions advance();
   void train();
+  void update_if_free();
+  void publish();
+  void finish_step();
+  void save_or_go_on();
 
   void enter(Phase phase);
-  void ask(std::string peer, comm::Message request);
+  void ask(std::string rank, comm::Message request);
   void ask_ranks(int64_t count, const comm::Message& request);
   bool answered(Phase phase);
-  [[nodiscard]] std::optional<size_t> index_of(int64_t group) const;
 
   Config config_;
   std::string saving_folder_;
+  Actions actions_;
+  Batches batches_;
+  Dispatcher dispatcher_;
+  Syncs syncs_;
   Phase phase_ = Phase::kPublishing;
   Position finished_;
   int64_t saved_step_;
   bool interrupted_ = false;
-  Step step_;                                     // the one in progress
-  std::multiset<std::string> owing_;              // a peer, once for each answer that it owes
+  Step step_;  // the one in progress
+  std::optional<comm::Update> update_;
+  std::set<std::string> owing_;                   // ranks
   std::string sender_;                            // of the message in hand
-  std::map<std::string, comm::Trained> reports_;  // by rank
+  std::map<std::string, comm::Trained> reports_;  // by rank, as is the next
+  std::map<std::string, comm::Offer> offers_;
   double now_ = 0;
-  double step_began_ = 0;
-  double phase_began_ = 0;
-  Actions actions_;
 };
 
 }  // namespace cohort::run

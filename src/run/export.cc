@@ -51,7 +51,9 @@ void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
 
 /// The base of a LoRA run, which its checkpoints leave out.
 policy::ModelFiles find_base(const Checkpoint& checkpoint) {
-  Peers peers(checkpoint.config.timeout_s, /*ranks=*/0);
+  const Config text_worker_alone{.timeout_s = checkpoint.config.timeout_s, .learner = {.ranks = 0}};
+  Peers peers(text_worker_alone, Launch(), /*key=*/{});
+  peers.start();
   const auto found = peers.ask<comm::ModelFound>(
       kTextWorker, comm::FindModel{fs::absolute(checkpoint.settings()), /*weights=*/true});
   policy::ModelFiles base(found.folder);

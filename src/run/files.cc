@@ -25,9 +25,13 @@ void append_text(const fs::path& file, const std::string& text) {
   if (!stream) fail_to_write(file);
 }
 
-void replace_text(const fs::path& file, const std::string& text) {
+void replace_text(const fs::path& file, const std::string& text, mode_t mode) {
   const fs::path partial = file.string() + ".partial";
   fs::remove(partial);
+  const int descriptor = open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+  if (descriptor < 0)
+    throw std::system_error(errno, std::generic_category(), "Could not make " + partial.string());
+  close(descriptor);
   append_text(partial, text);
   move_into_place(partial, file);
 }

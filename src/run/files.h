@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <filesystem>
 #include <string>
 
@@ -9,8 +11,10 @@ namespace cohort::run {
 /// With one write.
 void append_text(const std::filesystem::path& file, const std::string& text);
 
+constexpr mode_t kOwnerOnly = 0600;
+
 /// Readers find the old text or the new, never a part.
-void replace_text(const std::filesystem::path& file, const std::string& text);
+void replace_text(const std::filesystem::path& file, const std::string& text, mode_t mode = 0666);
 
 /// Waits until a file, or a folder's list of names, is on the disk.
 void sync(const std::filesystem::path& path);

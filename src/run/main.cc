@@ -1,23 +1,22 @@
 #include <spdlog/spdlog.h>
+#include <sys/prctl.h>
 
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <iostream>
 
 #include "run/config.h"
+#include "run/errors.h"
 #include "run/export.h"
 #include "run/log.h"
-#include "run/peers.h"
 #include "run/progress.h"
 #include "run/rank.h"
+#include "run/role.h"
 #include "run/train.h"
+#include "run/worker.h"
 
 namespace cohort::run {
 namespace {
-
-constexpr int kFailed = 1;
-constexpr int kBadInput = 2;
-constexpr int kSignalled = 128;
 
 int run_command(int argc, char** argv) {
   CLI::App app("GRPO post-training of language models.", "cohort");
@@ -45,11 +44,24 @@ int run_command(int argc, char** argv) {
   exporting->callback([&] { export_model(checkpoint, out, merge); });
 
   std::string address;
-  int index = 0;
-  CLI::App* rank = app.add_subcommand("rank")->group("");  // hidden: `train` starts these
-  rank->add_option("ADDRESS", address)->required();
-  rank->add_option("INDEX", index)->required();
-  rank->callback([&] { run_rank(address, index); });
+  std::string key;
+  std::string name;
+  CLI::App* rollout = app.add_subcommand("rollout", "Add a rollout worker to a run in progress");
+  CLI::App* rank =
+      app.add_subcommand("rank")->group("");  // hidden, like --name: `train` starts these
+  for (CLI::App* role : {rollout, rank}) {
+    role->add_option("--join", address, "HOST:PORT, as in the file `address` of the run's folder")
+        ->required();
+    role->add_option("--key", key,
+                     "The file `key` of the run's folder, or a copy that only you can read");
+    role->add_option("--name", name)->group("")->required(role == rank);
+  }
+  rank->callback([&] { run_rank(read_endpoint(address, key), name); });
+  rollout->callback([&] {
+    if (!name.empty()) return run_worker(read_endpoint(address, key), name);
+    if (key.empty()) throw CLI::RequiredError("--key");
+    join_run(std::get<comm::Door>(read_endpoint(address, key)));
+  });
 
   try {
     app.parse(argc, argv);
@@ -58,19 +70,15 @@ int run_command(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     std::string problem = error.what();
     if (problem.starts_with("cohort: ")) problem.erase(0, problem.find(' ') + 1);
-    throw std::invalid_argument(std::format(
-        "{}. Usage: cohort train CONFIG [key=value ...] [--fresh], or see cohort --help.",
-        problem));
+    const char* usage = rollout->parsed()     ? "rollout --join ADDRESS --key FILE"
+                        : exporting->parsed() ? "export CHECKPOINT OUT [--merge]"
+                                              : "train CONFIG [key=value ...] [--fresh]";
+    throw std::invalid_argument(
+        std::format("{}. Usage: cohort {}, or see cohort --help.", problem, usage));
   }
   if (!app.get_subcommands().empty()) return 0;
   std::cerr << app.help();
   return kBadInput;
-}
-
-int report(const std::exception& error, int status) {
-  spdlog::error(error.what());
-  std::cerr << "cohort: " << printable(error.what()) << '\n';
-  return status;
 }
 
 }  // namespace
@@ -78,18 +86,15 @@ int report(const std::exception& error, int status) {
 
 int main(int argc, char** argv) {
   namespace run = cohort::run;
+  prctl(PR_SET_NAME, "cohort");                 // a child would be listed as "exe"
   std::ignore = std::signal(SIGPIPE, SIG_IGN);  // a closed pager must not end a run
   std::ignore = std::signal(SIGXFSZ, SIG_IGN);  // a limit on file size is then a failed write
   try {
     run::silence_log();
     return run::run_command(argc, argv);
-  } catch (const run::Interrupted& error) {
-    return run::report(error, run::kSignalled + error.signal);
-  } catch (const run::PeerFailure& error) {
-    return run::report(error, error.bad_input ? run::kBadInput : run::kFailed);
-  } catch (const std::invalid_argument& error) {
-    return run::report(error, run::kBadInput);
   } catch (const std::exception& error) {
-    return run::report(error, run::kFailed);
+    spdlog::error(error.what());
+    std::cerr << "cohort: " + run::printable(error.what()) + '\n';
+    return run::exit_status_of(error);
   }
 }

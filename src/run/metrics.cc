@@ -119,6 +119,7 @@ std::vector<Json> samples_of(const Step& step, const comm::Prepared& task, size_
           {"completion_ids", completion.ids},
           {"logprobs", completion.logprobs},
           {"version", std::ranges::min(completion.versions)},
+          {"versions", completion.versions},
           {"finish", completion.stopped ? "stop" : "length"},
           {"rewards", rewards},
           {"reward", or_null(text.rewards[member])},

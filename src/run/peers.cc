@@ -2,135 +2,300 @@
 
 #include <spdlog/spdlog.h>
 
-#include <atomic>
-#include <csignal>
-#include <cstdlib>
-#include <thread>
+#include <ranges>
+#include <set>
 
+#include "run/invitation.h"
 #include "run/roles.h"
 
 namespace cohort::run {
 namespace {
 
-namespace fs = std::filesystem;
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
+using comm::Clock;
 
-std::atomic<int> received_signal = 0;
+constexpr int64_t kMaxLossesInARow = 10;
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets any
-  return value != nullptr ? value : "";
+bool is_loopback(const std::string& host) {
+  return host == "localhost" || host.starts_with("127.");
 }
 
-std::map<std::string, std::string> python_variables() {
-  const std::string users_path = variable("PYTHONPATH");
-  return {{"PYTHONPATH", COHORT_PYTHON_PATH + (users_path.empty() ? "" : ":" + users_path)},
-          {"PYTHONHASHSEED", "0"},  // the order of a set of strings is then the same in every run
-          {"PYTHONUNBUFFERED", "1"},
-          {"PYTHONUTF8", "1"}};
+std::optional<comm::Door> door_of(const Config& config, const Launch& launch,
+                                  const std::optional<comm::Key>& key) {
+  if (!key) return {};
+  if (config.listen) return comm::Door{*config.listen, *key};
+  // A machine may know its own name as a loopback address, which the others cannot reach.
+  const bool is_local = launch.machines == 1 || is_loopback(launch.first_host);
+  return comm::Door{{is_local ? comm::kLoopback : comm::kEveryInterface}, *key};
 }
 
-fs::path temporary_folder() {
-  constexpr size_t kMaxParent = 80;  // a socket's whole path has 107 bytes
-  const std::string preferred = variable("TMPDIR");
-  return preferred.size() <= kMaxParent && fs::is_directory(preferred) ? preferred : "/tmp";
+comm::Listening listening_of(const Config& config, const Machine& machine,
+                             const std::optional<comm::Door>& door) {
+  constexpr int64_t kBytesPerToken = 32;  // the largest message that comes in is one group
+  const int64_t tokens = config.rollout.num_generations * config.rollout.max_completion_length;
+  return {machine.socket_path(), door, comm::Seconds(config.heartbeat_timeout_s),
+          std::min((16 << 20) + (kBytesPerToken * tokens), comm::kMaxMessageBytes)};
+}
+
+comm::Site first_site(const Config& config, const Machine& machine,
+                      const std::optional<comm::Door>& door) {
+  comm::Site site{.folder = machine.folder(), .heartbeat_timeout_s = config.heartbeat_timeout_s};
+  if (door) {
+    site.listen_host = door->place.host;
+    site.key = door->key.secret();
+  }
+  return site;
+}
+
+std::string sentence_of(const comm::Lost& lost) {
+  return std::format("{} {}", lost.name,
+                     lost.how.empty() ? "has gone, is frozen or is cut off" : lost.how);
+}
+
+std::string listed(const auto& names) {
+  std::string text;
+  for (const std::string& name : names) text += (text.empty() ? "" : " and ") + name;
+  return text;
 }
 
 }  // namespace
 
-Peers::SignalGuard::SignalGuard() {
-  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-    previous[number] = std::signal(number, [](int received) { received_signal = received; });
+Peers::Peers(const Config& config, const Launch& launch, const std::optional<comm::Key>& key)
+    : config_(config),
+      launch_(launch),
+      placement_(config.learner.ranks, config.rollout.workers, launch.machines),
+      signals_(/*needs_parent=*/!launch.id.empty()),
+      machine_(comm::Seconds(config.heartbeat_timeout_s)),
+      door_(door_of(config, launch, key)),
+      switchboard_(listening_of(config, machine_, door_), config.takes_workers()),
+      sites_(launch.machines, first_site(config, machine_, door_)),
+      store_(sites_.front()) {
+  if (!door_) return;
+  door_->place.port = switchboard_.port();
+  if (door_->place.host == comm::kEveryInterface) {
+    door_->place.host = launch.machines > 1 ? launch.first_host : comm::own_host_name();
   }
-  if (previous[SIGHUP] == SIG_IGN) std::ignore = std::signal(SIGHUP, SIG_IGN);  // under nohup
 }
 
-Peers::SignalGuard::~SignalGuard() {
-  if (received_signal != 0) return;  // the process is on its way out, with a message to print
-  for (const auto [number, handler] : previous) std::ignore = std::signal(number, handler);
-}
-
-Peers::Peers(double timeout_s, int64_t ranks)
-    : timeout_(timeout_s),
-      folder_(make_private_folder(temporary_folder() / "cohort-")),
-      address_("ipc://" + (folder_.path() / "socket").string()),
-      router_(address_) {
-  using Command = std::vector<std::string>;
-  children_.try_emplace(kTextWorker,
-                        Command{COHORT_PYTHON, "-P", "-m", "cohort.text_worker", address_},
-                        python_variables());
-  const std::string self = fs::read_symlink("/proc/self/exe");
-  for (int64_t rank = 0; rank < ranks; ++rank) {
-    children_.try_emplace(rank_name(rank), Command{self, "rank", address_, std::to_string(rank)},
-                          std::map<std::string, std::string>());
+void Peers::meet_machines() {
+  if (launch_.machines == 1 || !door_) return;
+  std::map<std::string, int64_t> missing;
+  for (int64_t machine = 1; machine < launch_.machines; ++machine) {
+    missing[machine_name(machine)] = machine;
+    switchboard_.expect(machine_name(machine));
   }
-  for (size_t greeted = 0; greeted < children_.size(); ++greeted) receive("A process of the run");
-}
-
-std::vector<std::string> Peers::names() const {
-  std::vector<std::string> all(children_.size());
-  std::ranges::transform(children_, all.begin(), [](const auto& entry) { return entry.first; });
-  return all;
-}
-
-void Peers::check_children(std::chrono::milliseconds patience) const {
-  for (const auto deadline = Clock::now() + patience;; std::this_thread::sleep_for(5ms)) {
-    for (const auto& [name, child] : children_) {
-      if (const auto ending = child.ending()) {
-        throw PeerFailure(name, {.text = std::format("{} {}.", name, *ending)});
-      }
+  const Invitation invitation(config_, launch_, *door_);
+  for (const auto began = Clock::now(); !missing.empty();) {
+    if (const auto number = signals_.received()) throw Interrupted(*number);
+    if (Clock::now() - began > Invitation::patience(config_)) {
+      throw std::invalid_argument(std::format(
+          "{:.200} did not come. Each machine must reach {}, and have {} on shared storage under "
+          "the same path.",
+          listed(std::views::keys(missing)), door_->place.text(), config_.output.value_or("")));
     }
-    if (Clock::now() >= deadline) return;
+    auto envelope = poll();
+    if (envelope) envelope = sort_out(std::move(*envelope));
+    const auto* arrived = envelope ? std::get_if<comm::Arrived>(&envelope->message) : nullptr;
+    if (arrived == nullptr) continue;
+    comm::Site& site = sites_[missing.at(envelope->peer)];
+    missing.erase(envelope->peer);
+    site.folder = arrived->folder;
+    site.host = site.listen_host = arrived->host;
+    site.first_host = arrived->first_host;
+    if (!is_loopback(arrived->first_host)) sites_.front().host = arrived->first_host;
   }
 }
 
-void Peers::send(const comm::Envelope& envelope) {
-  try {
-    router_.send(envelope);
-  } catch (const std::runtime_error&) {
-    check_children(2s);
-    throw;
+void Peers::start() {
+  start(kTextWorker, {});
+  for (int64_t rank = 0; rank < config_.learner.ranks; ++rank) {
+    start(rank_name(rank), {placement_.machine_of_rank(rank)});
+  }
+  std::set<std::string> silent;
+  for (const auto& [name, post] : posts_) silent.insert(name);
+  for (; workers_started_ < config_.rollout.workers; ++workers_started_) {
+    start(worker_name(workers_started_), {placement_.machine_of_worker(workers_started_)});
+  }
+  hear_from(silent);
+}
+
+void Peers::hear_from(std::set<std::string> names) {
+  while (!names.empty()) {
+    names.erase(receive([&] { return std::vector(names.begin(), names.end()); }).peer);
   }
 }
 
-comm::Envelope Peers::receive(const std::string& awaited) {
-  for (auto last_heard = Clock::now(); winding_down_ || received_signal == 0;) {
-    check_children();
-    auto envelope = router_.receive(100ms);
-    if (envelope && children_.contains(envelope->peer)) {
-      if (const auto* failure = std::get_if<comm::Failure>(&envelope->message)) {
-        // A rank's death reaches the others as a broken collective, which names nobody.
-        if (!failure->bad_input && envelope->peer != kTextWorker) check_children(2s);
-        throw PeerFailure(envelope->peer, *failure);
-      }
-      if (!std::holds_alternative<comm::Working>(envelope->message)) return std::move(*envelope);
+void Peers::start(const std::string& name, const Post& post, const std::string& replaced) {
+  posts_[name] = post;
+  switchboard_.expect(name);
+  if (post.machine == 0) {
+    machine_.start({name, replaced});
+  } else {
+    send({machine_name(post.machine), comm::Start{name, replaced}});
+  }
+}
+
+comm::Site Peers::site_of(const std::string& name) const {
+  const auto post = posts_.find(name);
+  const int64_t machine = post == posts_.end() ? -1 : post->second.machine;
+  comm::Site site = sites_[std::max<int64_t>(0, machine)];
+  site.machine = machine;
+  site.store = store_.address();
+  if (machine < 0) return site;
+  const int64_t ranks = placement_.ranks_on(machine);
+  const int64_t workers = placement_.workers_on(machine);
+  const bool take_turns = config_.rollout.max_staleness == 0;
+  site.busy = !take_turns ? ranks + workers : is_rank(name) ? ranks : workers;
+  site.samplers = ranks + workers;  // the ranks beside a worker need room too
+  return site;
+}
+
+std::optional<comm::Envelope> Peers::poll() {
+  if (Clock::now() - last_check_ > 50ms) {
+    last_check_ = Clock::now();
+    for (const comm::Lost& lost : machine_.take_lost()) unsorted_.push_back({lost.name, lost});
+  }
+  if (auto envelope = switchboard_.receive(unsorted_.empty() ? 50ms : 0ms)) {
+    auto* lost = std::get_if<comm::Lost>(&envelope->message);
+    if (lost != nullptr && is_machine(envelope->peer)) envelope->peer = lost->name;
+    if (lost != nullptr) lost->name = envelope->peer;  // others speak only for themselves
+    unsorted_.push_back(std::move(*envelope));
+  }
+  if (unsorted_.empty()) return {};
+  comm::Envelope next = std::move(unsorted_.front());
+  unsorted_.pop_front();
+  return next;
+}
+
+comm::Envelope Peers::receive(const Awaited& awaited) {
+  for (auto last_heard = Clock::now();;) {
+    if (const auto number = signals_.received(); number && !winding_down_)
+      throw Interrupted(*number);
+    if (admits_workers_ && !from_workers_.empty()) {
+      comm::Envelope next = std::move(from_workers_.front());
+      from_workers_.pop_front();
+      return next;
+    }
+    if (auto envelope = poll()) {
       last_heard = Clock::now();
-    } else if (Clock::now() - last_heard > timeout_) {
-      for (const auto& [name, child] : children_) {  // the ranks that wait for it are silent too
-        if (child.is_stopped())
-          throw PeerFailure(name, {.text = name + " is frozen by a stop signal."});
-      }
-      throw PeerFailure(
-          awaited, {.text = std::format(
-                        "{} gave no answer for {} seconds. If it is only slow, raise timeout_s.",
-                        awaited, timeout_.count())});
+      if (auto sorted = sort_out(std::move(*envelope))) return std::move(*sorted);
+    } else if (Clock::now() - last_heard > comm::Seconds(config_.timeout_s)) {
+      on_silence(awaited());
     }
   }
-  throw Interrupted(received_signal);
+}
+
+std::optional<comm::Envelope> Peers::sort_out(comm::Envelope envelope) {
+  const std::string& peer = envelope.peer;
+  const comm::Message& message = envelope.message;
+  if (winding_down_ && !holds_rank(peer)) return {};
+  if (const auto* signalled = std::get_if<comm::Signalled>(&message);
+      signalled != nullptr && is_machine(peer)) {
+    if (winding_down_) return {};
+    throw Interrupted(static_cast<int>(signalled->number));
+  }
+  if (const auto* lost = std::get_if<comm::Lost>(&message)) {
+    if (is_worker(peer)) {
+      dismiss(peer, lost->how);
+    } else if (lost->how.empty() && !is_machine(peer)) {
+      blame(peer, sentence_of(*lost) + ".");
+    } else {
+      throw PeerFailure(sentence_of(*lost) + ".", !holds_rank(peer));
+    }
+  } else if (const auto* failure = std::get_if<comm::Failure>(&message)) {
+    if (is_joiner(peer)) {
+      dismiss(peer, std::format("was sent away ({:.500})", failure->text));
+    } else if (failure->bad_input || peer == kTextWorker) {
+      throw PeerFailure(failure->text, !holds_rank(peer), failure->bad_input ? kBadInput : kFailed);
+    } else {
+      blame(peer, std::format("{} failed: {}", peer, failure->text));
+    }
+  } else if (!std::holds_alternative<comm::Working>(message)) {
+    if (!is_worker(peer)) return envelope;
+    if (posts_.contains(peer) && std::holds_alternative<comm::Sampled>(message))
+      posts_[peer].losses = 0;
+    from_workers_.push_back(std::move(envelope));
+  }
+  return {};
+}
+
+void Peers::dismiss(const std::string& worker, const std::string& how) {
+  const auto post = posts_.extract(worker);
+  if (!post && !is_joiner(worker)) return;  // its process and its connection both tell of its end
+  std::string news = sentence_of({worker, how});
+  if (!post) send({worker, comm::Farewell{kFailed, news + "."}});
+  switchboard_.forget(worker);
+  const auto is_its = [&](const comm::Envelope& envelope) { return envelope.peer == worker; };
+  std::erase_if(unsorted_, is_its);
+  std::erase_if(from_workers_, is_its);
+  if (post) {
+    const Post next{post.mapped().machine, post.mapped().losses + 1};
+    if (next.losses >= kMaxLossesInARow) {
+      throw PeerFailure(std::format("{}. That makes {} workers in a row that were lost before they "
+                                    "finished a group.",
+                                    news, next.losses),
+                        true);
+    }
+    const std::string name = worker_name(workers_started_++);
+    start(name, next, worker);
+    news += std::format(". {} takes its place", name);
+  }
+  from_workers_.push_back({worker, comm::Lost{worker, news + "."}});
+}
+
+void Peers::on_silence(const std::vector<std::string>& awaited) {
+  const std::string how = std::format("gave no answer for {} seconds", config_.timeout_s);
+  if (awaited.empty() || !std::ranges::all_of(awaited, is_worker)) {
+    throw PeerFailure(std::format("{:.200} {}. If it is only slow, raise timeout_s.",
+                                  awaited.empty() ? "A new worker" : listed(awaited), how),
+                      std::ranges::none_of(awaited, is_rank));
+  }
+  for (const std::string& worker : awaited) dismiss(worker, how + ", which is timeout_s");
+}
+
+void Peers::blame(std::string suspect, std::string text) {
+  // A rank's end reaches the others as a broken connection, which names nobody or the wrong one.
+  std::deque<comm::Envelope> others;
+  for (const auto deadline = Clock::now() + 2s; Clock::now() < deadline;) {
+    auto envelope = poll();
+    if (!envelope) continue;
+    const auto* lost = std::get_if<comm::Lost>(&envelope->message);
+    if (lost == nullptr ||
+        !(holds_rank(lost->name) || is_machine(lost->name) || lost->name == suspect)) {
+      others.push_back(std::move(*envelope));
+    } else if (holds_rank(lost->name) || !holds_rank(suspect)) {
+      suspect = lost->name;
+      text = sentence_of(*lost) + ".";
+      if (!lost->how.empty() || is_machine(suspect)) break;
+    }
+  }
+  unsorted_.insert(unsorted_.begin(), others.begin(), others.end());
+  throw PeerFailure(text, !holds_rank(suspect));
+}
+
+bool Peers::holds_rank(const std::string& name) const {
+  if (!is_machine(name)) return is_rank(name);
+  return placement_.ranks_on(index_in(name)) > 0;
 }
 
 void Peers::wind_down() {
   winding_down_ = true;
-  children_.erase(kTextWorker);
+  from_workers_.clear();
+  machine_.kill(kTextWorker);
 }
 
 void Peers::stop() {
-  for (const auto& [name, child] : children_) send({name, comm::Stop{}});
-  for (const auto& [name, child] : children_) {
-    spdlog::info("{} {}", name, child.ending(5s).value_or("did not stop, and is killed"));
+  for (const auto& [name, post] : posts_) {
+    if (is_worker(name)) machine_.kill(name);  // it holds nothing of worth, and may be frozen
+    send({name, comm::Stop{}});
   }
-  children_.clear();
+  machine_.await_exits();
+}
+
+void Peers::say_farewell(const comm::Farewell& farewell) {
+  for (const std::string& name : switchboard_.names()) {
+    if (is_machine(name) || is_joiner(name)) send({name, farewell});
+  }
 }
 
 }  // namespace cohort::run

@@ -1,52 +1,58 @@
 #pragma once
 
-#include <chrono>
-#include <csignal>
-#include <filesystem>
-#include <format>
+#include <deque>
+#include <functional>
 #include <map>
-#include <stdexcept>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "comm/socket.h"
-#include "run/child.h"
-#include "run/files.h"
+#include "comm/store.h"
+#include "run/config.h"
+#include "run/errors.h"
+#include "run/launch.h"
+#include "run/machine.h"
+#include "run/signals.h"
+#include "run/switchboard.h"
 
 namespace cohort::run {
 
-struct Interrupted : std::runtime_error {
-  explicit Interrupted(int number)
-      : std::runtime_error(number == SIGINT ? "Interrupted."
-                                            : std::format("Stopped by signal {}.", number)),
-        signal(number) {}
-  int signal;
-};
-
-/// A peer reported a failure, died, or fell silent.
-struct PeerFailure : std::runtime_error {
-  PeerFailure(std::string name, const comm::Failure& failure)
-      : std::runtime_error(failure.text), peer(std::move(name)), bad_input(failure.bad_input) {}
-  std::string peer;
-  bool bad_input;
-};
-
-/// A run's child processes, and the socket that reaches them. None outlives this object.
+/// A run's processes on all machines, as the first supervisor keeps them. A lost rollout worker is
+/// replaced, and any other loss is a PeerFailure.
 class Peers {
  public:
-  /// Starts the text worker and the ranks, and waits until all have greeted. While this object
-  /// lives, SIGINT, SIGTERM and SIGHUP make receive() throw Interrupted.
-  Peers(double timeout_s, int64_t ranks);
+  /// Names the peers that the run is waiting for.
+  using Awaited = std::function<std::vector<std::string>()>;
 
-  [[nodiscard]] std::vector<std::string> names() const;
+  /// Listens, off this machine only with a key. While this object lives, SIGINT, SIGTERM and SIGHUP
+  /// on any machine make receive() throw Interrupted.
+  Peers(const Config& config, const Launch& launch, const std::optional<comm::Key>& key);
 
-  /// Only this user can enter it, and so reach the sockets inside.
-  [[nodiscard]] const std::filesystem::path& private_folder() const { return folder_.path(); }
+  /// Waits for the other machines' supervisors.
+  void meet_machines();
 
-  void send(const comm::Envelope& envelope);
+  /// Starts the text worker, the ranks and the rollout workers, and waits for all but the last.
+  void start();
 
-  /// Throws PeerFailure. When all are silent for the timeout, it blames `awaited`.
-  comm::Envelope receive(const std::string& awaited);
+  /// Where workers join, if the run has a key.
+  [[nodiscard]] const std::optional<comm::Door>& door() const { return door_; }
+  [[nodiscard]] comm::Site site_of(const std::string& name) const;
+
+  /// From now on receive() gives the rollout workers' messages too, from each one's Hello to its
+  /// Lost.
+  void admit_workers() { admits_workers_ = true; }
+
+  void send(comm::Envelope envelope) { switchboard_.send(std::move(envelope)); }
+
+  /// When all are silent for `timeout_s`, the awaited are at fault.
+  comm::Envelope receive(const Awaited& awaited);
+  comm::Envelope receive(const std::string& awaited) {
+    return receive([&] { return std::vector{awaited}; });
+  }
+
+  /// Waits for one message from each.
+  void hear_from(std::set<std::string> names);
 
   template <typename Answer>
   Answer ask(const std::string& peer, comm::Message request) {
@@ -54,32 +60,48 @@ class Peers {
     return std::get<Answer>(receive(peer).message);
   }
 
-  /// Ends the text worker and ignores further signals, so that nothing disturbs a last save.
+  /// Takes a rollout worker for lost. `how` is the rest of a sentence.
+  void dismiss(const std::string& worker, const std::string& how);
+
+  /// From now on only the ranks are heard, and no signal is, so that nothing disturbs a last save.
   void wind_down();
 
-  /// Lets the peers exit by themselves, so that users' exit handlers run.
+  /// Lets the children exit by themselves.
   void stop();
 
+  /// Tells the other machines and the joiners how the run has ended.
+  void say_farewell(const comm::Farewell& farewell);
+
  private:
-  /// Holds signals back for receive().
-  struct SignalGuard {
-    SignalGuard();
-    SignalGuard(const SignalGuard&) = delete;
-    SignalGuard& operator=(const SignalGuard&) = delete;
-    ~SignalGuard();
-    std::map<int, void (*)(int)> previous;
+  /// A process that the run started.
+  struct Post {
+    int64_t machine = 0;
+    int64_t losses = 0;  // of the workers before it, since one of them last delivered a group
   };
 
-  /// Throws for a peer that has died, or does so within `patience`.
-  void check_children(std::chrono::milliseconds patience = {}) const;
+  void start(const std::string& name, const Post& post, const std::string& replaced = "");
+  std::optional<comm::Envelope> poll();
+  std::optional<comm::Envelope> sort_out(comm::Envelope envelope);
+  void on_silence(const std::vector<std::string>& awaited);
+  [[noreturn]] void blame(std::string suspect, std::string text);
+  [[nodiscard]] bool holds_rank(const std::string& name) const;
 
-  std::chrono::duration<double> timeout_;
+  const Config& config_;
+  Launch launch_;
+  Placement placement_;
+  Signals signals_;
+  Machine machine_;
+  std::optional<comm::Door> door_;
+  Switchboard switchboard_;
+  std::vector<comm::Site> sites_;  // by machine
+  comm::StoreServer store_;
+  std::map<std::string, Post> posts_;
+  int64_t workers_started_ = 0;
+  std::deque<comm::Envelope> unsorted_;
+  std::deque<comm::Envelope> from_workers_;  // until they are admitted
+  comm::Clock::time_point last_check_;
+  bool admits_workers_ = false;
   bool winding_down_ = false;
-  SignalGuard signals_;
-  Scratch folder_;
-  std::string address_;
-  comm::Router router_;
-  std::map<std::string, Child> children_;
 };
 
 }  // namespace cohort::run

@@ -1,70 +1,94 @@
 #include "run/rank.h"
 
 #include <ATen/Parallel.h>
-#include <malloc.h>
 #include <spdlog/spdlog.h>
 
-#include <chrono>
-#include <csignal>
+#include <deque>
 #include <format>
 
-#include "comm/socket.h"
+#include "comm/weight_source.h"
 #include "learner/learner.h"
 #include "learner/state_files.h"
 #include "policy/ops/cpu/instruction_sets.h"
-#include "rollout/sampler.h"
-#include "run/config.h"
 #include "run/log.h"
+#include "run/role.h"
 #include "run/roles.h"
 
 namespace cohort::run {
 namespace {
 
+namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-/// Touching fresh pages is many times slower than reusing them, and each step frees what the next
-/// one allocates. One heap that never shrinks keeps the pages.
-void keep_freed_memory() {
-  // NOLINTBEGIN(concurrency-mt-unsafe): no other thread has started
-  mallopt(M_ARENA_MAX, 1);
-  mallopt(M_MMAP_MAX, 0);
-  mallopt(M_TRIM_THRESHOLD, -1);
-  // NOLINTEND(concurrency-mt-unsafe)
+policy::ModelFiles open_files(const Config& config, const comm::Load& load) {
+  const int64_t machine = load.sampling.site.machine;
+  const auto require = [&](bool is_shared, const std::string& folder) {
+    if (is_shared) return;
+    throw std::invalid_argument(
+        std::format("{} does not see {} as the first machine does. Put it on storage that the "
+                    "learner's machines share.",
+                    machine_name(machine), folder));
+  };
+  if (machine != 0) {
+    const std::string& base = load.model.folder;
+    for (const auto& folder : {std::optional(base), load.model.adapter, load.checkpoint}) {
+      if (folder) require(fs::is_directory(*folder), *folder);
+    }
+    require(policy::ModelFiles(base).fingerprint() == load.fingerprint, base);
+  }
+  return policy::ModelFiles(load.model.folder,
+                            {load.model.adapter, config.lora, static_cast<uint64_t>(config.seed)});
 }
 
-/// The ranks of a machine share its cores and its free memory.
-Config share_of_machine(Config config) {
-  const auto ranks = static_cast<int>(config.learner.ranks);
-  at::set_num_threads(std::max(1, at::get_num_threads() / ranks));
-  config.rollout.memory_fraction /= ranks;
-  return config;
-}
-
-comm::Mesh join_mesh(const Config& config, const comm::Load& load, int index) {
+comm::Mesh join_mesh(const Config& config, const comm::Site& site, int index) {
   // Longer than the supervisor's own wait, whose error says more than Gloo's.
-  const std::chrono::duration<double> timeout((2 * config.timeout_s) + 60);
-  return comm::make_mesh(load.meeting_folder, index, static_cast<int>(config.learner.ranks),
+  return comm::make_mesh(site, index, static_cast<int>(config.learner.ranks),
                          static_cast<int>(config.learner.shards()),
-                         std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
+                         comm::Seconds((2 * config.timeout_s) + 60));
+}
+
+std::vector<comm::WeightSource::Value> values_of(const std::vector<learner::Unit>& units) {
+  std::vector<comm::WeightSource::Value> values;
+  for (int64_t unit = 0; unit < std::ssize(units); ++unit) {
+    for (const learner::Buffer& buffer : units[unit])
+      values.push_back({unit, buffer.trains(), buffer.value});
+  }
+  return values;
 }
 
 class Rank {
  public:
   Rank(comm::Dealer& socket, const Config& config, const comm::Load& load, int index)
       : socket_(socket),
-        mesh_(join_mesh(config, load, index)),
-        files_(load.model.folder,
-               {load.model.adapter, config.lora, static_cast<uint64_t>(config.seed)}),
-        decoder_(files_.config(), policy::make_ops(config.kernels, config.precision),
-                 {load.vocab_size, config.rollout.temperature}),
-        learner_(decoder_, files_, mesh_, config.learner),
-        sampler_(decoder_, config.rollout, load.eos_ids, config.seed) {
+        pulse_(socket),
+        files_(open_files(config, load)),
+        mesh_(join_mesh(config, load.sampling.site, index)),
+        decoder_(make_decoder(files_.config(), config, load.sampling.vocab_size)),
+        learner_(decoder_, files_, mesh_, config.learner) {
     if (load.checkpoint)
       learner::StateFiles(*load.checkpoint).restore(learner_.optimizer().states());
+    if (config.rollout.workers == 0) {
+      sampler_.emplace(decoder_, config.rollout, load.sampling.eos_ids, config.seed);
+    }
+    if (config.takes_workers() && index < config.learner.shards()) {
+      source_.emplace(load.sampling.site, rank_name(index), values_of(learner_.model().units()));
+    }
   }
 
-  /// A request that came in the midst of other work.
-  std::optional<comm::Message> take_waiting() { return std::exchange(waiting_, {}); }
+  /// Samples until a request comes.
+  std::optional<comm::Message> next_request() {
+    if (!waiting_.empty()) {
+      comm::Message next = std::move(waiting_.front());
+      waiting_.pop_front();
+      return next;
+    }
+    if (!sampler_ || sampler_->idle()) return socket_.receive(1s);
+    sample_once(*sampler_, socket_, pulse_);
+    return socket_.receive(0s);
+  }
+
+  /// After a failure.
+  void drop_work() { sampler_.reset(); }
 
   void on(const comm::OpenLog& request) const {
     open_log(request.file);
@@ -73,33 +97,43 @@ class Rank {
       for (const auto& tensor : {buffer.master, buffer.grad, exp_avg, exp_avg_sq})
         bytes += tensor.nbytes();
     }
-    spdlog::info("{} threads, {}, shard {} of {}", at::get_num_threads(),
+    spdlog::info("{}, {} threads, {}, shard {} of {}", comm::own_host_name(), at::get_num_threads(),
                  policy::cpu::instruction_sets().front(), mesh_.shards.rank(), mesh_.shards.size());
+    if (source_) spdlog::info("serves weights on port {}", source_->address().port);
     spdlog::info("masters, gradients and Adam state take {} bytes", bytes);
   }
 
   void on(const comm::Publish& request) {
     using enum learner::Gathers::Buffers;
-    const int64_t before = mesh_.shards.traffic().gathered_bytes;
-    auto gathers =
-        learner_.model().gather_in_order(std::exchange(published_, true) ? kTrainable : kAll);
-    for (size_t unit = 0; unit < learner_.model().units().size(); ++unit) {
-      transport_.send({request.version, unit, gathers.next()});
-      sampler_.load(transport_.receive(request.version, unit));
+    comm::Published answer{request.version};
+    if (sampler_) {
+      const int64_t before = mesh_.shards.traffic().gathered_bytes;
+      auto gathers =
+          learner_.model().gather_in_order(std::exchange(published_, true) ? kTrainable : kAll);
+      for (size_t unit = 0; unit < learner_.model().units().size(); ++unit) {
+        sampler_->load(request.version, unit, gathers.next());
+      }
+      answer.bytes = mesh_.shards.traffic().gathered_bytes - before;
     }
-    socket_.send(comm::Published{request.version, mesh_.shards.traffic().gathered_bytes - before});
+    if (source_) answer.offer = source_->publish(request);
+    socket_.send(answer);
+  }
+
+  void on(const comm::Sync& request) {
+    if (!source_ || !request.seat) throw std::runtime_error("This rank cannot broadcast.");
+    const comm::Synced report =
+        source_->broadcast(*request.seat, request.manifest, [&] { pulse_(); });
+    if (report.broadcast_error) spdlog::warn("the broadcast failed: {}", *report.broadcast_error);
+    socket_.send(report);
   }
 
   void on(const comm::Sample& request) {
-    sampler_.sample(request, [&](std::vector<comm::Group> groups) {
-      for (comm::Group& group : groups) socket_.send(comm::Sampled{std::move(group)});
-      pulse();
-    });
-    spdlog::info("sampled {} groups from version {}", request.prompts.size(), request.version);
+    if (!sampler_) throw std::runtime_error("This rank cannot sample.");
+    sampler_->add(request);
   }
 
   void on(const comm::Train& request) {
-    const comm::Trained report = learner_.train(request, [&] { pulse(); });
+    const comm::Trained report = learner_.train(request, [&] { pulse_and_save(); });
     spdlog::info("trained on {} tokens in {} passes", report.tokens, request.passes);
     socket_.send(report);
   }
@@ -110,7 +144,7 @@ class Rank {
   }
 
   void on(const comm::Save& request) {
-    std::filesystem::create_directories(request.folder);
+    fs::create_directories(request.folder);
     learner::save_shard(request.folder, mesh_.shards.rank(), learner_.optimizer().states());
     socket_.send(comm::Saved{});
   }
@@ -121,61 +155,51 @@ class Rank {
   }
 
  private:
-  /// Shows that long work is advancing, and saves without waiting for it to end.
-  void pulse() {
-    const auto now = std::chrono::steady_clock::now();
-    if (now - last_pulse_ < 100ms) return;
-    last_pulse_ = now;
-    socket_.send(comm::Working{});
-    if (!waiting_) waiting_ = socket_.receive(0ms);
-    if (waiting_ && std::holds_alternative<comm::Save>(*waiting_)) {
-      on(std::get<comm::Save>(*waiting_));
-      waiting_.reset();
-    }
+  /// A save does not wait for long work to end.
+  void pulse_and_save() {
+    auto message = pulse_() ? socket_.receive(0s) : std::nullopt;
+    if (!message) return;
+    const auto* save = std::get_if<comm::Save>(&*message);
+    save != nullptr ? on(*save) : waiting_.push_back(std::move(*message));
   }
 
   comm::Dealer& socket_;
-  comm::Mesh mesh_;
+  Pulse pulse_;
   policy::ModelFiles files_;
+  comm::Mesh mesh_;
   policy::Decoder decoder_;
   learner::Learner learner_;
-  rollout::Sampler sampler_;
-  comm::LocalTransport transport_;
+  std::optional<rollout::Sampler> sampler_;
+  std::optional<comm::WeightSource> source_;
   bool published_ = false;  // frozen weights travel only once
-  std::optional<comm::Message> waiting_;
-  std::chrono::steady_clock::time_point last_pulse_;
+  std::deque<comm::Message> waiting_;
 };
 
 }  // namespace
 
-void run_rank(const std::string& address, int index) {
+void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
   keep_freed_memory();
-  // The supervisor decides what a signal means. It also bounds this loop, which dies with it.
-  for (const int number : {SIGINT, SIGTERM}) std::ignore = std::signal(number, SIG_IGN);
-  const std::string name = rank_name(index);
-  comm::Dealer socket(address, name);
+  leave_signals_to_the_supervisor();
+  comm::Dealer socket(coordinator);
+  socket.send(comm::Hello{name});
   std::optional<Rank> rank;
   while (true) {
-    auto message = rank ? rank->take_waiting() : std::nullopt;
-    if (!message) message = socket.receive(1s);
-    if (!message) continue;
-    if (std::holds_alternative<comm::Stop>(*message)) return;
     try {
+      const auto message = rank ? rank->next_request() : socket.receive(1s);
+      if (!message) continue;
+      if (std::holds_alternative<comm::Stop>(*message)) return;
       if (rank) {
         std::visit([&](const auto& request) { rank->on(request); }, *message);
       } else {
         const auto& load = std::get<comm::Load>(*message);
-        rank.emplace(socket, share_of_machine(from_yaml(load.config)), load, index);
+        rank.emplace(socket, share_machine(load.sampling), load, static_cast<int>(index_in(name)));
         socket.send(comm::Loaded{});
       }
-    } catch (const std::invalid_argument& error) {
-      socket.send(comm::Failure{.bad_input = true, .text = error.what()});
-    } catch (const c10::Error& error) {
-      spdlog::error(error.what());
-      socket.send(comm::Failure{
-          .text = std::format("{} failed: {}", name, error.what_without_backtrace())});
-    } catch (const std::exception& error) {
-      socket.send(comm::Failure{.text = std::format("{} failed: {}", name, error.what())});
+    } catch (const comm::Disconnected&) {
+      return;  // the supervisor tells why
+    } catch (const std::exception&) {
+      socket.send(current_failure());
+      if (rank) rank->drop_work();
     }
   }
 }

@@ -2,9 +2,12 @@
 
 #include <string>
 
+#include "comm/socket.h"
+
 namespace cohort::run {
 
-/// The loop of a learner rank, which takes turns with its own sampler. It returns on Stop.
-void run_rank(const std::string& address, int index);
+/// The loop of a learner rank. In a run without workers it takes turns with a sampler of its own.
+/// It returns on Stop.
+void run_rank(const comm::Endpoint& coordinator, const std::string& name);
 
 }  // namespace cohort::run

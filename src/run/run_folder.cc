@@ -147,6 +147,7 @@ std::optional<fs::path> RunFolder::open() {
   if (!is_finished && fs::exists(path_ / "model")) {
     fs::rename(path_ / "model", unused_name(path_ / "model"));
   }
+  fs::remove(path_ / "address");
   replace_text(path_ / "config.yaml", to_yaml(config_));
   for (const char* file : kLineFiles) {
     append_text(path_ / file, "");
@@ -162,6 +163,11 @@ fs::path RunFolder::log_file(const std::string& process) const {
   return path_ / "logs" / (process + ".log");
 }
 
+void RunFolder::advertise(const comm::Door& door) const {
+  replace_text(path_ / "key", door.key.secret() + "\n", kOwnerOnly);
+  replace_text(path_ / "address", door.place.text() + "\n");
+}
+
 fs::path RunFolder::scratch_folder() const { return path_ / "checkpoints" / ".partial"; }
 fs::path RunFolder::settings_folder() const { return scratch_folder() / "settings"; }
 fs::path RunFolder::saving_folder() const { return scratch_folder() / "saving"; }
@@ -173,8 +179,9 @@ void RunFolder::append(const std::string& file,
   append_text(path_ / file, text);
 }
 
-void RunFolder::commit(const Position& position, const Inputs& inputs) {
-  Checkpoint saved{saving_folder(), config_, position, inputs};
+void RunFolder::commit(const Position& position, const Inputs& inputs,
+                       std::vector<comm::Group> ahead) {
+  Checkpoint saved{saving_folder(), config_, position, inputs, std::move(ahead)};
   fs::copy(settings_folder(), saved.settings(), fs::copy_options::recursive);
   seal(saved);
   for (const char* file : kLineFiles) sync(path_ / file);

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "comm/socket.h"
 #include "run/checkpoint.h"
 #include "run/config.h"
 #include "run/files.h"
@@ -28,6 +29,9 @@ class RunFolder {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::filesystem::path log_file(const std::string& process) const;
 
+  /// Writes the files `address` and `key`, with which workers join.
+  void advertise(const comm::Door& door) const;
+
   /// Where the caller puts the model's settings, once, and the ranks their shards, for each save.
   [[nodiscard]] std::filesystem::path settings_folder() const;
   [[nodiscard]] std::filesystem::path saving_folder() const;
@@ -35,7 +39,7 @@ class RunFolder {
   void append(const std::string& file, std::span<const nlohmann::ordered_json> lines) const;
 
   /// Turns the saving folder into a checkpoint, and only then deletes old ones.
-  void commit(const Position& position, const Inputs& inputs);
+  void commit(const Position& position, const Inputs& inputs, std::vector<comm::Group> ahead);
 
   /// Writes model/ from the checkpoint, unless it is there.
   [[nodiscard]] std::filesystem::path save_model() const;

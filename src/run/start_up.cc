@@ -1,6 +1,7 @@
 #include "run/start_up.h"
 
 #include <format>
+#include <set>
 
 #include "policy/checksum.h"
 #include "policy/json_file.h"
@@ -36,9 +37,8 @@ void limit_prompts(comm::Prepare& request, const Config& config, const policy::M
 
 Inputs inputs_of(const Task& task) {
   const comm::ModelFound& source = task.source;
-  const nlohmann::json settings = {
-      policy::read_json_object(fs::path(source.folder) / "config.json"), task.model.eos_ids,
-      task.model.lora.alpha, task.text.tokenizer_digest};
+  const nlohmann::json settings = {nlohmann::json::parse(task.settings), task.model.eos_ids,
+                                   task.model.lora.alpha, task.text.tokenizer_digest};
   return {policy::ModelFiles(source.folder).fingerprint(),
           source.revision,
           source.adapter ? policy::checksum_of(fs::path(*source.adapter) / policy::kAdapterWeights)
@@ -74,19 +74,30 @@ Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>
         "use the adapter's.",
         config.model_path));
   }
+  task.settings = policy::read_json_object(fs::path(task.source.folder) / "config.json").dump();
   task.inputs = inputs_of(task);
   return task;
 }
 
+comm::Enlist enlistment(Config config, const Task& task, const comm::Site& site) {
+  config.lora = task.model.lora;  // which may be an adapter's
+  comm::Enlist request{to_yaml(config), task.settings, task.text.vocab_size, task.model.eos_ids,
+                       site};
+  std::ranges::copy(task.text.eos_ids, std::back_inserter(request.eos_ids));
+  return request;
+}
+
 void load_ranks(Peers& peers, const Config& config, const Task& task,
                 const std::optional<Checkpoint>& checkpoint) {
-  comm::Load load{to_yaml(config), task.source, task.text.vocab_size, task.model.eos_ids,
-                  peers.private_folder()};
-  load.eos_ids.insert(load.eos_ids.end(), task.text.eos_ids.begin(), task.text.eos_ids.end());
+  comm::Load load{enlistment(config, task, {}), task.source, task.inputs.model};
   if (checkpoint) load.checkpoint = checkpoint->folder;
-  for (int64_t rank = 0; rank < config.learner.ranks; ++rank) peers.send({rank_name(rank), load});
-  for (int64_t rank = 0; rank < config.learner.ranks; ++rank)
-    peers.receive("A rank that is loading");
+  std::set<std::string> loading;
+  for (int64_t rank = 0; rank < config.learner.ranks; ++rank) {
+    load.sampling.site = peers.site_of(rank_name(rank));
+    peers.send({rank_name(rank), load});
+    loading.insert(rank_name(rank));
+  }
+  peers.hear_from(loading);
 }
 
 void save_settings(Peers& peers, const Task& task, const fs::path& folder) {

@@ -15,6 +15,7 @@ namespace cohort::run {
 struct Task {
   comm::ModelFound source;
   policy::ModelConfig model;
+  std::string settings;  // the text of config.json
   comm::Prepared text;
   Inputs inputs;
 };
@@ -22,6 +23,9 @@ struct Task {
 /// Has the text worker find the model and load the data and the rewards. The cheap checks come
 /// first, so that a mistake is refused before the weights are fetched.
 Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>& checkpoint);
+
+/// What a process at that site needs in order to sample.
+comm::Enlist enlistment(Config config, const Task& task, const comm::Site& site);
 
 /// Has each rank load its shard.
 void load_ranks(Peers& peers, const Config& config, const Task& task,

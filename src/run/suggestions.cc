@@ -53,7 +53,10 @@ const std::map<std::string, std::string>& foreign_names() {
       {"save_total_limit", "checkpoint.keep"},
       {"shuffle_dataset", "data.shuffle"},
       {"target_modules", "model.lora.targets"},
+      {"use_vllm", "rollout.workers"},
       {"vllm_gpu_memory_utilization", "rollout.memory_fraction"},
+      {"vllm_importance_sampling_cap", "grpo.correction_max"},
+      {"vllm_importance_sampling_mode", "grpo.correction"},
       {"warmup_ratio", "optimizer.warmup_steps"},
       // verl
       {"clip_ratio", "grpo.epsilon"},

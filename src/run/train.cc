@@ -1,9 +1,12 @@
 #include "run/train.h"
 
+#include <spdlog/spdlog.h>
+
 #include <format>
 #include <iostream>
 
 #include "run/coordinator.h"
+#include "run/follower.h"
 #include "run/log.h"
 #include "run/metrics.h"
 #include "run/peers.h"
@@ -21,18 +24,37 @@ double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+/// A resume keeps the key, so that copies on other machines stay good.
+std::optional<comm::Key> key_of(const Config& config, const Launch& launch, bool fresh) {
+  if (!config.takes_workers() && launch.machines == 1) return {};
+  try {
+    if (!fresh) return comm::Key::read(std::filesystem::path(config.output.value_or("")) / "key");
+  } catch (const std::invalid_argument& error) {
+    spdlog::info(error.what());  // there is none yet, or others may have read it
+  }
+  return comm::Key::generate();
+}
+
+Coordinator::Start start_of(const Config& config, const RunFolder& folder, const Task& task) {
+  Coordinator::Start start{
+      first_position(config), {}, task.text.vocab_size, folder.saving_folder()};
+  if (const auto& checkpoint = folder.checkpoint()) {
+    start.position = checkpoint->position;
+    start.ahead = checkpoint->ahead;
+  }
+  return start;
+}
+
 class Run {
  public:
-  Run(const Config& config, bool fresh)
+  Run(const Config& config, RunFolder& folder, Peers& peers)
       : config_(config),
-        folder_(config, fresh),
-        start_(folder_.checkpoint() ? folder_.checkpoint()->position : first_position(config)),
-        coordinator_(config, start_, folder_.saving_folder()),
+        folder_(folder),
+        peers_(peers),
         progress_(config.steps),
-        peers_(config.timeout_s, config.learner.ranks) {
-    progress_.status("Loading the model, the data and the rewards");
+        task_(load_task()),
+        coordinator_(config, start_of(config, folder, task_)) {
     const auto& checkpoint = folder_.checkpoint();
-    task_ = prepare(peers_, config, checkpoint);
     std::vector<std::string> news;
     if (checkpoint) news = compare_inputs(*checkpoint, task_.inputs);
     load_ranks(peers_, config, task_, checkpoint);
@@ -40,11 +62,12 @@ class Run {
     if (const auto earlier = folder_.open())
       news.push_back("The earlier run is now " + earlier->string());
     open_log(folder_.log_file("coordinator"));
-    for (const std::string& peer : peers_.names())
-      peers_.send({peer, comm::OpenLog{folder_.log_file(peer)}});
+    open_log_of(kTextWorker);
+    for (int64_t rank = 0; rank < config.learner.ranks; ++rank) open_log_of(rank_name(rank));
     save_settings(peers_, task_, folder_.settings_folder());
     for (const std::string& line : news) progress_.say(line);
-    announce();
+    announce(coordinator_.saved_step());
+    peers_.admit_workers();
   }
 
   void take_steps() {
@@ -57,7 +80,7 @@ class Run {
       save_last_step();
       throw;
     } catch (const PeerFailure& failure) {
-      if (failure.peer == kTextWorker) save_last_step();  // the ranks are still sound
+      if (failure.ranks_are_sound) save_last_step();
       throw;
     }
   }
@@ -69,31 +92,68 @@ class Run {
   }
 
  private:
-  void announce() {
+  Task load_task() {
+    progress_.status("Loading the model, the data and the rewards");
+    peers_.start();
+    return prepare(peers_, config_, folder_.checkpoint());
+  }
+
+  void open_log_of(const std::string& peer) {
+    peers_.send({peer, comm::OpenLog{folder_.log_file(peer)}});
+  }
+
+  void announce(int64_t step) {
     if (config_.precision == policy::Precision::kBf16Pure) {
       progress_.say("Warning: bf16-pure rounds most updates away. Use bf16-mixed to train well.");
     }
     const std::string folder = folder_.path();
-    if (start_.step == 0) {
+    if (step == 0) {
       progress_.say(std::format("Training into {} (rows: {})", folder, task_.text.rows));
-    } else if (start_.step < config_.steps) {
-      progress_.say(std::format("Resuming {} after step {}", folder, start_.step));
+    } else if (step < config_.steps) {
+      progress_.say(std::format("Resuming {} after step {}", folder, step));
     } else {
       progress_.say(std::format(
           "{} has finished its {} steps. Raise steps to extend it, or add --fresh to start again.",
-          folder, start_.step));
+          folder, step));
     }
-    progress_.status(std::format("step {}/{}", start_.step, config_.steps));
+    if (const auto& door = peers_.door(); door && config_.takes_workers() && step < config_.steps) {
+      folder_.advertise(*door);
+      progress_.say(std::format("To add a worker: cohort rollout --join {} --key {}/key",
+                                door->place.text(), folder));
+    }
+    progress_.status(std::format("step {}/{}", step, config_.steps));
   }
 
   void follow(Coordinator::Actions actions) {
     while (true) {
       if (actions.finished) record(*actions.finished);
-      if (actions.saved) folder_.commit(*actions.saved, task_.inputs);
-      for (const comm::Envelope& envelope : actions.messages) peers_.send(envelope);
+      if (actions.saved)
+        folder_.commit(actions.saved->position, task_.inputs, actions.saved->ahead);
+      for (comm::Envelope& envelope : actions.messages) peers_.send(std::move(envelope));
       if (coordinator_.done()) return;
-      const comm::Envelope envelope = peers_.receive(coordinator_.awaited());
+      const comm::Envelope envelope = peers_.receive([&] { return coordinator_.awaited(); });
+      notice(envelope);
       actions = coordinator_.handle(envelope, seconds_now());
+      if (actions.dismisses_sender) {
+        peers_.dismiss(envelope.peer, std::format("sent a {} message that does not fit the run",
+                                                  comm::name_of(envelope.message)));
+      }
+    }
+  }
+
+  /// Equips a worker that comes, and tells of one that goes.
+  void notice(const comm::Envelope& envelope) {
+    const auto& [peer, message] = envelope;
+    if (std::holds_alternative<comm::Hello>(message)) {
+      peers_.send({peer, enlistment(config_, task_, peers_.site_of(peer))});
+      is_joiner(peer) ? progress_.say(peer + " has joined.") : open_log_of(peer);
+    } else if (const auto* lost = std::get_if<comm::Lost>(&message)) {
+      progress_.say(lost->how);
+    } else if (const auto* synced = std::get_if<comm::Synced>(&message);
+               synced != nullptr && synced->broadcast_error &&
+               std::exchange(failed_version_, synced->version) != synced->version) {
+      progress_.say(std::format("The broadcast of version {} broke off, so it comes by the stream.",
+                                synced->version));
     }
   }
 
@@ -137,20 +197,18 @@ class Run {
   }
 
   const Config& config_;
-  RunFolder folder_;
-  Position start_;
-  Coordinator coordinator_;
+  RunFolder& folder_;
+  Peers& peers_;
   Progress progress_;
-  Peers peers_;
   Task task_;
+  Coordinator coordinator_;
+  int64_t failed_version_ = -1;
   bool told_of_drops_ = false;
   int64_t flat_steps_ = 0;
 };
 
-}  // namespace
-
-void train(const Config& config, bool fresh) {
-  Run run(config, fresh);
+void lead(const Config& config, RunFolder& folder, Peers& peers) {
+  Run run(config, folder, peers);
   try {
     run.take_steps();
     run.finish();
@@ -158,6 +216,30 @@ void train(const Config& config, bool fresh) {
     throw;
   } catch (const std::exception& error) {
     throw std::runtime_error(error.what());  // work has begun, so nothing is a refusal any more
+  }
+}
+
+}  // namespace
+
+void train(Config config, bool fresh) {
+  const Launch launch = read_launch();
+  learner::Options& learner = config.learner;
+  const Placement placement(learner.ranks, config.rollout.workers, launch.machines);
+  if (launch.machine > 0) return follow_first_machine(config, launch);
+  if (launch.machines > 1 && learner.sharding == learner::Sharding::kHybridShard &&
+      !learner.shard_size) {
+    learner.shard_size = placement.local_shard_size();
+  }
+
+  std::optional<RunFolder> folder;  // it stays locked until the processes have gone
+  Peers peers(config, launch, key_of(config, launch, fresh));
+  try {
+    peers.meet_machines();
+    lead(config, folder.emplace(config, fresh), peers);
+    peers.say_farewell({});
+  } catch (const std::exception& error) {
+    peers.say_farewell({exit_status_of(error), std::format("The run has ended: {}", error.what())});
+    throw;
   }
 }
 

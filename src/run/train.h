@@ -4,8 +4,8 @@
 
 namespace cohort::run {
 
-/// Supervises one run from start to end. Bad input is refused with std::invalid_argument, before
-/// anything is written.
-void train(const Config& config, bool fresh);
+/// Supervises this machine's part of one run, from start to end. Bad input is refused with
+/// std::invalid_argument, before anything is written.
+void train(Config config, bool fresh);
 
 }  // namespace cohort::run

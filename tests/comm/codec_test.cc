@@ -33,7 +33,7 @@ TEST(Codec, WritesWhatAnotherMsgpackLibraryReads) {
 TEST(Codec, RefusesWrongNamesFieldsAndTypes) {
   for (const char* text :
        {R"(["Nothing", {}])", R"(["Publish", {}])", R"(["Publish", {"v": 1}])",
-        R"(["Publish", {"version": "1"}])", R"(["Hello", {"extra": 1}])", R"(["Hello"])", "7"}) {
+        R"(["Save", {"folder": 1}])", R"(["Stop", {"extra": 1}])", R"(["Hello"])", "7"}) {
     EXPECT_THROW(decode(packed(json::parse(text))), std::runtime_error) << text;
   }
 }
@@ -59,14 +59,18 @@ TEST(Codec, RefusesAMessageCutAtAnyByteAndSurvivesDamage) {
 
 TEST(Sockets, CarryMessagesBothWaysAndNeverDropOneSilently) {
   const ScratchFolder folder;
-  const std::string address = "ipc://" + (folder / "socket").string();
-  Router router(address);
-  EXPECT_FALSE(router.receive(1ms));
-  EXPECT_THROW(router.send({"peer", Stop{}}), std::runtime_error);
-  Dealer dealer(address, "peer");
-  EXPECT_EQ(router.receive(10s).value_or(Envelope()).peer, "peer");
-  router.send({"peer", Publish{5}});
-  EXPECT_EQ(std::get<Publish>(dealer.receive(10s).value_or(Message())).version, 5);
+  const std::string path = folder / "socket";
+  std::optional<Router> router(Listening{path});
+  EXPECT_FALSE(router->receive(1ms));
+  EXPECT_FALSE(router->send({"nobody", Stop{}}));
+  Dealer dealer(path);
+  dealer.send(Working{});
+  const std::string peer = router->receive(10s).value_or(Envelope()).peer;
+  EXPECT_TRUE(router->probe(peer));
+  EXPECT_TRUE(router->send({peer, Publish{5}}));
+  router.reset();
+  EXPECT_EQ(dealer.await<Publish>(10s).version, 5);
+  EXPECT_THROW(dealer.receive(10s), Disconnected);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <future>
 #include <random>
 
+#include "comm/store.h"
 #include "learner/learner.h"
 #include "learner/packing.h"
 #include "scratch_folder.h"
@@ -70,8 +71,9 @@ class Cluster {
     const policy::Decoder decoder(files.config(), make_ops(policy::Kernels::kTuned, precision),
                                   {31});
     on_each([&](int rank) {
-      meshes[rank] = comm::make_mesh(meeting_folder / "", rank, static_cast<int>(options.ranks),
-                                     static_cast<int>(options.shards()), std::chrono::seconds(60));
+      meshes[rank] =
+          comm::make_mesh({.store = store_.address()}, rank, static_cast<int>(options.ranks),
+                          static_cast<int>(options.shards()), std::chrono::seconds(60));
       ranks[rank] = std::make_unique<Learner>(decoder, files, meshes[rank], options);
     });
   }
@@ -115,12 +117,13 @@ class Cluster {
     return at::cat(parts);
   }
 
-  ScratchFolder meeting_folder;
   std::vector<comm::Mesh> meshes;
   std::vector<std::unique_ptr<Learner>> ranks;
 
  private:
   Options options_;
+  ScratchFolder folder_;
+  comm::StoreServer store_{{.folder = folder_ / ""}};
 };
 
 }  // namespace cohort::learner

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <map>
 
 namespace cohort::learner {
 namespace {
@@ -24,10 +25,10 @@ struct Result {
 Result differentiate(const Token& token, const GrpoOptions& options) {
   const auto tensor = [](double value) { return at::tensor(value); };
   const at::Tensor logprob = tensor(token.log_ratio).requires_grad_();
-  const TokenLosses losses =
-      token_losses({logprob, tensor(0), tensor(-token.sampler_gap),
-                    tensor(token.log_ratio + token.reference_gap), tensor(token.advantage)},
-                   options);
+  const TokenLosses losses = token_losses({logprob, tensor(0), tensor(-token.sampler_gap),
+                                           tensor(token.log_ratio + token.reference_gap),
+                                           tensor(token.advantage), at::tensor(int64_t{0})},
+                                          options);
   losses.loss.sum().backward();
   return {losses.loss.item<double>(), logprob.grad().item<double>(), losses.clipped.item<bool>()};
 }
@@ -53,6 +54,22 @@ TEST(Loss, ClipsOnlyTheSideThatGains) {
 TEST(Loss, CorrectsForTheSamplerUpToThree) {
   EXPECT_DOUBLE_EQ(differentiate({.sampler_gap = std::log(2)}, {}).grad, -2);
   EXPECT_DOUBLE_EQ(differentiate({.sampler_gap = 5}, {}).grad, -3);
+}
+
+TEST(Loss, EachCorrectionWeighsTokensOrWholeCompletions) {
+  // Two completions, whose ratios are 2 × 4 and 0.5 × 5.
+  const at::Tensor zeros = at::tensor({0.0, 0.0, 0.0, 0.0});
+  const LossInputs inputs{zeros, zeros,        at::tensor({2.0, 4.0, 0.5, 5.0}).log().neg(),
+                          {},    zeros.sub(1), at::tensor({0, 0, 2, 2}).to(at::kLong)};
+  using enum Correction;
+  for (const auto& [kind, weights] :
+       std::map<Correction, std::vector<double>>{{kTokenTruncate, {2, 3, 0.5, 3}},
+                                                 {kTokenMask, {2, 0, 0.5, 0}},
+                                                 {kSequenceTruncate, {3, 3, 2.5, 2.5}},
+                                                 {kSequenceMask, {0, 0, 2.5, 2.5}},
+                                                 {kNone, {1, 1, 1, 1}}}) {
+    EXPECT_TRUE(token_losses(inputs, {.correction = kind}).loss.allclose(at::tensor(weights)));
+  }
 }
 
 TEST(Loss, KlWithAndWithoutBiasCorrection) {

@@ -69,7 +69,8 @@ TEST(Scheduler, AnyCacheSizeGivesEachSequenceItsOwnContextAndComputesEachPromptO
     const Options options{.num_generations = between(2, 6), .max_completion_length = between(1, 9)};
     const int32_t slots =
         12 + static_cast<int32_t>(options.max_completion_length) + between(0, seed);
-    Scheduler scheduler(options, {0, 1}, slots);
+    Scheduler scheduler(options, {0, 1});
+    scheduler.grow_cache(slots);
     const int count = between(1, 9);
     for (int group = 0; group < count; ++group) {
       scheduler.add({.group = group, .ids = TokenIds(between(1, 12), between(2, 10))});
@@ -93,8 +94,36 @@ TEST(Scheduler, AnyCacheSizeGivesEachSequenceItsOwnContextAndComputesEachPromptO
   }
 }
 
+TEST(Scheduler, ARefillRestoresEveryContextInACacheThatWasWipedOrHasGrown) {
+  for (int seed = 0; seed < 100; ++seed) {
+    std::mt19937 random(seed);
+    const Options options{.num_generations = 3, .max_completion_length = 9};
+    Scheduler scheduler(options, {0, 1});
+    Simulation model;
+    int finished = 0;
+    for (int group = 0; group < 8 || !scheduler.idle();) {
+      if (group < 8 && (scheduler.idle() || random() % 3 == 0)) {
+        scheduler.add({.group = group++, .ids = TokenIds(1 + (random() % 900), 2 + (seed % 9))});
+      }
+      const auto needed = static_cast<int32_t>(scheduler.demand().needed);
+      if (needed > scheduler.slots() || random() % 4 == 0) {
+        scheduler.grow_cache(std::max(needed, scheduler.slots() + 200));
+        model.cache.assign(scheduler.slots(), -1);
+        for (const Plan& plan : scheduler.plan_refill()) EXPECT_TRUE(model.run(plan).empty());
+      }
+      const Plan plan = scheduler.plan();
+      for (const comm::Group& done : scheduler.record(plan, model.run(plan))) {
+        expect_as_if_alone(done, options.max_completion_length);
+        ++finished;
+      }
+    }
+    EXPECT_EQ(finished, 8);
+  }
+}
+
 TEST(Scheduler, WaitingWorkTakesTheSlotsOfASequenceThatEnds) {
-  Scheduler scheduler({.num_generations = 3, .max_completion_length = 10}, {0}, 21);
+  Scheduler scheduler({.num_generations = 3, .max_completion_length = 10}, {0});
+  scheduler.grow_cache(21);
   scheduler.add({.ids = {5}});
   scheduler.record(scheduler.plan(), std::vector<Token>(3, {7}));
   const Plan first = scheduler.plan();

@@ -2,7 +2,9 @@
 
 #include <gmock/gmock.h>
 
-#include <random>
+#include <numeric>
+
+#include "run/simulation.h"
 
 namespace cohort::run {
 namespace {
@@ -17,99 +19,49 @@ Config small_config(int64_t steps, int64_t ranks = 1) {
           .learner = {.ranks = ranks}};
 }
 
-/// Peers that answer in a random order. Each completion's one token is its reward.
-class Simulation {
- public:
-  Simulation(const Config& config, int seed) : coordinator(config, {}, ""), random_(seed) {
-    perform(coordinator.start(0));
-  }
+Config with_workers(int64_t steps, int64_t workers, int64_t staleness) {
+  Config config = small_config(steps);
+  config.rollout.workers = workers;
+  config.rollout.max_staleness = staleness;
+  return config;
+}
 
-  /// Each peer's answers keep their order, as on a socket.
-  void deliver_one() {
-    const std::string peer = answers.at(random_() % answers.size()).peer;
-    const auto first = std::ranges::find(answers, peer, &comm::Envelope::peer);
-    const comm::Envelope next = std::move(*first);
-    answers.erase(first);
-    perform(coordinator.handle(next, ++now_));
-  }
+/// Group 0 has equal rewards, and so no gradient.
+void expect_each_group_once(const std::vector<int64_t>& trained, int64_t groups) {
+  std::vector<int64_t> expected(groups - 1);
+  std::iota(expected.begin(), expected.end(), 1);
+  EXPECT_EQ(trained, expected);
+}
 
-  void interrupt() { perform(coordinator.interrupt(now_)); }
-
-  void finish() {
-    while (!coordinator.done()) deliver_one();
-  }
-
-  Coordinator coordinator;
-  std::vector<comm::Envelope> answers;
-  std::vector<Step> steps;
-  std::vector<int64_t> trained_groups;
-  std::vector<int64_t> saved_steps;
-  std::function<bool(size_t)> skips = [](size_t /*step*/) { return false; };
-
- private:
-  void perform(const Coordinator::Actions& actions) {
-    if (actions.finished) steps.push_back(*actions.finished);
-    if (actions.saved) {
-      saved_steps.push_back(actions.saved->step);
-      for (const auto& [rank, updates] : saved_updates_) EXPECT_EQ(updates, actions.saved->updates);
-    }
-    for (const comm::Envelope& request : actions.messages) {
-      peer_ = request.peer;
-      std::visit([this](const auto& message) { this->on(message); }, request.message);
+void expect_staleness(const std::vector<Step>& steps, int64_t bound) {
+  for (const Step& step : steps) {
+    const int64_t oldest = std::max<int64_t>(0, step.position.step - 1 - bound);
+    for (const comm::Group& group : step.groups) {
+      const int64_t version = group.completions.at(0).versions.at(0);
+      ASSERT_GE(version, oldest);
+      ASSERT_LE(version, bound <= 1 ? oldest : step.position.step - 1);
     }
   }
-  void answer(comm::Message message) { answers.push_back({peer_, std::move(message)}); }
+}
 
-  void on(const comm::Publish& request) { answer(comm::Published{request.version}); }
-  void on(const comm::Draw& request) {
-    comm::Drawn drawn{.cursor = request.cursor + request.count + 1};  // one row is dropped
-    for (int64_t i = 0; i < request.count; ++i)
-      drawn.prompts.push_back({request.first_group + i, 0, {1}});
-    answer(drawn);
-  }
-  void on(const comm::Sample& request) {
-    for (const comm::Prompt& prompt : request.prompts) {
-      comm::Group group{prompt};
-      for (const int32_t id : {0, static_cast<int32_t>(prompt.group)}) {
-        group.completions.push_back({{id}, {-1}, {request.version}, {true}});
-      }
-      answer(comm::Sampled{group});
-    }
-  }
-  void on(const comm::Score& request) {
-    answer(comm::Scored{.group = request.group,
-                        .completions = {"", ""},
-                        .rewards = {{request.completions[0][0]}, {request.completions[1][0]}}});
-  }
-  void on(const comm::Train& request) {
-    for (const comm::Group& group : request.groups) trained_groups.push_back(group.prompt.group);
-    answer(comm::Trained{.grad_squares = skips(steps.size())    ? NAN
-                                         : peer_.ends_with('0') ? 9.0
-                                                                : 16.0});
-  }
-  void on(const comm::Update& request) {
-    EXPECT_EQ(request.number, ++updates_[peer_]);
-    answer(comm::Updated{});
-  }
-  void on(const comm::Save& /*request*/) {
-    saved_updates_[peer_] = updates_[peer_];
-    answer(comm::Saved{});
-  }
-  static void on(const auto& /*other*/) { ADD_FAILURE(); }
+/// A coordinator that has given groups 0 to 2 to one sampler.
+void start_sampling(Coordinator& coordinator, const std::string& sampler) {
+  coordinator.start(0);
+  if (is_worker(sampler)) coordinator.handle({sampler, comm::Hello{}}, 0);
+  comm::Published published;
+  if (is_worker(sampler)) published.offer.emplace();
+  coordinator.handle({"rank-0", published}, 0);
+  if (is_worker(sampler)) coordinator.handle({sampler, comm::Synced{}}, 0);
+  coordinator.handle({kTextWorker, comm::Drawn{{{0}, {1}, {2}}}}, 0);
+}
 
-  std::mt19937 random_;
-  std::string peer_;
-  std::map<std::string, int64_t> updates_;
-  std::map<std::string, int64_t> saved_updates_;
-  double now_ = 0;
-};
+comm::Sampled sound_group() { return {{{1}, {2, {{4}, {-1}, {0}, {true}}}}}; }
 
 TEST(Coordinator, TrainsEachGroupOnceInTheOrderOfTheDataWhateverTheOrderOfArrival) {
   for (int seed = 0; seed < 50; ++seed) {
     Simulation run(small_config(3), seed);
     run.finish();
-    EXPECT_THAT(run.trained_groups, testing::ElementsAre(1, 2, 3, 4, 5, 6, 7, 8));
-    EXPECT_TRUE(run.answers.empty());  // and group 0, of equal rewards, has no gradient
+    expect_each_group_once(run.trained_groups, 9);
     ASSERT_EQ(run.steps.size(), 3);
     const Step& last = run.steps.back();
     EXPECT_EQ(last.position.step, 3);
@@ -122,13 +74,71 @@ TEST(Coordinator, TrainsEachGroupOnceInTheOrderOfTheDataWhateverTheOrderOfArriva
 }
 
 TEST(Coordinator, ScoresAGroupWhileOthersStillSample) {
-  Simulation run(small_config(1), 0);
-  while (run.answers.size() < 3) run.deliver_one();
-  const auto actions = run.coordinator.handle(run.answers[1], 9);
+  Coordinator coordinator(small_config(1), {.vocab_size = 5});
+  start_sampling(coordinator, "rank-0");
+  const auto actions = coordinator.handle({"rank-0", sound_group()}, 9);
   ASSERT_EQ(actions.messages.size(), 1);
   EXPECT_EQ(std::get<comm::Score>(actions.messages[0].message).group, 1);
-  EXPECT_THAT([&] { run.coordinator.handle(run.answers[1], 9); },
+  EXPECT_THAT([&] { coordinator.handle({"rank-0", sound_group()}, 9); },
               ThrowsMessage<std::runtime_error>(HasSubstr("rank-0 sent a Sampled")));
+}
+
+TEST(Coordinator, DismissesAWorkerWhoseGroupCouldNotHaveBeenSampled) {
+  const auto dismisses = [](const std::function<void(comm::Group&)>& damage) {
+    Coordinator coordinator(with_workers(1, 1, 0), {.vocab_size = 5});
+    start_sampling(coordinator, "joiner-0");
+    comm::Sampled sampled = sound_group();
+    damage(sampled.group);
+    return coordinator.handle({"joiner-0", sampled}, 0).dismisses_sender;
+  };
+  EXPECT_FALSE(dismisses([](comm::Group&) {}));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.prompt.group = 3; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions.pop_back(); }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1] = {}; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1].ids = {5}; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1].versions = {1}; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1].versions = {-1}; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1].logprobs = {NAN}; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1].mask.clear(); }));
+}
+
+TEST(Coordinator, AFewWorkersThatFailOftenTrainEachGroupOnceWithinTheBound) {
+  for (int seed = 0; seed < 300; ++seed) {
+    const int64_t staleness = seed % 4;
+    Config config = with_workers(6, (seed / 4 % 3) + (staleness > 0 ? 1 : 0), staleness);
+    config.listen.emplace();
+    config.rollout.sync = static_cast<rollout::Transport>(seed / 12 % 3);
+    Simulation run(config, seed);
+    run.failure_rate = 0.1;
+    run.finish();
+    expect_each_group_once(run.trained_groups, 18);
+    expect_staleness(run.steps, staleness);
+  }
+}
+
+TEST(Coordinator, AThousandWorkersThatFailAtRandomTrainEachGroupOnceWithinTheBound) {
+  for (const int staleness : {0, 1, 4}) {
+    Config config = with_workers(7, 1000, staleness);
+    config.rollout.prompts_per_step = 1500;
+    Simulation run(config, staleness);
+    run.failure_rate = 0.02;
+    run.finish();
+    EXPECT_GT(run.losses, 400);
+    expect_each_group_once(run.trained_groups, int64_t{7} * 1500);
+    expect_staleness(run.steps, staleness);
+  }
+}
+
+TEST(Coordinator, AGroupTakesNoMoreMessagesWithMoreWorkersAndOneBroadcastGroupServesAllSteps) {
+  const auto messages_per_group = [](int64_t workers) {
+    Config config = with_workers(4, workers, 1);
+    config.rollout.prompts_per_step = 2 * workers;
+    Simulation run(config, 0);
+    run.finish();
+    EXPECT_LE(run.groups_formed, 3);  // workers are still arriving at the first version
+    return static_cast<double>(run.messages) / static_cast<double>(8 * workers);
+  };
+  EXPECT_LE(messages_per_group(1000), 1.1 * messages_per_group(10));
 }
 
 TEST(Coordinator, AGradientOf3And4HasNorm5OnAnyNumberOfReplicas) {
@@ -141,12 +151,14 @@ TEST(Coordinator, AGradientOf3And4HasNorm5OnAnyNumberOfReplicas) {
   }
 }
 
-TEST(Coordinator, AnInterruptAtAnyMomentSavesTheLastFinishedStepOnEveryRank) {
+TEST(Coordinator, AnInterruptAtAnyMomentSavesTheLastFinishedStepFromWhichTheRunGoesOn) {
   for (int moment = 0; moment < 600; ++moment) {
-    Config config = small_config(5, 3);
+    const int64_t staleness = moment % 3;
+    Config config = with_workers(5, staleness > 0 || moment % 2 == 0 ? 2 : 0, staleness);
+    config.learner.ranks = 3;
     config.checkpoint.every = 2;
     Simulation run(config, moment);
-    for (int i = 0; i < moment / 6 && !run.coordinator.done(); ++i) run.deliver_one();
+    for (int i = 0; i < moment / 4 && !run.coordinator.done(); ++i) run.deliver_one();
     const size_t before = run.steps.size();
     run.interrupt();
     run.finish();
@@ -155,7 +167,18 @@ TEST(Coordinator, AnInterruptAtAnyMomentSavesTheLastFinishedStepOnEveryRank) {
     for (int64_t step = 1; step <= std::ssize(run.steps); ++step) {
       if (step % 2 == 0 || step == std::ssize(run.steps)) expected.push_back(step);
     }
-    EXPECT_EQ(run.saved_steps, expected);
+    std::vector<int64_t> saved(run.saves.size());
+    std::ranges::transform(run.saves, saved.begin(),
+                           [](const auto& save) { return save.position.step; });
+    ASSERT_EQ(saved, expected);
+    if (saved.empty()) continue;
+
+    config.steps = 7;
+    Simulation resumed(config, moment, {run.saves.back().position, run.saves.back().ahead});
+    resumed.finish();
+    expect_staleness(resumed.steps, staleness);
+    EXPECT_EQ(resumed.steps.front().groups[0].prompt.group, 3 * saved.back());
+    EXPECT_EQ(resumed.steps.back().position.cursor, 28);
   }
 }
 

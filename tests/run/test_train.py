@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from runs import HYBRID, Run, finish, wait_until
+from runs import HYBRID, Run, assert_all_end, children_of, finish, wait_until
 from tiny_models import TOKENS, edit_json, load_model, make_model
 
 
@@ -115,16 +115,6 @@ def start_long_run(project, *overrides):
     return process, psutil.Process(process.pid).children(recursive=True)
 
 
-def assert_all_end(processes):
-    def is_alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    wait_until(lambda: not any(map(is_alive, processes)), timeout_s=10)
-
-
 def test_ctrl_c_leaves_no_process(project):
     project.write("rewards.py", SPAWNING_REWARD)
     project.environment.clear()  # with PyTorch, as users have it
@@ -146,14 +136,14 @@ def test_a_killed_supervisor_leaves_no_process(project):
 
 def test_a_killed_rank_ends_the_run_by_name(project):
     process, descendants = start_long_run(project, HYBRID)
-    next(child for child in descendants if child.cmdline()[1::2] == ["rank", "2"]).kill()
+    children_of(process)["rank-2"].kill()
     assert "rank-2 was killed" in finish(process, 1, timeout_s=10)[1].splitlines()[-1]
     assert_all_end(descendants)
 
 
 def test_a_frozen_rank_is_named_and_not_those_that_wait_for_it(project):
-    process, descendants = start_long_run(project, "learner.ranks=2", "timeout_s=8")
-    next(child for child in descendants if child.cmdline()[1::2] == ["rank", "1"]).suspend()
+    process, descendants = start_long_run(project, "learner.ranks=2", "heartbeat_timeout_s=2")
+    children_of(process)["rank-1"].suspend()
     assert "rank-1 is frozen" in finish(process, 1)[1].splitlines()[-1]
     assert_all_end(descendants)
 

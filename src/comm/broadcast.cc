@@ -1,0 +1,46 @@
+#include "comm/broadcast.h"
+
+#include <ATen/ops/empty.h>
+
+#include <format>
+
+#include "comm/buckets.h"
+
+namespace cohort::comm {
+
+std::optional<std::string> Broadcaster::run(const Seat& seat, const Manifest& manifest,
+                                            const Parts& parts) {
+  try {
+    if (group_id_ != seat.group) {
+      group_ = {};
+      group_ = {site_, std::format("weights-{}", seat.group), static_cast<int>(seat.rank),
+                static_cast<int>(seat.size),
+                std::chrono::duration<double>(site_.heartbeat_timeout_s)};
+      group_id_ = seat.group;
+    }
+    move_buffers(manifest, parts);
+    return {};
+  } catch (const std::exception& error) {
+    group_ = {};  // after which nothing writes to the parts any more
+    group_id_.reset();
+    const std::string text = error.what();
+    return text.substr(0, text.find('\n'));
+  }
+}
+
+void Broadcaster::move_buffers(const Manifest& manifest, const Parts& parts) const {
+  for (size_t buffer = 0; buffer < manifest.buffers.size(); ++buffer) {
+    const BufferInfo& info = manifest.buffers[buffer];
+    for (size_t shard = 0; shard < manifest.shards.size() && info.trains; ++shard) {
+      const at::Tensor part = parts(shard, buffer);
+      for (int64_t first = 0; first < info.shard_bytes; first += kBroadcastBucketBytes) {
+        const int64_t size = std::min(kBroadcastBucketBytes, info.shard_bytes - first);
+        group_.broadcast(
+            part.defined() ? part.narrow(0, first, size) : at::empty({size}, at::kByte),
+            static_cast<int>(shard))();
+      }
+    }
+  }
+}
+
+}  // namespace cohort::comm

@@ -1,0 +1,118 @@
+#include "comm/weight_mirror.h"
+
+#include <ATen/ops/empty.h>
+
+#include <format>
+
+#include "comm/buckets.h"
+#include "comm/delta.h"
+#include "comm/server.h"
+
+namespace cohort::comm {
+namespace {
+
+constexpr size_t kBucketsInFlight = 8;
+
+at::ScalarType dtype_of(const BufferInfo& info) {
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    if (info.dtype == toString(dtype)) return dtype;
+  }
+  throw std::runtime_error("The manifest names an unknown dtype.");
+}
+
+void write_bucket(const Bucket& bucket, std::span<uint8_t> place) {
+  if (bucket.is_delta) return apply_delta(bucket.bytes, place);
+  if (bucket.bytes.size() != place.size()) throw std::runtime_error("A bucket has the wrong size.");
+  std::ranges::copy(bucket.bytes, place.begin());
+}
+
+}  // namespace
+
+void WeightMirror::make_room(const Manifest& manifest) {
+  if (!buffers_.empty()) return;
+  for (const BufferInfo& info : manifest.buffers) {
+    buffers_.push_back({at::empty({std::ssize(manifest.shards), info.shard_bytes}, at::kByte)});
+    buffers_.back().held.resize(manifest.shards.size());
+  }
+}
+
+WeightMirror::Version WeightMirror::sync(const Sync& request, const std::function<void()>& pulse) {
+  const Manifest& manifest = request.manifest;
+  make_room(manifest);
+  Version version{.report = {manifest.version}};
+  if (request.seat) {
+    std::vector<std::pair<size_t, size_t>> touched;
+    version.report.broadcast_error =
+        broadcaster_.run(*request.seat, manifest, [&](size_t shard, size_t buffer) {
+          pulse();
+          touched.emplace_back(shard, buffer);
+          return buffers_.at(buffer).parts[static_cast<int64_t>(shard)];
+        });
+    for (const auto& [shard, buffer] : touched) {
+      const at::Tensor part = buffers_[buffer].parts[static_cast<int64_t>(shard)];
+      buffers_[buffer].held[shard] = checksum_of(part);
+      version.report.bytes += part.numel();
+    }
+  }
+  for (size_t shard = 0; shard < manifest.shards.size(); ++shard) {
+    try {
+      version.report.bytes += fetch(manifest, shard, pulse);
+    } catch (const std::runtime_error& error) {
+      sources_.erase(shard);  // with the answers that are still to come
+      throw std::runtime_error(
+          std::format("Could not fetch version {} of the weights from rank-{}. {}",
+                      manifest.version, shard, error.what()));
+    }
+  }
+
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    const BufferInfo& info = manifest.buffers.at(i);
+    if (std::ssize(version.units) <= info.unit) version.units.emplace_back();
+    at::Tensor& parts = buffers_[i].parts;
+    version.units.at(info.unit).push_back(parts.defined() ? parts.view(-1).view(dtype_of(info))
+                                                          : parts);
+    if (!info.trains) parts.reset();  // no delta will need it
+  }
+  return version;
+}
+
+int64_t WeightMirror::fetch(const Manifest& manifest, size_t shard,
+                            const std::function<void()>& pulse) {
+  const ShardInfo& source = manifest.shards[shard];
+  const auto part = [&](size_t buffer) {
+    return buffers_[buffer].parts[static_cast<int64_t>(shard)];
+  };
+  std::vector<size_t> stale;
+  std::vector<Fetch> requests;
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    std::optional<uint64_t>& held = buffers_[i].held.at(shard);
+    if (held == source.checksums.at(i)) continue;
+    stale.push_back(i);
+    for (int64_t index = 0; index < count_buckets(part(i)); ++index) {
+      requests.push_back({manifest.version, static_cast<int64_t>(i), index, held});
+    }
+    held.reset();
+  }
+  if (stale.empty()) return 0;
+
+  Dealer& socket = sources_.try_emplace(shard, route(site_, source.address)).first->second;
+  // Longer than a heartbeat takes to find a frozen rank, which is then the one to be blamed.
+  const Seconds timeout(2 * site_.heartbeat_timeout_s);
+  int64_t bytes = 0;
+  for (size_t answered = 0, sent = 0; answered < requests.size(); ++answered) {
+    while (sent < std::min(requests.size(), answered + kBucketsInFlight))
+      socket.send(requests[sent++]);
+    const auto bucket = socket.await<Bucket>(timeout);
+    write_bucket(bucket, bucket_of(part(requests[answered].buffer), requests[answered].index));
+    bytes += std::ssize(bucket.bytes);
+    pulse();
+  }
+  for (const size_t i : stale) {
+    buffers_[i].held[shard] = checksum_of(part(i));
+    if (buffers_[i].held[shard] != source.checksums[i])
+      throw std::runtime_error("A checksum failed.");
+  }
+  return bytes;
+}
+
+}  // namespace cohort::comm

@@ -1,0 +1,101 @@
+#include "run/launch.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <format>
+#include <numeric>
+#include <stdexcept>
+
+#include "comm/network.h"
+
+namespace cohort::run {
+namespace {
+
+constexpr int64_t kMaxMachines = 4096;
+constexpr int64_t kMaxOnOneMachine = 128;
+
+int64_t number_in(const char* name, int64_t low, int64_t high) {
+  const std::string text = environment_variable(name);
+  int64_t number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || *end != '\0' || number < low || number > high) {
+    throw std::invalid_argument(
+        std::format("The launcher's variable {} is \"{:.40}\", but it must be from {} to {}.", name,
+                    text, low, high));
+  }
+  return number;
+}
+
+Launch read_place(const char* index, const char* count, std::initializer_list<const char*> ids) {
+  Launch launch{.machines = number_in(count, 1, kMaxMachines)};
+  launch.machine = number_in(index, 0, launch.machines - 1);
+  for (const char* name : ids) launch.id += environment_variable(name) + " ";
+  launch.first_host = comm::own_host_name();
+  return launch;
+}
+
+}  // namespace
+
+std::string environment_variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets any
+  return value != nullptr ? value : "";
+}
+
+Launch read_launch() {
+  // torchrun first, as srun may have started it.
+  if (!environment_variable("TORCHELASTIC_RUN_ID").empty()) {
+    Launch launch = read_place("RANK", "WORLD_SIZE", {"TORCHELASTIC_RUN_ID", "MASTER_PORT"});
+    launch.first_host = environment_variable("MASTER_ADDR");
+    return launch;
+  }
+  // Unlike SLURM_NTASKS, this is not set in a batch script that calls cohort without srun.
+  if (!environment_variable("SLURM_STEP_NUM_TASKS").empty()) {
+    return read_place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", {"SLURM_JOB_ID", "SLURM_STEP_ID"});
+  }
+  return {};
+}
+
+Placement::Placement(int64_t ranks, int64_t workers, int64_t machines)
+    : ranks_(ranks), processes_(ranks + workers), machines_(machines) {
+  const std::string sum = std::format("learner.ranks and rollout.workers add up to {}", processes_);
+  if (machines > 1 && processes_ < machines) {
+    throw std::invalid_argument(std::format(
+        "{}, but the launcher started cohort {} times. Start it once on each machine, and give "
+        "each a rank or a worker.",
+        sum, machines));
+  }
+  if (processes_before(1) > kMaxOnOneMachine) {
+    throw std::invalid_argument(
+        std::format("{}, but a machine takes at most {}, and the run has {}.", sum,
+                    kMaxOnOneMachine, machines));
+  }
+}
+
+int64_t Placement::processes_before(int64_t machine) const {
+  return (machine * (processes_ / machines_)) + std::min(machine, processes_ % machines_);
+}
+
+int64_t Placement::machine_of_rank(int64_t rank) const {
+  int64_t machine = 0;
+  while (processes_before(machine + 1) <= rank) ++machine;
+  return machine;
+}
+
+int64_t Placement::ranks_on(int64_t machine) const {
+  return std::min(ranks_, processes_before(machine + 1)) -
+         std::min(ranks_, processes_before(machine));
+}
+
+int64_t Placement::workers_on(int64_t machine) const {
+  return processes_before(machine + 1) - processes_before(machine) - ranks_on(machine);
+}
+
+int64_t Placement::local_shard_size() const {
+  int64_t size = 0;
+  for (int64_t machine = 0; machine < machines_; ++machine)
+    size = std::gcd(size, ranks_on(machine));
+  return size;
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,76 @@
+#include "run/machine.h"
+
+#include <spdlog/spdlog.h>
+
+#include "run/launch.h"
+#include "run/roles.h"
+
+namespace cohort::run {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+std::map<std::string, std::string> python_variables() {
+  const std::string users_path = environment_variable("PYTHONPATH");
+  return {{"PYTHONPATH", COHORT_PYTHON_PATH + (users_path.empty() ? "" : ":" + users_path)},
+          {"PYTHONHASHSEED", "0"},  // the order of a set of strings is then the same in every run
+          {"PYTHONUNBUFFERED", "1"},
+          {"PYTHONUTF8", "1"}};
+}
+
+fs::path temporary_folder() {
+  constexpr size_t kMaxParent = 80;  // a socket's whole path has 107 bytes
+  const std::string preferred = environment_variable("TMPDIR");
+  return preferred.size() <= kMaxParent && fs::is_directory(preferred) ? preferred : "/tmp";
+}
+
+}  // namespace
+
+Machine::Machine(comm::Seconds heartbeat_timeout, const std::optional<comm::Door>& door)
+    : heartbeat_timeout_(heartbeat_timeout),
+      folder_(make_private_folder(temporary_folder() / "cohort-")),
+      joining_{"--join", socket_path()} {
+  if (!door) return;
+  replace_text(folder() / "key", door->key.secret(), kOwnerOnly);
+  joining_ = {"--join", door->place.text(), "--key", folder() / "key"};
+}
+
+void Machine::start(const comm::Start& request) {
+  kill(request.replaced);
+  if (request.name == kTextWorker) {
+    const std::vector<std::string> command = {COHORT_PYTHON, "-P", "-m", "cohort.text_worker",
+                                              "ipc://" + socket_path().string()};
+    children_.try_emplace(request.name, command, python_variables());
+    return;
+  }
+  std::vector<std::string> command = {Child::own_program(),
+                                      is_rank(request.name) ? "rank" : "rollout"};
+  command.insert(command.end(), joining_.begin(), joining_.end());
+  command.insert(command.end(), {"--name", request.name});
+  children_.try_emplace(request.name, command);
+}
+
+std::vector<comm::Lost> Machine::take_lost() {
+  std::vector<comm::Lost> lost;
+  for (auto& [name, child] : children_) {
+    if (const auto ending = child.ending()) {
+      lost.push_back({name, *ending});
+    } else if (child.stopped_for() > heartbeat_timeout_) {
+      lost.push_back({name, "is frozen by a stop signal"});
+    }
+  }
+  for (const auto& [name, how] : lost) kill(name);
+  return lost;
+}
+
+void Machine::await_exits() {
+  const auto deadline = comm::Clock::now() + 5s;
+  for (const auto& [name, child] : children_) {
+    const auto ending = child.ending(comm::in_milliseconds(deadline - comm::Clock::now()));
+    spdlog::info("{} {}", name, ending.value_or("did not stop, and is killed"));
+  }
+  children_.clear();
+}
+
+}  // namespace cohort::run

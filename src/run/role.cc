@@ -1,0 +1,83 @@
+#include "run/role.h"
+
+#include <ATen/Parallel.h>
+#include <malloc.h>
+#include <spdlog/spdlog.h>
+
+#include <csignal>
+#include <format>
+
+namespace cohort::run {
+
+using namespace std::chrono_literals;
+
+comm::Endpoint read_endpoint(const std::string& address, const std::string& key_file) {
+  if (key_file.empty()) return address;
+  const auto place = comm::HostPort::parse(address);
+  if (!place || place->port == 0) {
+    throw std::invalid_argument(
+        std::format("--join is {:.200}, but it must be HOST:PORT, as in the file `address` of the "
+                    "run's folder.",
+                    address));
+  }
+  return comm::Door{*place, comm::Key::read(key_file)};
+}
+
+void keep_freed_memory() {
+  // Touching fresh pages is many times slower than reusing them, and each step frees what the next
+  // one allocates. One heap that never shrinks keeps the pages.
+  // NOLINTBEGIN(concurrency-mt-unsafe)
+  mallopt(M_ARENA_MAX, 1);
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, -1);
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
+void leave_signals_to_the_supervisor() {
+  for (const int number : {SIGINT, SIGTERM}) std::ignore = std::signal(number, SIG_IGN);
+}
+
+Config share_machine(const comm::Enlist& request) {
+  at::set_num_threads(std::max(1, at::get_num_threads() / static_cast<int>(request.site.busy)));
+  Config config = from_yaml(request.config);
+  config.rollout.memory_fraction /= static_cast<double>(request.site.samplers);
+  return config;
+}
+
+policy::Decoder make_decoder(policy::ModelConfig model, const Config& config, int64_t vocab_size) {
+  return {std::move(model),
+          policy::make_ops(config.kernels, config.precision),
+          {vocab_size, config.rollout.temperature}};
+}
+
+comm::Failure current_failure() {
+  try {
+    throw;
+  } catch (const std::invalid_argument& error) {
+    return {.bad_input = true, .text = error.what()};
+  } catch (const c10::Error& error) {
+    spdlog::error(error.what());
+    return {.text = error.what_without_backtrace()};
+  } catch (const std::exception& error) {
+    return {.text = error.what()};
+  }
+}
+
+bool Pulse::operator()() {
+  if (comm::Clock::now() - last_ < 100ms) return false;
+  last_ = comm::Clock::now();
+  socket_.send(comm::Working{});
+  return true;
+}
+
+size_t sample_once(rollout::Sampler& sampler, comm::Dealer& socket, Pulse& pulse) {
+  std::vector<comm::Group> groups = sampler.step();
+  for (comm::Group& group : groups) {
+    spdlog::info("sampled group {}", group.prompt.group);
+    socket.send(comm::Sampled{std::move(group)});
+  }
+  pulse();
+  return groups.size();
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,34 @@
+#include "run/signals.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <tuple>
+
+namespace cohort::run {
+namespace {
+
+std::atomic<int> received_signal = 0;
+
+}  // namespace
+
+Signals::Signals(bool needs_parent) {
+  if (needs_parent) parent_ = getppid();
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    previous_[number] = std::signal(number, [](int received) { received_signal = received; });
+  }
+  if (previous_[SIGHUP] == SIG_IGN) std::ignore = std::signal(SIGHUP, SIG_IGN);  // under nohup
+}
+
+Signals::~Signals() {
+  if (received_signal != 0) return;  // the process is on its way out, with a message to print
+  for (const auto [number, handler] : previous_) std::ignore = std::signal(number, handler);
+}
+
+std::optional<int> Signals::received() const {
+  if (received_signal != 0) return received_signal;
+  return parent_ && parent_ != getppid() ? std::optional(SIGHUP) : std::nullopt;
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+
+namespace cohort::run {
+
+/// While it lives, SIGINT, SIGTERM and SIGHUP end nothing, and wait for the supervisor to ask.
+class Signals {
+ public:
+  /// With `needs_parent`, the death of the parent counts as SIGHUP. torchrun leaves its processes
+  /// behind when it is killed.
+  explicit Signals(bool needs_parent);
+  Signals(const Signals&) = delete;
+  Signals& operator=(const Signals&) = delete;
+  ~Signals();
+
+  [[nodiscard]] std::optional<int> received() const;
+
+ private:
+  std::map<int, void (*)(int)> previous_;
+  std::optional<pid_t> parent_;
+};
+
+}  // namespace cohort::run

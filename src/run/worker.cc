@@ -1,0 +1,176 @@
+#include "run/worker.h"
+
+#include <ATen/Parallel.h>
+#include <spdlog/spdlog.h>
+
+#include <format>
+#include <iostream>
+#include <thread>
+
+#include "comm/weight_mirror.h"
+#include "policy/ops/cpu/instruction_sets.h"
+#include "run/errors.h"
+#include "run/log.h"
+#include "run/role.h"
+
+namespace cohort::run {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A joiner's own, since it connects before it knows the run's settings.
+constexpr auto kJoinersPatience = 60s;
+constexpr auto kLongestPartition = 30min;
+
+rollout::Sampler make_sampler(const comm::Enlist& request) {
+  const Config config = share_machine(request);
+  policy::ModelConfig model = policy::parse_model_config(request.settings);
+  model.lora = config.lora;
+  return {make_decoder(model, config, request.vocab_size), config.rollout, request.eos_ids,
+          static_cast<uint64_t>(config.seed)};
+}
+
+class Worker {
+ public:
+  Worker(comm::Dealer& socket, const comm::Enlist& request)
+      : socket_(socket), pulse_(socket), mirror_(request.site), sampler_(make_sampler(request)) {}
+
+  [[nodiscard]] bool has_work() const { return !is_paused_ && !sampler_.idle(); }
+  size_t work() { return sample_once(sampler_, socket_, pulse_); }
+
+  static void on(const comm::OpenLog& request) {
+    open_log(request.file);
+    spdlog::info("{}, {} threads, {}", comm::own_host_name(), at::get_num_threads(),
+                 policy::cpu::instruction_sets().front());
+  }
+
+  void on(const comm::GetReady& /*request*/) {
+    is_paused_ = true;
+    socket_.send(comm::Ready{mirror_.group()});
+  }
+
+  void on(const comm::Sync& request) {
+    spdlog::info("receiving version {} by {}", request.manifest.version,
+                 request.seat ? "broadcast" : "stream");
+    const auto [units, report] = mirror_.sync(request, [&] { pulse_(); });
+    if (report.broadcast_error) spdlog::warn("the broadcast failed: {}", *report.broadcast_error);
+    socket_.send(report);  // the learner need not wait for the weights to be packed
+    for (size_t unit = 0; unit < units.size(); ++unit)
+      sampler_.load(report.version, unit, units[unit]);
+    spdlog::info("holds version {}, after {} bytes", report.version, report.bytes);
+    is_paused_ = false;
+  }
+
+  void on(const comm::Sample& request) { sampler_.add(request); }
+
+  template <typename Other>
+  static void on(const Other& /*message*/) {
+    throw std::runtime_error(std::format("A worker cannot answer {}.", Other::kName));
+  }
+
+ private:
+  comm::Dealer& socket_;
+  Pulse pulse_;
+  comm::WeightMirror mirror_;
+  rollout::Sampler sampler_;
+  bool is_paused_ = false;
+};
+
+/// Serves one connection, counting its groups, and returns how the coordinator ended it. Throws
+/// comm::Disconnected.
+comm::Farewell serve(comm::Dealer& socket, const comm::Endpoint& coordinator, size_t& groups) {
+  std::optional<Worker> worker;
+  for (bool has_failed = false;;) {
+    auto message = socket.receive(worker && worker->has_work() ? 0s : 1s);
+    if (message) {
+      if (std::holds_alternative<comm::Stop>(*message)) return {};
+      if (const auto* farewell = std::get_if<comm::Farewell>(&*message)) return *farewell;
+      if (const auto* refusal = std::get_if<comm::Failure>(&*message))
+        return {kBadInput, refusal->text};
+    }
+    try {
+      if (worker) {
+        if (message)
+          std::visit([&](const auto& request) { worker->on(request); }, *message);
+        else if (worker->has_work())
+          groups += worker->work();
+      } else if (message && !has_failed) {
+        auto& request = std::get<comm::Enlist>(*message);
+        if (const auto* door = std::get_if<comm::Door>(&coordinator))
+          request.site.first_host = door->place.host;
+        worker.emplace(socket, request);
+      }
+    } catch (const std::exception&) {
+      socket.send(current_failure());
+      worker.reset();  // its weights may be a mixture of two versions
+      has_failed = true;
+    }
+  }
+}
+
+void await_network(const comm::HostPort& place) {
+  for (const auto began = comm::Clock::now();; std::this_thread::sleep_for(500ms)) {
+    const comm::Port port = comm::try_port(place);
+    if (port == comm::Port::kOpen) return;
+    if (port == comm::Port::kClosed)
+      throw std::runtime_error(std::format("The run at {} has gone.", place.text()));
+    if (comm::Clock::now() - began > kLongestPartition) {
+      throw std::runtime_error(
+          std::format("{} has been out of reach for 30 minutes.", place.text()));
+    }
+  }
+}
+
+}  // namespace
+
+void run_worker(const comm::Endpoint& coordinator, const std::string& name) {
+  keep_freed_memory();
+  leave_signals_to_the_supervisor();
+  comm::Dealer socket(coordinator);
+  socket.send(comm::Hello{name});
+  try {
+    size_t groups = 0;
+    serve(socket, coordinator, groups);
+  } catch (const comm::Disconnected&) {
+    spdlog::warn("lost the coordinator");
+  }
+}
+
+void join_run(const comm::Door& named) {
+  keep_freed_memory();
+  const std::string run = named.place.text();
+  // Once, as a name may not resolve during a partition.
+  comm::Door door = named;
+  door.place.host = comm::resolve(named.place.host);
+  if (comm::try_port(door.place) != comm::Port::kOpen) {
+    throw std::invalid_argument(
+        std::format("No run answers at {}. Its folder's file `address` says where it listens; for "
+                    "other machines "
+                    "it needs the setting listen.",
+                    run));
+  }
+  for (bool is_first = true;; is_first = false) {
+    size_t groups = 0;
+    try {
+      comm::Dealer socket(door, kJoinersPatience);
+      socket.send(comm::Hello{});
+      std::cerr << std::format("Joining the run at {}. Ctrl-C leaves it.\n", run);
+      const auto [status, text] = serve(socket, door, groups);
+      if (status != kBadInput)
+        std::cerr << std::format("This worker is done. It sampled {} groups.\n", groups);
+      if (status != 0) throw Ending(static_cast<int>(status), text);
+      return;
+    } catch (const comm::Disconnected& error) {
+      if (error.rejected) {
+        throw Ending(
+            is_first ? kBadInput : kFailed,
+            std::format("The run at {} refused the key. Use the file `key` of its folder.", run));
+      }
+    }
+    std::cerr << std::format("This worker lost its connection. It sampled {} groups.\n", groups);
+    std::this_thread::sleep_for(200ms);  // a run that was killed closes its port a moment later
+    await_network(door.place);
+  }
+}
+
+}  // namespace cohort::run

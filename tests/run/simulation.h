@@ -1,0 +1,198 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <random>
+#include <stdexcept>
+#include <unordered_map>
+
+#include "run/coordinator.h"
+#include "run/roles.h"
+
+namespace cohort::run {
+
+/// A coordinator among peers that answer in a seeded random order, and workers that fail. It throws
+/// std::logic_error where a real peer could not do as it is asked. Each completion's one token is
+/// its reward.
+class Simulation {
+ public:
+  Simulation(const Config& config, int seed, Coordinator::Start start = {})
+      : coordinator(config, (start.vocab_size = 1 << 30, start)),
+        config_(config),
+        random_(seed),
+        first_updates_(start.position.updates) {
+    perform(coordinator.start(0));
+    while (hired_ < config.rollout.workers) hire(worker_name(hired_));
+  }
+
+  /// Each peer's answers keep their order, as on a socket.
+  void deliver_one() {
+    require(!speakers_.empty(), "The run has stalled.");
+    std::swap(speakers_[random_() % speakers_.size()], speakers_.back());
+    const std::string name = std::move(speakers_.back());
+    speakers_.pop_back();
+    Peer& peer = peers_[name];
+    const comm::Envelope next{name, std::move(peer.answers.front())};
+    peer.answers.pop_front();
+    if (std::holds_alternative<comm::Ready>(next.message)) peer.is_ready = true;
+    const bool is_lost = std::holds_alternative<comm::Lost>(next.message);
+    if (std::holds_alternative<comm::Synced>(next.message) || is_lost) {
+      syncing_ -= std::exchange(peer.is_syncing, false) ? 1 : 0;
+    }
+    ++messages;
+    perform(coordinator.handle(next, ++now_));
+    if (is_lost && !is_joiner(name)) hire(worker_name(hired_));
+    if (std::bernoulli_distribution(failure_rate)(random_)) disturb();
+  }
+
+  void interrupt() { perform(coordinator.interrupt(now_)); }
+
+  void finish() {
+    while (!coordinator.done()) deliver_one();
+  }
+
+  Coordinator coordinator;
+  double failure_rate = 0;  // per message
+  std::function<bool(size_t)> skips = [](size_t /*step*/) { return false; };
+  std::vector<Step> steps;
+  std::vector<int64_t> trained_groups;
+  std::vector<Coordinator::Saved> saves;
+  int64_t messages = 0;  // both ways
+  int64_t losses = 0;
+  int64_t groups_formed = 0;
+
+ private:
+  struct Peer {
+    std::deque<comm::Message> answers;
+    bool is_dead = false;
+    bool is_ready = false;
+    bool is_syncing = false;
+    int64_t version = -1;
+    std::optional<int64_t> group;
+    int64_t updates = 0;
+  };
+
+  static void require(bool holds, const char* problem) {
+    if (!holds) throw std::logic_error(problem);
+  }
+
+  void hire(const std::string& name) {
+    ++hired_;
+    workers_.push_back(name_ = name);
+    answer(comm::Hello{});
+  }
+
+  /// A worker joins, or one dies and sends nothing that it is asked for from now on.
+  void disturb() {
+    if (workers_.empty() || random_() % 4 == 0) return hire(joiner_name(hired_));
+    std::swap(workers_[random_() % workers_.size()], workers_.back());
+    name_ = std::move(workers_.back());
+    workers_.pop_back();
+    peer().is_dead = true;
+    if (!peer().answers.empty() && random_() % 2 == 0) {
+      peer().answers.back() = comm::Lost{};  // and its last word is lost with it
+    } else {
+      answer(comm::Lost{});
+    }
+    ++losses;
+  }
+
+  void perform(Coordinator::Actions actions) {
+    require(!actions.dismisses_sender, "A sound worker was dismissed.");
+    if (actions.finished) steps.push_back(std::move(*actions.finished));
+    if (actions.saved) {
+      saves.push_back(*actions.saved);
+      for (const auto& [rank, updates] : saved_updates_) {
+        require(first_updates_ + updates == actions.saved->position.updates,
+                "A rank saved another step.");
+      }
+    }
+    for (const comm::Envelope& request : actions.messages) {
+      ++messages;
+      name_ = request.peer;
+      if (!peer().is_dead)
+        std::visit([this](const auto& message) { this->on(message); }, request.message);
+    }
+  }
+
+  Peer& peer() { return peers_[name_]; }
+  void answer(comm::Message message) {
+    peer().answers.push_back(std::move(message));
+    speakers_.push_back(name_);
+  }
+
+  void on(const comm::Publish& request) {
+    require(syncing_ == 0, "A version was withdrawn while a worker was fetching it.");
+    published_ = peer().version = request.version;
+    comm::Published published{request.version};
+    if (config_.takes_workers() && index_in(name_) < config_.learner.shards()) {
+      published.offer = {.group = peer().group};
+    }
+    answer(published);
+  }
+  void on(const comm::GetReady& /*request*/) { answer(comm::Ready{peer().group}); }
+  void on(const comm::Sync& request) {
+    require(request.manifest.version == published_, "That version is not published.");
+    if (request.seat) {
+      require(is_rank(name_) || std::exchange(peer().is_ready, false), "A receiver was not ready.");
+      groups_formed += request.seat->rank == 0 && peer().group != request.seat->group ? 1 : 0;
+      peer().group = request.seat->group;
+    }
+    peer().version = published_;
+    peer().is_syncing = true;
+    ++syncing_;
+    answer(comm::Synced{published_});
+  }
+  void on(const comm::Draw& request) {
+    comm::Drawn drawn{.cursor = request.cursor + request.count + 1};  // one row is dropped
+    for (int64_t i = 0; i < request.count; ++i)
+      drawn.prompts.push_back({request.first_group + i, 0, {1}});
+    answer(drawn);
+  }
+  void on(const comm::Sample& request) {
+    require(request.version == peer().version, "A sampler holds another version.");
+    for (const comm::Prompt& prompt : request.prompts) {
+      comm::Group group{prompt};
+      for (const int32_t id : {0, static_cast<int32_t>(prompt.group)}) {
+        group.completions.push_back({{id}, {-1}, {request.version}, {true}});
+      }
+      answer(comm::Sampled{group});
+    }
+  }
+  void on(const comm::Score& request) {
+    answer(comm::Scored{.group = request.group,
+                        .completions = {"", ""},
+                        .rewards = {{request.completions[0][0]}, {request.completions[1][0]}}});
+  }
+  void on(const comm::Train& request) {
+    for (const comm::Group& group : request.groups) trained_groups.push_back(group.prompt.group);
+    answer(comm::Trained{.grad_squares = skips(steps.size())    ? NAN
+                                         : name_.ends_with('0') ? 9.0
+                                                                : 16.0});
+  }
+  void on(const comm::Update& request) {
+    require(request.number == first_updates_ + ++peer().updates, "A rank missed an update.");
+    answer(comm::Updated{});
+  }
+  void on(const comm::Save& /*request*/) {
+    saved_updates_[name_] = peer().updates;
+    answer(comm::Saved{});
+  }
+  static void on(const auto& /*other*/) { require(false, "No peer takes that message."); }
+
+  Config config_;
+  std::mt19937 random_;
+  int64_t first_updates_;
+  std::unordered_map<std::string, Peer> peers_;
+  std::vector<std::string> speakers_;  // a peer, once for each answer that is on its way
+  std::vector<std::string> workers_;   // the living
+  std::string name_;                   // of the peer that is acting
+  int64_t hired_ = 0;
+  int64_t published_ = -1;
+  int64_t syncing_ = 0;
+  std::map<std::string, int64_t> saved_updates_;
+  double now_ = 0;
+};
+
+}  // namespace cohort::run
