@@ -13,16 +13,10 @@ script=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=\(.*\)slurm\.s
 cohort=${COHORT:-${script}cohort}
 "$cohort" --version || exit  # builds once, before the machines start
 
-arguments=()
-for argument in "$@"; do
-  # A job that comes back must not set its own run aside.
-  [[ $argument == --fresh && ${SLURM_RESTART_COUNT:-0} -gt 0 ]] || arguments+=("$argument")
-done
-
 # When Slurm ends the job it signals this shell too, and itself decides about a requeue.
 ended_by_slurm=false
 trap 'ended_by_slurm=true' TERM
-srun ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} "$cohort" train "${arguments[@]}"
+srun ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} "$cohort" train "$@"
 status=$?
 if [[ $status -eq 143 && $ended_by_slurm == false ]]; then
   scontrol requeue "$SLURM_JOB_ID"

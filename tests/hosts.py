@@ -21,7 +21,7 @@ class Hosts:
 
     def enter(self, host):
         """The start of a command that runs on that host."""
-        return ["ip", "netns", "exec", f"{self.prefix}-{host}"]
+        return ["nsenter", f"--net=/run/netns/{self.prefix}-{host}"]
 
     def plug(self, host, is_in):
         """Packets to and from an unplugged host vanish, and neither side is told."""

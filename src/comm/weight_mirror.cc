@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include <format>
+#include <random>
 
 #include "comm/buckets.h"
 #include "comm/delta.h"
@@ -54,15 +55,10 @@ WeightMirror::Version WeightMirror::sync(const Sync& request, const std::functio
       version.report.bytes += part.numel();
     }
   }
-  for (size_t shard = 0; shard < manifest.shards.size(); ++shard) {
-    try {
-      version.report.bytes += fetch(manifest, shard, pulse);
-    } catch (const std::runtime_error& error) {
-      sources_.erase(shard);  // with the answers that are still to come
-      throw std::runtime_error(
-          std::format("Could not fetch version {} of the weights from rank-{}. {}",
-                      manifest.version, shard, error.what()));
-    }
+  const size_t first = std::random_device()();  // so that the workers do not all queue at one rank
+  for (size_t turn = 0; turn < manifest.shards.size(); ++turn) {
+    version.report.bytes +=
+        fetch_or_retry(manifest, (first + turn) % manifest.shards.size(), pulse);
   }
 
   for (size_t i = 0; i < buffers_.size(); ++i) {
@@ -74,6 +70,21 @@ WeightMirror::Version WeightMirror::sync(const Sync& request, const std::functio
     if (!info.trains) parts.reset();  // no delta will need it
   }
   return version;
+}
+
+int64_t WeightMirror::fetch_or_retry(const Manifest& manifest, size_t shard,
+                                     const std::function<void()>& pulse) {
+  // The connection may have ended long ago, in a fault of the network that has since healed.
+  for (bool is_retry = false;; is_retry = true) {
+    try {
+      return fetch(manifest, shard, pulse);
+    } catch (const std::runtime_error& error) {
+      sources_.erase(shard);  // with the answers that are still to come
+      if (!is_retry) continue;
+      throw SyncError(std::format("could not fetch version {} of the weights from rank-{} ({})",
+                                  manifest.version, shard, error.what()));
+    }
+  }
 }
 
 int64_t WeightMirror::fetch(const Manifest& manifest, size_t shard,
@@ -96,8 +107,7 @@ int64_t WeightMirror::fetch(const Manifest& manifest, size_t shard,
   if (stale.empty()) return 0;
 
   Dealer& socket = sources_.try_emplace(shard, route(site_, source.address)).first->second;
-  // Longer than a heartbeat takes to find a frozen rank, which is then the one to be blamed.
-  const Seconds timeout(2 * site_.heartbeat_timeout_s);
+  const Seconds timeout(site_.heartbeat_timeout_s);
   int64_t bytes = 0;
   for (size_t answered = 0, sent = 0; answered < requests.size(); ++answered) {
     while (sent < std::min(requests.size(), answered + kBucketsInFlight))

@@ -13,6 +13,11 @@
 
 namespace cohort::comm {
 
+/// Its text is the rest of a sentence about the worker.
+struct SyncError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 /// A worker's copy of the published weights. It knows each part by its checksum, and fetches those
 /// that differ from the manifest's. That one rule sends a frozen base only once, picks a delta that
 /// fits, and finishes a broadcast that broke off.
@@ -27,7 +32,7 @@ class WeightMirror {
 
   [[nodiscard]] std::optional<int64_t> group() const { return broadcaster_.group(); }
 
-  /// Returns only when every checksum holds, and else throws std::runtime_error. Either way it
+  /// Returns only when every checksum holds, and else throws SyncError. Either way it
   /// writes over the buffers that it returned before. `pulse` is called as buckets arrive.
   Version sync(const Sync& request, const std::function<void()>& pulse);
 
@@ -38,6 +43,8 @@ class WeightMirror {
   };
 
   void make_room(const Manifest& manifest);
+  int64_t fetch_or_retry(const Manifest& manifest, size_t shard,
+                         const std::function<void()>& pulse);
   int64_t fetch(const Manifest& manifest, size_t shard, const std::function<void()>& pulse);
 
   Site site_;

@@ -22,6 +22,7 @@ add_library(cohort_run STATIC
   run_folder.cc
   setting.cc
   signals.cc
+  sites.cc
   start_up.cc
   suggestions.cc
   switchboard.cc

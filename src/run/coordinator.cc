@@ -151,7 +151,8 @@ void Coordinator::save_or_go_on() {
   const bool ends = interrupted_ || finished_.step >= config_.steps;
   if (finished_.step > saved_step_ && (ends || (every > 0 && finished_.step % every == 0))) {
     enter(Phase::kSaving);
-    ask_ranks(config_.learner.shards(), comm::Save{saving_folder_});  // the first replica
+    ask_ranks(config_.learner.shards(),
+              comm::Save{saving_folder_(finished_.step)});  // the first replica
   } else if (ends) {
     enter(Phase::kDone);
   } else {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -27,7 +28,7 @@ class Coordinator {
     Position position;
     std::vector<comm::Group> ahead;  // sampled, but not trained on
     int64_t vocab_size = 0;
-    std::string saving_folder;
+    std::function<std::string(int64_t step)> saving_folder = [](int64_t) { return ""; };
   };
 
   struct Saved {
@@ -104,7 +105,7 @@ class Coordinator {
   bool answered(Phase phase);
 
   Config config_;
-  std::string saving_folder_;
+  std::function<std::string(int64_t)> saving_folder_;
   Actions actions_;
   Batches batches_;
   Dispatcher dispatcher_;

@@ -16,8 +16,10 @@ using namespace std::chrono_literals;
 
 /// The ranks write where the first machine says, so the path itself must agree.
 fs::path file_of(const Config& config, const Launch& launch) {
-  fs::path output = fs::weakly_canonical(config.output.value_or(""));
+  fs::path output = fs::path(config.output.value_or("")).lexically_normal();
   if (!output.has_filename()) output = output.parent_path();
+  // The output itself is not looked up, as NFS would remember that it is missing.
+  output = fs::weakly_canonical(output.parent_path()) / output.filename();
   return output.parent_path() /
          std::format(".cohort-invitation-{:016x}", policy::hash_of(launch.id + output.string()));
 }

@@ -1,6 +1,7 @@
 #include "run/launch.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstdlib>
 #include <format>
@@ -42,6 +43,20 @@ std::string environment_variable(const char* name) {
   return value != nullptr ? value : "";
 }
 
+std::string Launch::job() const {
+  const std::string slurm_job = environment_variable("SLURM_JOB_ID");
+  return slurm_job.empty() ? id : slurm_job;
+}
+
+bool Launch::is_restart() const {
+  return !id.empty() &&
+         std::ranges::any_of(std::array{"SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"},
+                             [](const char* name) {
+                               const std::string count = environment_variable(name);
+                               return !count.empty() && count != "0";
+                             });
+}
+
 Launch read_launch() {
   // torchrun first, as srun may have started it.
   if (!environment_variable("TORCHELASTIC_RUN_ID").empty()) {
@@ -49,8 +64,10 @@ Launch read_launch() {
     launch.first_host = environment_variable("MASTER_ADDR");
     return launch;
   }
-  // Unlike SLURM_NTASKS, this is not set in a batch script that calls cohort without srun.
-  if (!environment_variable("SLURM_STEP_NUM_TASKS").empty()) {
+  // Unlike SLURM_NTASKS, this is not set in a batch script that calls cohort without srun. The
+  // shell of `srun --pty` has it, but launches nothing.
+  if (!environment_variable("SLURM_STEP_NUM_TASKS").empty() &&
+      environment_variable("SLURM_PTY_PORT").empty()) {
     return read_place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", {"SLURM_JOB_ID", "SLURM_STEP_ID"});
   }
   return {};
@@ -95,7 +112,7 @@ int64_t Placement::local_shard_size() const {
   int64_t size = 0;
   for (int64_t machine = 0; machine < machines_; ++machine)
     size = std::gcd(size, ranks_on(machine));
-  return size;
+  return size == 1 && ranks_on(0) > 1 ? ranks_ : size;
 }
 
 }  // namespace cohort::run

@@ -11,6 +11,10 @@ struct Launch {
   int64_t machines = 1;
   std::string first_host;  // the first machine's name; only that machine need know it
   std::string id;          // the same on all machines; empty without a launcher
+
+  /// It stays the same when the launcher starts the job again, as after a preemption.
+  [[nodiscard]] std::string job() const;
+  [[nodiscard]] bool is_restart() const;
 };
 
 /// Throws std::invalid_argument for variables that make no sense.
@@ -33,7 +37,8 @@ class Placement {
   [[nodiscard]] int64_t ranks_on(int64_t machine) const;
   [[nodiscard]] int64_t workers_on(int64_t machine) const;
 
-  /// The most ranks that a shard group can have while each group stays on one machine.
+  /// The most ranks that a shard group can have while each group stays on one machine. If that
+  /// would leave a machine of several ranks unsharded, it is all ranks.
   [[nodiscard]] int64_t local_shard_size() const;
 
  private:

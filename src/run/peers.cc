@@ -16,37 +16,6 @@ using comm::Clock;
 
 constexpr int64_t kMaxLossesInARow = 10;
 
-bool is_loopback(const std::string& host) {
-  return host == "localhost" || host.starts_with("127.");
-}
-
-std::optional<comm::Door> door_of(const Config& config, const Launch& launch,
-                                  const std::optional<comm::Key>& key) {
-  if (!key) return {};
-  if (config.listen) return comm::Door{*config.listen, *key};
-  // A machine may know its own name as a loopback address, which the others cannot reach.
-  const bool is_local = launch.machines == 1 || is_loopback(launch.first_host);
-  return comm::Door{{is_local ? comm::kLoopback : comm::kEveryInterface}, *key};
-}
-
-comm::Listening listening_of(const Config& config, const Machine& machine,
-                             const std::optional<comm::Door>& door) {
-  constexpr int64_t kBytesPerToken = 32;  // the largest message that comes in is one group
-  const int64_t tokens = config.rollout.num_generations * config.rollout.max_completion_length;
-  return {machine.socket_path(), door, comm::Seconds(config.heartbeat_timeout_s),
-          std::min((16 << 20) + (kBytesPerToken * tokens), comm::kMaxMessageBytes)};
-}
-
-comm::Site first_site(const Config& config, const Machine& machine,
-                      const std::optional<comm::Door>& door) {
-  comm::Site site{.folder = machine.folder(), .heartbeat_timeout_s = config.heartbeat_timeout_s};
-  if (door) {
-    site.listen_host = door->place.host;
-    site.key = door->key.secret();
-  }
-  return site;
-}
-
 std::string sentence_of(const comm::Lost& lost) {
   return std::format("{} {}", lost.name,
                      lost.how.empty() ? "has gone, is frozen or is cut off" : lost.how);
@@ -66,16 +35,10 @@ Peers::Peers(const Config& config, const Launch& launch, const std::optional<com
       placement_(config.learner.ranks, config.rollout.workers, launch.machines),
       signals_(/*needs_parent=*/!launch.id.empty()),
       machine_(comm::Seconds(config.heartbeat_timeout_s)),
-      door_(door_of(config, launch, key)),
-      switchboard_(listening_of(config, machine_, door_), config.takes_workers()),
-      sites_(launch.machines, first_site(config, machine_, door_)),
-      store_(sites_.front()) {
-  if (!door_) return;
-  door_->place.port = switchboard_.port();
-  if (door_->place.host == comm::kEveryInterface) {
-    door_->place.host = launch.machines > 1 ? launch.first_host : comm::own_host_name();
-  }
-}
+      sites_(config, launch, key, machine_.folder()),
+      switchboard_(sites_.listening(machine_.socket_path()), config.takes_workers()),
+      door_(sites_.door(switchboard_.port())),
+      store_(sites_.of(0)) {}
 
 void Peers::meet_machines() {
   if (launch_.machines == 1 || !door_) return;
@@ -97,12 +60,8 @@ void Peers::meet_machines() {
     if (envelope) envelope = sort_out(std::move(*envelope));
     const auto* arrived = envelope ? std::get_if<comm::Arrived>(&envelope->message) : nullptr;
     if (arrived == nullptr) continue;
-    comm::Site& site = sites_[missing.at(envelope->peer)];
+    sites_.add(missing.at(envelope->peer), *arrived);
     missing.erase(envelope->peer);
-    site.folder = arrived->folder;
-    site.host = site.listen_host = arrived->host;
-    site.first_host = arrived->first_host;
-    if (!is_loopback(arrived->first_host)) sites_.front().host = arrived->first_host;
   }
 }
 
@@ -138,8 +97,7 @@ void Peers::start(const std::string& name, const Post& post, const std::string& 
 comm::Site Peers::site_of(const std::string& name) const {
   const auto post = posts_.find(name);
   const int64_t machine = post == posts_.end() ? -1 : post->second.machine;
-  comm::Site site = sites_[std::max<int64_t>(0, machine)];
-  site.machine = machine;
+  comm::Site site = sites_.of(machine);
   site.store = store_.address();
   if (machine < 0) return site;
   const int64_t ranks = placement_.ranks_on(machine);

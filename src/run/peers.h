@@ -14,6 +14,7 @@
 #include "run/launch.h"
 #include "run/machine.h"
 #include "run/signals.h"
+#include "run/sites.h"
 #include "run/switchboard.h"
 
 namespace cohort::run {
@@ -91,9 +92,9 @@ class Peers {
   Placement placement_;
   Signals signals_;
   Machine machine_;
-  std::optional<comm::Door> door_;
+  Sites sites_;
   Switchboard switchboard_;
-  std::vector<comm::Site> sites_;  // by machine
+  std::optional<comm::Door> door_;
   comm::StoreServer store_;
   std::map<std::string, Post> posts_;
   int64_t workers_started_ = 0;

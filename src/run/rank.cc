@@ -10,7 +10,6 @@
 #include "learner/learner.h"
 #include "learner/state_files.h"
 #include "policy/ops/cpu/instruction_sets.h"
-#include "run/log.h"
 #include "run/role.h"
 #include "run/roles.h"
 
@@ -91,7 +90,7 @@ class Rank {
   void drop_work() { sampler_.reset(); }
 
   void on(const comm::OpenLog& request) const {
-    open_log(request.file);
+    try_open_log(request);
     size_t bytes = 0;
     for (const auto& [buffer, exp_avg, exp_avg_sq] : learner_.optimizer().states()) {
       for (const auto& tensor : {buffer.master, buffer.grad, exp_avg, exp_avg_sq})
@@ -122,7 +121,7 @@ class Rank {
   void on(const comm::Sync& request) {
     if (!source_ || !request.seat) throw std::runtime_error("This rank cannot broadcast.");
     const comm::Synced report =
-        source_->broadcast(*request.seat, request.manifest, [&] { pulse_(); });
+        source_->broadcast(*request.seat, request.manifest, [&] { pulse_and_save(); });
     if (report.broadcast_error) spdlog::warn("the broadcast failed: {}", *report.broadcast_error);
     socket_.send(report);
   }

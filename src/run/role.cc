@@ -6,6 +6,9 @@
 
 #include <csignal>
 #include <format>
+#include <iostream>
+
+#include "run/log.h"
 
 namespace cohort::run {
 
@@ -48,6 +51,14 @@ policy::Decoder make_decoder(policy::ModelConfig model, const Config& config, in
   return {std::move(model),
           policy::make_ops(config.kernels, config.precision),
           {vocab_size, config.rollout.temperature}};
+}
+
+void try_open_log(const comm::OpenLog& request) {
+  try {
+    open_log(request.file);
+  } catch (const spdlog::spdlog_ex& error) {
+    std::cerr << std::format("Warning: a process goes without its log ({}).\n", error.what());
+  }
 }
 
 comm::Failure current_failure() {

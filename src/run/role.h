@@ -26,6 +26,9 @@ Config share_machine(const comm::Enlist& request);
 
 policy::Decoder make_decoder(policy::ModelConfig model, const Config& config, int64_t vocab_size);
 
+/// A log that another machine cannot see yet is no reason to end a run.
+void try_open_log(const comm::OpenLog& request);
+
 /// Describes the exception that is being handled.
 comm::Failure current_failure();
 

@@ -163,6 +163,16 @@ fs::path RunFolder::log_file(const std::string& process) const {
   return path_ / "logs" / (process + ".log");
 }
 
+void RunFolder::note_job(const std::string& job) const {
+  replace_text(path_ / "logs" / "job", job + "\n");
+}
+
+std::string RunFolder::noted_job(const Config& config) {
+  std::string job;
+  std::getline(std::ifstream(fs::path(config.output.value_or("")) / "logs" / "job"), job);
+  return job;
+}
+
 void RunFolder::advertise(const comm::Door& door) const {
   replace_text(path_ / "key", door.key.secret() + "\n", kOwnerOnly);
   replace_text(path_ / "address", door.place.text() + "\n");
@@ -170,7 +180,11 @@ void RunFolder::advertise(const comm::Door& door) const {
 
 fs::path RunFolder::scratch_folder() const { return path_ / "checkpoints" / ".partial"; }
 fs::path RunFolder::settings_folder() const { return scratch_folder() / "settings"; }
-fs::path RunFolder::saving_folder() const { return scratch_folder() / "saving"; }
+fs::path RunFolder::saving_folder(int64_t step) const {
+  // No name serves twice: on NFS, another machine may still take it for the folder that was
+  // renamed.
+  return scratch_folder() / std::format("saving_{}", step);
+}
 
 void RunFolder::append(const std::string& file,
                        std::span<const nlohmann::ordered_json> lines) const {
@@ -181,12 +195,12 @@ void RunFolder::append(const std::string& file,
 
 void RunFolder::commit(const Position& position, const Inputs& inputs,
                        std::vector<comm::Group> ahead) {
-  Checkpoint saved{saving_folder(), config_, position, inputs, std::move(ahead)};
+  Checkpoint saved{saving_folder(position.step), config_, position, inputs, std::move(ahead)};
   fs::copy(settings_folder(), saved.settings(), fs::copy_options::recursive);
   seal(saved);
   for (const char* file : kLineFiles) sync(path_ / file);
   saved.folder = path_ / "checkpoints" / std::format("step_{}", position.step);
-  move_into_place(saving_folder(), saved.folder);
+  move_into_place(saving_folder(position.step), saved.folder);
   checkpoint_ = std::move(saved);
 
   auto all = list_checkpoints(path_ / "checkpoints");

@@ -29,12 +29,16 @@ class RunFolder {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::filesystem::path log_file(const std::string& process) const;
 
+  /// The launcher's job that last opened the run.
+  void note_job(const std::string& job) const;
+  static std::string noted_job(const Config& config);
+
   /// Writes the files `address` and `key`, with which workers join.
   void advertise(const comm::Door& door) const;
 
   /// Where the caller puts the model's settings, once, and the ranks their shards, for each save.
   [[nodiscard]] std::filesystem::path settings_folder() const;
-  [[nodiscard]] std::filesystem::path saving_folder() const;
+  [[nodiscard]] std::filesystem::path saving_folder(int64_t step) const;
 
   void append(const std::string& file, std::span<const nlohmann::ordered_json> lines) const;
 

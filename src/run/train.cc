@@ -37,7 +37,9 @@ std::optional<comm::Key> key_of(const Config& config, const Launch& launch, bool
 
 Coordinator::Start start_of(const Config& config, const RunFolder& folder, const Task& task) {
   Coordinator::Start start{
-      first_position(config), {}, task.text.vocab_size, folder.saving_folder()};
+      first_position(config), {}, task.text.vocab_size, [&folder](int64_t step) {
+        return folder.saving_folder(step);
+      }};
   if (const auto& checkpoint = folder.checkpoint()) {
     start.position = checkpoint->position;
     start.ahead = checkpoint->ahead;
@@ -47,7 +49,7 @@ Coordinator::Start start_of(const Config& config, const RunFolder& folder, const
 
 class Run {
  public:
-  Run(const Config& config, RunFolder& folder, Peers& peers)
+  Run(const Config& config, const Launch& launch, RunFolder& folder, Peers& peers)
       : config_(config),
         folder_(folder),
         peers_(peers),
@@ -61,6 +63,13 @@ class Run {
 
     if (const auto earlier = folder_.open())
       news.push_back("The earlier run is now " + earlier->string());
+    if (!launch.id.empty()) folder_.note_job(launch.job());
+    if (launch.machines > 1) {
+      news.push_back(std::format("Machines: {}, workers: {}, replicas × shards: {} × {}",
+                                 launch.machines, config.rollout.workers,
+                                 config.learner.ranks / config.learner.shards(),
+                                 config.learner.shards()));
+    }
     open_log(folder_.log_file("coordinator"));
     open_log_of(kTextWorker);
     for (int64_t rank = 0; rank < config.learner.ranks; ++rank) open_log_of(rank_name(rank));
@@ -207,8 +216,8 @@ class Run {
   int64_t flat_steps_ = 0;
 };
 
-void lead(const Config& config, RunFolder& folder, Peers& peers) {
-  Run run(config, folder, peers);
+void lead(const Config& config, const Launch& launch, RunFolder& folder, Peers& peers) {
+  Run run(config, launch, folder, peers);
   try {
     run.take_steps();
     run.finish();
@@ -231,11 +240,14 @@ void train(Config config, bool fresh) {
     learner.shard_size = placement.local_shard_size();
   }
 
+  // A job that comes back must not set its own run aside.
+  fresh = fresh && !(launch.is_restart() && RunFolder::noted_job(config) == launch.job());
+
   std::optional<RunFolder> folder;  // it stays locked until the processes have gone
   Peers peers(config, launch, key_of(config, launch, fresh));
   try {
     peers.meet_machines();
-    lead(config, folder.emplace(config, fresh), peers);
+    lead(config, launch, folder.emplace(config, fresh), peers);
     peers.say_farewell({});
   } catch (const std::exception& error) {
     peers.say_farewell({exit_status_of(error), std::format("The run has ended: {}", error.what())});

@@ -10,7 +10,6 @@
 #include "comm/weight_mirror.h"
 #include "policy/ops/cpu/instruction_sets.h"
 #include "run/errors.h"
-#include "run/log.h"
 #include "run/role.h"
 
 namespace cohort::run {
@@ -39,7 +38,7 @@ class Worker {
   size_t work() { return sample_once(sampler_, socket_, pulse_); }
 
   static void on(const comm::OpenLog& request) {
-    open_log(request.file);
+    try_open_log(request);
     spdlog::info("{}, {} threads, {}", comm::own_host_name(), at::get_num_threads(),
                  policy::cpu::instruction_sets().front());
   }
@@ -85,8 +84,11 @@ comm::Farewell serve(comm::Dealer& socket, const comm::Endpoint& coordinator, si
     if (message) {
       if (std::holds_alternative<comm::Stop>(*message)) return {};
       if (const auto* farewell = std::get_if<comm::Farewell>(&*message)) return *farewell;
-      if (const auto* refusal = std::get_if<comm::Failure>(&*message))
+      if (const auto* refusal = std::get_if<comm::Failure>(&*message)) {
+        // Once enlisted, only because ZeroMQ has connected anew while this worker was busy.
+        if (worker || has_failed) throw comm::Disconnected(/*was_rejected=*/false);
         return {kBadInput, refusal->text};
+      }
     }
     try {
       if (worker) {
@@ -100,11 +102,14 @@ comm::Farewell serve(comm::Dealer& socket, const comm::Endpoint& coordinator, si
           request.site.first_host = door->place.host;
         worker.emplace(socket, request);
       }
+      continue;
+    } catch (const comm::SyncError& error) {
+      socket.send(comm::Lost{.how = error.what()});  // another worker may fare better
     } catch (const std::exception&) {
       socket.send(current_failure());
-      worker.reset();  // its weights may be a mixture of two versions
-      has_failed = true;
     }
+    worker.reset();  // its weights may be a mixture of two versions
+    has_failed = true;
   }
 }
 

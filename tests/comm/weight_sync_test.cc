@@ -121,7 +121,7 @@ TEST_F(WeightSync, AWithdrawnOrDamagedVersionIsNeverReturned) {
               ThrowsMessage<std::runtime_error>(HasSubstr("of version 0 is not published")));
   manifest.shards[1].checksums[0] ^= 1;
   EXPECT_THAT([&] { sync(mirror, {manifest}); },
-              ThrowsMessage<std::runtime_error>(HasSubstr("from rank-1. A checksum failed")));
+              ThrowsMessage<std::runtime_error>(HasSubstr("from rank-1 (A checksum failed")));
   sync(mirror, {publish(100)});
 }
 

@@ -141,6 +141,22 @@ TEST(Coordinator, AGroupTakesNoMoreMessagesWithMoreWorkersAndOneBroadcastGroupSe
   EXPECT_LE(messages_per_group(1000), 1.1 * messages_per_group(10));
 }
 
+TEST(Coordinator, OnlyAutoGivesUpOnBroadcastsThatKeepFailing) {
+  for (const auto sync : {rollout::Transport::kAuto, rollout::Transport::kCollective}) {
+    Config config = with_workers(9, 2, 0);
+    config.rollout.sync = sync;
+    Simulation run(config, 0);
+    run.breaks_broadcasts = true;
+    run.finish();
+    expect_each_group_once(run.trained_groups, 27);
+    if (sync == rollout::Transport::kAuto) {
+      EXPECT_EQ(run.groups_formed, 3);
+    } else {
+      EXPECT_GE(run.groups_formed, 9);
+    }
+  }
+}
+
 TEST(Coordinator, AGradientOf3And4HasNorm5OnAnyNumberOfReplicas) {
   for (const int64_t ranks : {2, 4, 6}) {
     Config config = small_config(1, ranks);

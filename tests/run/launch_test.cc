@@ -29,7 +29,8 @@ TEST(Placement, RanksFillTheFirstMachinesAndWorkersTheRest) {
   EXPECT_EQ(picture(2, 3, 1), "rrwww 2");
   EXPECT_EQ(picture(4, 2, 4), "rr rr w w 2");
   EXPECT_EQ(picture(6, 2, 2), "rrrr rrww 2");
-  EXPECT_EQ(picture(3, 0, 2), "rr r 1");
+  EXPECT_EQ(picture(3, 0, 2), "rr r 3");
+  EXPECT_EQ(picture(2, 1, 3), "r r w 1");
   EXPECT_THROW(Placement(1, 1, 3), std::invalid_argument);
   EXPECT_THROW(Placement(100, 29, 1), std::invalid_argument);
 }

@@ -54,6 +54,7 @@ class Simulation {
 
   Coordinator coordinator;
   double failure_rate = 0;  // per message
+  bool breaks_broadcasts = false;
   std::function<bool(size_t)> skips = [](size_t /*step*/) { return false; };
   std::vector<Step> steps;
   std::vector<int64_t> trained_groups;
@@ -142,7 +143,12 @@ class Simulation {
     peer().version = published_;
     peer().is_syncing = true;
     ++syncing_;
-    answer(comm::Synced{published_});
+    comm::Synced synced{published_};
+    if (request.seat && breaks_broadcasts) {
+      synced.broadcast_error = "broken";
+      peer().group.reset();
+    }
+    answer(synced);
   }
   void on(const comm::Draw& request) {
     comm::Drawn drawn{.cursor = request.cursor + request.count + 1};  // one row is dropped

@@ -1,6 +1,7 @@
 """Rollout workers that die, freeze, dawdle, come and go."""
 
 import contextlib
+import json
 import random
 import re
 import signal
@@ -21,18 +22,18 @@ def start_gated(project, *options, **settings):
     return process, Run(project.folder / "out")
 
 
-def hit_a_worker(process, run, number, chance):
+def hit_a_worker(process, run, number, chance, in_sync):
     """At a random moment, or as a worker starts to receive weights."""
-    name = chance.choice(sorted(n for n in children_of(process) if n.startswith("worker-")))
-    if chance.random() < 0.5:
+    children = children_of(process)
+    name = chance.choice(sorted(name for name in children if name.startswith("worker-")))
+    if not in_sync:
         time.sleep(chance.uniform(0, 0.3))
     else:
-        seen = run.log(name).count("by broadcast")
+        seen = run.log(name).count("receiving version")
         deadline = time.monotonic() + 10
-        while run.log(name).count("by broadcast") == seen and time.monotonic() < deadline:
+        while run.log(name).count("receiving version") == seen and time.monotonic() < deadline:
             pass
-    with contextlib.suppress(KeyError, psutil.NoSuchProcess):
-        children_of(process)[name].send_signal(number)
+    children[name].send_signal(number)
     wait_until(lambda: name not in children_of(process))
 
 
@@ -54,24 +55,34 @@ def test_killed_and_frozen_workers_change_nothing(project, staleness, sync, hits
         steps = len(run.metrics)
         wait_until(lambda: len(run.metrics) > steps + 1 or process.poll() is not None)  # noqa: B023
         if hit < hits and process.poll() is None:
-            hit_a_worker(process, run, [signal.SIGKILL, signal.SIGSTOP][hit % 2], chance)
+            hit_a_worker(
+                process, run, [signal.SIGKILL, signal.SIGSTOP][hit % 2], chance, hit % 4 != 2
+            )
     process.terminate()
     stderr = finish(process, 143)[1]
     assert stderr.count("takes its place") >= hits
+    assert ("broke off" in stderr) == (sync == "collective")
     steps = f"steps={run.checkpoints[-1] + 2}"
     project.train(*options, steps).assert_repeats(project.train(*options, steps, output="calm"))
 
 
 def test_a_slow_worker_is_not_taken_for_dead(project):
-    options = ["steps=3", "heartbeat_timeout_s=2", "rollout.workers=1"]
-    process, _ = start_gated(project, *options)
+    """It gets a twentieth of the time, so its one pass lasts longer than the timeout."""
+    sizes = {"hidden_size": 512, "intermediate_size": 4096, "max_position_embeddings": 2048}
+    make_model(project.folder / "model", **sizes)
+    project.write("rows.jsonl", json.dumps({"prompt": "a" * 2000}))
+    options = ["model.path=model", "steps=1", "rewards.0.function=rewards.py:constant"]
+    options.append("rollout={workers: 1, prompts_per_step: 1, max_completion_length: 1}")
+    process = project.start_training(*options, "heartbeat_timeout_s=1.5")
+    run = Run(project.folder / "out")
+    wait_until(lambda: "holds version" in run.log("worker-0"))
     worker = children_of(process)["worker-0"]
-    for _ in range(8):  # it is stopped nearly all the time, for longer than the timeout
+    for _ in range(10):
         worker.suspend()
-        time.sleep(0.6)
+        time.sleep(0.4)
+        assert "sampled" not in run.log("worker-0")
         worker.resume()
-        time.sleep(0.05)
-    project.write("gate", "")
+        time.sleep(0.02)
     assert "takes its place" not in finish(process)[1]
 
 

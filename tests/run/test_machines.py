@@ -65,7 +65,7 @@ def test_storage_that_is_not_shared_is_refused_on_both_machines(project):
 
 def test_torchrun_on_four_hosts_with_a_joiner_that_is_cut_off_and_comes_back(project):
     project.write("rewards.py", GATED_REWARD)
-    options = ["learner.ranks=4", STALE, "heartbeat_timeout_s=3"]
+    options = ["learner.ranks=4", STALE, "heartbeat_timeout_s=5"]
     run = Run(project.folder / "out")
     with make_hosts(5) as hosts:
         torchrun = Path(sys.executable).with_name("torchrun")

@@ -132,7 +132,10 @@ def test_kill_9_at_random_moments(project, kills):
     chance = random.Random(kills)
     options = ["checkpoint.every=1", "learner.ranks=2"]
     run = Run(project.folder / "out")
-    saving = run.folder / "checkpoints" / ".partial" / "saving"
+
+    def is_saving():
+        return any(run.folder.glob("checkpoints/.partial/saving_*"))
+
     newest = kills_during_saves = 0
     for kill in range(kills):
         process = project.start_training(*options, "steps=100000")
@@ -143,12 +146,12 @@ def test_kill_9_at_random_moments(project, kills):
             time.sleep(chance.uniform(0, 0.2))
         if kill % 6 < 2:
             deadline = time.monotonic() + 60
-            while not saving.exists():
+            while not is_saving():
                 assert time.monotonic() < deadline
         newest = max([newest, *run.checkpoints])
         process.kill()
         finish(process, -signal.SIGKILL)
-        kills_during_saves += saving.exists()
+        kills_during_saves += is_saving()
         assert max(run.checkpoints, default=0) >= newest
         assert run.column("step") == list(range(1, len(run.metrics) + 1))
     assert kills_during_saves > 0

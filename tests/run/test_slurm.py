@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -31,6 +32,16 @@ PartitionName=high Nodes=localhost PriorityTier=2 State=UP
 """
 
 
+# A real save takes seconds, in which nothing may kill the tasks.
+LINGERING = f"""#!/bin/sh
+trap : TERM
+{BUILD}/cohort "$@"
+status=$?
+[ $status = 143 ] && sleep 3 && echo >>lingered
+exit $status
+"""
+
+
 @pytest.fixture
 def slurm(project):
     """Runs a command beside the daemons, and returns what it prints."""
@@ -38,8 +49,11 @@ def slurm(project):
         pytest.skip("it needs Debian's slurm-wlm")
     folder = project.folder / "slurm"
     settings = project.write("slurm/slurm.conf", SETTINGS.format(folder=folder))
+    (folder / "spool").mkdir()
     project.write("slurm/munge.key", os.urandom(64).hex()).chmod(0o600)
-    variables = {"SLURM_CONF": str(settings), "COHORT": str(BUILD / "cohort")}
+    program = project.write("slurm/cohort", LINGERING)
+    program.chmod(0o700)
+    variables = {"SLURM_CONF": str(settings), "COHORT": str(program)}
     options = {"env": os.environ | project.environment | variables, "cwd": project.folder}
     files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed", "log")]
     commands = [
@@ -82,11 +96,12 @@ def test_a_preempted_job_resumes_by_itself_and_scancel_leaves_a_checkpoint(proje
 
     def await_steps():
         steps = len(run.metrics)
-        wait_until(lambda: len(run.metrics) > steps + 3, timeout_s=300)
+        wait_until(lambda: len(run.metrics) > steps + 3)
 
     def await_requeue(saves):
         wait_until(lambda: state() == "PENDING")
         assert run.log("coordinator").count("is saved") == saves
+        time.sleep(3)  # slurmd refuses a job in the second in which it ended it
         slurm("scontrol", "update", f"job={job}", "StartTime=now")  # Slurm would wait two minutes
         await_steps()
 
@@ -98,6 +113,7 @@ def test_a_preempted_job_resumes_by_itself_and_scancel_leaves_a_checkpoint(proje
     slurm("scancel", job)
     wait_until(lambda: state() == "CANCELLED")
     assert run.checkpoints[-1] == len(run.metrics) and not (project.folder / "out.old-1").exists()
+    assert (project.folder / "lingered").read_text().count("\n") == 6
 
     options.append(f"steps={len(run.metrics) + 2}")
     project.train(*options).assert_repeats(project.train(*options, output="whole"))
