@@ -24,6 +24,10 @@ dependencies:
   - transformers=5
   - huggingface_hub
   - jinja2
+  - datasets
+  - tensorboard
+  - sympy  # for math-verify
+  - pip  # for requirements*.txt
   - pyzmq
   - msgpack-python
   # Tests and benchmarks
@@ -35,9 +39,9 @@ dependencies:
   - psutil
   - pytorch 2.14.1 cpu_mkl*
   - accelerate
-  - datasets
   - peft
-  - pip  # for requirements-test.txt
+  - mlflow-skinny
+  - wandb
   # Linters
   - clang=22  # the built-in headers that clang-tidy needs
   - clang-tools=22

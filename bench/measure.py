@@ -64,6 +64,8 @@ def role_of(process: psutil.Process) -> str:
     words: list[str] = process.cmdline()
     if "--name" in words:
         return words[-1]
+    if "cohort.loggers" in words:
+        return "logger"
     return "supervisor" if "train" in words else "text-worker"
 
 

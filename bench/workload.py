@@ -20,7 +20,7 @@ def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 def write_rows(file: Path, count: int, questions_file: Path | None) -> None:
     if questions_file is None:
-        questions = [_word_problem(random.Random(seed)) for seed in range(count)]
+        questions = [word_problem(seed) for seed in range(count)]
     else:
         with questions_file.open(encoding="utf-8") as lines:
             questions = [json.loads(line)["question"] for line in itertools.islice(lines, count)]
@@ -28,8 +28,9 @@ def write_rows(file: Path, count: int, questions_file: Path | None) -> None:
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def _word_problem(chance: random.Random) -> str:
+def word_problem(seed: int) -> str:
     """About as long as a question of GSM8K."""
+    chance = random.Random(seed)
     goods = chance.choice(["apples", "bricks", "tickets", "stamps"])
     start, bought, days, sold = (chance.randint(3, 60) for _ in range(4))
     return (

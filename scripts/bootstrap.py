@@ -24,6 +24,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / ".build" / "cpu"
 ENVIRONMENT_FILE = ROOT / "environment.yml"
+REQUIREMENTS = ROOT / "requirements.txt"
 TEST_REQUIREMENTS = ROOT / "requirements-test.txt"
 STAGE_TIMEOUT_S = 2 * 3600
 
@@ -129,13 +130,14 @@ def make_environment(with_test_packages: bool) -> Path:
             shutil.rmtree(prefix, ignore_errors=True)
             install_environment(prefix)
             stamp.touch()
-        stamp = prefix / f".complete-{digest(TEST_REQUIREMENTS)}"
-        if with_test_packages and not stamp.exists():
-            say("installing the packages that tests and benchmarks compare with")
-            pip = [str(prefix / "bin/python"), "-I", "-m", "pip", "install", "--quiet"]
-            options = ["--no-deps", "--force-reinstall", "--root-user-action=ignore"]
-            run("install the test packages", *pip, *options, "-r", TEST_REQUIREMENTS)
-            stamp.touch()
+        for file in [REQUIREMENTS, TEST_REQUIREMENTS] if with_test_packages else [REQUIREMENTS]:
+            stamp = prefix / f".complete-{digest(file)}"
+            if not stamp.exists():
+                say(f"installing the packages of {file.name}")
+                pip = [str(prefix / "bin/python"), "-I", "-m", "pip", "install", "--quiet"]
+                options = ["--no-deps", "--force-reinstall", "--root-user-action=ignore"]
+                run(f"install {file.name}", *pip, *options, "-r", file)
+                stamp.touch()
     return prefix
 
 

@@ -18,7 +18,8 @@ add_executable(cohort_tests
   rollout/token_sampling_test.cc
   run/config_test.cc
   run/coordinator_test.cc
-  run/launch_test.cc)
+  run/launch_test.cc
+  run/scores_test.cc)
 target_link_libraries(cohort_tests PRIVATE cohort_run GTest::gmock_main)
 target_include_directories(cohort_tests PRIVATE .)
 target_compile_definitions(cohort_tests PRIVATE COHORT_ROOT="${PROJECT_SOURCE_DIR}")
@@ -34,3 +35,9 @@ target_include_directories(cohort_fuzz PRIVATE .)
 target_link_libraries(cohort_fuzz PRIVATE cohort_comm nlohmann_json::nlohmann_json)
 target_compile_options(cohort_fuzz PRIVATE -O0 ${sanitizers})
 target_link_options(cohort_fuzz PRIVATE ${sanitizers})
+
+add_library(one_line MODULE ../examples/one_line.cc)
+add_library(native_rewards MODULE python/native_rewards.cc)
+foreach(library one_line native_rewards)
+  target_include_directories(${library} PRIVATE ../include)
+endforeach()

@@ -2,6 +2,7 @@
 
 import tempfile
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from datasets import Dataset
@@ -42,22 +43,24 @@ def plain_gradient(model, samples):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def replay_in_trl(model_folder, samples, **settings):
-    """Returns the model after the last step, each step's log, and each step's gradients."""
+def replay_in_trl(model_folder, samples, minibatches=1, **settings):
+    """Returns the model after the last step, and each update's log and gradients."""
+    updates = minibatches * settings.get("num_iterations", 1)
     steps = samples[-1]["step"]
     size = len(of_step(samples, 1))
     groups = len({sample["group"] for sample in of_step(samples, 1)})
     gradients = []
 
     def rollout(prompts, trainer):
-        batch = of_step(samples, trainer.state.global_step + 1)
+        batch = of_step(samples, trainer.state.global_step // updates + 1)
         return {
             key: [s[key] for s in batch] for key in ("prompt_ids", "completion_ids", "logprobs")
         }
 
     def recorded(name):
         def reward(trainer_state, **_):
-            return [s["rewards"][name] for s in of_step(samples, trainer_state.global_step + 1)]
+            batch = of_step(samples, trainer_state.global_step // updates + 1)
+            return [sample["rewards"][name] for sample in batch]
 
         reward.__name__ = name
         return reward
@@ -69,8 +72,9 @@ def replay_in_trl(model_folder, samples, **settings):
     with tempfile.TemporaryDirectory() as scratch:
         defaults = {
             "output_dir": scratch,
-            "max_steps": steps,
-            "per_device_train_batch_size": size,
+            "max_steps": steps * updates,
+            "steps_per_generation": minibatches,
+            "per_device_train_batch_size": size // minibatches,
             "num_generations": size // groups,
             "loss_type": "dapo",
             "lr_scheduler_type": "constant",
@@ -93,6 +97,8 @@ def replay_in_trl(model_folder, samples, **settings):
             callbacks=[KeepGradients()],
         )
         trainer.remove_callback(PrinterCallback)
-        trainer.train()
-    logs = trainer.state.log_history[:steps]
+        # TRL would shuffle the batch before it cuts the minibatches.
+        with patch("trl.trainer.grpo_trainer.shuffle_sequence_dict", lambda batch: batch):
+            trainer.train()
+    logs = trainer.state.log_history[: steps * updates]
     return SimpleNamespace(model=trainer.model, logs=logs, gradients=gradients)

@@ -146,7 +146,8 @@ class Project:
             "rewards": [{"function": "rewards.py:spread"}],
             "rollout": {"prompts_per_step": 3, "num_generations": 4, "max_completion_length": 12},
             "optimizer": {"learning_rate": 1e-3},
-            "log": {"samples": "all"},
+            "reward_workers": 1,
+            "log": {"samples": "all", "to": []},
         }
         self.write("run.yaml", json.dumps(config))
         self.write("rewards.py", REWARDS)

@@ -1,5 +1,8 @@
 """The one kind of error that is the user's to mend."""
 
+from __future__ import annotations
+
+import sys
 import traceback
 
 
@@ -14,4 +17,8 @@ def describe(error: BaseException, file: str | None = None) -> str:
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file
     ]
-    return f"{summary}, at line {frames[-1].lineno} of its code" if frames else summary
+    if frames:
+        summary += f", at line {frames[-1].lineno} of its code"
+    if isinstance(error, ModuleNotFoundError):
+        summary += f"; to add a package, run {sys.executable} -m pip install PACKAGE"
+    return summary

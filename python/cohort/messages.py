@@ -1,7 +1,7 @@
 """The text worker's part of src/comm/messages.h, under the same names."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgpack
@@ -18,17 +18,66 @@ class Prompt:
 class RewardSource:
     function: str
     name: str | None
+    kwargs: str
+    timeout_s: float
+
+
+@dataclass
+class RewardOptions:
+    sources: list[RewardSource]
+    workers: int
+    python: str | None
+
+
+@dataclass
+class DataSource:
+    path: str
+    name: str | None
+    split: str | None
 
 
 @dataclass
 class DataOptions:
-    train: list[str]
+    train: list[DataSource]
+    eval: list[DataSource]
+    map: str | None
     prompt_column: str
     chat: bool | None
     system_prompt: str | None
+    chat_template: str | None
     chat_template_kwargs: str
     shuffle: bool
     max_prompt_tokens: int
+    max_eval_rows: int | None
+
+
+@dataclass
+class Schedule:
+    seed: int
+    steps: int
+    epochs: float | None
+    prompts_per_step: int
+    max_completion_length: int
+
+
+@dataclass
+class RewardFault:
+    reward: int
+    first: int
+    end: int
+    summary: str
+    traceback: str
+
+
+@dataclass
+class LoggedMetric:
+    name: str
+    value: float
+
+
+@dataclass
+class Working:
+    pass
 
 
 @dataclass
@@ -84,9 +133,8 @@ class Prepare:
     embedding_rows: int
     data: DataOptions
     prompt_limit: str
-    rewards: list[RewardSource]
-    seed: int
-    steps: int
+    rewards: RewardOptions
+    schedule: Schedule
 
 
 @dataclass
@@ -94,6 +142,9 @@ class Prepared:
     vocab_size: int
     eos_ids: list[int]
     rows: int
+    steps: int
+    eval_prompts: list[Prompt]
+    dropped_eval_rows: int
     reward_names: list[str]
     data_digest: str
     tokenizer_digest: str
@@ -126,13 +177,17 @@ class Scored:
     group: int
     prompt: str
     question: str
+    data_source: str | None
     completions: list[str]
-    rewards: list[list[float | None]]
-    seconds: float
+    rewards: list[list[float | None]] = field(default_factory=list)
+    faults: list[RewardFault] = field(default_factory=list)
+    metrics: list[LoggedMetric] = field(default_factory=list)
+    extras: list[str] = field(default_factory=list)
+    seconds: float = 0
 
 
 Request = OpenLog | Save | Stop | FindModel | Prepare | Draw | Score
-Answer = Hello | Failure | Saved | ModelFound | Prepared | Drawn | Scored
+Answer = Hello | Working | Failure | Saved | ModelFound | Prepared | Drawn | Scored
 
 
 def encode(message: Answer) -> bytes:
@@ -148,7 +203,7 @@ def decode(data: bytes) -> Request:
 
 def _build(kind: Any, value: Any) -> Any:
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        types = {field.name: field.type for field in dataclasses.fields(kind)}
+        types = {item.name: item.type for item in dataclasses.fields(kind)}
         return kind(**{name: _build(types[name], item) for name, item in value.items()})
     if getattr(kind, "__origin__", None) is list and dataclasses.is_dataclass(kind.__args__[0]):
         return [_build(kind.__args__[0], item) for item in value]

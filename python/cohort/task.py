@@ -1,76 +1,95 @@
 """A run's data, tokenizer and rewards together."""
 
-import copy
+import functools
 import hashlib
 import json
-import random
-import time
-from typing import Any
+import math
+from collections.abc import Callable
+from pathlib import Path
 
-import numpy as np
-
+from cohort.data.prompts import Prompts, load_tokenizer
+from cohort.data.rows import Rows
+from cohort.errors import InputError
 from cohort.messages import Prepare, Prepared, Score, Scored
-from cohort.prompts import Prompts, load_tokenizer
-from cohort.rewards import TrainerState, load_rewards
-from cohort.rows import Rows
+from cohort.rewards.function import Case
+from cohort.rewards.scorer import Scorer
+from cohort.user_code import file_of, seed_user_code
 
-
-def _seed_user_code(*key: int) -> None:
-    """Makes users' random numbers repeat with the run's seed, whatever was called before."""
-    random.seed(str(key))
-    np.random.seed(random.getrandbits(32))
+MAX_STEPS = 1_000_000_000
 
 
 class Task:
     def __init__(self, request: Prepare) -> None:
         self._request = request
-        _seed_user_code(request.seed)
-        self._rows = Rows(request.data.train, request.data.prompt_column)
-        self._columns = [name for name in self._rows.columns if name != "prompt"]
-        self._rewards = load_rewards(request.rewards, self._columns)
-        self.tokenizer = load_tokenizer(request.model)
-        self.prompts = Prompts(self._rows, self.tokenizer, request)
+        data, schedule = request.data, request.schedule
+        # A row may hold objects of classes that these files define.
+        code = [reference for reference in (data.map, *(s.path for s in data.train)) if reference]
+        folders = [
+            str(Path(file_of(reference)).parent) for reference in code if ".py:" in reference
+        ]
+        self.scorer = Scorer(request.rewards, folders)
+        tokenizer = functools.cache(lambda: load_tokenizer(request.model, data.chat_template))
+
+        def open_rows(is_eval: bool) -> Rows:
+            seed_user_code(schedule.seed, *["eval"] * is_eval)
+            rows = Rows(data, is_eval, schedule.seed, tokenizer)
+            self.scorer.check("data.eval" if is_eval else "data.train", rows.columns)
+            return rows
+
+        rows = open_rows(is_eval=False)
+        eval_rows = open_rows(is_eval=True) if data.eval else None
+        self.tokenizer = tokenizer()
+        self.prompts = Prompts(rows, self.tokenizer, request)
         self.prompts.check()
+        self._eval = Prompts(eval_rows, self.tokenizer, request) if eval_rows else None
+        self._steps = schedule.steps
+        if schedule.epochs is not None:
+            batches = schedule.epochs * len(rows) / schedule.prompts_per_step
+            self._steps = max(1, math.ceil(round(batches, 6)))
+            if self._steps > MAX_STEPS:
+                raise InputError(f"epochs makes over {MAX_STEPS:,} steps, which is the limit.")
 
     def summary(self) -> Prepared:
         eos = self.tokenizer.eos_token_id
         vocabulary = self.tokenizer.get_vocab()
         essence = json.dumps([vocabulary, eos, self.tokenizer.chat_template], sort_keys=True)
+        eval_prompts, dropped = self._eval.first_ones() if self._eval else ([], 0)
         return Prepared(
             vocab_size=min(max(vocabulary.values()) + 1, self._request.embedding_rows),
             eos_ids=[] if eos is None else [eos],
-            rows=len(self._rows),
-            reward_names=[reward.name for reward in self._rewards],
-            data_digest=self._rows.digest,
+            rows=len(self.prompts.rows),
+            steps=self._steps,
+            eval_prompts=eval_prompts,
+            dropped_eval_rows=dropped,
+            reward_names=self.scorer.names,
+            data_digest=self.prompts.rows.digest,
             tokenizer_digest=hashlib.sha256(essence.encode()).hexdigest()[:16],
-            reward_digests=[reward.digest for reward in self._rewards],
+            reward_digests=[summary["digest"] for summary in self.scorer.pool.summaries()],
         )
 
-    def score(self, request: Score) -> Scored:
-        began = time.monotonic()
-        rendered = self.prompts.render(request.row)
-        texts: list[str] = self.tokenizer.batch_decode(
-            request.completions, skip_special_tokens=True
-        )
-        is_chat = not isinstance(rendered.source, str)
-        row = self._rows[request.row]
-        arguments: dict[str, Any] = {name: [row[name]] * len(texts) for name in self._columns}
-        arguments |= {
-            "prompts": [rendered.source] * len(texts),
-            "completions": [[{"role": "assistant", "content": t}] if is_chat else t for t in texts],
-            "completion_ids": request.completions,
-            "trainer_state": TrainerState(
-                request.step - 1, self._request.steps, request.group / len(self._rows)
-            ),
+    def score(self, request: Score, done: Callable[[Scored], None]) -> None:
+        """Returns at once. `done` is called while the pool advances."""
+        prompts = self._eval if request.group < 0 and self._eval else self.prompts
+        rendered = prompts.render(request.row)
+        texts = self.tokenizer.batch_decode(request.completions, skip_special_tokens=True)
+        schedule = self._request.schedule
+        state = {
+            "global_step": request.step - 1,
+            "max_steps": self._steps,
+            "epoch": (request.step - 1) * schedule.prompts_per_step / len(self.prompts.rows),
+            "max_completion_length": schedule.max_completion_length,
         }
-        _seed_user_code(self._request.seed, request.group)
-        place = self._rows.place(request.row)
-        scores = [reward.score(copy.deepcopy(arguments), place) for reward in self._rewards]
-        return Scored(
-            group=request.group,
-            prompt=rendered.text,
-            question=rendered.question,
-            completions=texts,
-            rewards=[list(of_completion) for of_completion in zip(*scores, strict=True)],
-            seconds=time.monotonic() - began,
+        source = rendered.row.get("data_source")
+        self.scorer.score(
+            Case(rendered.source, rendered.text, rendered.row, texts, request.completions, state),
+            Scored(
+                request.group,
+                rendered.text,
+                rendered.question,
+                None if source is None else str(source)[:200],
+                texts,
+            ),
+            prompts.rows.place(request.row),
+            schedule.seed,
+            done,
         )

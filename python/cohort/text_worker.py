@@ -1,10 +1,9 @@
-"""The text worker's loop: it answers the coordinator's requests, one at a time."""
+"""The text worker's loop: it answers the coordinator's requests while the rewards run."""
 
 import logging
 import os
-import signal
-import subprocess
 import sys
+import time
 
 import zmq
 
@@ -12,6 +11,7 @@ from cohort import messages
 from cohort.errors import InputError, describe
 from cohort.hub import find_model
 from cohort.task import Task
+from cohort.user_code import end_group_with_this_process, leave_signals_to_the_supervisor
 
 NAME = "text-worker"
 
@@ -19,26 +19,61 @@ log = logging.getLogger("cohort")
 
 
 class TextWorker:
-    _task: Task
+    def __init__(self, socket: zmq.Socket[bytes]) -> None:
+        self._socket = socket
+        self._task: Task | None = None
+        self._last_pulse = 0.0
 
-    def answer(self, request: messages.Request) -> messages.Answer | None:
-        match request:
-            case messages.FindModel():
-                return find_model(request)
-            case messages.Prepare():
+    def serve(self) -> None:
+        """The supervisor bounds this loop: the process dies with it."""
+        self._send(messages.Hello(NAME))
+        while True:
+            try:
+                request = self._receive()
+                if isinstance(request, messages.Stop):
+                    break
+                self._answer(request)
+            except Exception as error:
+                log.exception("failed")
+                is_bad_input = isinstance(error, InputError)
+                text = str(error) if is_bad_input else f"{NAME} failed ({describe(error)})."
+                self._send(messages.Failure(is_bad_input, text))
+                self._task = None
+        if self._task:
+            self._task.scorer.pool.close()
+
+    def _send(self, answer: messages.Answer) -> None:
+        self._socket.send(messages.encode(answer))
+
+    def _receive(self) -> messages.Request:
+        while True:
+            while self._task and not self._socket.poll(0):
+                pool = self._task.scorer.pool
+                pool.advance(also_wake_on=self._socket.fileno())
+                # Calls have deadlines of their own.
+                if pool.is_calling and time.monotonic() - self._last_pulse > 0.2:
+                    self._last_pulse = time.monotonic()
+                    self._send(messages.Working())
+            if frame := self._socket.recv():  # a probe is empty
+                return messages.decode(frame)
+
+    def _answer(self, request: messages.Request) -> None:
+        match request, self._task:
+            case messages.FindModel() as request, _:
+                self._send(find_model(request))
+            case messages.Prepare() as request, _:
                 self._task = Task(request)
-                return self._task.summary()
-            case messages.OpenLog():
-                _open_log(request.file)
-                log.info("Python %s, tokenizer %s", sys.version, self._task.tokenizer.name_or_path)
-            case messages.Draw():
-                return self._task.prompts.draw(request)
-            case messages.Score():
-                return self._task.score(request)
-            case messages.Save():
-                self._task.tokenizer.save_pretrained(request.folder)
-                return messages.Saved()
-        return None
+                self._send(self._task.summary())
+            case messages.OpenLog(file), Task() as task:
+                _open_log(file)
+                log.info("Python %s, tokenizer %s", sys.version, task.tokenizer.name_or_path)
+            case messages.Draw() as request, Task() as task:
+                self._send(task.prompts.draw(request))
+            case messages.Score() as request, Task() as task:
+                task.score(request, self._send)
+            case messages.Save(folder), Task() as task:
+                task.tokenizer.save_pretrained(folder)
+                self._send(messages.Saved())
 
 
 def _open_log(file: str) -> None:
@@ -47,36 +82,11 @@ def _open_log(file: str) -> None:
     log.addHandler(handler)
 
 
-def _leave_signals_to_the_supervisor() -> None:
-    # A handler, since SIG_IGN would pass to the programs that rewards start and later terminate.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-
-
-def _take_helpers_along_when_killed() -> None:
-    """Ends the programs that rewards start, even if no supervisor is left to do so."""
-    if os.getpgrp() != os.getpid():
-        return
-    ended, alive = os.pipe()
-    quiet = subprocess.DEVNULL
-    subprocess.Popen(
-        ["/bin/sh", "-c", "read _; kill -9 0"], stdin=ended, stdout=quiet, stderr=quiet
-    )
-    os.register_at_fork(after_in_child=lambda: os.dup2(ended, alive))
-
-
-def _receive(socket: zmq.Socket[bytes]) -> messages.Request:
-    """The supervisor bounds this wait: the process dies with it. Its probes are empty."""
-    while not (frame := socket.recv()):
-        pass
-    return messages.decode(frame)
-
-
 def main() -> None:
     address = sys.argv.pop()  # users' files may parse the arguments when they are imported
-    _leave_signals_to_the_supervisor()
-    _take_helpers_along_when_killed()
+    leave_signals_to_the_supervisor()
+    _watcher = end_group_with_this_process(os.getpid())
+    os.dup2(2, 1)  # what users' code prints must not mix with a command's result
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -84,23 +94,12 @@ def main() -> None:
     log.propagate = False
     log.addHandler(logging.NullHandler())
 
-    worker = TextWorker()
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.setsockopt(zmq.LINGER, 1000)
         socket.setsockopt(zmq.SNDHWM, 0)
         socket.setsockopt(zmq.RCVHWM, 0)  # a full queue would stop the heartbeats
         socket.connect(address)
-        socket.send(messages.encode(messages.Hello(NAME)))
-        while not isinstance(request := _receive(socket), messages.Stop):
-            try:
-                answer = worker.answer(request)
-            except Exception as error:
-                log.exception("%s failed", type(request).__name__)
-                is_bad_input = isinstance(error, InputError)
-                text = str(error) if is_bad_input else f"{NAME} failed ({describe(error)})."
-                answer = messages.Failure(is_bad_input, text)
-            if answer is not None:
-                socket.send(messages.encode(answer))
+        TextWorker(socket).serve()
 
 
 if __name__ == "__main__":

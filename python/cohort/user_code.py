@@ -1,11 +1,18 @@
-"""Imports the functions that a config names."""
+"""Imports the functions that a config names, and makes a process fit to run them."""
 
+from __future__ import annotations
+
+import ast
 import functools
 import hashlib
 import importlib
 import importlib.util
+import os
+import random
+import signal
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +24,46 @@ def file_of(reference: str) -> str:
     return reference.rpartition(":")[0]
 
 
+def is_library(reference: str) -> bool:
+    return reference.startswith("/") and not file_of(reference).endswith(".py")
+
+
+def find_column(name: str, columns: Iterable[Any]) -> Any:
+    """`name`, or else the only column that differs from it in case or in spaces around it."""
+    if name in columns:
+        return name
+    alike = [column for column in columns if str(column).strip().casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def seed_user_code(*key: object) -> None:
+    """Makes users' random numbers repeat with the run's seed, whatever was called before."""
+    random.seed(str(key))
+    numpy_seed = random.getrandbits(32)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(numpy_seed)
+
+
+def leave_signals_to_the_supervisor() -> None:
+    # A handler, since SIG_IGN would pass to the programs that rewards start and later terminate.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+def end_group_with_this_process(group: int) -> subprocess.Popen[bytes]:
+    """Kills that process group when this process ends, however it does. Keep the result."""
+    watcher = subprocess.Popen(
+        ["/bin/sh", "-c", f"trap '' INT TERM; read _; kill -9 -{group}"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        process_group=group,
+    )
+    os.register_at_fork(after_in_child=lambda: watcher.stdin and watcher.stdin.close())
+    return watcher
+
+
 def load_function(reference: str) -> Callable[..., Any]:
     """Returns the function that `file.py:name` or `module:name` refers to."""
     source, _, name = reference.rpartition(":")
@@ -25,6 +72,8 @@ def load_function(reference: str) -> Callable[..., Any]:
         raise InputError(f"The file {source} is missing.")
     try:
         module = _import_file(Path(source)) if is_file else importlib.import_module(source)
+    except InputError:
+        raise
     except (Exception, SystemExit) as error:
         raise InputError(f"{source} does not import ({describe(error, source)}).") from error
     function: Callable[..., Any] | None = getattr(module, name, None)
@@ -36,13 +85,37 @@ def load_function(reference: str) -> Callable[..., Any]:
 def digest_of(reference: str) -> str:
     """Of the file that holds a function that has been loaded."""
     source = file_of(reference)
-    file = source if source.endswith(".py") else getattr(sys.modules[source], "__file__", None)
+    file = source if source.startswith("/") else getattr(sys.modules[source], "__file__", None)
     content = Path(file).read_bytes() if file and Path(file).is_file() else b""
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+def _line_that_trains(module: ast.Module) -> int | None:
+    """Finds where importing would make a trainer, by itself or through the file's functions."""
+    functions = {item.name: item for item in module.body if isinstance(item, ast.FunctionDef)}
+
+    def trains(node: ast.AST) -> bool:
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)):
+            return False
+        if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
+            return False
+        if isinstance(node, ast.Call):
+            name = ast.unparse(node.func)
+            called = functions.pop(name, None)
+            if name.endswith(("Trainer", "run_ppo")) or (called and any(map(trains, called.body))):
+                return True
+        return any(map(trains, ast.iter_child_nodes(node)))
+
+    return next((item.lineno for item in module.body if trains(item)), None)
+
+
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
+    if line := _line_that_trains(ast.parse(path.read_bytes(), str(path))):
+        raise InputError(
+            f"{path} starts a training run in line {line} when it is imported. Put the training "
+            'under `if __name__ == "__main__":`, or move the function to a file of its own.'
+        )
     # Its neighbours come last on the path, so that a file named like a library hides nothing.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))

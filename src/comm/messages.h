@@ -28,11 +28,16 @@ constexpr int64_t kProtocol = 1;
 using TokenIds = std::vector<int32_t>;
 using Bytes = std::vector<uint8_t>;
 
+/// Evaluation numbers its groups from here.
+constexpr int64_t kFirstEvalGroup = -(int64_t{1} << 40);
+
 struct Prompt {
   int64_t group = 0;  // its place in the run, from 0
   int64_t row = 0;    // in the data set
   TokenIds ids;
   COHORT_FIELDS(group, row, ids)
+
+  [[nodiscard]] bool is_eval() const { return group < 0; }
 };
 
 struct Completion {
@@ -48,7 +53,7 @@ struct Completion {
 struct Group {
   Prompt prompt;
   std::vector<Completion> completions;
-  std::vector<double> advantages;  // empty until the group is scored
+  std::vector<double> advantages;  // empty until the batch is scored
   COHORT_FIELDS(prompt, completions, advantages)
 };
 
@@ -234,7 +239,7 @@ struct Entry {
   COHORT_MESSAGE(Entry, key, value)
 };
 
-// The text worker. Each request is followed by its answer.
+// The text worker. It answers each request, and each Score when its rewards are done.
 
 struct FindModel {
   std::string path;
@@ -254,19 +259,48 @@ struct ModelFound {
 struct RewardSource {
   std::string function;
   std::optional<std::string> name;
-  COHORT_FIELDS(function, name)
+  std::string kwargs = "{}";  // JSON
+  double timeout_s = 300;
+  COHORT_FIELDS(function, name, kwargs, timeout_s)
+};
+
+struct DataSource {
+  std::string path;  // a file, a folder, file.py:function or a hub id
+  std::optional<std::string> name;
+  std::optional<std::string> split;
+  COHORT_FIELDS(path, name, split)
 };
 
 struct DataOptions {
-  std::vector<std::string> train;
+  std::vector<DataSource> train;
+  std::vector<DataSource> eval;
+  std::optional<std::string> map;
   std::string prompt_column = "prompt";
   std::optional<bool> chat;  // unset: only lists of messages
   std::optional<std::string> system_prompt;
+  std::optional<std::string> chat_template;
   std::string chat_template_kwargs = "{}";  // JSON
   bool shuffle = true;
   std::optional<int64_t> max_prompt_tokens;
-  COHORT_FIELDS(train, prompt_column, chat, system_prompt, chat_template_kwargs, shuffle,
-                max_prompt_tokens)
+  std::optional<int64_t> max_eval_rows;
+  COHORT_FIELDS(train, eval, map, prompt_column, chat, system_prompt, chat_template,
+                chat_template_kwargs, shuffle, max_prompt_tokens, max_eval_rows)
+};
+
+struct RewardOptions {
+  std::vector<RewardSource> sources;
+  int64_t workers = 4;
+  std::optional<std::string> python;
+  COHORT_FIELDS(sources, workers, python)
+};
+
+struct Schedule {
+  int64_t seed = 0;
+  int64_t steps = 0;
+  std::optional<double> epochs;  // in place of steps
+  int64_t prompts_per_step = 0;
+  int64_t max_completion_length = 0;
+  COHORT_FIELDS(seed, steps, epochs, prompts_per_step, max_completion_length)
 };
 
 struct Prepare {
@@ -274,22 +308,24 @@ struct Prepare {
   int64_t embedding_rows = 0;
   DataOptions data;          // with max_prompt_tokens set
   std::string prompt_limit;  // where that number comes from, in words
-  std::vector<RewardSource> rewards;
-  int64_t seed = 0;
-  int64_t steps = 0;
-  COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, seed, steps)
+  RewardOptions rewards;
+  Schedule schedule;
+  COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule)
 };
 
 struct Prepared {
   int64_t vocab_size = 0;  // ids that both the tokenizer and the embedding have
   TokenIds eos_ids;
   int64_t rows = 0;
+  int64_t steps = 0;
+  std::vector<Prompt> eval_prompts;
+  int64_t dropped_eval_rows = 0;
   std::vector<std::string> reward_names;
   std::string data_digest;
   std::string tokenizer_digest;
   std::vector<std::string> reward_digests;  // of their files
-  COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, reward_names, data_digest, tokenizer_digest,
-                 reward_digests)
+  COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, steps, eval_prompts, dropped_eval_rows,
+                 reward_names, data_digest, tokenizer_digest, reward_digests)
 };
 
 struct Draw {
@@ -313,14 +349,35 @@ struct Score {
   COHORT_MESSAGE(Score, step, group, row, completions)
 };
 
+/// One function failed on the members from `first` to before `end`.
+struct RewardFault {
+  size_t reward = 0;
+  size_t first = 0;
+  size_t end = 0;
+  std::string summary;  // a sentence
+  std::string traceback;
+  COHORT_FIELDS(reward, first, end, summary, traceback)
+};
+
+struct LoggedMetric {
+  std::string name;
+  double value = 0;
+  COHORT_FIELDS(name, value)
+};
+
 struct Scored {
   int64_t group = 0;
   std::string prompt;    // as the model read it
   std::string question;  // its last message alone
+  std::optional<std::string> data_source;
   std::vector<std::string> completions;
   std::vector<std::vector<std::optional<double>>> rewards;  // [completions, functions]
+  std::vector<RewardFault> faults;
+  std::vector<LoggedMetric> metrics;
+  std::vector<std::string> extras;  // a JSON object for each completion
   double seconds = 0;
-  COHORT_MESSAGE(Scored, group, prompt, question, completions, rewards, seconds)
+  COHORT_MESSAGE(Scored, group, prompt, question, data_source, completions, rewards, faults,
+                 metrics, extras, seconds)
 };
 
 // A rank or a rollout worker.
@@ -340,7 +397,8 @@ struct Load {
   ModelFound model;
   std::string fingerprint;                // of the weights, as the first machine sees them
   std::optional<std::string> checkpoint;  // to resume from
-  COHORT_MESSAGE(Load, sampling, model, fingerprint, checkpoint)
+  bool is_frozen = false;                 // it will only sample
+  COHORT_MESSAGE(Load, sampling, model, fingerprint, checkpoint, is_frozen)
 };
 
 struct Loaded {
@@ -373,13 +431,21 @@ struct Sampled {
   COHORT_MESSAGE(Sampled, group)
 };
 
-/// Asks for the gradient of a batch, and changes no weight.
+/// Asks for the gradient of a minibatch, and changes no weight.
 struct Train {
   std::vector<Group> groups;  // this rank's share
   int64_t passes = 0;         // the most micro-batches of any rank
   double token_weight = 0;    // in the loss of the whole batch
   double loss_scale = 1;
-  COHORT_MESSAGE(Train, groups, passes, token_weight, loss_scale)
+  int64_t minibatch = 0;
+  bool is_first = true;  // of its batch, so the weights are still those of lp_old
+  COHORT_MESSAGE(Train, groups, passes, token_weight, loss_scale, minibatch, is_first)
+};
+
+/// Has a rank keep lp_old for a later minibatch. It has no answer.
+struct Observe {
+  Train share;
+  COHORT_MESSAGE(Observe, share)
 };
 
 /// Sums over the tokens that one rank computed.
@@ -410,7 +476,7 @@ using Message =
     std::variant<Hello, Failure, OpenLog, Save, Saved, Stop, Working, Lost, Farewell, Arrived,
                  Start, Signalled, GetReady, Ready, Sync, Synced, Fetch, Bucket, Entry, FindModel,
                  ModelFound, Prepare, Prepared, Draw, Drawn, Score, Scored, Enlist, Load, Loaded,
-                 Publish, Published, Sample, Sampled, Train, Trained, Update, Updated>;
+                 Publish, Published, Sample, Sampled, Train, Observe, Trained, Update, Updated>;
 
 inline std::string_view name_of(const Message& message) {
   return std::visit([]<typename T>(const T&) { return T::kName; }, message);

@@ -29,12 +29,14 @@ Reward combine(std::span<const Reward> scores, std::span<const double> weights) 
   return total;
 }
 
-std::vector<double> advantages(std::span<const Reward> rewards) {
+std::vector<double> advantages(std::span<const Reward> rewards, ScaleRewards scale,
+                               const Moments& batch) {
   const Moments group = moments(rewards);
+  const double spread = (scale == ScaleRewards::kBatch ? batch : group).std.value_or(0);
+  const double divisor = scale == ScaleRewards::kNone ? 1 : spread + 1e-4;
   std::vector<double> result;
   for (const Reward& reward : rewards) {
-    const bool comparable = reward && group.mean && group.std;
-    result.push_back(comparable ? (*reward - *group.mean) / (*group.std + 1e-4) : 0);
+    result.push_back(reward && group.mean ? (*reward - *group.mean) / divisor : 0);
   }
   return result;
 }

@@ -4,6 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "learner/options.h"
+
 namespace cohort::learner {
 
 /// Unset where no function gave a number.
@@ -20,7 +22,10 @@ Moments moments(std::span<const Reward> rewards);
 /// The weighted sum of the scores that are set.
 Reward combine(std::span<const Reward> scores, std::span<const double> weights);
 
-/// (reward − mean) / (std + 1e-4) within one group, and 0 for a reward that is unset.
-std::vector<double> advantages(std::span<const Reward> rewards);
+/// (reward − mean) / (std + 1e-4) for one group, and 0 for a reward that is unset. The std is the
+/// group's, the batch's or left out.
+std::vector<double> advantages(std::span<const Reward> rewards,
+                               ScaleRewards scale = ScaleRewards::kGroup,
+                               const Moments& batch = {});
 
 }  // namespace cohort::learner

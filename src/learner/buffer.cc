@@ -42,12 +42,14 @@ std::vector<Piece> Buffer::pieces() const {
 }
 
 std::vector<Unit> load_units(const policy::ModelFiles& files, policy::Precision precision,
-                             const comm::ProcessGroup& shards) {
+                             const comm::ProcessGroup& shards, bool all_frozen) {
   std::vector<Unit> units;
   for (const policy::UnitLayout& layouts : policy::unit_layouts(files.config())) {
     Unit& unit = units.emplace_back();
-    for (const auto& layout : layouts)
+    for (policy::BufferLayout layout : layouts) {
+      layout.trains = layout.trains && !all_frozen;
       unit.push_back(load_buffer(files, layout, precision, shards));
+    }
   }
   return units;
 }

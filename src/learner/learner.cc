@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "learner/loss.h"
-#include "learner/packing.h"
 
 namespace cohort::learner {
 namespace {
@@ -29,13 +28,28 @@ Learner::Learner(const policy::Decoder& decoder, const policy::ModelFiles& files
                  const comm::Mesh& mesh, const Options& options)
     : decoder_(decoder),
       options_(options),
-      policy_(decoder, load_units(files, decoder.ops().precision(), mesh.shards), mesh, options),
+      policy_(decoder, load_units(files, decoder.ops().precision(), mesh.shards, options.is_frozen),
+              mesh, options),
       optimizer_(policy_.units(), options.optimizer) {
   if (options.grpo.beta != 0)
     reference_.emplace(decoder, frozen_copy(policy_.units()), mesh, options);
 }
 
-comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) const {
+Pass::Input Learner::input_of(const MicroBatch& piece) const {
+  return {decoder_.make_batch(piece.ids, piece.segments, piece.outputs),
+          policy::index_tensor(piece.targets)};
+}
+
+void Learner::observe(const comm::Train& request, const Pulse& pulse) {
+  const std::vector<MicroBatch> pieces = pack(request.groups, options_.micro_batch_tokens);
+  for (int64_t index = 0; index < request.passes; ++index) {
+    Pass pass{.pulse = pulse};
+    if (index < std::ssize(pieces)) pass.input = input_of(pieces[index]);
+    old_logprobs_[{request.minibatch, index}] = policy_.logprobs(pass);
+  }
+}
+
+comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) {
   for (const AdamW::State& state : optimizer_.states()) state.buffer.grad.zero_();
   const std::vector<MicroBatch> pieces = pack(request.groups, options_.micro_batch_tokens);
   comm::Trained totals;
@@ -44,8 +58,7 @@ comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) con
     LossInputs inputs;
     if (index < std::ssize(pieces)) {
       const MicroBatch& piece = pieces[index];
-      pass.input = {decoder_.make_batch(piece.ids, piece.segments, piece.outputs),
-                    policy::index_tensor(piece.targets)};
+      pass.input = input_of(piece);
       inputs.sampler_logprobs = at::tensor(piece.sampler_logprobs);
       inputs.advantages = at::tensor(piece.advantages);
       inputs.completions = policy::index_tensor(piece.completions);
@@ -53,7 +66,9 @@ comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) con
     const at::Tensor reference = reference_ ? reference_->logprobs(pass) : at::Tensor();
     policy_.accumulate_gradient(pass, [&](const at::Tensor& logprobs) {
       inputs.logprobs = logprobs.to(at::kDouble);
-      inputs.old_logprobs = inputs.logprobs.detach();  // as there is one update per batch
+      at::Tensor& old = old_logprobs_[{request.minibatch, index}];
+      if (request.is_first) old = logprobs.detach();
+      inputs.old_logprobs = old.to(at::kDouble);
       if (reference_) inputs.reference_logprobs = reference.to(at::kDouble);
       const TokenLosses losses = token_losses(inputs, options_.grpo);
       add_to(totals, inputs, losses);

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "comm/messages.h"
 #include "learner/model.h"
 #include "learner/optimizer.h"
 #include "learner/options.h"
+#include "learner/packing.h"
 
 namespace cohort::learner {
 
@@ -15,18 +17,24 @@ class Learner {
   Learner(const policy::Decoder& decoder, const policy::ModelFiles& files, const comm::Mesh& mesh,
           const Options& options);
 
-  /// Leaves this rank's shard of the whole batch's gradient in the buffers. All ranks call it.
-  [[nodiscard]] comm::Trained train(const comm::Train& request, const Pulse& pulse) const;
+  /// Leaves this rank's shard of a minibatch's gradient in the buffers. All ranks call it.
+  [[nodiscard]] comm::Trained train(const comm::Train& request, const Pulse& pulse);
+
+  /// Keeps lp_old of a minibatch that will be trained on after other updates. All ranks call it.
+  void observe(const comm::Train& request, const Pulse& pulse);
 
   [[nodiscard]] const Model& model() const { return policy_; }
   [[nodiscard]] const AdamW& optimizer() const { return optimizer_; }
 
  private:
+  [[nodiscard]] Pass::Input input_of(const MicroBatch& piece) const;
+
   policy::Decoder decoder_;
   Options options_;
   Model policy_;
   std::optional<Model> reference_;  // the policy that the run began with
   AdamW optimizer_;
+  std::map<std::pair<int64_t, int64_t>, at::Tensor> old_logprobs_;  // by minibatch and pass
 };
 
 }  // namespace cohort::learner

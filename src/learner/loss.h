@@ -16,7 +16,8 @@ struct LossInputs {
   at::Tensor completions;  // int64: the first token of each token's completion
 };
 
-/// Each is [tokens]. The caller weighs them, with weights that are fixed before the batch is cut.
+/// Each is [tokens]. The caller weighs all alike, with a weight that is fixed before the batch is
+/// cut.
 struct TokenLosses {
   at::Tensor loss;
   at::Tensor kl;  // undefined when beta is 0

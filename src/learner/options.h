@@ -6,7 +6,11 @@
 
 namespace cohort::learner {
 
-enum class LossType : uint8_t { kDapo };
+enum class LossType : uint8_t { kGrpo, kDapo, kDrGrpo, kCispo, kSapo };
+
+enum class ScaleRewards : uint8_t { kGroup, kBatch, kNone };
+
+enum class RatioLevel : uint8_t { kToken, kSequence };
 
 /// What is done where the learner's probability is over `correction_max` times the sampler's.
 enum class Correction : uint8_t {
@@ -20,11 +24,24 @@ enum class Correction : uint8_t {
 struct GrpoOptions {
   LossType loss_type = LossType::kDapo;
   double epsilon = 0.2;
-  std::optional<double> epsilon_high;  // unset: epsilon
+  std::optional<double> epsilon_high;  // unset: epsilon, or 5 for cispo
   double beta = 0;
   bool use_bias_correction_kl = true;
   Correction correction = Correction::kTokenTruncate;
   double correction_max = 3;
+  ScaleRewards scale_rewards = ScaleRewards::kGroup;
+  RatioLevel importance_sampling_level = RatioLevel::kToken;
+  bool mask_truncated_completions = false;
+  int64_t num_iterations = 1;
+  int64_t minibatches = 1;
+  int64_t dynamic_sampling = 0;
+
+  [[nodiscard]] int64_t updates_per_step() const { return num_iterations * minibatches; }
+
+  /// Whether each completion weighs the same, whatever its length.
+  [[nodiscard]] bool averages_completions() const {
+    return loss_type == LossType::kGrpo || loss_type == LossType::kSapo;
+  }
 };
 
 enum class Schedule : uint8_t { kConstant, kLinear, kCosine };
@@ -65,6 +82,7 @@ struct Options {
   std::optional<int64_t> shard_size;  // for hybrid_shard; unset: all ranks
   int64_t micro_batch_tokens = 2048;
   bool activation_checkpointing = false;
+  bool is_frozen = false;  // for an evaluation, which needs no masters
 
   /// The ranks that hold one replica between them.
   [[nodiscard]] int64_t shards() const {

@@ -60,9 +60,8 @@ std::vector<Work> work_of(std::span<const comm::Group> groups, const GrpoOptions
   return all;
 }
 
-}  // namespace
-
-std::vector<comm::Train> share_out(std::span<const comm::Group> groups, const Options& options) {
+std::vector<comm::Train> share_minibatch(std::span<const comm::Group> groups,
+                                         const Options& options) {
   const std::vector<Work> all = work_of(groups, options.grpo);
   double total = 0;
   for (const Work& work : all) total += work.tokens;
@@ -81,17 +80,43 @@ std::vector<comm::Train> share_out(std::span<const comm::Group> groups, const Op
     done += tokens;
   }
 
-  int64_t loss_tokens = 0;
-  for (const comm::Group& group : groups) {
-    for (const comm::Completion& completion : group.completions) loss_tokens += covered(completion);
-  }
   int64_t passes = 0;
   for (const comm::Train& share : shares) {
     passes = std::max(passes, std::ssize(pack(share.groups, options.micro_batch_tokens)));
   }
-  for (comm::Train& share : shares) {
-    share.passes = passes;
-    share.token_weight = 1 / static_cast<double>(std::max<int64_t>(1, loss_tokens));
+  for (comm::Train& share : shares) share.passes = passes;
+  return shares;
+}
+
+}  // namespace
+
+Shares share_out(std::vector<comm::Group> groups, const Options& options,
+                 int64_t max_completion_length) {
+  const GrpoOptions& grpo = options.grpo;
+  Shares shares;
+  int64_t completions = 0;
+  for (comm::Group& group : groups) {
+    for (comm::Completion& completion : group.completions) {
+      if (grpo.mask_truncated_completions && !completion.stopped)
+        completion.mask.assign(completion.mask.size(), false);
+      shares.loss_tokens += covered(completion);
+      ++completions;
+    }
+  }
+  const int64_t count = grpo.averages_completions() ? completions
+                        : grpo.loss_type == LossType::kDrGrpo
+                            ? completions * max_completion_length
+                            : std::max<int64_t>(1, shares.loss_tokens);
+  for (int64_t index = 0; index < grpo.minibatches; ++index) {
+    const auto border = [&](int64_t at) {
+      return groups.begin() + (std::ssize(groups) * at / grpo.minibatches);
+    };
+    auto& requests = shares.minibatches.emplace_back(
+        share_minibatch({border(index), border(index + 1)}, options));
+    for (comm::Train& request : requests) {
+      request.token_weight = static_cast<double>(grpo.minibatches) / static_cast<double>(count);
+      request.minibatch = index;
+    }
   }
   return shares;
 }

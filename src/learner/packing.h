@@ -23,9 +23,17 @@ struct MicroBatch {
   std::vector<double> sampler_logprobs;
 };
 
-/// Returns one request for each rank, with about equal work. Shares are cut between completions.
-/// Without KL a zero advantage has no gradient: it is left out, and still counts in the weight.
-std::vector<comm::Train> share_out(std::span<const comm::Group> groups, const Options& options);
+/// A batch, cut for the ranks.
+struct Shares {
+  std::vector<std::vector<comm::Train>> minibatches;  // each has one request for each rank
+  int64_t loss_tokens = 0;
+};
+
+/// Minibatches are consecutive whole groups, and their shares are about equal work, cut between
+/// completions. Without KL a zero advantage has no gradient: it is left out, and still counts in
+/// the weight.
+Shares share_out(std::vector<comm::Group> groups, const Options& options,
+                 int64_t max_completion_length);
 
 /// Cuts a share, in order, into pieces of at most `max_tokens`; a longer sequence goes alone.
 std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_tokens);

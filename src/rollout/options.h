@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "comm/messages.h"
+
 namespace cohort::rollout {
 
 /// These change what is drawn, not the log-prob that is recorded.
@@ -23,6 +25,12 @@ struct Options {
   int64_t max_staleness = 0;
   Transport sync = Transport::kAuto;
   double memory_fraction = 0.5;
+  int64_t eval_generations = 1;
+  double eval_temperature = 0;  // 0 takes the likeliest token
+
+  [[nodiscard]] int32_t members_of(const comm::Prompt& prompt) const {
+    return static_cast<int32_t>(prompt.is_eval() ? eval_generations : num_generations);
+  }
 };
 
 }  // namespace cohort::rollout

@@ -124,8 +124,14 @@ std::vector<Token> Sampler::draw(const Plan& plan, const policy::Distribution& n
       }
       const int64_t row = output * vocab_size;
       const std::span probs(next.probs.const_data_ptr<float>() + row, vocab_size);
-      const int32_t id = draw_token(probs, options_.truncation, uniform(seed_, key));
-      tokens[i] = {id, next.logprobs.const_data_ptr<float>()[row + id], entropy, version};
+      const std::span logprobs(next.logprobs.const_data_ptr<float>() + row, vocab_size);
+      const bool is_eval = key.group < 0;
+      const std::vector<float> tempered =
+          is_eval ? temper(logprobs, options_.eval_temperature / options_.temperature)
+                  : std::vector<float>();
+      const int32_t id = draw_token(is_eval ? std::span(tempered) : probs, options_.truncation,
+                                    uniform(seed_, key));
+      tokens[i] = {id, logprobs[id], entropy, version};
     }
   });
   return tokens;

@@ -13,14 +13,14 @@ constexpr size_t kMaxPromptTokens = 2048;  // a longer prompt goes alone
 }  // namespace
 
 Scheduler::Scheduler(const Options& options, comm::TokenIds eos_ids)
-    : members_(static_cast<int32_t>(options.num_generations)),
+    : options_(options),
       max_length_(static_cast<int32_t>(options.max_completion_length)),
       eos_ids_(std::move(eos_ids)) {}
 
 Scheduler::Demand Scheduler::demand() const {
   Demand demand;
   const auto count = [&](const comm::Prompt& prompt) {
-    demand.wanted += std::ssize(prompt.ids) + (int64_t{members_} * max_length_);
+    demand.wanted += std::ssize(prompt.ids) + (int64_t{options_.members_of(prompt)} * max_length_);
     demand.needed = std::max<int64_t>(demand.needed, std::ssize(prompt.ids) + max_length_);
   };
   std::ranges::for_each(prompts_, count);
@@ -97,12 +97,13 @@ void Scheduler::plan_prompts(Plan& plan) {
     plan.segments.push_back({{row, length}, {}, prompt_slots});
     plan.outputs.push_back(row + length - 1);
     running_.push_back({prompt.group, 0, {prompt_slots.end(), max_length_}});
-    for (int32_t member = 0; member < members_; ++member) {
+    const int32_t members = options_.members_of(prompt);
+    for (int32_t member = 0; member < members; ++member) {
       plan.draws.push_back({output, {prompt.group, member, 0}});
       if (member > 0) waiting_.push_back({prompt.group, member});
     }
     groups_[prompt.group] = {
-        {prompt, std::vector<comm::Completion>(members_)}, prompt_slots, members_};
+        {prompt, std::vector<comm::Completion>(members)}, prompt_slots, members};
     prompts_.pop_front();
     admit_members();
   }

@@ -85,7 +85,7 @@ class Scheduler {
   void plan_prompts(Plan& plan);
   [[nodiscard]] bool finished(const comm::Completion& completion) const;
 
-  int32_t members_;
+  Options options_;
   int32_t max_length_;
   comm::TokenIds eos_ids_;
   SlotPool pool_;

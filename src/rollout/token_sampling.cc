@@ -3,6 +3,7 @@
 #include <ATen/core/PhiloxRNGEngine.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -61,6 +62,16 @@ double uniform(uint64_t seed, const TokenKey& key) {
   at::Philox4_32 bits(seed, key.group, (static_cast<uint64_t>(key.member) << 32) | key.position);
   const uint64_t high = bits();
   return static_cast<double>(((high << 32) | bits()) >> 11) * 0x1p-53;
+}
+
+std::vector<float> temper(std::span<const float> logprobs, double factor) {
+  const auto peak = std::ranges::max_element(logprobs);
+  std::vector<float> weights(logprobs.size());
+  weights[peak - logprobs.begin()] = 1;
+  for (size_t id = 0; id < weights.size() && factor > 0; ++id) {
+    weights[id] = static_cast<float>(std::exp((logprobs[id] - *peak) / factor));
+  }
+  return weights;
 }
 
 int32_t draw_token(std::span<const float> probs, const Truncation& truncation, double u) {

@@ -1,17 +1,21 @@
 add_library(cohort_run STATIC
   batches.cc
+  check.cc
   checkpoint.cc
   child.cc
   config.cc
   config_keys.cc
   coordinator.cc
   dispatcher.cc
+  evaluate.cc
+  evaluator.cc
   export.cc
   files.cc
   follower.cc
   invitation.cc
   launch.cc
   log.cc
+  loggers.cc
   machine.cc
   metrics.cc
   peers.cc
@@ -20,6 +24,8 @@ add_library(cohort_run STATIC
   resume.cc
   role.cc
   run_folder.cc
+  samples.cc
+  scores.cc
   setting.cc
   signals.cc
   sites.cc

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "run/roles.h"
+#include "run/scores.h"
 
 namespace cohort::run {
 
@@ -10,109 +11,137 @@ Batches::Batches(const Config& config, const Position& start, const std::vector<
                  std::vector<comm::Envelope>& outbox)
     : config_(config),
       outbox_(outbox),
-      size_(config.rollout.prompts_per_step),
-      first_step_(start.step + 1),
-      first_group_(start.groups),
+      oldest_step_(start.step + 1),
+      next_group_(start.groups),
       cursor_(start.cursor) {
   for (const comm::Group& group : saved) saved_[group.prompt.group] = group;
 }
 
 void Batches::release(int64_t step) {
   released_step_ = step;
-  draw();
+  draw_next_batch();
 }
 
-void Batches::draw() {
-  if (is_drawing_ || first_step_ + std::ssize(batches_) > released_step_) return;
-  is_drawing_ = true;  // one at a time, since each starts where the last ended
-  outbox_.push_back({kTextWorker, comm::Draw{cursor_, drawn_groups(), size_}});
+void Batches::draw_next_batch() {
+  // One draw at a time, since each starts where the last ended.
+  const int64_t step = oldest_step_ + std::ssize(batches_);
+  const bool may_replace = is_dynamic() && !batches_.empty() && !batches_.back().is_settled;
+  if (drawing_ > 0 || may_replace || step > released_step_) return;
+  batches_.push_back({step, next_group_});
+  draw(config_.rollout.prompts_per_step);
+}
+
+void Batches::draw(int64_t count) {
+  drawing_ = count;
+  outbox_.push_back({kTextWorker, comm::Draw{cursor_, next_group_, count}});
 }
 
 std::optional<std::vector<comm::Prompt>> Batches::on(const comm::Drawn& drawn) {
-  if (!is_drawing_ || std::ssize(drawn.prompts) != size_) return {};
-  is_drawing_ = false;
-  cursor_ = drawn.cursor;
-  Batch& batch = batches_.emplace_back(cursor_);
-  batch.texts.resize(size_);
+  if (drawing_ == 0 || std::ssize(drawn.prompts) != drawing_) return {};
+  next_group_ += std::exchange(drawing_, 0);
+  Batch& batch = batches_.back();
+  batch.cursor = cursor_ = drawn.cursor;
   std::vector<comm::Prompt> unsampled;
   for (const comm::Prompt& prompt : drawn.prompts) {
     auto saved = saved_.extract(prompt.group);
     batch.groups.push_back({saved ? saved.mapped().prompt : prompt});
+    batch.texts.emplace_back();
     saved ? fill(prompt.group, std::move(saved.mapped().completions)) : unsampled.push_back(prompt);
   }
-  draw();
+  draw_next_batch();
   return unsampled;
 }
 
+Batches::Batch* Batches::batch_of(int64_t group) {
+  const auto after = std::ranges::upper_bound(batches_, group, {}, &Batch::first_group);
+  return after == batches_.begin() || group >= next_group_ ? nullptr : &*std::prev(after);
+}
+
 void Batches::fill(int64_t group, std::vector<comm::Completion> completions) {
-  const int64_t place = group - first_group_;
-  Batch& batch = batches_.at(place / size_);
-  comm::Group& filled = batch.groups.at(place % size_);
+  Batch& batch = *batch_of(group);
+  comm::Group& filled = batch.groups.at(group - batch.first_group);
   filled.completions = std::move(completions);
   ++batch.sampled;
-  comm::Score score{first_step_ + (place / size_), group, filled.prompt.row};
-  if (score.step > config_.steps) return;  // it is sampled only for the last checkpoint
-  for (const auto& completion : filled.completions) score.completions.push_back(completion.ids);
-  outbox_.push_back({kTextWorker, std::move(score)});
+  if (batch.step > config_.steps && !is_dynamic()) return;  // it is only for the last checkpoint
+  outbox_.push_back({kTextWorker, score_request(batch.step, filled)});
   ++scoring_;
 }
 
 bool Batches::on(const comm::Scored& scored) {
-  if (scored.group < first_group_ || scored.group >= drawn_groups()) return false;
-  const int64_t place = scored.group - first_group_;
-  Batch& batch = batches_[place / size_];
-  comm::Group& group = batch.groups[place % size_];
-  const size_t members = group.completions.size();
-  const auto has_all = [&](const auto& scores) { return scores.size() == config_.rewards.size(); };
-  if (members == 0 || !group.advantages.empty() || scored.completions.size() != members ||
-      scored.rewards.size() != members || !std::ranges::all_of(scored.rewards, has_all)) {
-    return false;
-  }
-  std::vector<double> weights(config_.rewards.size());
-  std::ranges::transform(config_.rewards, weights.begin(), &RewardConfig::weight);
-  GroupText& text = batch.texts[place % size_] = {scored};
-  for (const auto& scores : scored.rewards)
-    text.rewards.push_back(learner::combine(scores, weights));
-  group.advantages = learner::advantages(text.rewards);
-  ++batch.scored;
+  Batch* batch = batch_of(scored.group);
+  if (batch == nullptr) return false;
+  const size_t index = scored.group - batch->first_group;
+  auto text = read_scores(scored, batch->groups[index].completions.size(), config_.rewards);
+  if (!text || !batch->texts[index].rewards.empty()) return false;
+  batch->texts[index] = std::move(*text);
   --scoring_;
+  if (++batch->scored == std::ssize(batch->groups)) settle_or_replace(*batch);
   return true;
 }
 
+void Batches::settle_or_replace(Batch& batch) {
+  refuse_total_failure(batch.texts, config_.rewards);
+  const int64_t missing =
+      config_.rollout.prompts_per_step - std::ranges::count_if(batch.texts, &GroupText::teaches);
+  if (missing > 0 && batch.rounds < config_.learner.grpo.dynamic_sampling) {
+    ++batch.rounds;
+    return draw(missing);
+  }
+  batch.is_settled = true;
+  draw_next_batch();
+}
+
 bool Batches::is_sampled(int64_t step) const {
-  return step - first_step_ < std::ssize(batches_) && batches_[step - first_step_].sampled == size_;
+  if (is_dynamic() || step - oldest_step_ >= std::ssize(batches_)) return is_scored(step);
+  return batches_[step - oldest_step_].sampled == config_.rollout.prompts_per_step;
 }
 
 bool Batches::is_scored(int64_t step) const {
-  return is_sampled(step) && batches_[step - first_step_].scored == size_;
+  return step - oldest_step_ < std::ssize(batches_) && batches_[step - oldest_step_].is_settled;
 }
 
 void Batches::copy_oldest(Step& step) const {
   const Batch& batch = batches_.front();
-  step.groups = batch.groups;
-  step.texts = batch.texts;
   step.position.cursor = batch.cursor;
-  step.position.groups += size_;
-  for (const GroupText& text : batch.texts) step.times.reward += text.scored.seconds;
-  for (const comm::Group& group : batch.groups) {
+  step.position.groups += std::ssize(batch.groups);
+  // Where the replacements did not suffice, the first flat groups keep the batch at its size.
+  int64_t flat_places =
+      config_.rollout.prompts_per_step - std::ranges::count_if(batch.texts, &GroupText::teaches);
+  for (size_t index = 0; index < batch.groups.size(); ++index) {
+    const comm::Group& group = batch.groups[index];
+    const GroupText& text = batch.texts[index];
+    step.times.reward += text.scored.seconds;
     for (const comm::Completion& completion : group.completions) {
       step.position.tokens += std::ssize(group.prompt.ids) + std::ssize(completion.ids);
     }
+    if (text.teaches() || flat_places-- > 0) {
+      step.groups.push_back(group);
+      step.texts.push_back(text);
+    } else {
+      step.replaced.push_back(text);
+    }
+  }
+
+  std::vector<learner::Reward> all;
+  for (const GroupText& text : step.texts)
+    all.insert(all.end(), text.rewards.begin(), text.rewards.end());
+  const learner::Moments of_batch = learner::moments(all);
+  for (size_t index = 0; index < step.groups.size(); ++index) {
+    step.groups[index].advantages = learner::advantages(
+        step.texts[index].rewards, config_.learner.grpo.scale_rewards, of_batch);
   }
 }
 
 void Batches::pop() {
   batches_.pop_front();
-  ++first_step_;
-  first_group_ += size_;
+  ++oldest_step_;
 }
 
 std::vector<comm::Group> Batches::sampled_groups(int64_t count) const {
   std::vector<comm::Group> groups;
   for (int64_t index = 0; index < std::min(count, std::ssize(batches_)); ++index) {
-    for (const comm::Group& group : batches_[index].groups) {
-      if (!group.completions.empty()) groups.push_back({group.prompt, group.completions});
-    }
+    std::ranges::copy_if(batches_[index].groups, std::back_inserter(groups),
+                         [](const comm::Group& group) { return !group.completions.empty(); });
   }
   return groups;
 }

@@ -76,6 +76,13 @@ void refuse_conflicts(const Setting& root, const Config& config) {
   require(config.rollout.max_staleness == 0 || config.rollout.workers > 0, "rollout.max_staleness",
           "0 unless rollout.workers is above 0, as ranks cannot sample while they train");
 
+  require(config.learner.grpo.minibatches <= config.rollout.prompts_per_step, "grpo.minibatches",
+          "at most rollout.prompts_per_step, as a minibatch is whole groups");
+  require(config.rollout.eval_generations == 1 || config.rollout.eval_temperature > 0,
+          "eval.num_generations", "1 unless eval.temperature is above 0, or all would be the same");
+  require(config.eval.every == 0 || !config.data.eval.empty(), "eval.every",
+          "0 unless data.eval is set");
+
   const learner::Options& options = config.learner;
   require(!options.shard_size || options.sharding == learner::Sharding::kHybridShard,
           "learner.shard_size", "null unless learner.sharding is hybrid_shard");
@@ -169,9 +176,13 @@ std::string block_yaml(const Json& map, const std::string& indent) {
 
 }  // namespace
 
-Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides) {
+Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides,
+                   bool needs_training_data) {
   Setting root = read_settings(file);
   for (const std::string& assignment : overrides) apply_override(root, assignment);
+  if (const Setting* rows = root.find("data.eval"); rows != nullptr && !needs_training_data) {
+    if (root.find("data.train") == nullptr) root.set("data.train", Setting(*rows));
+  }
   Config config = read_config(root);
   if (!config.output) {
     config.output = std::filesystem::current_path() / "runs" /

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "comm/messages.h"
@@ -16,9 +17,26 @@ namespace cohort::run {
 
 enum class Device : uint8_t { kAuto, kCpu };
 
+enum class OnError : uint8_t { kWorst, kSkip, kStop };
+
 struct RewardConfig {
   comm::RewardSource source;
   double weight = 1;
+  std::variant<OnError, double> on_error = OnError::kWorst;
+};
+
+/// rollout::Options holds how it samples, and comm::DataOptions its rows.
+struct EvalConfig {
+  int64_t every = 0;
+  std::optional<std::string> pass_reward;  // unset: the first
+  double pass_threshold = 1;
+};
+
+struct LogConfig {
+  std::optional<int64_t> samples = 1;  // groups per step; unset: all
+  std::vector<std::string> to = {"tensorboard"};
+  std::string project = "cohort";
+  std::optional<std::string> name;
 };
 
 struct CheckpointConfig {
@@ -31,6 +49,7 @@ struct Config {
   std::optional<std::string> output;
   int64_t seed = 0;
   int64_t steps = 100;
+  std::optional<double> epochs;  // it decides steps, once the rows are counted
   Device device = Device::kAuto;
   policy::Kernels kernels = policy::Kernels::kTuned;
   double timeout_s = 1800;
@@ -40,18 +59,22 @@ struct Config {
   policy::LoraConfig lora;
   comm::DataOptions data;
   std::vector<RewardConfig> rewards;
+  int64_t reward_workers = 4;
+  std::optional<std::string> reward_python;
   rollout::Options rollout;
   learner::Options learner;
   policy::Precision precision = policy::Precision::kBf16Mixed;
+  EvalConfig eval;
   CheckpointConfig checkpoint;
-  std::optional<int64_t> logged_groups = 1;  // per step; unset: all
+  LogConfig log;
 
   [[nodiscard]] bool takes_workers() const { return rollout.workers > 0 || listen; }
 };
 
 /// Reads a file and `key=value` overrides, and fills in the default `output`. Throws
 /// std::invalid_argument with the place, the key and the remedy.
-Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides);
+Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides,
+                   bool needs_training_data = true);
 
 /// Every setting but `output`.
 std::string to_yaml(const Config& config);

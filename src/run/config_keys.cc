@@ -1,200 +1,13 @@
 #include "run/config_keys.h"
 
-#include <algorithm>
-#include <cmath>
 #include <format>
-#include <limits>
+
+#include "run/config_rules.h"
 
 namespace cohort::run {
 namespace {
 
-using Json = nlohmann::ordered_json;
-using enum Setting::Kind;
-
-// A rule reads a setting into a field, and writes the field back as JSON.
-
-struct Rule {
-  static Json write(const auto& value) { return value; }
-};
-
-struct Integer : Rule {
-  int64_t low;
-  int64_t high;
-  std::string_view reason;
-
-  [[nodiscard]] int64_t read(const Setting& setting) const {
-    const Json value = setting.to_json();
-    if (value.is_number() && value >= low && value <= high && value == value.get<int64_t>()) {
-      return value;
-    }
-    throw Expected(std::format("a whole number from {} to {}{}", low, high, reason));
-  }
-};
-
-struct Real : Rule {
-  double low;
-  double high;
-  bool above_low = false;
-
-  [[nodiscard]] double read(const Setting& setting) const {
-    const Json value = setting.to_json();
-    if (value.is_number() && (above_low ? value > low : value >= low) && value <= high)
-      return value;
-    throw Expected(above_low ? std::format("a number above {}, up to {}", low, high)
-                             : std::format("a number from {} to {}", low, high));
-  }
-};
-
-Integer integer(int64_t low, int64_t high, std::string_view reason = "") {
-  return {{}, low, high, reason};
-}
-Real real(double low, double high) { return {{}, low, high}; }
-Real positive(double high) { return {{}, 0, high, true}; }
-
-struct Flag : Rule {
-  static bool read(const Setting& setting) {
-    if (!setting.to_json().is_boolean()) throw Expected("true or false");
-    return setting.to_json();
-  }
-};
-
-struct Text : Rule {
-  static std::string read(const Setting& setting) {
-    if (setting.kind != kScalar) throw Expected("text");
-    return setting.text;
-  }
-};
-
-struct Name : Rule {
-  static std::string read(const Setting& setting) {
-    if (Text::read(setting).empty() || setting.text.size() > 4096 ||
-        setting.text.find('\0') != std::string::npos) {
-      throw Expected("text of 1 to 4096 bytes");
-    }
-    return setting.text;
-  }
-};
-
-struct Path : Rule {
-  static std::string read(const Setting& setting) {
-    Name::read(setting);
-    return setting.to_path();
-  }
-};
-
-struct FolderOrHubId : Rule {
-  static std::string read(const Setting& setting) {
-    const std::string path = Path::read(setting);
-    std::error_code ignored;
-    const bool is_local = setting.text.find_first_of("./~") == 0 ||
-                          std::ranges::count(setting.text, '/') > 1 ||
-                          std::filesystem::exists(path, ignored);
-    return is_local ? path : setting.text;
-  }
-};
-
-struct Function : Rule {
-  static std::string read(const Setting& setting) {
-    const std::string text = Name::read(setting);
-    if (text.find(':') == std::string::npos) throw Expected("file.py:name or module:name");
-    return text.find(".py:") != std::string::npos ? Path::read(setting) : text;
-  }
-};
-
-struct Files : Rule {
-  static std::vector<std::string> read(const Setting& setting) {
-    if (setting.kind == kScalar) return {Path::read(setting)};
-    if (setting.kind != kList || setting.children.empty()) {
-      throw Expected("a JSONL file, a file.py:function, or a list of these");
-    }
-    std::vector<std::string> files(setting.children.size());
-    std::ranges::transform(setting.children, files.begin(), Path::read);
-    return files;
-  }
-};
-
-struct Betas : Rule {
-  static std::array<double, 2> read(const Setting& setting) {
-    const Json value = setting.to_json();
-    const auto fits = [](const Json& beta) { return beta.is_number() && beta >= 0 && beta < 1; };
-    if (!value.is_array() || value.size() != 2 || !std::ranges::all_of(value, fits)) {
-      throw Expected("two numbers from 0 to below 1, such as [0.9, 0.999]");
-    }
-    return value;
-  }
-};
-
-/// Gives them in the decoder's order, so that another order is not another run.
-struct Projections : Rule {
-  static std::vector<std::string> read(const Setting& setting) {
-    std::vector<std::string> names;
-    for (const std::string_view name : policy::kProjections) {
-      if (std::ranges::count(setting.children, name, &Setting::text) > 0) names.emplace_back(name);
-    }
-    if (setting.kind != kList || names.empty() || names.size() != setting.children.size()) {
-      throw Expected("a list of some of " + Json(policy::kProjections).dump());
-    }
-    return names;
-  }
-};
-
-struct Place {
-  static comm::HostPort read(const Setting& setting) {
-    const auto place = comm::HostPort::parse(setting.text);
-    if (!place) throw Expected("HOST or HOST:PORT, such as 0.0.0.0:29600 for every interface");
-    return *place;
-  }
-  static Json write(const comm::HostPort& place) { return place.text(); }
-};
-
-/// A map that is passed on as JSON text.
-struct Arguments {
-  static std::string read(const Setting& setting) {
-    if (setting.kind != kMap) throw Expected("a map, such as {name: value}");
-    return setting.to_json().dump();
-  }
-  static Json write(const std::string& text) { return Json::parse(text); }
-};
-
-/// The names are in the order of the enum.
-template <typename Enum>
-struct Choice {
-  std::vector<std::string> names;
-
-  [[nodiscard]] Enum read(const Setting& setting) const {
-    const auto found = std::ranges::find(names, setting.text);
-    if (found != names.end()) return static_cast<Enum>(found - names.begin());
-    std::string all = names[0];
-    for (size_t i = 1; i < names.size(); ++i)
-      all += (i + 1 < names.size() ? ", " : " or ") + names[i];
-    throw Expected(all);
-  }
-  [[nodiscard]] Json write(Enum value) const { return names.at(static_cast<size_t>(value)); }
-};
-
-/// Leaves an optional field unset when the setting is `word`.
-template <typename Inner>
-struct Unless {
-  Json word;
-  Inner inner;
-
-  [[nodiscard]] auto read(const Setting& setting) const
-      -> std::optional<decltype(inner.read(setting))> {
-    if (setting.to_json() == word) return {};
-    try {
-      return inner.read(setting);
-    } catch (const Expected& expected) {
-      const std::string name = word.is_null() ? "null" : word.get<std::string>();
-      throw Expected(std::format("{} or {}", name, expected.what()));
-    }
-  }
-  [[nodiscard]] Json write(const auto& value) const { return value ? inner.write(*value) : word; }
-};
-
-template <typename Inner>
-Unless<Inner> unless(const Json& word, const Inner& inner) {
-  return {word, inner};
-}
+using namespace rules;
 
 Key key(std::string name, auto& field, const auto& rule) {
   return {std::move(name), [&field, rule](const Setting& setting) { field = rule.read(setting); },
@@ -223,6 +36,7 @@ std::vector<Key> keys_of(Config& config) {
       free_key("output", config.output, unless(nullptr, Path())),
       key("seed", config.seed, integer(0, int64_t{1} << 53)),
       free_key("steps", config.steps, integer(1, kMaxSteps)),
+      free_key("epochs", config.epochs, unless(nullptr, positive(1e6))),
       free_key("device", config.device, Choice<Device>{{"auto", "cpu"}}),
       free_key("kernels", config.kernels, Choice<policy::Kernels>{{"tuned", "reference"}}),
       free_key("timeout_s", config.timeout_s, positive(7 * 24 * 3600)),
@@ -232,10 +46,13 @@ std::vector<Key> keys_of(Config& config) {
       key("model.lora.rank", config.lora.rank, integer(0, 1 << 12)),
       key("model.lora.alpha", config.lora.alpha, positive(1e6)),
       key("model.lora.targets", config.lora.targets, Projections()),
-      key("data.train", data.train, Files()),
+      key("data.train", data.train, DataSources()),
+      free_key("data.eval", data.eval, DataSources{.may_be_null = true}),
+      key("data.map", data.map, unless(nullptr, Function())),
       key("data.prompt_column", data.prompt_column, Name()),
       key("data.chat", data.chat, unless("auto", Flag())),
       key("data.system_prompt", data.system_prompt, unless(nullptr, Text())),
+      key("data.chat_template", data.chat_template, unless(nullptr, Path())),
       key("data.chat_template_kwargs", data.chat_template_kwargs, Arguments()),
       key("data.shuffle", data.shuffle, Flag()),
       key("data.max_prompt_tokens", data.max_prompt_tokens,
@@ -247,10 +64,16 @@ std::vector<Key> keys_of(Config& config) {
     keys.push_back(key(prefix + "function", reward.source.function, Function()));
     keys.push_back(key(prefix + "name", reward.source.name, unless(nullptr, Name())));
     keys.push_back(key(prefix + "weight", reward.weight, real(-1e9, 1e9)));
+    keys.push_back(key(prefix + "kwargs", reward.source.kwargs, Arguments()));
+    keys.push_back(
+        free_key(prefix + "timeout_s", reward.source.timeout_s, positive(7 * 24 * 3600)));
+    keys.push_back(free_key(prefix + "on_error", reward.on_error, Remedy()));
   }
   keys.insert(
       keys.end(),
       {
+          free_key("reward_workers", config.reward_workers, integer(1, 256)),
+          free_key("reward_python", config.reward_python, unless(nullptr, Program())),
           key("rollout.prompts_per_step", rollout.prompts_per_step, integer(1, 1 << 16)),
           key("rollout.num_generations", rollout.num_generations,
               integer(2, 1 << 12, ", as GRPO compares the completions of one prompt")),
@@ -265,11 +88,20 @@ std::vector<Key> keys_of(Config& config) {
           free_key("rollout.sync", rollout.sync,
                    Choice<rollout::Transport>{{"auto", "collective", "zmq"}}),
           free_key("rollout.memory_fraction", rollout.memory_fraction, positive(1)),
-          key("grpo.loss_type", grpo.loss_type, Choice<learner::LossType>{{"dapo"}}),
+          key("grpo.loss_type", grpo.loss_type,
+              Choice<learner::LossType>{{"grpo", "dapo", "dr_grpo", "cispo", "sapo"}}),
           key("grpo.epsilon", grpo.epsilon, real(0, 1)),
           key("grpo.epsilon_high", grpo.epsilon_high, unless(nullptr, real(0, 1000))),
           key("grpo.beta", grpo.beta, real(0, 1000)),
           key("grpo.use_bias_correction_kl", grpo.use_bias_correction_kl, Flag()),
+          key("grpo.scale_rewards", grpo.scale_rewards,
+              Choice<learner::ScaleRewards>{{"group", "batch", "none"}}),
+          key("grpo.importance_sampling_level", grpo.importance_sampling_level,
+              Choice<learner::RatioLevel>{{"token", "sequence"}}),
+          key("grpo.mask_truncated_completions", grpo.mask_truncated_completions, Flag()),
+          key("grpo.num_iterations", grpo.num_iterations, integer(1, 1000)),
+          key("grpo.minibatches", grpo.minibatches, integer(1, 1 << 16)),
+          key("grpo.dynamic_sampling", grpo.dynamic_sampling, integer(0, 1000)),
           key("grpo.correction", grpo.correction,
               Choice<learner::Correction>{
                   {"token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"}}),
@@ -303,9 +135,18 @@ std::vector<Key> keys_of(Config& config) {
                    integer(1, kMaxTokens)),
           free_key("learner.activation_checkpointing", config.learner.activation_checkpointing,
                    Flag()),
+          free_key("eval.every", config.eval.every, integer(0, kMaxSteps)),
+          free_key("eval.num_generations", rollout.eval_generations, integer(1, 1 << 12)),
+          free_key("eval.temperature", rollout.eval_temperature, real(0, 1000)),
+          free_key("eval.max_rows", data.max_eval_rows, unless(nullptr, integer(1, 100'000))),
+          free_key("eval.pass_reward", config.eval.pass_reward, unless(nullptr, Name())),
+          free_key("eval.pass_threshold", config.eval.pass_threshold, real(-1e9, 1e9)),
           free_key("checkpoint.every", config.checkpoint.every, integer(0, kMaxSteps)),
           free_key("checkpoint.keep", config.checkpoint.keep, unless("all", integer(1, kMaxSteps))),
-          free_key("log.samples", config.logged_groups, unless("all", integer(0, 1 << 16))),
+          free_key("log.samples", config.log.samples, unless("all", integer(0, 1 << 16))),
+          free_key("log.to", config.log.to, LoggerNames()),
+          free_key("log.project", config.log.project, Name()),
+          free_key("log.name", config.log.name, unless(nullptr, Name())),
       });
   return keys;
 }

@@ -4,7 +4,6 @@
 #include <format>
 #include <utility>
 
-#include "learner/packing.h"
 #include "run/roles.h"
 #include "run/update.h"
 
@@ -26,6 +25,7 @@ Coordinator::Coordinator(Config config, const Start& start)
     : config_(std::move(config)),
       saving_folder_(start.saving_folder),
       batches_(config_, start.position, start.ahead, actions_.messages),
+      evaluator_(config_, start.eval_prompts, actions_.messages),
       dispatcher_(config_.rollout, start.vocab_size, actions_.messages),
       syncs_(config_.rollout.sync, actions_.messages),
       finished_(start.position),
@@ -38,7 +38,7 @@ Coordinator::Coordinator(Config config, const Start& start)
 
 Coordinator::Actions Coordinator::start(double now) {
   now_ = now;
-  finished_.step < config_.steps ? publish() : enter(Phase::kDone);
+  finished_.step < config_.steps || finished_.step == 0 ? publish() : enter(Phase::kDone);
   return advance();
 }
 
@@ -46,6 +46,7 @@ Coordinator::Actions Coordinator::handle(const comm::Envelope& envelope, double 
   set_time(now);
   sender_ = envelope.peer;
   if (interrupted_) {  // answers still come for a step that was given up
+    if (const auto* trained = std::get_if<comm::Trained>(&envelope.message)) on(*trained);
     if (const auto* updated = std::get_if<comm::Updated>(&envelope.message)) on(*updated);
     if (const auto* saved = std::get_if<comm::Saved>(&envelope.message)) on(*saved);
   } else if (!std::visit([this](const auto& body) { return this->on(body); }, envelope.message)) {
@@ -63,10 +64,12 @@ Coordinator::Actions Coordinator::interrupt(double now) {
   set_time(now);
   interrupted_ = true;
   actions_ = {};
-  if (phase_ == Phase::kPublishing || phase_ == Phase::kSyncing) {
+  if (phase_ == Phase::kPublishing || phase_ == Phase::kSyncing || phase_ == Phase::kEvaluating) {
     finish_step();
-  } else if (phase_ != Phase::kUpdating && phase_ != Phase::kSaving) {
+  } else if (!has_updated_ && phase_ != Phase::kSaving) {
     save_or_go_on();
+  } else if (phase_ == Phase::kTraining && owing_.empty()) {
+    enter(Phase::kDone);  // the step failed half way, so the weights are those of no step
   }
   return advance();
 }
@@ -74,13 +77,14 @@ Coordinator::Actions Coordinator::interrupt(double now) {
 std::vector<std::string> Coordinator::awaited() const {
   if (!owing_.empty() || interrupted_) return {owing_.begin(), owing_.end()};
   if (!syncs_.is_quiet()) return syncs_.awaited();
-  if (batches_.awaits_text_worker()) return {kTextWorker};
+  if (batches_.awaits_text_worker() || evaluator_.awaits_text_worker()) return {kTextWorker};
   return dispatcher_.busy_samplers();
 }
 
 void Coordinator::set_time(double now) {
   const double elapsed = now - std::exchange(now_, now);
   Times& times = step_.times;
+  if (phase_ == Phase::kEvaluating) return;
   times.step += elapsed;
   if (phase_ == Phase::kPublishing || phase_ == Phase::kSyncing) {
     times.sync += elapsed;
@@ -91,7 +95,11 @@ void Coordinator::set_time(double now) {
 }
 
 Coordinator::Actions Coordinator::advance() {
-  if (phase_ == Phase::kSyncing && syncs_.is_quiet()) finish_step();
+  if (phase_ == Phase::kSyncing && syncs_.is_quiet()) evaluate_if_due();
+  if (phase_ == Phase::kEvaluating && evaluator_.is_done()) {
+    actions_.evaluated = evaluator_.take();
+    finish_step();
+  }
   if (phase_ == Phase::kAwaitingBatch && batches_.is_scored(finished_.step + 1)) train();
   if (phase_ == Phase::kAwaitingWorkers) update_if_free();
   if (!interrupted_) dispatcher_.hand_out();
@@ -135,13 +143,22 @@ bool Coordinator::on(const comm::Synced& synced) {
   return true;
 }
 
+void Coordinator::evaluate_if_due() {
+  syncs_.resume();
+  const int64_t step = step_.position.step;
+  const bool is_resumed = step > 0 && step == finished_.step;
+  if (is_resumed || !evaluator_.is_due(step)) return finish_step();
+  enter(Phase::kEvaluating);
+  dispatcher_.add(evaluator_.begin(step));
+}
+
 void Coordinator::finish_step() {
   if (step_.position.step > finished_.step) {
     finished_ = step_.position;
     batches_.pop();
     actions_.finished = std::move(step_);
   }
-  if (!interrupted_) syncs_.resume();
+  has_updated_ = false;
   save_or_go_on();
 }
 
@@ -181,24 +198,42 @@ bool Coordinator::on(const comm::Drawn& drawn) {
 
 bool Coordinator::on(const comm::Sampled& sampled) {
   if (!dispatcher_.take_back(sender_, sampled.group)) return false;
-  batches_.fill(sampled.group.prompt.group, sampled.group.completions);
+  const auto& [prompt, completions, advantages] = sampled.group;
+  prompt.is_eval() ? evaluator_.fill(prompt.group, completions)
+                   : batches_.fill(prompt.group, completions);
   return true;
 }
 
 bool Coordinator::on(const comm::Scored& scored) {
-  return sender_ == kTextWorker && batches_.on(scored);
+  return sender_ == kTextWorker && (scored.group < 0 ? evaluator_.on(scored) : batches_.on(scored));
 }
 
 void Coordinator::train() {
-  enter(Phase::kTraining);
   batches_.copy_oldest(step_);
-  std::vector<comm::Train> shares = learner::share_out(step_.groups, config_.learner);
-  step_.learned.token_weight = shares.front().token_weight;
-  step_.learned.loss_scale = finished_.scaler.scale;
-  for (int64_t rank = 0; rank < config_.learner.ranks; ++rank) {
-    shares[rank].loss_scale = step_.learned.loss_scale;
-    ask(rank_name(rank), std::move(shares[rank]));
+  ++step_.position.step;
+  shares_ =
+      learner::share_out(step_.groups, config_.learner, config_.rollout.max_completion_length);
+  step_.learned = {.loss_tokens = shares_.loss_tokens,
+                   .token_weight = shares_.minibatches[0][0].token_weight,
+                   .loss_scale = finished_.scaler.scale};
+  for (const auto& minibatch : std::span(shares_.minibatches).subspan(1)) {
+    for (int64_t rank = 0; rank < config_.learner.ranks; ++rank) {
+      actions_.messages.push_back({rank_name(rank), comm::Observe{minibatch[rank]}});
+    }
   }
+  gradients_ = 0;
+  ask_for_gradient();
+}
+
+void Coordinator::ask_for_gradient() {
+  enter(Phase::kTraining);
+  for (int64_t rank = 0; rank < config_.learner.ranks; ++rank) {
+    comm::Train request = shares_.minibatches[gradients_ % shares_.minibatches.size()][rank];
+    request.loss_scale = step_.position.scaler.scale;
+    request.is_first = gradients_ == 0;
+    ask(rank_name(rank), std::move(request));
+  }
+  ++gradients_;
 }
 
 bool Coordinator::on(const comm::Trained& trained) {
@@ -211,19 +246,27 @@ bool Coordinator::on(const comm::Trained& trained) {
 }
 
 void Coordinator::update_if_free() {
-  // Until the update, an interrupt can still save the step before, whose batch ahead is whole.
-  if (config_.rollout.max_staleness == 1 && !batches_.is_sampled(step_.position.step + 1)) return;
-  syncs_.pause();
-  if (!syncs_.is_quiet()) return;
-  if (!update_) return publish();
+  if (gradients_ == config_.learner.grpo.updates_per_step() && !interrupted_) {
+    // Until a lone update, an interrupt can still save the step before, whose batch ahead is whole.
+    if (config_.rollout.max_staleness == 1 && !batches_.is_sampled(step_.position.step + 1)) return;
+    syncs_.pause();
+    if (!syncs_.is_quiet()) return;
+  }
+  if (!update_) return after_update();
+  has_updated_ = true;
   enter(Phase::kUpdating);
   ask_ranks(config_.learner.ranks, *update_);
 }
 
 bool Coordinator::on(const comm::Updated& /*updated*/) {
   if (!answered(Phase::kUpdating)) return false;
-  if (owing_.empty()) interrupted_ ? finish_step() : publish();
+  if (owing_.empty()) after_update();
   return true;
+}
+
+void Coordinator::after_update() {
+  if (gradients_ < config_.learner.grpo.updates_per_step()) return ask_for_gradient();
+  interrupted_ ? finish_step() : publish();
 }
 
 void Coordinator::enter(Phase phase) {

@@ -8,9 +8,11 @@
 #include <vector>
 
 #include "comm/messages.h"
+#include "learner/packing.h"
 #include "run/batches.h"
 #include "run/config.h"
 #include "run/dispatcher.h"
+#include "run/evaluator.h"
 #include "run/step.h"
 #include "run/syncs.h"
 
@@ -29,6 +31,7 @@ class Coordinator {
     std::vector<comm::Group> ahead;  // sampled, but not trained on
     int64_t vocab_size = 0;
     std::function<std::string(int64_t step)> saving_folder = [](int64_t) { return ""; };
+    std::vector<comm::Prompt> eval_prompts;
   };
 
   struct Saved {
@@ -39,7 +42,8 @@ class Coordinator {
   /// To be carried out in this order.
   struct Actions {
     std::optional<Step> finished;
-    std::optional<Saved> saved;  // all shards of this step are in the saving folder
+    std::optional<Evaluation> evaluated;  // after that step, or before the first
+    std::optional<Saved> saved;           // all shards of this step are in the saving folder
     std::vector<comm::Envelope> messages;
     bool dismisses_sender = false;  // a worker whose message did not fit
   };
@@ -51,11 +55,11 @@ class Coordinator {
   Actions start(double now);
 
   /// Throws std::runtime_error, naming the peer, if a rank's or the text worker's message is out of
-  /// turn or misshapen.
+  /// turn or misshapen, and RewardFailure.
   Actions handle(const comm::Envelope& envelope, double now);
 
-  /// Saves the last finished step and ends. A step is waited for only once its update has begun.
-  /// Only the ranks are asked for anything more.
+  /// Saves the last finished step and ends. A step is waited for only once its first update has
+  /// begun. Only the ranks are asked for anything more.
   Actions interrupt(double now);
 
   [[nodiscard]] bool done() const { return phase_ == Phase::kDone; }
@@ -69,6 +73,7 @@ class Coordinator {
   enum class Phase : uint8_t {
     kPublishing,
     kSyncing,
+    kEvaluating,
     kSaving,
     kAwaitingBatch,
     kTraining,
@@ -94,8 +99,11 @@ class Coordinator {
   void set_time(double now);
   Actions advance();
   void train();
+  void ask_for_gradient();
   void update_if_free();
+  void after_update();
   void publish();
+  void evaluate_if_due();
   void finish_step();
   void save_or_go_on();
 
@@ -108,6 +116,7 @@ class Coordinator {
   std::function<std::string(int64_t)> saving_folder_;
   Actions actions_;
   Batches batches_;
+  Evaluator evaluator_;
   Dispatcher dispatcher_;
   Syncs syncs_;
   Phase phase_ = Phase::kPublishing;
@@ -115,6 +124,9 @@ class Coordinator {
   int64_t saved_step_;
   bool interrupted_ = false;
   Step step_;  // the one in progress
+  learner::Shares shares_;
+  int64_t gradients_ = 0;     // asked for in this step
+  bool has_updated_ = false;  // in this step
   std::optional<comm::Update> update_;
   std::set<std::string> owing_;                   // ranks
   std::string sender_;                            // of the message in hand

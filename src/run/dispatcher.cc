@@ -32,7 +32,9 @@ void Dispatcher::add(const std::vector<comm::Prompt>& prompts) {
   for (const comm::Prompt& prompt : prompts) waiting_[prompt.group] = prompt;
 }
 
-int64_t Dispatcher::fair_share() const {
+int64_t Dispatcher::fair_share(const comm::Prompt& next) const {
+  constexpr int64_t kEvalSequences = 128;  // enough to fill a pass
+  if (next.is_eval()) return std::max<int64_t>(1, kEvalSequences / options_.eval_generations);
   // Workers that run free start on the next batch while the longest completions of this one end.
   const int64_t groups = options_.prompts_per_step * (options_.max_staleness >= 2 ? 2 : 1);
   return (groups + std::ssize(samplers_) - 1) / std::ssize(samplers_);
@@ -47,7 +49,9 @@ void Dispatcher::hand_out() {
     if (found == samplers_.end()) continue;
     Sampler& sampler = found->second;
     sampler.is_queued = false;
-    if (sampler.version != version_ || std::ssize(sampler.jobs) >= fair_share()) continue;
+    if (sampler.version != version_ ||
+        std::ssize(sampler.jobs) >= fair_share(waiting_.begin()->second))
+      continue;
 
     const comm::Prompt prompt = std::move(waiting_.extract(waiting_.begin()).mapped());
     const auto [request, is_new] = requests.try_emplace(name, outbox_.size());
@@ -77,7 +81,7 @@ bool Dispatcher::take_back(const std::string& name, const comm::Group& group) {
   const auto fits = [&](const auto& completion) {
     return is_sound(completion, job->second.version);
   };
-  if (job == jobs.end() || std::ssize(group.completions) != options_.num_generations ||
+  if (job == jobs.end() || std::ssize(group.completions) != options_.members_of(group.prompt) ||
       !std::ranges::all_of(group.completions, fits)) {
     return false;
   }

@@ -49,7 +49,7 @@ class Dispatcher {
   };
 
   void queue(const std::string& name);
-  [[nodiscard]] int64_t fair_share() const;
+  [[nodiscard]] int64_t fair_share(const comm::Prompt& next) const;
   [[nodiscard]] bool is_sound(const comm::Completion& completion, int64_t oldest_version) const;
 
   rollout::Options options_;

@@ -11,14 +11,6 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-std::map<std::string, std::string> python_variables() {
-  const std::string users_path = environment_variable("PYTHONPATH");
-  return {{"PYTHONPATH", COHORT_PYTHON_PATH + (users_path.empty() ? "" : ":" + users_path)},
-          {"PYTHONHASHSEED", "0"},  // the order of a set of strings is then the same in every run
-          {"PYTHONUNBUFFERED", "1"},
-          {"PYTHONUTF8", "1"}};
-}
-
 fs::path temporary_folder() {
   constexpr size_t kMaxParent = 80;  // a socket's whole path has 107 bytes
   const std::string preferred = environment_variable("TMPDIR");
@@ -26,6 +18,20 @@ fs::path temporary_folder() {
 }
 
 }  // namespace
+
+std::vector<std::string> python_command(const std::string& module,
+                                        std::vector<std::string> arguments) {
+  arguments.insert(arguments.begin(), {COHORT_PYTHON, "-P", "-m", module});
+  return arguments;
+}
+
+std::map<std::string, std::string> python_variables() {
+  const std::string users_path = environment_variable("PYTHONPATH");
+  return {{"PYTHONPATH", COHORT_PYTHON_PATH + (users_path.empty() ? "" : ":" + users_path)},
+          {"PYTHONHASHSEED", "0"},  // the order of a set of strings is then the same in every run
+          {"PYTHONUNBUFFERED", "1"},
+          {"PYTHONUTF8", "1"}};
+}
 
 Machine::Machine(comm::Seconds heartbeat_timeout, const std::optional<comm::Door>& door)
     : heartbeat_timeout_(heartbeat_timeout),
@@ -39,8 +45,7 @@ Machine::Machine(comm::Seconds heartbeat_timeout, const std::optional<comm::Door
 void Machine::start(const comm::Start& request) {
   kill(request.replaced);
   if (request.name == kTextWorker) {
-    const std::vector<std::string> command = {COHORT_PYTHON, "-P", "-m", "cohort.text_worker",
-                                              "ipc://" + socket_path().string()};
+    const auto command = python_command("cohort.text_worker", {"ipc://" + socket_path().string()});
     children_.try_emplace(request.name, command, python_variables());
     return;
   }

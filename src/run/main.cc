@@ -5,8 +5,10 @@
 #include <csignal>
 #include <iostream>
 
+#include "run/check.h"
 #include "run/config.h"
 #include "run/errors.h"
+#include "run/evaluate.h"
 #include "run/export.h"
 #include "run/log.h"
 #include "run/progress.h"
@@ -20,6 +22,7 @@ namespace {
 
 int run_command(int argc, char** argv) {
   CLI::App app("GRPO post-training of language models.", "cohort");
+  app.require_subcommand(0, 1);
   app.set_version_flag("--version", COHORT_VERSION);
 
   std::string config;
@@ -27,8 +30,18 @@ int run_command(int argc, char** argv) {
   bool fresh = false;
   CLI::App* training =
       app.add_subcommand("train", "Train a model as a YAML file says, or resume that run");
-  training->add_option("CONFIG", config, "The YAML file; see docs/config.md")->required();
-  training->add_option("OVERRIDES", overrides, "key=value, in place of the file's, such as seed=1");
+  CLI::App* checking =
+      app.add_subcommand("check", "Check the config, model, data and rewards, without training");
+  CLI::App* evaluating =
+      app.add_subcommand("eval", "Score model.path on data.eval, and print JSON");
+  for (CLI::App* command : {training, checking, evaluating}) {
+    command->add_option("CONFIG", config, "The YAML file; see docs/config.md")->required();
+    command->add_option("OVERRIDES", overrides,
+                        "key=value, in place of the file's, such as seed=1");
+  }
+  checking->callback([&] { check(load_config(config, overrides)); });
+  evaluating->callback(
+      [&] { evaluate(load_config(config, overrides, /*needs_training_data=*/false)); });
   training->add_flag("--fresh", fresh, "Set an earlier run in the output folder aside");
   training->callback([&] { train(load_config(config, overrides), fresh); });
 
@@ -72,7 +85,9 @@ int run_command(int argc, char** argv) {
     if (problem.starts_with("cohort: ")) problem.erase(0, problem.find(' ') + 1);
     const char* usage = rollout->parsed()     ? "rollout --join ADDRESS --key FILE"
                         : exporting->parsed() ? "export CHECKPOINT OUT [--merge]"
-                                              : "train CONFIG [key=value ...] [--fresh]";
+                        : checking->parsed() || evaluating->parsed()
+                            ? "check|eval CONFIG [key=value ...]"
+                            : "train CONFIG [key=value ...] [--fresh]";
     throw std::invalid_argument(
         std::format("{}. Usage: cohort {}, or see cohort --help.", problem, usage));
   }

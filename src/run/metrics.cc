@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <format>
+#include <map>
+#include <span>
 
 namespace cohort::run {
 namespace {
@@ -10,26 +12,70 @@ using Json = nlohmann::ordered_json;
 
 Json or_null(const std::optional<double>& value) { return value ? Json(*value) : Json(); }
 
-void add_rewards(Json& line, const Step& step, const std::vector<std::string>& names) {
-  std::vector<learner::Reward> totals;
-  std::vector<std::vector<learner::Reward>> by_function(names.size());
-  double flat_groups = 0;
-  for (const GroupText& text : step.texts) {
-    totals.insert(totals.end(), text.rewards.begin(), text.rewards.end());
-    for (const auto& scores : text.scored.rewards) {
-      for (size_t i = 0; i < names.size(); ++i) by_function[i].push_back(scores[i]);
-    }
-    if (learner::moments(text.rewards).std.value_or(0) == 0) ++flat_groups;
+using Texts = std::vector<const GroupText*>;
+
+Texts pointers_to(std::initializer_list<std::span<const GroupText>> lists) {
+  Texts texts;
+  for (const auto list : lists) {
+    for (const GroupText& text : list) texts.push_back(&text);
   }
-  const learner::Moments total = learner::moments(totals);
+  return texts;
+}
+
+learner::Moments moments_of_rewards(const Texts& texts) {
+  std::vector<learner::Reward> totals;
+  for (const GroupText* text : texts)
+    totals.insert(totals.end(), text->rewards.begin(), text->rewards.end());
+  return learner::moments(totals);
+}
+
+void add_rewards(Json& line, const Texts& texts, const std::vector<std::string>& names) {
+  const learner::Moments total = moments_of_rewards(texts);
   line["reward"] = or_null(total.mean);
   line["reward_std"] = or_null(total.std);
   for (size_t i = 0; i < names.size(); ++i) {
-    const learner::Moments scores = learner::moments(by_function[i]);
+    std::vector<learner::Reward> all;
+    for (const GroupText* text : texts) {
+      for (const auto& scores : text->scored.rewards) all.push_back(scores[i]);
+    }
+    const learner::Moments scores = learner::moments(all);
     line[std::format("rewards/{}/mean", names[i])] = or_null(scores.mean);
     line[std::format("rewards/{}/std", names[i])] = or_null(scores.std);
   }
-  line["frac_reward_zero_std"] = flat_groups / static_cast<double>(step.texts.size());
+}
+
+/// The failures, and the mean of each metric that rewards logged.
+void add_reports(Json& line, const Texts& texts) {
+  int64_t failures = 0;
+  std::map<std::string, std::vector<learner::Reward>> logged;
+  for (const GroupText* text : texts) {
+    failures += text->failures;
+    for (const auto& [name, value] : text->scored.metrics) logged[name].emplace_back(value);
+  }
+  line["reward_failures"] = failures;
+  for (const auto& [name, values] : logged) {
+    line[line.contains(name) || name.starts_with("eval/") ? "extra/" + name : name] =
+        or_null(learner::moments(values).mean);
+  }
+}
+
+/// The chance that k of a group's completions, drawn without replacement, hold one that passes.
+void add_passes(Json& line, const Texts& texts, size_t function, const Config& config) {
+  const int64_t members = config.rollout.eval_generations;
+  for (int64_t k = 1;; k = std::min(2 * k, members)) {
+    double sum = 0;
+    for (const GroupText* text : texts) {
+      const int64_t failing = std::ranges::count_if(text->scored.rewards, [&](const auto& scores) {
+        return !(scores[function] >= config.eval.pass_threshold);
+      });
+      double all_fail = 1;
+      for (int64_t i = 0; i < k; ++i)
+        all_fail *= static_cast<double>(failing - i) / static_cast<double>(members - i);
+      sum += 1 - all_fail;
+    }
+    line[std::format("pass@{}", k)] = sum / static_cast<double>(texts.size());
+    if (k == members) return;
+  }
 }
 
 struct CompletionTotals {
@@ -41,9 +87,9 @@ struct CompletionTotals {
   int64_t oldest_version = std::numeric_limits<int64_t>::max();
 };
 
-CompletionTotals total_completions(const Step& step) {
+CompletionTotals total_completions(std::span<const comm::Group> groups) {
   CompletionTotals totals;
-  for (const comm::Group& group : step.groups) {
+  for (const comm::Group& group : groups) {
     for (const comm::Completion& completion : group.completions) {
       ++totals.count;
       totals.tokens += static_cast<double>(completion.ids.size());
@@ -64,19 +110,27 @@ Json metrics_of(const Step& step, const comm::Prepared& task, const Config& conf
   const Learned& learned = step.learned;
   const comm::Trained& sums = learned.sums;
   const auto only_if = [](bool exists, double value) { return exists ? Json(value) : Json(); };
-  const CompletionTotals completions = total_completions(step);
+  const CompletionTotals completions = total_completions(step.groups);
+  const learner::GrpoOptions& grpo = config.learner.grpo;
+  const auto token_passes =
+      static_cast<double>(std::max<int64_t>(1, learned.loss_tokens * grpo.num_iterations));
+  const auto flat_groups =
+      std::ssize(step.texts) - std::ranges::count_if(step.texts, &GroupText::teaches);
+  const Texts sampled = pointers_to({step.texts, step.replaced});
   Json line = {{"step", position.step},
                {"updates", position.updates},
                {"epoch", static_cast<double>(position.cursor) / static_cast<double>(task.rows)},
                {"num_tokens", position.tokens}};
-  add_rewards(line, step, task.reward_names);
+  add_rewards(line, pointers_to({step.texts}), task.reward_names);
   line.update(Json{
-      {"loss", sums.loss * learned.token_weight},
+      {"frac_reward_zero_std",
+       static_cast<double>(flat_groups) / static_cast<double>(step.texts.size())},
+      {"loss", sums.loss * learned.token_weight / static_cast<double>(grpo.updates_per_step())},
       {"grad_norm", learned.grad_norm},
       {"learning_rate", learned.learning_rate},
       {"entropy", completions.entropy / completions.tokens},
-      {"kl", only_if(config.learner.grpo.beta != 0, sums.kl * learned.token_weight)},
-      {"clip_ratio/region_mean", sums.clipped * learned.token_weight},
+      {"kl", only_if(grpo.beta != 0, sums.kl / token_passes)},
+      {"clip_ratio/region_mean", sums.clipped / token_passes},
       {"completions/mean_length", completions.tokens / completions.count},
       {"completions/max_length", completions.longest},
       {"completions/clipped_ratio", completions.cut_off / completions.count},
@@ -95,39 +149,45 @@ Json metrics_of(const Step& step, const comm::Prepared& task, const Config& conf
       {"time/sync", step.times.sync},
       {"tokens_per_second", completions.tokens / step.times.step},
   });
+  if (grpo.dynamic_sampling > 0) {
+    line["dynamic_sampling/replaced"] = step.replaced.size();
+    line["dynamic_sampling/reward"] = or_null(moments_of_rewards(sampled).mean);
+  }
+  add_reports(line, sampled);
   return line;
 }
 
-std::vector<Json> samples_of(const Step& step, const comm::Prepared& task, size_t groups) {
-  std::vector<Json> lines;
-  for (size_t index = 0; index < std::min(groups, step.groups.size()); ++index) {
-    const comm::Group& group = step.groups[index];
-    const GroupText& text = step.texts[index];
-    for (size_t member = 0; member < group.completions.size(); ++member) {
-      const comm::Completion& completion = group.completions[member];
-      Json rewards;
-      for (size_t i = 0; i < task.reward_names.size(); ++i) {
-        rewards[task.reward_names[i]] = or_null(text.scored.rewards[member][i]);
-      }
-      lines.push_back({
-          {"step", step.position.step},
-          {"group", group.prompt.group},
-          {"row", group.prompt.row},
-          {"prompt", text.scored.prompt},
-          {"completion", text.scored.completions[member]},
-          {"prompt_ids", group.prompt.ids},
-          {"completion_ids", completion.ids},
-          {"logprobs", completion.logprobs},
-          {"version", std::ranges::min(completion.versions)},
-          {"versions", completion.versions},
-          {"finish", completion.stopped ? "stop" : "length"},
-          {"rewards", rewards},
-          {"reward", or_null(text.rewards[member])},
-          {"advantage", group.advantages[member]},
-      });
-    }
+Json metrics_of(const Evaluation& evaluation, const comm::Prepared& task, const Config& config) {
+  constexpr size_t kMaxSources = 100;  // a column with more holds ids, not sources
+  const auto& names = task.reward_names;
+  const size_t judge =
+      std::ranges::find(names, config.eval.pass_reward.value_or(names.front())) - names.begin();
+  const auto scores_of = [&](const Texts& texts) {
+    Json scores = {{"rows", texts.size()}};
+    add_rewards(scores, texts, names);
+    add_passes(scores, texts, judge, config);
+    return scores;
+  };
+  const Texts all = pointers_to({evaluation.texts});
+  const CompletionTotals completions = total_completions(evaluation.groups);
+  Json whole = scores_of(all);
+  whole["completions/mean_length"] = completions.tokens / completions.count;
+  whole["completions/clipped_ratio"] = completions.cut_off / completions.count;
+  add_reports(whole, all);
+  Json line;
+  for (const auto& [name, value] : whole.items()) line["eval/" + name] = value;
+
+  std::map<std::string, Texts> by_source;
+  for (const GroupText* text : all) {
+    if (const auto& source = text->scored.data_source) by_source[*source].push_back(text);
   }
-  return lines;
+  if (by_source.size() > kMaxSources) return line;
+  for (const auto& [source, texts] : by_source) {
+    const Json scores = scores_of(texts);
+    for (const auto& [name, value] : scores.items())
+      line.emplace(std::format("eval/{}/{}", source, name), value);
+  }
+  return line;
 }
 
 }  // namespace cohort::run

@@ -1,20 +1,19 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
-#include <vector>
 
 #include "comm/messages.h"
 #include "run/config.h"
 #include "run/step.h"
 
+/// The fields of metrics.jsonl, which docs/run-folder.md describes.
 namespace cohort::run {
 
-/// A step's line of metrics.jsonl. docs/run-folder.md describes the fields.
 nlohmann::ordered_json metrics_of(const Step& step, const comm::Prepared& task,
                                   const Config& config);
 
-/// The lines of samples.jsonl for a step's first `groups` groups.
-std::vector<nlohmann::ordered_json> samples_of(const Step& step, const comm::Prepared& task,
-                                               size_t groups);
+/// Each name begins with `eval/`.
+nlohmann::ordered_json metrics_of(const Evaluation& evaluation, const comm::Prepared& task,
+                                  const Config& config);
 
 }  // namespace cohort::run

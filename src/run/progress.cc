@@ -8,6 +8,7 @@
 #include <cmath>
 #include <format>
 #include <iostream>
+#include <ranges>
 
 namespace cohort::run {
 namespace {
@@ -61,6 +62,13 @@ std::string printable(std::string_view text) {
   return line;
 }
 
+std::string indented(std::string_view text) {
+  std::string lines;
+  for (const auto line : std::views::split(text, '\n'))
+    lines += "  " + printable({line.begin(), line.end()}) + '\n';
+  return lines;
+}
+
 Progress::Progress(int64_t steps) : steps_(steps), on_terminal_(isatty(STDERR_FILENO) != 0) {}
 
 Progress::~Progress() {
@@ -82,6 +90,26 @@ void Progress::say(const std::string& text) const {
 void Progress::status(const std::string& text) {
   bar_ = printable(text);
   if (on_terminal_) draw();
+}
+
+void Progress::show(const comm::Scored& scored, const comm::Prepared& task) {
+  for (const comm::RewardFault& fault : scored.faults) {
+    if (!failed_rewards_.insert(fault.reward).second) continue;
+    if (!fault.traceback.empty())
+      std::cerr << (on_terminal_ ? kClearLine : "") << indented(fault.traceback);
+    say(std::format("Warning: {} Its further failures are only counted and logged.",
+                    fault.summary));
+  }
+  if (scored.group < 0) {
+    const size_t total = task.eval_prompts.size();
+    status(std::format("Evaluating: {} of {} rows", 1 + (evaluated_++ % total), total));
+  }
+}
+
+void Progress::tell_of_eval_rows(const comm::Prepared& task) const {
+  if (task.dropped_eval_rows == 0) return;
+  say(std::format("Warning: {} rows of data.eval are too long, and are left out.",
+                  task.dropped_eval_rows));
 }
 
 void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {

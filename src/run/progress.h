@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "run/step.h"
@@ -25,6 +26,10 @@ class Progress {
 
   void show(const Step& step, const nlohmann::ordered_json& metrics);
 
+  /// Shows each reward's first failure, and how far an evaluation has come.
+  void show(const comm::Scored& scored, const comm::Prepared& task);
+  void tell_of_eval_rows(const comm::Prepared& task) const;
+
   /// A typical completion from the first step shown, and one from the last.
   [[nodiscard]] std::string before_and_after() const { return first_example_ + last_example_; }
 
@@ -35,11 +40,16 @@ class Progress {
   bool on_terminal_;
   std::string bar_;
   std::optional<double> step_seconds_;  // a running mean
+  std::set<size_t> failed_rewards_;
+  size_t evaluated_ = 0;
   std::string first_example_;
   std::string last_example_;
 };
 
 /// One line with no control characters, which could command a terminal.
 std::string printable(std::string_view text);
+
+/// The same for each line, which it indents.
+std::string indented(std::string_view text);
 
 }  // namespace cohort::run

@@ -137,6 +137,10 @@ class Rank {
     socket_.send(report);
   }
 
+  void on(const comm::Observe& request) {
+    learner_.observe(request.share, [&] { pulse_and_save(); });
+  }
+
   void on(const comm::Update& request) {
     learner_.optimizer().step(request);
     socket_.send(comm::Updated{});
@@ -191,7 +195,9 @@ void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
         std::visit([&](const auto& request) { rank->on(request); }, *message);
       } else {
         const auto& load = std::get<comm::Load>(*message);
-        rank.emplace(socket, share_machine(load.sampling), load, static_cast<int>(index_in(name)));
+        Config config = share_machine(load.sampling);
+        config.learner.is_frozen = load.is_frozen;
+        rank.emplace(socket, config, load, static_cast<int>(index_in(name)));
         socket.send(comm::Loaded{});
       }
     } catch (const comm::Disconnected&) {

@@ -13,6 +13,8 @@ constexpr std::string_view kRemedy = "add --fresh to set that run aside, or choo
 Config without_places(Config config) {
   config.model_path.clear();
   config.data.train.clear();
+  config.data.chat_template.reset();
+  if (auto& map = config.data.map) map = std::filesystem::path(*map).filename();
   for (RewardConfig& reward : config.rewards) {
     reward.source.function = std::filesystem::path(reward.source.function).filename();
   }
@@ -52,7 +54,8 @@ std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs&
     refuse("model.path holds other weights");
   if (before.settings != now.settings)
     refuse("model.path holds other settings or another tokenizer");
-  if (before.data != now.data) refuse("data.train holds or yields other rows");
+  if (before.data != now.data)
+    refuse("data.train holds or yields other rows, or data.map makes others of them,");
   std::vector<std::string> warnings;
   for (size_t i = 0; i < now.rewards.size(); ++i) {
     if (before.rewards.at(i) == now.rewards[i]) continue;

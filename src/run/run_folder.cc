@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array<const char*, 2> kLineFiles = {"metrics.jsonl", "samples.jsonl"};
+constexpr std::array kLineFiles = {"metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"};
 
 bool is_inside(const fs::path& path, const fs::path& folder) {
   const fs::path resolved = fs::weakly_canonical(path);
@@ -24,8 +24,11 @@ bool is_inside(const fs::path& path, const fs::path& folder) {
 }
 
 void refuse_inputs_inside(const Config& config, const fs::path& folder) {
-  std::vector<std::string> inputs = config.data.train;
-  inputs.push_back(config.model_path);
+  std::vector<std::string> inputs = {config.model_path, config.data.map.value_or(""),
+                                     config.data.chat_template.value_or("")};
+  for (const auto* sources : {&config.data.train, &config.data.eval}) {
+    for (const comm::DataSource& source : *sources) inputs.push_back(source.path);
+  }
   for (const RewardConfig& reward : config.rewards) inputs.push_back(reward.source.function);
   for (const std::string& input : inputs) {
     if (input.starts_with('/') && is_inside(input, folder)) {
@@ -98,7 +101,8 @@ void RunFolder::prepare_resume() {
   if (!all.empty()) checkpoint_ = open_checkpoint(all.rbegin()->second);
   // A run that failed before its first step has nothing to keep, so its config may be mended. One
   // with steps but no checkpoint starts again, and is set aside.
-  const bool has_steps = checkpoint_ || !fs::is_empty(path_ / "metrics.jsonl");
+  const fs::path metrics = path_ / "metrics.jsonl";
+  const bool has_steps = checkpoint_ || size_up_to(metrics, 0) < fs::file_size(metrics);
   resumes_ = checkpoint_ || !has_steps;
   if (has_steps) {
     refuse_changed_settings(
@@ -110,6 +114,10 @@ void RunFolder::prepare_resume() {
                     "choose another output.",
                     path_.string()));
   }
+  if (!config_.epochs) refuse_fewer_steps();
+}
+
+void RunFolder::refuse_fewer_steps() const {
   if (checkpoint_ && checkpoint_->position.step > config_.steps) {
     throw std::invalid_argument(
         std::format("steps is {}, but the run in {} has taken {}. Raise it, or add --fresh.",
@@ -135,6 +143,7 @@ std::optional<fs::path> RunFolder::create() {
 }
 
 std::optional<fs::path> RunFolder::open() {
+  refuse_fewer_steps();  // which epochs decide only now
   std::optional<fs::path> earlier = resumes_ ? std::nullopt : create();
   const int64_t step = checkpoint_ ? checkpoint_->position.step : 0;
   // First of all, since what a kill left may have filled the disk.
@@ -150,8 +159,9 @@ std::optional<fs::path> RunFolder::open() {
   fs::remove(path_ / "address");
   replace_text(path_ / "config.yaml", to_yaml(config_));
   for (const char* file : kLineFiles) {
-    append_text(path_ / file, "");
-    fs::resize_file(path_ / file, size_up_to(path_ / file, step));
+    if (file != kLineFiles.back() || !config_.data.eval.empty()) append_text(path_ / file, "");
+    if (fs::exists(path_ / file))
+      fs::resize_file(path_ / file, step == 0 ? 0 : size_up_to(path_ / file, step));
   }
   fs::create_directory(path_ / "logs");
   scratch_.emplace(scratch_folder());
@@ -198,7 +208,9 @@ void RunFolder::commit(const Position& position, const Inputs& inputs,
   Checkpoint saved{saving_folder(position.step), config_, position, inputs, std::move(ahead)};
   fs::copy(settings_folder(), saved.settings(), fs::copy_options::recursive);
   seal(saved);
-  for (const char* file : kLineFiles) sync(path_ / file);
+  for (const char* file : kLineFiles) {
+    if (fs::exists(path_ / file)) sync(path_ / file);
+  }
   saved.folder = path_ / "checkpoints" / std::format("step_{}", position.step);
   move_into_place(saving_folder(position.step), saved.folder);
   checkpoint_ = std::move(saved);

@@ -61,6 +61,7 @@ class RunFolder {
   };
 
   void prepare_resume();
+  void refuse_fewer_steps() const;
   std::optional<std::filesystem::path> create();
   [[nodiscard]] std::filesystem::path scratch_folder() const;
 

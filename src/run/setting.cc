@@ -130,6 +130,11 @@ std::string read_text(const fs::path& file) {
   return text;
 }
 
+/// `epochs` takes the place of `steps`, unless that is given later.
+void drop_epochs(Setting& root) {
+  std::erase_if(root.children, [](const Setting& child) { return child.key == "epochs"; });
+}
+
 Setting read_with_bases(const fs::path& file, int depth) {
   Setting own = parse_settings(read_text(file), file.string(), fs::absolute(file).parent_path());
   const Setting* extends = own.find("extends");
@@ -142,6 +147,7 @@ Setting read_with_bases(const fs::path& file, int depth) {
     merged = read_with_bases(extends->to_path(), depth + 1);
   }
   std::erase_if(own.children, [](const Setting& child) { return child.key == "extends"; });
+  if (own.find("steps") != nullptr) drop_epochs(merged);
   merged.set("", own);
   return merged;
 }
@@ -245,6 +251,7 @@ void apply_override(Setting& root, const std::string& assignment) {
   if (!value.quoted && value.children.empty() && (" " + yaml).find(" #") != std::string::npos) {
     refuse(place, std::format("YAML would cut {0} at its #. Quote it twice: {0}=\"'text'\".", key));
   }
+  if (key == "steps") drop_epochs(root);
   root.set(key, value);
 }
 

@@ -29,7 +29,9 @@ Sites::Sites(const Config& config, const Launch& launch, const std::optional<com
 
 comm::Listening Sites::listening(const std::string& path) const {
   constexpr int64_t kBytesPerToken = 32;  // the largest message that comes in is one group
-  const int64_t tokens = config_.rollout.num_generations * config_.rollout.max_completion_length;
+  const int64_t tokens =
+      std::max(config_.rollout.num_generations, config_.rollout.eval_generations) *
+      config_.rollout.max_completion_length;
   return {path, door_, comm::Seconds(config_.heartbeat_timeout_s),
           std::min((16 << 20) + (kBytesPerToken * tokens), comm::kMaxMessageBytes)};
 }

@@ -57,13 +57,23 @@ Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>
     return peers.ask<comm::ModelFound>(kTextWorker, request);
   };
   comm::Prepare request{
-      .model = find_model(false), .data = config.data, .seed = config.seed, .steps = config.steps};
-  for (const RewardConfig& reward : config.rewards) request.rewards.push_back(reward.source);
+      .data = config.data,
+      .rewards = {.workers = config.reward_workers, .python = config.reward_python},
+      .schedule = {config.seed, config.steps, config.epochs, config.rollout.prompts_per_step,
+                   config.rollout.max_completion_length}};
+  request.model = find_model(false);
+  for (const RewardConfig& reward : config.rewards)
+    request.rewards.sources.push_back(reward.source);
   const policy::ModelConfig model = policy::read_model_config(request.model.folder);
   request.embedding_rows = model.vocab_size;
   limit_prompts(request, config, model);
   Task task;  // GCC 15 frees the wrong memory when a call inside its braces throws
   task.text = peers.ask<comm::Prepared>(kTextWorker, request);
+  if (const auto& judge = config.eval.pass_reward;
+      judge && std::ranges::count(task.text.reward_names, *judge) == 0) {
+    throw std::invalid_argument(std::format("eval.pass_reward is {}, but the rewards are named {}.",
+                                            *judge, nlohmann::json(task.text.reward_names).dump()));
+  }
 
   task.source = find_model(true);
   const auto& adapter = task.source.adapter;
@@ -90,6 +100,7 @@ comm::Enlist enlistment(Config config, const Task& task, const comm::Site& site)
 void load_ranks(Peers& peers, const Config& config, const Task& task,
                 const std::optional<Checkpoint>& checkpoint) {
   comm::Load load{enlistment(config, task, {}), task.source, task.inputs.model};
+  load.is_frozen = config.learner.is_frozen;
   if (checkpoint) load.checkpoint = checkpoint->folder;
   std::set<std::string> loading;
   for (int64_t rank = 0; rank < config.learner.ranks; ++rank) {

@@ -26,13 +26,18 @@ struct Position {
 struct GroupText {
   comm::Scored scored;
   std::vector<learner::Reward> rewards;  // weighted sums, by completion
+  int64_t failures = 0;                  // completions on which any function failed
+
+  [[nodiscard]] bool teaches() const { return learner::moments(rewards).std.value_or(0) > 0; }
 };
 
+/// Over the updates of one step.
 struct Learned {
-  comm::Trained sums;  // over the ranks
+  comm::Trained sums;       // over the ranks too
+  int64_t loss_tokens = 0;  // of the batch
   double token_weight = 0;
-  double loss_scale = 1;
-  double grad_norm = 0;
+  double loss_scale = 1;  // the first update's
+  double grad_norm = 0;   // the mean
   double learning_rate = 0;
 
   [[nodiscard]] bool skipped() const { return !std::isfinite(grad_norm); }
@@ -52,9 +57,16 @@ struct Step {
   Position position;                // after it
   std::vector<comm::Group> groups;  // in the order of the data
   std::vector<GroupText> texts;     // by group
+  std::vector<GroupText> replaced;  // by dynamic sampling
   Learned learned;
   int64_t sync_bytes = 0;
   Times times;
+};
+
+struct Evaluation {
+  int64_t step = 0;
+  std::vector<comm::Group> groups;
+  std::vector<GroupText> texts;
 };
 
 }  // namespace cohort::run

@@ -8,12 +8,15 @@
 #include "run/coordinator.h"
 #include "run/follower.h"
 #include "run/log.h"
+#include "run/loggers.h"
 #include "run/metrics.h"
 #include "run/peers.h"
 #include "run/progress.h"
 #include "run/resume.h"
 #include "run/roles.h"
 #include "run/run_folder.h"
+#include "run/samples.h"
+#include "run/scores.h"
 #include "run/start_up.h"
 #include "run/update.h"
 
@@ -36,10 +39,11 @@ std::optional<comm::Key> key_of(const Config& config, const Launch& launch, bool
 }
 
 Coordinator::Start start_of(const Config& config, const RunFolder& folder, const Task& task) {
-  Coordinator::Start start{
-      first_position(config), {}, task.text.vocab_size, [&folder](int64_t step) {
-        return folder.saving_folder(step);
-      }};
+  Coordinator::Start start{first_position(config),
+                           {},
+                           task.text.vocab_size,
+                           [&folder](int64_t step) { return folder.saving_folder(step); },
+                           task.text.eval_prompts};
   if (const auto& checkpoint = folder.checkpoint()) {
     start.position = checkpoint->position;
     start.ahead = checkpoint->ahead;
@@ -49,13 +53,14 @@ Coordinator::Start start_of(const Config& config, const RunFolder& folder, const
 
 class Run {
  public:
-  Run(const Config& config, const Launch& launch, RunFolder& folder, Peers& peers)
+  Run(const Config& config, const Launch& launch, Task task, RunFolder& folder, Peers& peers)
       : config_(config),
         folder_(folder),
         peers_(peers),
         progress_(config.steps),
-        task_(load_task()),
+        task_(std::move(task)),
         coordinator_(config, start_of(config, folder, task_)) {
+    progress_.status("Loading the weights");
     const auto& checkpoint = folder_.checkpoint();
     std::vector<std::string> news;
     if (checkpoint) news = compare_inputs(*checkpoint, task_.inputs);
@@ -75,7 +80,10 @@ class Run {
     for (int64_t rank = 0; rank < config.learner.ranks; ++rank) open_log_of(rank_name(rank));
     save_settings(peers_, task_, folder_.settings_folder());
     for (const std::string& line : news) progress_.say(line);
-    announce(coordinator_.saved_step());
+    const int64_t step = coordinator_.saved_step();
+    announce(step);
+    progress_.tell_of_eval_rows(task_.text);
+    if (step < config.steps) loggers_.emplace(config.log, folder_.path(), step == 0 ? 0 : step + 1);
     peers_.admit_workers();
   }
 
@@ -83,6 +91,9 @@ class Run {
     try {
       follow(coordinator_.start(seconds_now()));
     } catch (const Interrupted&) {
+      save_last_step();
+      throw;
+    } catch (const RewardFailure&) {
       save_last_step();
       throw;
     } catch (const std::overflow_error&) {
@@ -101,12 +112,6 @@ class Run {
   }
 
  private:
-  Task load_task() {
-    progress_.status("Loading the model, the data and the rewards");
-    peers_.start();
-    return prepare(peers_, config_, folder_.checkpoint());
-  }
-
   void open_log_of(const std::string& peer) {
     peers_.send({peer, comm::OpenLog{folder_.log_file(peer)}});
   }
@@ -135,7 +140,7 @@ class Run {
 
   void follow(Coordinator::Actions actions) {
     while (true) {
-      if (actions.finished) record(*actions.finished);
+      record(actions.finished, actions.evaluated);
       if (actions.saved)
         folder_.commit(actions.saved->position, task_.inputs, actions.saved->ahead);
       for (comm::Envelope& envelope : actions.messages) peers_.send(std::move(envelope));
@@ -156,6 +161,8 @@ class Run {
     if (std::holds_alternative<comm::Hello>(message)) {
       peers_.send({peer, enlistment(config_, task_, peers_.site_of(peer))});
       is_joiner(peer) ? progress_.say(peer + " has joined.") : open_log_of(peer);
+    } else if (const auto* scored = std::get_if<comm::Scored>(&message)) {
+      progress_.show(*scored, task_.text);
     } else if (const auto* lost = std::get_if<comm::Lost>(&message)) {
       progress_.say(lost->how);
     } else if (const auto* synced = std::get_if<comm::Synced>(&message);
@@ -176,13 +183,32 @@ class Run {
     }
   }
 
-  void record(const Step& step) {
-    const auto metrics = metrics_of(step, task_.text, config_);
-    const auto groups = config_.logged_groups.value_or(config_.rollout.prompts_per_step);
-    folder_.append("samples.jsonl", samples_of(step, task_.text, groups));
+  void record(const std::optional<Step>& step, const std::optional<Evaluation>& evaluation) {
+    if (!step && !evaluation) return;
+    auto metrics =
+        step ? metrics_of(*step, task_.text, config_) : nlohmann::ordered_json{{"step", 0}};
+    if (step) {
+      const auto groups = config_.log.samples.value_or(config_.rollout.prompts_per_step);
+      folder_.append("samples.jsonl", samples_of(*step, task_.text, groups));
+    }
+    if (evaluation) {
+      metrics.update(metrics_of(*evaluation, task_.text, config_));
+      folder_.append("eval_samples.jsonl", samples_of(*evaluation, task_.text));
+    }
     folder_.append("metrics.jsonl", std::span(&metrics, 1));
+    if (step) tell_of(*step, metrics);
+    if (evaluation) {
+      const auto& reward = metrics["eval/reward"];
+      progress_.say(
+          std::format("eval after step {}  reward {}  pass@1 {:.3f}", evaluation->step,
+                      reward.is_null() ? "none" : std::format("{:.3f}", reward.get<double>()),
+                      metrics["eval/pass@1"].get<double>()));
+    }
+  }
+
+  void tell_of(const Step& step, const nlohmann::ordered_json& metrics) {
     if (step.learned.skipped()) {
-      progress_.say(std::format("Step {} made no update, as its gradient is not finite.",
+      progress_.say(std::format("Step {} skipped an update, as its gradient is not finite.",
                                 step.position.step));
     }
     if (step.position.cursor > step.position.groups && !std::exchange(told_of_drops_, true)) {
@@ -211,13 +237,23 @@ class Run {
   Progress progress_;
   Task task_;
   Coordinator coordinator_;
+  std::optional<Loggers> loggers_;
   int64_t failed_version_ = -1;
   bool told_of_drops_ = false;
   int64_t flat_steps_ = 0;
 };
 
-void lead(const Config& config, const Launch& launch, RunFolder& folder, Peers& peers) {
-  Run run(config, launch, folder, peers);
+Task load_task(const Config& config, const RunFolder& folder, Peers& peers) {
+  Progress progress(0);
+  progress.status("Loading the model, the data and the rewards");
+  peers.start();
+  return prepare(peers, config, folder.checkpoint());
+}
+
+void lead(Config& config, const Launch& launch, RunFolder& folder, Peers& peers) {
+  Task task = load_task(config, folder, peers);
+  config.steps = task.text.steps;
+  Run run(config, launch, std::move(task), folder, peers);
   try {
     run.take_steps();
     run.finish();

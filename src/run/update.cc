@@ -11,8 +11,9 @@ namespace {
 
 constexpr int64_t kMaxSkippedInARow = 10;
 
-comm::Trained total(std::span<const comm::Trained> by_rank, int64_t shards) {
-  comm::Trained sums;
+/// Returns the norm of the gradient.
+double add_up(comm::Trained& sums, std::span<const comm::Trained> by_rank, int64_t shards) {
+  sums.grad_squares = 0;
   for (int64_t rank = 0; rank < std::ssize(by_rank); ++rank) {
     const comm::Trained& report = by_rank[rank];
     sums.tokens += report.tokens;
@@ -25,7 +26,7 @@ comm::Trained total(std::span<const comm::Trained> by_rank, int64_t shards) {
     if (rank < shards || !std::isfinite(report.grad_squares))
       sums.grad_squares += report.grad_squares;
   }
-  return sums;
+  return std::sqrt(sums.grad_squares);
 }
 
 }  // namespace
@@ -39,12 +40,12 @@ std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank
                                           const Config& config, Step& step) {
   Learned& learned = step.learned;
   Position& position = step.position;
-  learned.sums = total(by_rank, config.learner.shards());
-  learned.grad_norm = std::sqrt(learned.sums.grad_squares);
-  learned.learning_rate =
-      learner::learning_rate(config.learner.optimizer, position.updates, config.steps);
-  const bool skipped = learned.skipped();
-  ++position.step;
+  const double norm = add_up(learned.sums, by_rank, config.learner.shards());
+  const int64_t updates_per_step = config.learner.grpo.updates_per_step();
+  learned.grad_norm += norm / static_cast<double>(updates_per_step);
+  learned.learning_rate = learner::learning_rate(config.learner.optimizer,
+                                                 position.updates / updates_per_step, config.steps);
+  const bool skipped = !std::isfinite(norm);
   ++(skipped ? position.skipped_updates : position.updates);
   position.skipped_in_a_row = skipped ? position.skipped_in_a_row + 1 : 0;
 
@@ -53,12 +54,12 @@ std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank
     position.scaler.record(skipped, config.learner.scaler);
   } else if (position.skipped_in_a_row >= kMaxSkippedInARow) {
     throw std::overflow_error(std::format(
-        "The gradient was not finite in {} steps in a row. Start a new run with a lower {}, "
+        "The gradient was not finite in {} updates in a row. Start a new run with a lower {}, "
         "perhaps from an export of this one.",
         kMaxSkippedInARow, is_fp16 ? "precision.loss_scale" : "optimizer.learning_rate"));
   }
   if (skipped) return {};
-  return comm::Update{position.updates, learned.learning_rate, learned.grad_norm};
+  return comm::Update{position.updates, learned.learning_rate, norm};
 }
 
 }  // namespace cohort::run

@@ -12,8 +12,9 @@ namespace cohort::run {
 /// Where a new run starts.
 Position first_position(const Config& config);
 
-/// Joins the ranks' reports into `step`, and moves its position on. Returns nothing if the gradient
-/// is not finite anywhere, and throws std::overflow_error when that has gone on too long.
+/// Adds the ranks' reports of one minibatch to `step`, and counts the update. Returns nothing if
+/// the gradient is not finite anywhere, and throws std::overflow_error when that has gone on too
+/// long.
 std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank,
                                           const Config& config, Step& step);
 

@@ -94,7 +94,9 @@ class Cluster {
     on_each([&](int rank) { reports[rank] = ranks[rank]->train(shares[rank], [] {}); });
     return reports;
   }
-  std::vector<comm::Trained> train() { return train(share_out(random_groups(), options_)); }
+  std::vector<comm::Trained> train() {
+    return train(share_out(random_groups(), options_, 0).minibatches[0]);
+  }
 
   void update(int64_t number, double learning_rate) {
     for (const auto& rank : ranks) rank->optimizer().step({number, learning_rate, 1});

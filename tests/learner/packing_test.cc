@@ -38,15 +38,15 @@ TEST(Pack, TheTokenMeanIsTheSameHoweverTheBatchIsCut) {
     for (const MicroBatch& batch : batches) {
       for (const double term : batch.advantages) sum += term;
     }
-    EXPECT_EQ(sum * share_out(groups, {})[0].token_weight, 1.75);
+    EXPECT_EQ(sum * share_out(groups, {}, 0).minibatches[0][0].token_weight, 1.75);
   }
 }
 
 TEST(ShareOut, ZeroAdvantagesAreSkippedButCounted) {
   const std::vector groups = {group({{5, 5}, {6, 6}}, {0, 0})};
-  EXPECT_TRUE(share_out(groups, {})[0].groups.empty());
-  EXPECT_EQ(share_out(groups, {})[0].token_weight, 0.25);
-  EXPECT_EQ(share_out(groups, {.grpo = {.beta = 1}})[0].passes, 1);
+  EXPECT_TRUE(share_out(groups, {}, 0).minibatches[0][0].groups.empty());
+  EXPECT_EQ(share_out(groups, {}, 0).minibatches[0][0].token_weight, 0.25);
+  EXPECT_EQ(share_out(groups, {.grpo = {.beta = 1}}, 0).minibatches[0][0].passes, 1);
 }
 
 TEST(ShareOut, GivesEachCompletionToOneRankAndEachRankAboutEqualWork) {
@@ -62,7 +62,8 @@ TEST(ShareOut, GivesEachCompletionToOneRankAndEachRankAboutEqualWork) {
       total += std::ssize(ids[0]) + std::ssize(ids[1]);
     }
     int64_t shared = 0;
-    for (const comm::Train& share : share_out(groups, {.ranks = ranks, .micro_batch_tokens = 60})) {
+    const Shares shares = share_out(groups, {.ranks = ranks, .micro_batch_tokens = 60}, 0);
+    for (const comm::Train& share : shares.minibatches[0]) {
       const auto pieces = pack(share.groups, 60);
       int64_t tokens = 0;
       for (const MicroBatch& piece : pieces) tokens += std::ssize(piece.targets);
@@ -81,7 +82,7 @@ TEST(Pack, ANanInAMaskedSlotGoesNowhere) {
   const MicroBatch batch = pack(groups, 100).at(0);
   EXPECT_THAT(batch.targets, ElementsAre(5, 7));
   EXPECT_THAT(batch.sampler_logprobs, ElementsAre(-1, -1));
-  EXPECT_EQ(share_out(groups, {})[0].token_weight, 0.5);
+  EXPECT_EQ(share_out(groups, {}, 0).minibatches[0][0].token_weight, 0.5);
 }
 
 }  // namespace

@@ -64,8 +64,8 @@ TEST_P(MeshTest, AnySharesGiveOneRanksGradientAndReplicasStayBitEqual) {
     Cluster one(model.files(lora_rank), {options.grpo, options.optimizer});
     Cluster many(model.files(lora_rank), options);
     int64_t number = 0;
-    for (const auto& shares : {share_out(random_groups(), options), lopsided(options, 5),
-                               lopsided(options, 6), lopsided(options, 0)}) {
+    for (const auto& shares : {share_out(random_groups(), options, 0).minibatches[0],
+                               lopsided(options, 5), lopsided(options, 6), lopsided(options, 0)}) {
       one.train();
       const auto update = decide(many.train(shares), options).value_or(comm::Update());
       const at::Tensor expected = one.whole(&Buffer::grad);
@@ -82,7 +82,7 @@ TEST_P(MeshTest, AnySharesGiveOneRanksGradientAndReplicasStayBitEqual) {
 
 TEST_P(MeshTest, AnOverflowOnOneRankSkipsTheUpdateOnAll) {
   Cluster cluster(model.files(), GetParam(), Precision::kFp16Mixed);
-  std::vector<comm::Train> shares = share_out(random_groups(), GetParam());
+  std::vector<comm::Train> shares = share_out(random_groups(), GetParam(), 0).minibatches[0];
   EXPECT_TRUE(decide(cluster.train(shares), GetParam()));
   shares.back().groups.back().advantages.back() = 1e9;
   EXPECT_FALSE(decide(cluster.train(shares), GetParam()));
@@ -113,7 +113,7 @@ TEST_F(ShardingTest, ReducingInBf16RoundsTheSumButNotTheShard) {
 TEST_F(ShardingTest, ActivationCheckpointingSavesMemoryAndChangesNoBit) {
   Cluster plain(model.files(), {}, Precision::kBf16Mixed);
   Cluster recomputing(model.files(), {.activation_checkpointing = true}, Precision::kBf16Mixed);
-  const comm::Train batch = share_out(random_groups(), {}).front();
+  const comm::Train batch = share_out(random_groups(), {}, 0).minibatches[0].front();
   const auto peak = [&](const Cluster& cluster) {
     return peak_memory([&] { std::ignore = cluster.ranks[0]->train(batch, [] {}); });
   };

@@ -46,9 +46,23 @@ TEST_F(ConfigTest, PathsStartAtTheirFileOrAtTheCurrentDirectory) {
   EXPECT_EQ(config.model_path, "org/model");
   EXPECT_EQ(config.output, folder / "deep/out");
   EXPECT_EQ(config.rewards[0].source.function, folder / "r.py:f");
-  EXPECT_THAT(
-      config.data.train,
-      testing::ElementsAre(folder / "a.jsonl", std::filesystem::current_path() / "b.py:rows"));
+  EXPECT_EQ(config.data.train.at(0).path, folder / "a.jsonl");
+  EXPECT_EQ(config.data.train.at(1).path, std::filesystem::current_path() / "b.py:rows");
+}
+
+TEST_F(ConfigTest, OfStepsAndEpochsTheLaterCounts) {
+  EXPECT_EQ(load("steps: 7", {"epochs=2"}).epochs, 2);
+  EXPECT_EQ(load("epochs: 2", {"steps=7"}).epochs, std::nullopt);
+  EXPECT_EQ(load_config(folder.write("child.yaml", "extends: run.yaml\nsteps: 9"), {}).epochs,
+            std::nullopt);
+}
+
+TEST_F(ConfigTest, AHubDatasetSurvivesConfigYaml) {
+  const Config config = from_yaml(
+      to_yaml(load("data.eval: [{path: org/set, name: main, split: 'test[:5%]'}, /b.csv]")));
+  EXPECT_EQ(config.data.eval.at(0).fields(),
+            (comm::DataSource{"org/set", "main", "test[:5%]"}.fields()));
+  EXPECT_EQ(config.data.eval.at(1).path, "/b.csv");
 }
 
 TEST_F(ConfigTest, OverridesAreYamlAndReachIntoLists) {
@@ -61,7 +75,7 @@ TEST_F(ConfigTest, OverridesAreYamlAndReachIntoLists) {
   EXPECT_EQ(config.steps, 1000);
   EXPECT_EQ(config.rewards[0].weight, 2);
   EXPECT_EQ(config.rewards[1].source.function, "m:g");
-  EXPECT_EQ(config.logged_groups, std::nullopt);
+  EXPECT_EQ(config.log.samples, std::nullopt);
   EXPECT_THAT(config.learner.optimizer.betas, testing::ElementsAre(0.9, 0.5));
   EXPECT_EQ(config.data.chat_template_kwargs, R"({"think":false})");
 }
@@ -84,6 +98,11 @@ TEST_F(ConfigTest, ARefusalNamesThePlaceTheKeyAndTheRemedy) {
       {"precision: {mode: int4}", "it must be bf16-mixed"},
       {"learner: {ranks: 4, shard_size: 3}", "a divisor of learner.ranks"},
       {"learner: {ranks: 4, shard_size: 2, sharding: full_shard}", "null unless"},
+      {"grpo: {minibatches: 5}", "at most rollout.prompts_per_step"},
+      {"eval: {every: 5}", "0 unless data.eval is set"},
+      {"eval: {num_generations: 4}", "1 unless eval.temperature"},
+      {"data.eval: {path: a, subset: b}", "{path, name, split}"},
+      {"log: {to: [neptune]}", "tensorboard, wandb and mlflow"},
       {"model.lora.alpha: 8", "no rank above 0"},
       {"precision: {hysteresis: 3}", "only fp16-mixed"},
       {"precision: {mode: fp16-mixed, min_loss_scale: 1e9}", "at most the initial scale"},

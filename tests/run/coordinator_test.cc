@@ -116,6 +116,28 @@ TEST(Coordinator, AFewWorkersThatFailOftenTrainEachGroupOnceWithinTheBound) {
   }
 }
 
+TEST(Coordinator, ReplacementsAndEvaluationsDoNotDependOnFailuresOrTheOrderOfArrival) {
+  std::vector<int64_t> expected;
+  for (int seed = 0; seed < 90; ++seed) {
+    Config config = with_workers(5, 2, seed % 3);
+    config.learner.grpo.dynamic_sampling = 2;
+    config.rollout.eval_generations = config.eval.every = 2;
+    Simulation run(config, seed, {.eval_prompts = {5, {0, 0, {1}}}});
+    run.is_flat = [](int64_t group) { return group % 7 < 4; };
+    run.failure_rate = 0.05;
+    run.finish();
+    if (seed == 0) expected = run.trained_groups;
+    EXPECT_EQ(run.trained_groups, expected);
+    expect_staleness(run.steps, seed % 3);
+    std::vector<int64_t> versions;
+    for (const Evaluation& evaluation : run.evaluations) {
+      versions.push_back(evaluation.groups.at(4).completions.at(1).versions.at(0));
+    }
+    EXPECT_THAT(versions, testing::ElementsAre(0, 2, 4, 5));
+  }
+  EXPECT_THAT(std::span(expected).first(3), testing::ElementsAre(4, 5, 6));
+}
+
 TEST(Coordinator, AThousandWorkersThatFailAtRandomTrainEachGroupOnceWithinTheBound) {
   for (const int staleness : {0, 1, 4}) {
     Config config = with_workers(7, 1000, staleness);
@@ -173,6 +195,7 @@ TEST(Coordinator, AnInterruptAtAnyMomentSavesTheLastFinishedStepFromWhichTheRunG
     Config config = with_workers(5, staleness > 0 || moment % 2 == 0 ? 2 : 0, staleness);
     config.learner.ranks = 3;
     config.checkpoint.every = 2;
+    config.learner.grpo.minibatches = moment % 5 == 0 ? 2 : 1;
     Simulation run(config, moment);
     for (int i = 0; i < moment / 4 && !run.coordinator.done(); ++i) run.deliver_one();
     const size_t before = run.steps.size();
@@ -192,7 +215,7 @@ TEST(Coordinator, AnInterruptAtAnyMomentSavesTheLastFinishedStepFromWhichTheRunG
     config.steps = 7;
     Simulation resumed(config, moment, {run.saves.back().position, run.saves.back().ahead});
     resumed.finish();
-    expect_staleness(resumed.steps, staleness);
+    if (config.learner.grpo.minibatches == 1) expect_staleness(resumed.steps, staleness);
     EXPECT_EQ(resumed.steps.front().groups[0].prompt.group, 3 * saved.back());
     EXPECT_EQ(resumed.steps.back().position.cursor, 28);
   }

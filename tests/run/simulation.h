@@ -56,7 +56,9 @@ class Simulation {
   double failure_rate = 0;  // per message
   bool breaks_broadcasts = false;
   std::function<bool(size_t)> skips = [](size_t /*step*/) { return false; };
+  std::function<bool(int64_t)> is_flat = [](int64_t /*group*/) { return false; };
   std::vector<Step> steps;
+  std::vector<Evaluation> evaluations;
   std::vector<int64_t> trained_groups;
   std::vector<Coordinator::Saved> saves;
   int64_t messages = 0;  // both ways
@@ -102,6 +104,7 @@ class Simulation {
   void perform(Coordinator::Actions actions) {
     require(!actions.dismisses_sender, "A sound worker was dismissed.");
     if (actions.finished) steps.push_back(std::move(*actions.finished));
+    if (actions.evaluated) evaluations.push_back(std::move(*actions.evaluated));
     if (actions.saved) {
       saves.push_back(*actions.saved);
       for (const auto& [rank, updates] : saved_updates_) {
@@ -160,17 +163,21 @@ class Simulation {
     require(request.version == peer().version, "A sampler holds another version.");
     for (const comm::Prompt& prompt : request.prompts) {
       comm::Group group{prompt};
-      for (const int32_t id : {0, static_cast<int32_t>(prompt.group)}) {
+      for (const int32_t id : {0, static_cast<int32_t>(prompt.is_eval() ? 1 : prompt.group)}) {
         group.completions.push_back({{id}, {-1}, {request.version}, {true}});
       }
       answer(comm::Sampled{group});
     }
   }
   void on(const comm::Score& request) {
-    answer(comm::Scored{.group = request.group,
-                        .completions = {"", ""},
-                        .rewards = {{request.completions[0][0]}, {request.completions[1][0]}}});
+    comm::Scored scored{.group = request.group};
+    for (const comm::TokenIds& ids : request.completions) {
+      scored.rewards.push_back({is_flat(request.group) ? 0 : ids[0]});
+    }
+    scored.completions = scored.extras = std::vector<std::string>(scored.rewards.size());
+    answer(scored);
   }
+  static void on(const comm::Observe& /*request*/) {}
   void on(const comm::Train& request) {
     for (const comm::Group& group : request.groups) trained_groups.push_back(group.prompt.group);
     answer(comm::Trained{.grad_squares = skips(steps.size())    ? NAN

@@ -94,11 +94,29 @@ def test_an_unsupported_model_is_refused(project):
     assert 'model_type is "gpt2"' in project.refusal("model.path=model")
 
 
-def test_a_reward_that_fails_or_hangs_ends_the_run_by_name(project):
-    project.write("rewards.py", "def spread(completions):\n  return 1 / 0")
-    assert "ZeroDivisionError: division by zero, at line 2" in project.train(status=1).stderr
-    project.write("rewards.py", "import time\ndef spread(completions): time.sleep(1000)")
-    assert "text-worker gave no answer" in project.train("timeout_s=8", "--fresh", status=1).stderr
+FAILING_REWARDS = """
+def spread(solution_str, answer):
+    if answer == 0 or solution_str[:1] > "n":
+        raise KeyError("mine")
+    return {"score": len(solution_str), "reward": "shadow"}
+"""
+
+
+def test_failed_calls_are_counted_and_get_their_groups_worst_score(project):
+    project.write("rewards.py", FAILING_REWARDS)
+    run = project.train("steps=1", "data.shuffle=false", "rollout.num_generations=8")
+    assert run.stderr.count("Traceback") == 1 and 'raise KeyError("mine")' in run.stderr
+    assert [sample["reward"] for sample in run.samples[:8]] == [None] * 8
+    failed = [sample for sample in run.samples[8:] if "extra/reward" not in sample]
+    assert failed and run.column("reward_failures") == [8 + len(failed)]
+    for sample in failed:
+        others = [s for s in run.samples if s["group"] == sample["group"] and "extra/reward" in s]
+        assert sample["reward"] == min(len(other["completion"]) for other in others)
+
+
+def test_a_file_that_hangs_on_import_ends_the_run_by_name(project):
+    project.write("rewards.py", "import time; time.sleep(1000)")
+    assert "text-worker gave no answer" in project.train("timeout_s=3", status=1).stderr
 
 
 SPAWNING_REWARD = """

@@ -9,19 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from cohort.data.rows import Row, Rows
 from cohort.errors import InputError, describe
 from cohort.messages import Draw, Drawn, ModelFound, Prepare, Prompt
-from cohort.rows import Rows
 
 MAX_DROPPED_IN_A_ROW = 10_000
 ROWS_TRIED_AT_THE_START = 1000
+MAX_EVAL_ROWS = 100_000
+MAX_TOKEN_CHARACTERS = 256  # no token is longer
+MAX_TEMPLATE_BYTES = 1 << 20
 
 Chat = list[dict[str, Any]]
 
 log = logging.getLogger(__name__)
 
 
-def load_tokenizer(model: ModelFound) -> Any:
+def load_tokenizer(model: ModelFound, chat_template: str | None) -> Any:
     from transformers import AutoTokenizer  # here, so that bad data is refused seconds sooner
 
     adapter = model.adapter
@@ -35,11 +38,22 @@ def load_tokenizer(model: ModelFound) -> Any:
     # Without its files, transformers makes a tokenizer of special tokens alone.
     if not set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids):
         raise InputError(f"The tokenizer in {folder} has no vocabulary; add its tokenizer.json.")
+    if chat_template is not None:
+        try:
+            if Path(chat_template).stat().st_size > MAX_TEMPLATE_BYTES:
+                raise ValueError("it is over the limit of 1 MiB")
+            tokenizer.chat_template = Path(chat_template).read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"data.chat_template must be a Jinja file, but {chat_template:.200} cannot be read "
+                f"({getattr(error, 'strerror', error)})."
+            ) from error
     return tokenizer
 
 
 @dataclass
 class Rendered:
+    row: Row
     source: str | Chat  # as rewards get it
     text: str  # as the model reads it
 
@@ -58,43 +72,57 @@ class Prompts:
     """It keeps no cursor: the same request always gets the same answer."""
 
     def __init__(self, rows: Rows, tokenizer: Any, request: Prepare) -> None:
-        self._rows = rows
+        self.rows = rows
         self._tokenizer = tokenizer
         self._request = request
         self._options = request.data
 
     def render(self, index: int) -> Rendered:
         options = self._options
-        prompt = self._rows[index][options.prompt_column]
+        row = self.rows[index]
+        prompt = row[options.prompt_column]
         if isinstance(prompt, str):
             if not options.chat and options.system_prompt is None:
-                return Rendered(prompt, prompt)
+                return Rendered(row, prompt, prompt)
             prompt = [{"role": "user", "content": prompt}]
         elif options.chat is False:
             raise InputError(
-                f"{self._rows.place(index)}: the prompt is a list of messages, "
+                f"{self.rows.place(index)}: the prompt is a list of messages, "
                 "but data.chat is false; set it to auto."
             )
         if options.system_prompt is not None and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": options.system_prompt}, *prompt]
         if not self._tokenizer.chat_template:
-            raise InputError("The model has no chat template; use plain text prompts.")
+            raise InputError(
+                "The model has no chat template; set data.chat_template, or use plain text prompts."
+            )
         goes_on = prompt[-1]["role"] == "assistant"
         arguments = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
         arguments |= json.loads(options.chat_template_kwargs) | {"tokenize": False}
         try:
-            return Rendered(prompt, self._tokenizer.apply_chat_template(prompt, **arguments))
+            return Rendered(row, prompt, self._tokenizer.apply_chat_template(prompt, **arguments))
         except Exception as error:
             raise InputError(
-                f"{self._rows.place(index)}: the chat template refuses this prompt "
+                f"{self.rows.place(index)}: the chat template refuses this prompt "
                 f"({describe(error)})."
             ) from error
 
     def check(self) -> None:
         """Refuses a fault that many rows share. A rarer one costs its row when that is drawn."""
-        for index in range(min(len(self._rows), ROWS_TRIED_AT_THE_START)):
+        for index in range(min(len(self.rows), ROWS_TRIED_AT_THE_START)):
             self._encode(index)
         self._next_that_fits(0)
+
+    def first_ones(self) -> tuple[list[Prompt], int]:
+        """For evaluation: the first rows that fit, and how many of them do not."""
+        count = min(len(self.rows), self._options.max_eval_rows or len(self.rows))
+        if count > MAX_EVAL_ROWS:
+            raise InputError(f"data.eval has over {MAX_EVAL_ROWS:,} rows; set eval.max_rows.")
+        encoded = ((index, self._encode(index)) for index in range(count))
+        prompts = [Prompt(0, index, ids) for index, ids in encoded if ids]
+        if not prompts:
+            raise self._none_fits("data.eval", count)
+        return prompts, count - len(prompts)
 
     def draw(self, request: Draw) -> Drawn:
         prompts: list[Prompt] = []
@@ -105,30 +133,36 @@ class Prompts:
         return Drawn(prompts, cursor)
 
     def _next_that_fits(self, first: int) -> tuple[int, int, list[int]]:
-        size = len(self._rows)
-        limit = self._options.max_prompt_tokens
+        size = len(self.rows)
         # Twice the size, as a row may open one epoch and close the next.
         tries = min(2 * size, MAX_DROPPED_IN_A_ROW)
         for cursor in range(first, first + tries):
             epoch, index = divmod(cursor, size)
             if self._options.shuffle:
-                index = int(_permutation(self._request.seed, epoch, size)[index])
+                index = int(_permutation(self._request.schedule.seed, epoch, size)[index])
             try:
                 ids = self._encode(index)
             except InputError as error:
                 log.warning("dropped %s", error)
                 continue
-            if len(ids) <= limit:
+            if ids:
                 return cursor + 1, index, ids
-            log.info("dropped %s, a prompt of %d tokens", self._rows.place(index), len(ids))
-        raise InputError(
-            f"None of {min(size, tries)} prompts fits in {limit} tokens, "
+            log.info("dropped %s, whose prompt is too long", self.rows.place(index))
+        raise self._none_fits("data.train", min(size, tries))
+
+    def _none_fits(self, key: str, count: int) -> InputError:
+        return InputError(
+            f"None of {count} prompts of {key} fits in {self._options.max_prompt_tokens} tokens, "
             f"which is {self._request.prompt_limit}."
         )
 
-    def _encode(self, index: int) -> list[int]:
+    def _encode(self, index: int) -> list[int] | None:
+        """Returns None for a prompt that is too long."""
         rendered = self.render(index)
-        place = self._rows.place(index)
+        place = self.rows.place(index)
+        limit = self._options.max_prompt_tokens
+        if len(rendered.text) > MAX_TOKEN_CHARACTERS * limit:
+            return None
         try:
             # A template writes its own BOS.
             is_plain = isinstance(rendered.source, str)
@@ -141,4 +175,4 @@ class Prompts:
             raise InputError(f"{place}: the prompt has no tokens.")
         if max(ids) >= self._request.embedding_rows:
             raise InputError(f"{place}: the model has no embedding for the token {max(ids)}.")
-        return ids
+        return ids if len(ids) <= limit else None

@@ -1,0 +1,95 @@
+"""CSV and TSV files, as spreadsheets and people save them. Every cell stays text."""
+
+import collections
+import contextlib
+import csv
+import itertools
+import marshal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from cohort.data.spool import MAX_ROW_BYTES, Spool, read_text
+from cohort.errors import InputError
+
+RECORDS_SEARCHED = 50  # for the header
+DELIMITERS = ",;\t|"
+
+Record = tuple[int, list[str]]  # its first line, and its cells
+
+
+@dataclass
+class _Header:
+    delimiter: str
+    line: int
+    cells: list[str]
+    has_prompt: bool
+
+
+def open_csv(path: str, prompt_column: str) -> Spool:
+    csv.field_size_limit(MAX_ROW_BYTES)
+    usual = "\t" if ".tsv" in path.lower() else ","
+    guesses = [_find_header(path, mark, prompt_column) for mark in usual + DELIMITERS]
+    header = max(guesses, key=lambda guess: (guess.has_prompt, _width(guess.cells)))
+    names = [cell.strip() for cell in header.cells[: _width(header.cells)]]
+    for name, count in collections.Counter(filter(None, names)).items():
+        if count > 1:
+            raise InputError(f"{path}:{header.line}: two columns are named {name}; rename one.")
+
+    def decode(record: bytes) -> dict[str, str]:
+        cells = marshal.loads(record)
+        try:
+            "".join(cells).encode()
+        except UnicodeError as error:
+            raise ValueError("this is not UTF-8 text; save it as CSV UTF-8") from error
+        return {name: cell for name, cell in zip(names, cells, strict=True) if name}
+
+    spool = Spool(f"{path}:", _rows(path, header, len(names)), decode)
+    spool.digest += repr(names)
+    return spool
+
+
+def _width(cells: list[str]) -> int:
+    """Without the empty cells that a spreadsheet leaves at the end."""
+    return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def _records(path: str, lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+    """Leaves blank rows out."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}:{line}: this row is cut short, is over 16 MiB or has a stray quote ({error}); "
+            'put a cell with quotes inside quotes, and double its own, as in "say ""hi""".'
+        ) from error
+
+
+def _find_header(path: str, delimiter: str, prompt_column: str) -> _Header:
+    """The first record that names the prompt, or else the first as wide as most are."""
+    records: list[Record] = []
+    with contextlib.suppress(InputError):  # it comes again, if this is the file's delimiter
+        records += itertools.islice(_records(path, read_text(path), delimiter), RECORDS_SEARCHED)
+    widths = collections.Counter(_width(cells) for _, cells in records)
+    usual = max(widths, key=lambda width: (widths[width], width), default=0)
+    for line, cells in records:
+        if prompt_column.casefold() in (cell.strip().casefold() for cell in cells):
+            return _Header(delimiter, line, cells, has_prompt=True)
+    line, cells = next((record for record in records if _width(record[1]) >= usual), (0, []))
+    return _Header(delimiter, line, cells, has_prompt=False)
+
+
+def _rows(path: str, header: _Header, width: int) -> Iterator[tuple[int, bytes]]:
+    for line, cells in _records(path, read_text(path), header.delimiter):
+        if line <= header.line or cells == header.cells:  # joined files have a header each
+            continue
+        if len(cells) != width and (len(cells) < width or _width(cells) > width):
+            raise InputError(
+                f"{path}:{line}: this row has {len(cells)} cells, but the header in line "
+                f"{header.line} has {width}; put a cell that holds {header.delimiter!r} in quotes."
+            )
+        yield line, marshal.dumps(cells[:width], 2)  # later versions do not always write the same

@@ -1,0 +1,81 @@
+"""JSONL files, and JSON files that hold one list of rows."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from cohort.data.spool import MAX_ROW_BYTES, TOO_LARGE, Spool, read_text
+from cohort.errors import InputError
+
+_CHUNK = 1 << 20
+_SPACE = re.compile(r"\s*")
+
+
+def open_json(path: str) -> Spool:
+    is_list = re.match(r"\s*\[\s*[{\]]", next(read_text(path, _CHUNK), ""))
+    records = _items(path) if is_list else enumerate(map(str.strip, read_text(path)), 1)
+    encoded = ((line, text.encode(errors="surrogateescape")) for line, text in records if text)
+    return Spool(f"{path}:", encoded, _decode)
+
+
+def _decode(record: bytes) -> Any:
+    try:
+        return json.loads(record.decode())
+    except UnicodeError as error:
+        raise ValueError("this is not UTF-8 text; save it as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", type(error).__name__)
+        raise ValueError(
+            f"this line is cut short or is not JSON ({cause}); the file must have one whole "
+            "object on each line, or be one list of objects"
+        ) from error
+
+
+def _items(path: str) -> Iterator[tuple[int, str]]:
+    """Yields the text of each item with its first line, holding only a chunk of the file."""
+    chunks = read_text(path, _CHUNK)
+    text, at, line = "", 0, 1
+    decoder = json.JSONDecoder()
+
+    def read_more() -> bool:
+        nonlocal text, at
+        more = next(chunks, "")
+        text, at = text[at:] + more, 0
+        return bool(more)
+
+    def move_to(end: int) -> None:
+        nonlocal at, line
+        line += text.count("\n", at, end)
+        at = end
+
+    def next_mark() -> str:
+        while True:
+            move_to(space.end() if (space := _SPACE.match(text, at)) else at)
+            if at < len(text) or not read_more():
+                return text[at : at + 1]
+
+    mark = next_mark()
+    while mark in ("[", ","):
+        at += 1
+        if (mark := next_mark()) == "]":
+            break
+        while True:
+            try:
+                end = decoder.raw_decode(text, at)[1]
+                break
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "it is nested too deep")
+                if len(text) - at > MAX_ROW_BYTES or not read_more():
+                    raise InputError(
+                        f"{path}:{line}: this row is cut short or is not JSON ({cause}); "
+                        f"{TOO_LARGE}."
+                    ) from error
+        yield line, text[at:end]
+        move_to(end)
+        mark = next_mark()
+    at += 1
+    if mark != "]" or next_mark():
+        raise InputError(
+            f"{path}:{line}: the list is cut short, lacks a comma or has text after it."
+        )

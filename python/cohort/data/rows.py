@@ -1,0 +1,122 @@
+"""The rows of data.train or data.eval, as data.map leaves them, each with a prompt."""
+
+import bisect
+import hashlib
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from cohort.data.sources import canonical, open_source
+from cohort.data.spool import Table
+from cohort.errors import InputError, describe
+from cohort.messages import DataOptions
+from cohort.user_code import file_of, find_column, load_function, seed_user_code
+
+MAX_DEPTH = 64
+ROWS_CHECKED_AT_THE_START = 10_000
+ROWS_MAPPED_AT_THE_START = 1000
+
+Row = dict[str, Any]
+
+
+class Rows:
+    def __init__(
+        self, options: DataOptions, is_eval: bool, seed: int, tokenizer: Callable[[], Any]
+    ) -> None:
+        """Refuses a bad row among the first ones. A later one raises InputError when it is read."""
+        self._options = options
+        self._seed = seed
+        self._tokenizer = tokenizer
+        self._tables: list[Table] = []
+        for source in options.eval if is_eval else options.train:
+            tables = open_source(source, "test" if is_eval else "train", options.prompt_column)
+            if not any(map(len, tables)):
+                raise InputError(f"{source.path} has no rows.")
+            self._tables += filter(len, tables)
+        self._starts = [0, *itertools.accumulate(map(len, self._tables))]
+        self._map = load_function(options.map) if options.map else None
+
+        self.columns: dict[str, None] = {}  # of the rows that were checked, in order
+        digest = hashlib.sha256("".join(table.digest for table in self._tables).encode())
+        count = ROWS_MAPPED_AT_THE_START if self._map else ROWS_CHECKED_AT_THE_START
+        # Each file's last row too, which shows whether it was cut short.
+        edges = [edge for start in self._starts[1:] for edge in (start - 1, start % len(self))]
+        for index in sorted({*range(min(len(self), count)), *edges}):
+            row = self[index]
+            self.columns.update(dict.fromkeys(row))
+            if self._map:
+                digest.update(canonical(row))
+        self.digest = digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Row:
+        """A column that only other rows have is None here, as in `datasets`."""
+        table, within = self._locate(index)
+        try:
+            row = table.row(within)
+            if not isinstance(row, dict):
+                example = f'{{"{self._options.prompt_column}": "..."}}'
+                raise ValueError(f"a row must be an object, such as {example}")
+            _check_depth(row)
+            if self._map:
+                row |= self._mapped(self._map, row, index)
+            return self.columns | _with_prompt(row, self._options.prompt_column)
+        except ValueError as error:
+            raise InputError(f"{table.place(within)}: {error}.") from error
+
+    def place(self, index: int) -> str:
+        table, within = self._locate(index)
+        return table.place(within)
+
+    def _locate(self, index: int) -> tuple[Table, int]:
+        number = bisect.bisect(self._starts, index) - 1
+        return self._tables[number], index - self._starts[number]
+
+    def _mapped(self, function: Callable[..., Any], row: Row, index: int) -> Mapping[str, Any]:
+        asks = "tokenizer" in inspect.signature(function).parameters
+        arguments = {"tokenizer": self._tokenizer()} if asks else {}
+        seed_user_code(self._seed, "map", index)  # the prompt and the reward must see one result
+        try:
+            result = function(row, **arguments)
+        except (Exception, SystemExit) as error:
+            cause = describe(error, file_of(self._options.map or ""))
+            raise ValueError(f"data.map failed on this row ({cause})") from error
+        if not isinstance(result, Mapping):
+            raise ValueError(f"data.map must return a dict, but it returned {result!r:.80}")
+        return result
+
+
+def _check_depth(row: Row) -> None:
+    level: list[Any] = [row]
+    for _ in range(MAX_DEPTH):
+        values = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in values for item in items if isinstance(item, (dict, list))]
+        if not level:
+            return
+    raise ValueError(f"a row may be nested at most {MAX_DEPTH} deep")
+
+
+def _with_prompt(row: Row, column: str) -> Row:
+    found = find_column(column, row)
+    if found is None:
+        columns = ", ".join(map(str, row))[:200] or "none"
+        raise ValueError(
+            f"the row has no {column} column (it has: {columns}); "
+            "add one, or set data.prompt_column"
+        )
+    prompt = row[found]
+    is_chat = isinstance(prompt, list) and all(
+        isinstance(message, dict)
+        and "role" in message
+        and message.keys() & {"content", "tool_calls"}
+        for message in prompt
+    )
+    if not prompt or not (is_chat or isinstance(prompt, str)):
+        raise ValueError(
+            f"{column} is {prompt!r:.80}, but it must be some text or a list of messages, "
+            "each with a role and a content"
+        )
+    return {column if name == found else name: value for name, value in row.items()}

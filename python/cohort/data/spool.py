@@ -1,0 +1,97 @@
+"""Keeps rows in a temporary file, so that any can be read at once and memory stays small."""
+
+import codecs
+import contextlib
+import gzip
+import hashlib
+import io
+import tempfile
+import zlib
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+from cohort.errors import InputError
+
+MAX_ROWS = 50_000_000
+MAX_ROW_BYTES = 16 << 20
+TOO_LARGE = "a row may have at most 16 MiB"
+
+
+class Table(Protocol):
+    digest: str
+
+    def __len__(self) -> int: ...
+
+    def row(self, index: int) -> Any:
+        """Raises ValueError, with the rest of a sentence, if that row cannot be read."""
+
+    def place(self, index: int) -> str: ...
+
+
+class Spool:
+    """A Table of records, each with the number by which users find it in their source."""
+
+    def __init__(
+        self, prefix: str, records: Iterable[tuple[int, bytes]], decode: Callable[[bytes], Any]
+    ) -> None:
+        self._prefix = prefix
+        self._decode = decode
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ends = array("q", [0])
+        self._numbers = array("I")
+        size = 0
+        with room_for(prefix):
+            for number, record in records:
+                if len(record) > MAX_ROW_BYTES:
+                    raise InputError(f"{prefix}{number}: {TOO_LARGE}.")
+                if len(self._numbers) == MAX_ROWS:
+                    raise InputError(f"{prefix}{number}: the limit is {MAX_ROWS:,} rows.")
+                size += self._file.write(record)
+                self._ends.append(size)
+                self._numbers.append(number)
+            self._file.seek(0)
+        self.digest = hashlib.file_digest(self._file, "sha256").hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def row(self, index: int) -> Any:
+        self._file.seek(self._ends[index])
+        return self._decode(self._file.read(self._ends[index + 1] - self._ends[index]))
+
+    def place(self, index: int) -> str:
+        return f"{self._prefix}{self._numbers[index]}"
+
+
+@contextlib.contextmanager
+def room_for(source: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Could not copy {source.rstrip(':')} to {tempfile.gettempdir()} ({error}); "
+            "set TMPDIR to a folder with room for it."
+        ) from error
+
+
+def read_text(path: str, chunk: int | None = None) -> Iterator[str]:
+    """Yields lines, or chunks of that size. Bytes that are not UTF-8 come as lone surrogates."""
+    try:
+        with gzip.open(path) if path.endswith(".gz") else open(path, "rb") as raw:
+            text = io.TextIOWrapper(raw, _encoding_of(raw.peek(2)[:2]), errors="surrogateescape")
+            while piece := text.read(chunk) if chunk else text.readline(MAX_ROW_BYTES + 1):
+                yield piece.lstrip("\ufeff") if not chunk else piece  # joined files have a BOM each
+    except OSError as error:
+        cause = error.strerror or error
+        raise InputError(f"The data file {path} cannot be read ({cause}).") from error
+    except (UnicodeError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is cut short or is not text; save it as UTF-8.") from error
+
+
+def _encoding_of(start: bytes) -> str:
+    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return "utf-16"
+    if b"\0" in start:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8-sig"

@@ -1,0 +1,142 @@
+"""Loads one reward, and calls it as its signature asks: as TRL does, as verl does, or through C."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from cohort.errors import InputError, describe
+from cohort.rewards.native import load_native
+from cohort.rewards.results import Report
+from cohort.user_code import digest_of, file_of, find_column, is_library, load_function
+
+TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+VERL_PLURAL = tuple(f"{name}s" for name in VERL)
+
+
+@dataclass
+class Case:
+    """Some completions of one prompt."""
+
+    prompt: Any  # text or messages
+    prompt_text: str
+    row: dict[str, Any]
+    texts: list[str]
+    ids: list[list[int]]
+    state: dict[str, Any]
+
+
+class Reward:
+    def __init__(self, reference: str, kwargs: dict[str, Any]) -> None:
+        self.reference = reference
+        self._is_native = is_library(reference)
+        if self._is_native:
+            self._function = load_native(reference, kwargs)
+        else:
+            self._function, kwargs = _make(reference, load_function(reference), kwargs)
+        self._kwargs = kwargs
+        self._named, self._takes_all = _parameters(self._function)
+        is_plural = "solution_strs" in self._named
+        self._given = VERL if "solution_str" in self._named else VERL_PLURAL if is_plural else TRL
+        self.takes_one = self._is_native or self._given is VERL
+        unknown = kwargs.keys() - self._named.keys()
+        if unknown and not self._takes_all and not self._is_native:
+            raise InputError(
+                f"{reference} takes no argument {min(unknown)}; remove it from kwargs."
+            )
+
+    def summary(self) -> dict[str, Any]:
+        needed = [] if self._is_native else _required(self._named, [*self._given, *self._kwargs])
+        return {
+            "takes_one": self.takes_one,
+            "is_async": _is_async(self._function),
+            "given": self._given,
+            "needs": needed,
+            "needs_ground_truth": self._given is not TRL and self._given[2] in self._named,
+            "digest": digest_of(self.reference),
+        }
+
+    def call(self, case: Case, report: Report) -> Any:
+        if self._is_native:
+            step = case.state["global_step"]
+            return self._function(case.prompt_text, case.texts[0], case.ids[0], case.row, step)
+        arguments = _trl_arguments(case, report) if self._given is TRL else self._as_verl(case)
+        chosen = dict(arguments) if self._takes_all else {}
+        for name in self._named:
+            if (found := find_column(name, arguments)) is not None:
+                chosen[name] = arguments[found]
+            elif (found := find_column(name, case.row)) is not None and self._given is not TRL:
+                chosen[name] = (
+                    case.row[found] if self.takes_one else [case.row[found]] * len(case.texts)
+                )
+        return self._function(**{**chosen, **self._kwargs})
+
+    def _as_verl(self, case: Case) -> dict[str, Any]:
+        row = case.row
+        model = row.get("reward_model")
+        truth = model.get("ground_truth") if isinstance(model, dict) else row.get("ground_truth")
+        calls = [
+            (row.get("data_source"), t, truth, row.get("extra_info") or {}) for t in case.texts
+        ]
+        values = calls[0] if self.takes_one else map(list, zip(*calls))
+        return dict(zip(self._given, values))
+
+
+def _trl_arguments(case: Case, report: Report) -> dict[str, Any]:
+    count = len(case.texts)
+    is_chat = not isinstance(case.prompt, str)
+    left_out = ("prompt", "completion")
+    return {
+        **{name: [value] * count for name, value in case.row.items() if name not in left_out},
+        "prompts": [case.prompt] * count,
+        "completions": [
+            [{"role": "assistant", "content": t}] if is_chat else t for t in case.texts
+        ],
+        "completion_ids": case.ids,
+        "trainer_state": SimpleNamespace(**case.state),
+        "log_metric": report.log_metric,
+        "log_extra": report.log_extra,
+    }
+
+
+def _parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The named ones, and whether there is **kwargs."""
+    every = inspect.signature(function).parameters.values()
+    named = {p.name: p for p in every if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    return named, any(p.kind is p.VAR_KEYWORD for p in every)
+
+
+def _required(named: dict[str, inspect.Parameter], given: list[str]) -> list[str]:
+    return [name for name, p in named.items() if p.default is p.empty and name not in given]
+
+
+def _is_async(function: Any) -> bool:
+    if isinstance(function, functools.partial):
+        return _is_async(function.func)
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def _make(
+    reference: str, function: Callable[..., Any], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """Calls a class or a factory. Returns the reward, and the kwargs that are left for it."""
+    if not inspect.isclass(function):
+        named, takes_all = _parameters(function)
+        sees_completions = takes_all or named.keys() & {*TRL, *VERL, *VERL_PLURAL}
+        if sees_completions or _required(named, [*kwargs]) or _is_async(function):
+            return function, kwargs
+    try:
+        made = function(**kwargs)
+    except (Exception, SystemExit) as error:
+        cause = describe(error, file_of(reference))
+        raise InputError(f"{reference} failed when called with its kwargs ({cause}).") from error
+    if not callable(made):
+        raise InputError(
+            f"{reference} neither takes completions or solution_str, nor returns a function."
+        )
+    return made, {}

@@ -1,0 +1,198 @@
+"""A pool of reward processes. One that hangs or dies is replaced, and costs only its own call."""
+
+import collections
+import contextlib
+import json
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cohort.errors import InputError
+from cohort.messages import RewardOptions
+from cohort.rewards.results import Report
+from cohort.user_code import end_group_with_this_process
+
+MAX_ASYNC_CALLS = 256  # in one process
+GRACE_S = 1.0  # in which a process can cancel an async call by itself
+
+# The current folder is not on the path, where a user's random.py would hide the library's.
+_START = (
+    "import sys; sys.path[:] = filter(None, sys.path); import cohort.rewards.process as p; p.main()"
+)
+
+
+@dataclass
+class Job:
+    request: dict[str, Any]
+    shares: bool  # a process with other async calls
+    done: Callable[[dict[str, Any]], None]  # gets a Report's fields, and the seconds
+    began: float = 0
+
+    @property
+    def is_late(self) -> bool:
+        return bool(
+            time.monotonic() - self.began > self.request["timeout_s"] + GRACE_S * self.shares
+        )
+
+    def fail(self, what: str) -> None:
+        report = Report(self.request["count"])
+        report.fail(what)
+        self.done({"seconds": time.monotonic() - self.began if self.began else 0, **vars(report)})
+
+
+class _Process:
+    def __init__(self, python: str, setup: dict[str, Any]) -> None:
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            try:
+                self._process = subprocess.Popen(
+                    [python, "-c", _START, str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    process_group=0,
+                )
+            except OSError as error:
+                raise InputError(
+                    f"reward_python is {python}, which does not start ({error.strerror})."
+                ) from error
+        self._watcher = end_group_with_this_process(self._process.pid)
+        self.socket.setblocking(False)
+        self.is_ready = False
+        self.jobs: dict[int, Job] = {}
+        self.unsent = bytearray()
+        self._unread = bytearray()
+        self.send(setup)
+
+    def send(self, message: Any) -> None:
+        data = pickle.dumps(message, protocol=4)
+        self.unsent += len(data).to_bytes(8, "little") + data
+        self._flush()
+
+    def _flush(self) -> None:
+        with contextlib.suppress(OSError):  # it is full, or has ended
+            del self.unsent[: self.socket.send(self.unsent) if self.unsent else 0]
+
+    def exchange(self) -> list[dict[str, Any]]:
+        self._flush()
+        with contextlib.suppress(OSError):
+            while data := self.socket.recv(1 << 20):
+                self._unread += data
+        *lines, self._unread = self._unread.split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def ending(self, timeout_s: float = 0) -> str | None:
+        try:
+            status = self._process.wait(timeout_s)
+        except subprocess.TimeoutExpired:
+            return None
+        if status >= 0:
+            return f"exited with status {status}"
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+
+    def kill(self) -> None:
+        """With all that it started. The watcher keeps the group's id from being reused."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self.socket.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._watcher.communicate(timeout=5)
+        self.ending(5)
+
+
+class Pool:
+    def __init__(self, options: RewardOptions, folders: list[str]) -> None:
+        """The processes load the rewards meanwhile. They can import from `folders` too."""
+        self._python = options.python or sys.executable
+        rewards = [(source.function, json.loads(source.kwargs)) for source in options.sources]
+        self._setup = {"rewards": rewards, "folders": folders}
+        self._processes = [_Process(self._python, self._setup) for _ in range(options.workers)]
+        self._waiting = {shares: collections.deque[Job]() for shares in (True, False)}
+        self._summaries: list[dict[str, Any]] = []
+        self._jobs_sent = 0
+
+    def summaries(self) -> list[dict[str, Any]]:
+        """Waits for one process to load the rewards. The supervisor bounds that wait."""
+        while not self._summaries:
+            self.advance()
+        return self._summaries
+
+    def submit(self, job: Job) -> None:
+        self._waiting[job.shares].append(job)
+        self._hand_out()
+
+    @property
+    def is_calling(self) -> bool:
+        return any(process.jobs for process in self._processes)
+
+    def advance(self, also_wake_on: int | None = None) -> None:
+        """Waits a moment for news, and then finishes, times out and starts jobs."""
+        poll = select.poll()
+        for process in self._processes:
+            poll.register(process.socket, select.POLLIN | (select.POLLOUT if process.unsent else 0))
+        if also_wake_on is not None:
+            poll.register(also_wake_on, select.POLLIN)
+        poll.poll(100)
+        for index, process in enumerate(self._processes):
+            ending = process.ending()  # first, so that its last answers are read
+            for answer in process.exchange():
+                self._take(process, answer)
+            if ending or any(job.is_late for job in process.jobs.values()):
+                self._give_up(process, ending)
+                self._processes[index] = _Process(self._python, self._setup)
+        self._hand_out()
+
+    def close(self) -> None:
+        """Gives users' exit handlers a moment."""
+        for process in self._processes:
+            process.send(None)
+        deadline = time.monotonic() + 3
+        for process in self._processes:
+            if process.is_ready:
+                process.ending(max(0, deadline - time.monotonic()))
+            process.kill()
+
+    def _take(self, process: _Process, answer: dict[str, Any]) -> None:
+        if "refusal" in answer:
+            raise InputError(answer["refusal"])
+        if process.is_ready:
+            process.jobs.pop(answer["id"]).done(answer)
+        else:
+            process.is_ready = True
+            self._summaries = self._summaries or answer["rewards"]
+
+    def _give_up(self, process: _Process, ending: str | None) -> None:
+        process.kill()
+        if not process.is_ready:
+            raise InputError(f"The process that loads the rewards, {self._python}, {ending}.")
+        for job in process.jobs.values():
+            if len(process.jobs) == 1:
+                job.fail(ending or job.request["late"])
+            else:  # each tries again alone, which shows the one at fault
+                job.shares = False
+                self._waiting[False].appendleft(job)
+
+    def _hand_out(self) -> None:
+        for shares, queue in self._waiting.items():
+            while queue and (process := self._find_room(shares)):
+                job = queue.popleft()
+                job.began = time.monotonic()
+                self._jobs_sent += 1
+                process.jobs[self._jobs_sent] = job
+                process.send({"id": self._jobs_sent, **job.request})
+
+    def _find_room(self, shares: bool) -> _Process | None:
+        def has_room(process: _Process) -> bool:
+            first = next(iter(process.jobs.values()), None)
+            fits = first is None or (
+                shares and first.shares and len(process.jobs) < MAX_ASYNC_CALLS
+            )
+            return process.is_ready and fits
+
+        return min(filter(has_room, self._processes), key=lambda p: len(p.jobs), default=None)

@@ -1,0 +1,142 @@
+"""A reward process. It calls rewards on its main thread, where `signal.alarm` works.
+
+Its parent sends pickles, each behind its length, and it answers in lines of JSON. It is given
+either one blocking call, or any number of async ones.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import faulthandler
+import inspect
+import json
+import os
+import pickle
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Awaitable, Iterator
+from typing import Any
+
+from cohort.errors import InputError, describe
+from cohort.rewards.function import Case, Reward
+from cohort.rewards.results import Report
+from cohort.user_code import file_of, leave_signals_to_the_supervisor, seed_user_code
+
+MAX_TRACEBACK = 8000
+
+
+class RewardProcess:
+    def __init__(self, parent: socket.socket) -> None:
+        self._parent = parent
+        self._pid = os.getpid()
+        # One loop for the whole run, since async clients stay bound to their first loop.
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def serve(self) -> None:
+        setup = self._receive()
+        sys.path += setup["folders"]
+        try:
+            rewards = [Reward(reference, kwargs) for reference, kwargs in setup["rewards"]]
+        except InputError as error:
+            self._send({"refusal": str(error)})
+            return
+        self._send({"rewards": [reward.summary() for reward in rewards]})
+        while True:
+            if self._tasks:
+                self._loop.add_reader(self._parent, self._loop.stop)
+                self._loop.run_forever()
+                self._loop.remove_reader(self._parent)
+            job = self._receive()
+            if job is None:
+                return
+            self._start(job, rewards[job["reward"]])
+
+    def _start(self, job: dict[str, Any], reward: Reward) -> None:
+        report = Report(job["count"])
+        began = time.monotonic()
+
+        def take(result: Any) -> None:
+            report.take([result] if reward.takes_one else result)
+
+        def answer() -> None:
+            self._send({"id": job["id"], "seconds": time.monotonic() - began, **vars(report)})
+
+        async def finish(result: Awaitable[Any]) -> None:
+            task = asyncio.ensure_future(_without_exit(result))
+            if (await asyncio.wait([task], timeout=job["timeout_s"]))[0]:
+                with _catching(report, reward):
+                    take(task.result())
+            else:
+                task.cancel()
+                report.fail(job["late"])
+            answer()
+
+        with _catching(report, reward):
+            seed_user_code(*job["seed"])
+            result = reward.call(Case(**pickle.loads(job["case"])), report)
+            if inspect.isawaitable(result):
+                task = self._loop.create_task(finish(result))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+                return
+            take(result)
+        answer()
+
+    def _receive(self) -> Any:
+        """The parent bounds this wait: the process dies with it."""
+        size = int.from_bytes(self._read(8), "little")
+        return pickle.loads(self._read(size)) if size else None
+
+    def _read(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size and (more := self._parent.recv(min(size - len(data), 1 << 20))):
+            data += more
+        return bytes(data)
+
+    def _send(self, answer: dict[str, Any]) -> None:
+        if os.getpid() != self._pid:  # a reward has forked, and its child has come back here
+            os._exit(0)
+        self._parent.sendall(json.dumps(answer).encode() + b"\n")
+
+
+async def _without_exit(result: Awaitable[Any]) -> Any:
+    """asyncio lets these two end its loop."""
+    try:
+        return await result
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise RuntimeError(describe(error)) from error
+
+
+@contextlib.contextmanager
+def _catching(report: Report, reward: Reward) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        frames = error.__traceback__
+        while (
+            frames
+            and frames.tb_next
+            and frames.tb_frame.f_globals.get("__package__") == __package__
+        ):
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        report.fail(
+            f"raised {describe(error, file_of(reward.reference))}", text[-MAX_TRACEBACK:].rstrip()
+        )
+
+
+def main() -> None:
+    descriptor = int(sys.argv.pop())  # users' files may parse the arguments when they are imported
+    os.set_inheritable(descriptor, False)
+    leave_signals_to_the_supervisor()
+    faulthandler.enable()
+    RewardProcess(socket.socket(fileno=descriptor)).serve()
+
+
+if __name__ == "__main__":
+    main()

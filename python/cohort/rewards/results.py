@@ -1,0 +1,99 @@
+"""Turns whatever a reward returns or logs into plain JSON values."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+MAX_SCORE = 1e100  # its square, summed over a batch, is still finite
+MAX_NAMES = 200  # of metrics, and of extras, in one call
+MAX_NAME_LENGTH = 200
+MAX_EXTRA_BYTES = 1 << 20
+
+
+class Report:
+    """What one call has to say about its completions."""
+
+    def __init__(self, count: int) -> None:
+        self.scores: list[float | None] = [None] * count
+        self.faults: list[tuple[int, int, str, str]] = []  # first, end, what it did, traceback
+        self.metrics: list[tuple[str, float]] = []
+        self.extras: list[dict[str, Any]] = [{} for _ in range(count)]
+        self.returned: list[tuple[str, float]] = []  # numbers beside a dict's score
+
+    def log_metric(self, name: str, value: float) -> None:
+        if len({name, *dict(self.metrics)}) > MAX_NAMES:
+            raise ValueError(f"log_metric takes at most {MAX_NAMES} names")
+        if abs(float(value)) <= MAX_SCORE:
+            self.metrics.append((_name(name), float(value)))
+
+    def log_extra(self, column: str, values: list[Any]) -> None:
+        if len(values) != len(self.extras):
+            raise ValueError(f"log_extra needs {len(self.extras)} values, one for each completion")
+        for index, value in enumerate(values):
+            self._add_extra(index, column, value)
+
+    def fail(self, what: str, traceback: str = "") -> None:
+        self.scores = [None] * len(self.scores)
+        self.faults = [(0, len(self.scores), what, traceback)]
+
+    def take(self, result: Any) -> None:
+        """`result` should have a number, None or a dict with a score for each completion."""
+        count = len(self.scores)
+        if inspect.isgenerator(result) or isinstance(result, map):
+            result = list(itertools.islice(result, count + 1))
+        is_list = hasattr(result, "__len__") and not isinstance(result, (str, bytes, Mapping, set))
+        if not is_list or getattr(result, "ndim", 1) == 0 or len(result) != count:
+            self.fail(f"returned {result!r:.120}, not a list of {count} scores")
+            return
+        for index, value in enumerate(result):
+            try:
+                self.scores[index] = self._score(index, value)
+            except (TypeError, ValueError, KeyError, OverflowError, RuntimeError):
+                what = f"returned {value!r:.120}, not a finite number or None"
+                self.faults.append((index, index + 1, what, ""))
+
+    def _score(self, index: int, value: Any) -> float | None:
+        if isinstance(value, Mapping):
+            for name, item in value.items():
+                if name == "score":
+                    continue
+                self._add_extra(index, name, item)
+                number = self.extras[index][_name(name)]
+                if isinstance(number, (int, float)) and abs(number) <= MAX_SCORE:
+                    self.returned.append((_name(name), float(number)))
+            value = value["score"]
+        if value is None:
+            return None
+        if isinstance(value, (str, bytes)) or not abs(float(value)) <= MAX_SCORE:
+            raise ValueError(value)
+        return float(value)
+
+    def _add_extra(self, index: int, name: str, value: Any) -> None:
+        plain = _plain(value)
+        if len(self.extras[index]) == MAX_NAMES or len(json.dumps(plain)) > MAX_EXTRA_BYTES:
+            raise ValueError(f"a completion may have {MAX_NAMES} extras, of 1 MiB each")
+        self.extras[index][_name(name)] = plain
+
+
+def _name(name: Any) -> str:
+    return str(name)[:MAX_NAME_LENGTH]
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    is_plain = (
+        value is None or isinstance(value, str) or (isinstance(value, int) and abs(value) < 2**63)
+    )
+    return value if is_plain else str(value)

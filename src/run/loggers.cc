@@ -1,0 +1,36 @@
+#include "run/loggers.h"
+
+#include <format>
+#include <fstream>
+#include <iostream>
+
+#include "comm/socket.h"
+#include "run/machine.h"
+
+namespace cohort::run {
+
+using namespace std::chrono_literals;
+
+Loggers::Loggers(const LogConfig& config, const std::filesystem::path& run, int64_t first_step)
+    : end_mark_(run / "logs" / ".ended") {
+  std::filesystem::remove(end_mark_);
+  for (const std::string& logger : config.to) {
+    const auto command =
+        python_command("cohort.loggers", {logger, run, std::to_string(first_step), config.project,
+                                          config.name.value_or(run.filename()), end_mark_});
+    children_.try_emplace(logger, command, python_variables());
+  }
+}
+
+Loggers::~Loggers() {
+  if (children_.empty() || !std::ofstream(end_mark_)) return;
+  const auto deadline = comm::Clock::now() + 60s;
+  for (const auto& [name, child] : children_) {
+    if (child.ending(comm::in_milliseconds(deadline - comm::Clock::now()))) continue;
+    std::cerr << std::format("Warning: the {} logger did not finish within a minute.\n", name);
+  }
+  std::error_code ignored;
+  std::filesystem::remove(end_mark_, ignored);
+}
+
+}  // namespace cohort::run

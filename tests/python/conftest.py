@@ -1,0 +1,67 @@
+import json
+import os
+
+import pytest
+
+from cohort import messages
+from cohort.task import Task
+from runs import ROOT
+from tiny_models import TOKENS
+
+
+@pytest.fixture
+def make_task(tmp_path, tiny_model, monkeypatch):
+    """`rows` are written as JSONL, or as they are if they are bytes. `reward` is in `code`."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"), prepend=os.pathsep)
+    tasks = []
+
+    def make(
+        rows=({"prompt": "hi"},),
+        code="def reward(completions): return [0, 0]",
+        *,
+        name="rows.jsonl",
+        source=None,
+        function=None,
+        kwargs=None,
+        timeout_s=60,
+        workers=1,
+        python=None,
+        seed=0,
+        **data,
+    ):
+        if not isinstance(rows, bytes):
+            rows = "\n".join(map(json.dumps, rows)).encode()
+        (tmp_path / name).write_bytes(rows)
+        file = tmp_path / f"code_{len(list(tmp_path.iterdir()))}.py"
+        file.write_text(code)
+        path = f"{file}:rows" if "def rows" in code else str(tmp_path / name)
+        options = {
+            "train": [messages.DataSource(*source or (path, None, None))],
+            "eval": [],
+            "map": f"{file}:mapping" if "def mapping" in code else None,
+            "prompt_column": "prompt",
+            "chat": None,
+            "system_prompt": None,
+            "chat_template": None,
+            "chat_template_kwargs": "{}",
+            "shuffle": True,
+            "max_prompt_tokens": 100,
+            "max_eval_rows": None,
+        }
+        reward = messages.RewardSource(
+            function or f"{file}:reward", None, json.dumps(kwargs or {}), timeout_s
+        )
+        request = messages.Prepare(
+            messages.ModelFound(str(tiny_model), "", None, ""),
+            len(TOKENS),
+            messages.DataOptions(**options | data),
+            "the limit",
+            messages.RewardOptions([reward], workers, python),
+            messages.Schedule(seed, 9, None, 4, 12),
+        )
+        tasks.append(Task(request))
+        return tasks[-1]
+
+    yield make
+    for task in tasks:
+        task.scorer.pool.close()

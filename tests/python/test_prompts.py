@@ -1,0 +1,59 @@
+"""Prompts, as the text worker draws them."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from cohort.errors import InputError
+from cohort.messages import Draw
+from tiny_models import BOS, TOKENS
+
+A, B = TOKENS.index("a"), TOKENS.index("b")
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+def draw(task, count=1, cursor=0):
+    return task.prompts.draw(Draw(cursor, 0, count)).prompts
+
+
+def test_a_plain_prompt_gets_one_bos_and_a_templated_one_no_second(make_task, tiny_model):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    templated = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert templated.count(BOS) == 1
+    assert draw(make_task([{"prompt": "ab"}]))[0].ids == [BOS, A, B]
+    assert draw(make_task([{"prompt": CHAT}]))[0].ids == templated
+    assert draw(make_task(chat=True))[0].ids == templated
+
+
+def test_system_prompt_and_template_arguments(make_task):
+    task = make_task(system_prompt="be brief", chat_template_kwargs='{"opening": "so"}')
+    assert task.prompts.render(0).text == "<s>system:be brief\nuser:hi\nassistant:so"
+
+
+def test_each_epoch_is_a_new_seeded_permutation(make_task):
+    rows = [{"prompt": str(n)} for n in range(20)]
+    order = [prompt.row for prompt in draw(make_task(rows), 40)]
+    assert sorted(order[:20]) == sorted(order[20:]) == list(range(20))
+    assert order[:20] != order[20:]
+    assert [prompt.row for prompt in draw(make_task(rows), 9, cursor=15)] == order[15:24]
+    assert [prompt.row for prompt in draw(make_task(rows, seed=1), 40)] != order
+
+
+def test_a_bad_row_far_into_a_file_is_skipped_and_named_in_the_log(make_task, caplog):
+    task = make_task(b'{"prompt": "a"}\n' * 10_000 + b'oops\n{"prompt": "b"}', shuffle=False)
+    drawn = task.prompts.draw(Draw(10_000, 0, 1))
+    assert (drawn.prompts[0].row, drawn.cursor) == (10_001, 10_002)
+    assert "rows.jsonl:10001: this line" in caplog.text
+
+
+def test_a_row_that_cannot_be_encoded_is_refused_early_or_dropped_late(make_task):
+    rows = [{"prompt": "a"}] * 1000 + [{"prompt": "\ud83d"}]
+    assert draw(make_task(rows, shuffle=False), cursor=1000)[0].row == 0
+    with pytest.raises(InputError, match=r"rows\.jsonl:1000: the prompt is not valid text"):
+        make_task(rows[1:])
+
+
+def test_a_generators_random_rows_follow_the_seed(make_task):
+    code = "import random\ndef reward(completions): pass\n"
+    code += "def rows(): yield {'prompt': str(random.random())}"
+    texts = [make_task(code=code, seed=seed).prompts.render(0).text for seed in (0, 0, 1)]
+    assert texts[0] == texts[1] != texts[2]

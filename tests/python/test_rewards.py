@@ -1,0 +1,289 @@
+"""Rewards in real processes: what they get, what they may return, and how they fail."""
+
+import importlib
+import json
+import shutil
+import sys
+import time
+
+import pandas as pd
+import psutil
+import pytest
+import trl.rewards
+from transformers import AutoTokenizer
+
+from cohort.errors import InputError
+from cohort.messages import Score
+from runs import BUILD, ROOT, assert_all_end
+from tiny_models import EOS, TOKENS
+
+A, B = TOKENS.index("a"), TOKENS.index("b")
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+def score_groups(task, groups):
+    answers = []
+    for group, completions in enumerate(groups):
+        task.score(Score(3, group, 0, completions), answers.append)
+    deadline = time.monotonic() + 100
+    while len(answers) < len(groups):
+        assert time.monotonic() < deadline
+        task.scorer.pool.advance()
+    return sorted(answers, key=lambda answer: answer.group)
+
+
+def scores_of(answer):
+    """A completion that failed has its summary in place of a score."""
+    scores = [of_completion[0] for of_completion in answer.rewards]
+    for fault in answer.faults:
+        scores[fault.first : fault.end] = [fault.summary] * (fault.end - fault.first)
+    return scores
+
+
+def score(task):
+    return scores_of(score_groups(task, [[[A, B, EOS], [B]]])[0])
+
+
+def test_a_reward_gets_what_trl_gives_and_logs(make_task):
+    code = f"""
+def reward(prompts, completions, completion_ids, answer, trainer_state, bonus, **others):
+    assert prompts == [{CHAT}] * 2
+    assert completions == [[dict(role="assistant", content=text)] for text in ("ab", "b")]
+    assert completion_ids == [[{A}, {B}, {EOS}], [{B}]]
+    assert (trainer_state.global_step, trainer_state.max_steps) == (2, 9)
+    assert others["rare"] == [None, None]
+    others["log_metric"]("mine", 0.5)
+    others["log_extra"]("seen", [float("nan"), {{1: b"x"}}])
+    return [value + bonus for value in answer]
+"""
+    rows = [{"prompt": CHAT, "Answer": 4}, {"prompt": CHAT, "rare": 1}]
+    [answer] = score_groups(make_task(rows, code, kwargs={"bonus": 1}), [[[A, B, EOS], [B]]])
+    assert scores_of(answer) == [5, 5]
+    assert [(metric.name, metric.value) for metric in answer.metrics] == [("mine", 0.5)]
+    assert list(map(json.loads, answer.extras)) == [{"seen": None}, {"seen": {"1": "b'x'"}}]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def reward(completions, k): return [k * len(text) for text in completions]",
+        "def reward(k): return lambda completions, **_: (k * len(t) for t in completions)",
+        "class reward:\n def __init__(s, k): s.k = k\n"
+        " async def __call__(s, completions): return [s.k * len(t) for t in completions]",
+        "import numpy\ndef reward(completions, k): return numpy.array([2, 1]) * k",
+        "def reward(solution_str, k, **_): return dict(score=k * len(solution_str))",
+        "async def reward(solution_str, k): return k * len(solution_str)",
+        "def reward(solution_strs, extra_infos, k): return [k * len(s) for s in solution_strs]",
+        "import asyncio, signal\nasync def f(): return [6, 3]\n"
+        "def reward(completions, k): signal.signal(signal.SIGALRM, print); return asyncio.run(f())",
+    ],
+    ids=range(8),
+)
+def test_the_forms_of_a_reward(make_task, code):
+    assert score(make_task(code=code, kwargs={"k": 3})) == [6, 3]
+
+
+TEXTS = ["<think>\nso</think> \\boxed{1/2}", "<think>a a a a</think> \\boxed{3}", "is 0.5", "no"]
+
+
+class Spelling:
+    """Spells any text, which the tiny tokenizer cannot."""
+
+    def batch_decode(self, completions, **_):
+        return ["".join(map(chr, ids)) for ids in completions]
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        ("trl.rewards:get_cosine_scaled_reward", {"max_len": 40}),
+        ("gsm8k:correct", None),
+        *(
+            pytest.param(f"trl.rewards:{name}", kwargs, marks=pytest.mark.long)
+            for name, kwargs in {
+                "accuracy_reward": None,
+                "reasoning_accuracy_reward": None,
+                "think_format_reward": None,
+                "get_repetition_penalty_reward": {},
+                "get_soft_overlong_punishment": {"max_completion_len": 30, "soft_punish_cache": 9},
+            }.items()
+        ),
+    ],
+)
+def test_trls_rewards_and_math_verify_give_what_a_direct_call_gives(
+    make_task, monkeypatch, name, kwargs
+):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    module, attribute = name.split(":")
+    function = getattr(importlib.import_module(module), attribute)
+    ids = [list(map(ord, text)) for text in TEXTS]
+    arguments = {"completions": [[{"role": "assistant", "content": text}] for text in TEXTS]}
+    arguments["solution"] = ["$\\frac{1}{2}$"] * len(TEXTS)
+    if module == "gsm8k":
+        name = f"{ROOT}/examples/gsm8k.py:{attribute}"
+    else:
+        arguments["completion_ids"] = ids
+    expected = (function if kwargs is None else function(**kwargs))(**arguments)
+    assert len(set(expected)) > 1
+    task = make_task(
+        [{"prompt": CHAT, "solution": arguments["solution"][0]}], function=name, kwargs=kwargs
+    )
+    task.tokenizer = Spelling()
+    assert scores_of(score_groups(task, [ids])[0]) == expected
+
+
+def test_the_soft_length_penalty_is_trls(make_task):
+    ids = [[A] * length for length in range(1, 13)]
+    task = make_task(function="cohort.penalties:soft_length", kwargs={"tokens": 5})
+    expected = trl.rewards.get_soft_overlong_punishment(12, 5)(completion_ids=ids)
+    assert scores_of(score_groups(task, [ids])[0]) == expected
+
+
+def test_a_verl_reward_on_a_parquet_file_in_verls_layout(make_task, tmp_path):
+    row = {"data_source": "sums", "prompt": CHAT, "ability": "math", "extra_info": {"index": 7}}
+    row["reward_model"] = {"style": "rule", "ground_truth": "72"}
+    pd.DataFrame([row]).to_parquet(tmp_path / "verl.parquet")
+    source = (str(tmp_path / "verl.parquet"), None, None)
+    code = """def reward(data_source, solution_str, ground_truth, extra_info=None):
+        return [data_source, ground_truth, extra_info] == ["sums", "72", {"index": 7}]"""
+    assert score(make_task(code=code, source=source)) == [1, 1]
+
+    function = f"{ROOT}/examples/verl_style.py:compute_score"
+    task = make_task(source=source, function=function, kwargs={"format_score": 0.1})
+    task.tokenizer = Spelling()
+    [answer] = score_groups(task, [[list(map(ord, text)) for text in ("#### 72", "#### 7", "72")]])
+    assert scores_of(answer) == [1, 0.1, 0]
+    assert json.loads(answer.extras[1]) == {"accuracy": False, "number": "7"}
+    assert [m.value for m in answer.metrics if m.name == "rewards/compute_score/accuracy/mean"] == [
+        1,
+        0,
+        0,
+    ]
+
+
+def test_rewards_in_a_shared_library(make_task, tiny_model):
+    library = BUILD / "tests" / "libnative_rewards.so"
+    assert score(make_task(function=f"{library}:fields", kwargs={"k": 2})) == [1, 0]
+    first, second = score(make_task(function=f"{library}:crashes_on_the_short_one"))
+    assert first == 5 and "killed by signal 11" in second
+    with pytest.raises(InputError, match="exports no absent"):
+        make_task(function=f"{library}:absent")
+    ids = AutoTokenizer.from_pretrained(tiny_model)(["a", "a\nb", ""]).input_ids
+    task = make_task(function=f"{BUILD}/tests/libone_line.so:one_line")
+    assert scores_of(score_groups(task, [ids])[0]) == [1, 0.5, None]
+
+
+FAULTY = """
+import asyncio, ctypes, os, sys, time
+{kind}def reward(completions):
+    if completions[0] == "b":
+        {fault}
+    {pause}
+    return [1, 2]
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault", "cause"),
+    [
+        ("", "ctypes.PyDLL(None).sleep(1000)", "ran past its timeout_s of 1"),
+        ("", "ctypes.string_at(0)", "killed by signal 11"),
+        ("", "os._exit(3)", "exited with status 3"),
+        ("", "sys.exit(0)", "raised SystemExit"),
+        ("", "1 / 0", "raised ZeroDivisionError: division by zero, at line 5"),
+        ("", "return [float('nan'), float('inf')]", "not a finite number"),
+        ("", "return ['1', [1]]", "not a finite number"),
+        ("", "return '12'", "not a list of 2"),
+        ("", "return [1]", "not a list of 2"),
+        ("", "return None", "not a list of 2"),
+        ("async ", "await asyncio.sleep(1000)", "ran past its timeout_s of 1"),
+        ("async ", "time.sleep(1000)", "ran past its timeout_s of 1"),
+        ("async ", "ctypes.string_at(0)", "killed by signal 11"),
+        ("async ", "sys.exit(0)", "SystemExit"),
+    ],
+)
+def test_a_fault_costs_only_the_completions_of_its_call(make_task, kind, fault, cause):
+    pause = "await asyncio.sleep(0.05)" if kind else ""
+    task = make_task(code=FAULTY.format(kind=kind, fault=fault, pause=pause), timeout_s=1)
+    before, faulty, after = map(scores_of, score_groups(task, [[[A], [A]], [[B], [A]], [[A], [A]]]))
+    assert before == after == [1, 2]
+    assert all(cause in summary and "rows.jsonl:1" in summary for summary in faulty)
+
+
+def test_what_a_reward_started_ends_with_its_process(make_task, tmp_path):
+    code = f"""
+import subprocess
+def reward(completions):
+    helper = subprocess.Popen(["sleep", "1000"])
+    open("{tmp_path}/pid", "w").write(str(helper.pid))
+    helper.wait()
+"""
+    assert "ran past" in score(make_task(code=code, timeout_s=1))[0]
+    pid = int((tmp_path / "pid").read_text())
+    assert_all_end([psutil.Process(pid)] if psutil.pid_exists(pid) else [])
+
+
+MEETING = """
+import asyncio, os, pathlib, time, uuid
+folder = pathlib.Path({folder!r})
+{kind}def reward(completions):
+    (folder / f"in-{{uuid.uuid4()}}").touch()
+    while len(list(folder.glob("in-*"))) < {size}:
+        {pause}(0.01)
+    return [len(list(folder.glob("in-*"))), os.getpid()]
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "pause", "size"), [("", "time.sleep", 3), ("async ", "await asyncio.sleep", 40)]
+)
+def test_blocking_calls_run_one_in_each_process_and_async_ones_all_at_once(
+    make_task, tmp_path, kind, pause, size
+):
+    code = MEETING.format(folder=str(tmp_path), kind=kind, pause=pause, size=size)
+    answers = score_groups(make_task(code=code, workers=3, timeout_s=30), [[[A], [A]]] * 40)
+    counts, processes = zip(*map(scores_of, answers), strict=True)
+    assert min(counts) == size and len(set(processes)) <= 3
+
+
+def test_random_numbers_follow_the_group_not_the_process(make_task):
+    code = "import random, numpy\n"
+    code += "def reward(completions): return [random.random(), numpy.random.rand()]"
+    one, three = (
+        list(map(scores_of, score_groups(make_task(code=code, workers=n), [[[A], [A]]] * 6)))
+        for n in (1, 3)
+    )
+    assert one == three and len({value for scores in one for value in scores}) == 12
+
+
+def test_another_interpreter_and_a_neighbouring_file(make_task, tmp_path):
+    python = shutil.which("python3", path="/usr/bin:/usr/local/bin") or sys.executable
+    (tmp_path / "neighbour.py").write_text(
+        "import os, sys\nPYTHON = os.path.realpath(sys.executable)"
+    )
+    code = "import neighbour, os\ndef reward(completions):\n"
+    code += f" return [os.path.samefile(neighbour.PYTHON, {python!r})] * 2"
+    assert score(make_task(code=code, python=python)) == [1, 1]
+    with pytest.raises(InputError, match="reward_python is /absent, which does not start"):
+        make_task(python="/absent")
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("def reward(completions, solution): pass", "needs the argument solution"),
+        ("def reward(solution_str, ground_truth): pass", "from the column reward_model"),
+        ("def reward(): return [1]", "neither takes completions"),
+        ("import os; os._exit(9)", "exited with status 9"),
+        ("def reward(completions): pass\ntrl.GRPOTrainer().train()", "training run in line 2"),
+        ("def main():\n  GRPOTrainer()\nmain()", "training run in line 3"),
+    ],
+)
+def test_what_is_refused_at_the_start(make_task, code, cause):
+    with pytest.raises(InputError, match=cause):
+        make_task(code=code)
+
+
+def test_a_training_script_with_a_main_guard_is_fine(make_task):
+    code = "def reward(completions): return [1, 2]\nif __name__ == '__main__': GRPOTrainer()"
+    assert score(make_task(code=code)) == [1, 2]
