@@ -25,8 +25,6 @@ dependencies:
   - huggingface_hub
   - jinja2
   - datasets
-  - tensorboard
-  - sympy  # for math-verify
   - pip  # for requirements*.txt
   - pyzmq
   - msgpack-python
@@ -40,8 +38,6 @@ dependencies:
   - pytorch 2.14.1 cpu_mkl*
   - accelerate
   - peft
-  - mlflow-skinny
-  - wandb
   # Linters
   - clang=22  # the built-in headers that clang-tidy needs
   - clang-tools=22

@@ -115,8 +115,12 @@ def install_environment(prefix: Path) -> None:
     if tool is None:
         install_with_rattler(prefix)
         return
-    options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-    run("install the environment", tool, "create", *options, "--prefix", prefix, *package_specs())
+    options = ["--yes", "--override-channels", "--channel", "conda-forge", "--prefix", str(prefix)]
+    try:
+        run("install the environment", tool, "create", "--quiet", *options, *package_specs())
+    except SetupError:  # --quiet hides the cause too
+        shutil.rmtree(prefix, ignore_errors=True)
+        run("install the environment", tool, "create", *options, *package_specs())
 
 
 def make_environment(with_test_packages: bool) -> Path:
@@ -135,7 +139,7 @@ def make_environment(with_test_packages: bool) -> Path:
             if not stamp.exists():
                 say(f"installing the packages of {file.name}")
                 pip = [str(prefix / "bin/python"), "-I", "-m", "pip", "install", "--quiet"]
-                options = ["--no-deps", "--force-reinstall", "--root-user-action=ignore"]
+                options = ["--no-warn-script-location", "--root-user-action=ignore"]
                 run(f"install {file.name}", *pip, *options, "-r", file)
                 stamp.touch()
     return prefix

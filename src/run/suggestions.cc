@@ -62,7 +62,7 @@ const std::map<std::string, std::string>& foreign_names() {
       {"target_modules", "model.lora.targets"},
       {"use_vllm", "rollout.workers"},
       {"vllm_gpu_memory_utilization", "rollout.memory_fraction"},
-      {"vllm_importance_sampling_cap", "grpo.correction_max"},
+      {"vllm_importance_sampling_clip_max", "grpo.correction_max"},
       {"vllm_importance_sampling_mode", "grpo.correction"},
       {"warmup_ratio", "optimizer.warmup_steps"},
       // verl

@@ -23,13 +23,14 @@ class _Header:
     line: int
     cells: list[str]
     has_prompt: bool
+    agreeing: int  # records that it splits into as many cells, if that is more than one
 
 
 def open_csv(path: str, prompt_column: str) -> Spool:
     csv.field_size_limit(MAX_ROW_BYTES)
     usual = "\t" if ".tsv" in path.lower() else ","
     guesses = [_find_header(path, mark, prompt_column) for mark in usual + DELIMITERS]
-    header = max(guesses, key=lambda guess: (guess.has_prompt, _width(guess.cells)))
+    header = max(guesses, key=lambda guess: (guess.has_prompt, guess.agreeing, _width(guess.cells)))
     names = [cell.strip() for cell in header.cells[: _width(header.cells)]]
     for name, count in collections.Counter(filter(None, names)).items():
         if count > 1:
@@ -76,11 +77,12 @@ def _find_header(path: str, delimiter: str, prompt_column: str) -> _Header:
         records += itertools.islice(_records(path, read_text(path), delimiter), RECORDS_SEARCHED)
     widths = collections.Counter(_width(cells) for _, cells in records)
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
-    for line, cells in records:
-        if prompt_column.casefold() in (cell.strip().casefold() for cell in cells):
-            return _Header(delimiter, line, cells, has_prompt=True)
-    line, cells = next((record for record in records if _width(record[1]) >= usual), (0, []))
-    return _Header(delimiter, line, cells, has_prompt=False)
+    wanted = prompt_column.casefold()
+    naming = [record for record in records if wanted in (c.strip().casefold() for c in record[1])]
+    wide = (record for record in records if _width(record[1]) >= usual)
+    line, header = next(itertools.chain(naming, wide), (0, []))
+    agreeing = sum(len(cells) == len(header) > 1 for _, cells in records)
+    return _Header(delimiter, line, header, bool(naming), agreeing)
 
 
 def _rows(path: str, header: _Header, width: int) -> Iterator[tuple[int, bytes]]:
