@@ -36,8 +36,8 @@ class Task:
             self.scorer.check("data.eval" if is_eval else "data.train", rows.columns)
             return rows
 
-        rows = open_rows(is_eval=False)
         eval_rows = open_rows(is_eval=True) if data.eval else None
+        rows = eval_rows if eval_rows and not data.train else open_rows(is_eval=False)
         self.tokenizer = tokenizer()
         self.prompts = Prompts(rows, self.tokenizer, request)
         self.prompts.check()
@@ -78,6 +78,12 @@ class Task:
             "max_steps": self._steps,
             "epoch": (request.step - 1) * schedule.prompts_per_step / len(self.prompts.rows),
             "max_completion_length": schedule.max_completion_length,
+            "num_train_epochs": math.ceil(
+                self._steps * schedule.prompts_per_step / len(self.prompts.rows)
+            ),
+            "is_world_process_zero": True,
+            "is_local_process_zero": True,
+            "log_history": [],
         }
         source = rendered.row.get("data_source")
         self.scorer.score(

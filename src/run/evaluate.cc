@@ -14,7 +14,6 @@ void evaluate(Config config) {
   if (config.data.eval.empty())
     throw std::invalid_argument("data.eval is not set, so there is nothing to score.");
   // It is the evaluation before the first step of a run on one rank, which then takes no step.
-  config.data.train = config.data.eval;
   config.epochs.reset();
   config.listen.reset();
   config.lora = {};

@@ -26,8 +26,10 @@ Loggers::~Loggers() {
   if (children_.empty() || !std::ofstream(end_mark_)) return;
   const auto deadline = comm::Clock::now() + 60s;
   for (const auto& [name, child] : children_) {
-    if (child.ending(comm::in_milliseconds(deadline - comm::Clock::now()))) continue;
-    std::cerr << std::format("Warning: the {} logger did not finish within a minute.\n", name);
+    const auto ending = child.ending(comm::in_milliseconds(deadline - comm::Clock::now()));
+    if (ending == "exited with status 0") continue;
+    std::cerr << std::format("Warning: the {} logger {}.\n", name,
+                             ending.value_or("did not finish within a minute"));
   }
   std::error_code ignored;
   std::filesystem::remove(end_mark_, ignored);

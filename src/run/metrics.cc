@@ -59,15 +59,24 @@ void add_reports(Json& line, const Texts& texts) {
   }
 }
 
+/// What on_error gives a failed call is no pass.
+int64_t count_passing(const comm::Scored& scored, size_t function, double threshold) {
+  std::vector<bool> passes;
+  for (const auto& scores : scored.rewards) passes.push_back(scores[function] >= threshold);
+  for (const comm::RewardFault& fault : scored.faults) {
+    for (size_t i = fault.first; i < fault.end && fault.reward == function; ++i) passes[i] = false;
+  }
+  return std::count(passes.begin(), passes.end(), true);
+}
+
 /// The chance that k of a group's completions, drawn without replacement, hold one that passes.
 void add_passes(Json& line, const Texts& texts, size_t function, const Config& config) {
   const int64_t members = config.rollout.eval_generations;
   for (int64_t k = 1;; k = std::min(2 * k, members)) {
     double sum = 0;
     for (const GroupText* text : texts) {
-      const int64_t failing = std::ranges::count_if(text->scored.rewards, [&](const auto& scores) {
-        return !(scores[function] >= config.eval.pass_threshold);
-      });
+      const int64_t failing =
+          members - count_passing(text->scored, function, config.eval.pass_threshold);
       double all_fail = 1;
       for (int64_t i = 0; i < k; ++i)
         all_fail *= static_cast<double>(failing - i) / static_cast<double>(members - i);
@@ -185,7 +194,7 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& task, const 
   for (const auto& [source, texts] : by_source) {
     const Json scores = scores_of(texts);
     for (const auto& [name, value] : scores.items())
-      line.emplace(std::format("eval/{}/{}", source, name), value);
+      line.emplace(std::format("eval/{}/{}", source, name), Json(value));
   }
   return line;
 }

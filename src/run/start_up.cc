@@ -61,6 +61,7 @@ Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>
       .rewards = {.workers = config.reward_workers, .python = config.reward_python},
       .schedule = {config.seed, config.steps, config.epochs, config.rollout.prompts_per_step,
                    config.rollout.max_completion_length}};
+  if (config.learner.is_frozen) request.data.train.clear();
   request.model = find_model(false);
   for (const RewardConfig& reward : config.rewards)
     request.rewards.sources.push_back(reward.source);

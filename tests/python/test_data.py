@@ -169,3 +169,12 @@ def test_a_map_adds_to_the_row_gets_the_tokenizer_and_always_gives_one_result(sa
     assert (rows[1]["q"], rows[1]["prompt"]) == (2, "the tokenizer")
     with pytest.raises(InputError, match=r"a.jsonl:1: data.map failed on this row \(KeyError: 'x'"):
         read(save("a.jsonl", "{}"), mapping=f"{save('bad.py', 'def f(row): row["x"]')}:f")
+
+
+def test_columns_are_filled_in_before_a_map_and_whatever_their_case(save, tmp_path):
+    files = save("1.csv", "prompt,Answer\na,1"), save("2.csv", "prompt,answer,hint\nb,2,h")
+    assert [row["answer"] for row in read(*files)] == ["1", "2"]
+    mapping = f"{save('hints.py', 'def f(row): return dict(seen=row["hint"])')}:f"
+    assert [row["seen"] for row in read(*files, mapping=mapping)] == [None, "h"]
+    with pytest.raises(InputError, match="a folder of CSV files"):  # datasets would guess types
+        read(tmp_path)

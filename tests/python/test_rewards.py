@@ -83,6 +83,29 @@ def test_the_forms_of_a_reward(make_task, code):
     assert score(make_task(code=code, kwargs={"k": 3})) == [6, 3]
 
 
+def test_a_column_fills_no_default_of_verls_and_each_completion_has_its_own_row(make_task):
+    row = {"prompt": CHAT, "score": 37, "tests": [1, 2], "ground_truth": 5, "reward_model": "{}"}
+    code = "def reward(solution_str, ground_truth, tests, score=1):\n"
+    code += " return score + ground_truth + tests[1]"
+    assert score(make_task([row], code)) == [8, 8]
+    code = "def reward(completions, tests): return [own.pop() for own in tests]"
+    assert score(make_task([row], code)) == [2, 2]
+    code = "def reward(solution_str, ground_truth): return 0"
+    assert "has neither" in score(make_task([{"prompt": "a", "reward_model": "{}"}], code))[0]
+
+
+def test_a_process_in_which_an_async_call_hung_is_replaced(make_task):
+    code = """
+import asyncio, os, time
+async def reward(completions):
+    await asyncio.to_thread(time.sleep, 1000 * (completions[0] == "b"))
+    return [os.getpid()] * 2
+"""
+    task = make_task(code=code, timeout_s=0.5)
+    before, hung, after = (scores_of(score_groups(task, [[[id], [id]]])[0])[0] for id in (A, B, A))
+    assert "ran past" in hung and before != after
+
+
 TEXTS = ["<think>\nso</think> \\boxed{1/2}", "<think>a a a a</think> \\boxed{3}", "is 0.5", "no"]
 
 

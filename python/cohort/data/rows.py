@@ -1,6 +1,7 @@
 """The rows of data.train or data.eval, as data.map leaves them, each with a prompt."""
 
 import bisect
+import contextlib
 import hashlib
 import inspect
 import itertools
@@ -42,7 +43,12 @@ class Rows:
         count = ROWS_MAPPED_AT_THE_START if self._map else ROWS_CHECKED_AT_THE_START
         # Each file's last row too, which shows whether it was cut short.
         edges = [edge for start in self._starts[1:] for edge in (start - 1, start % len(self))]
-        for index in sorted({*range(min(len(self), count)), *edges}):
+        checked = sorted({*range(min(len(self), count)), *edges})
+        self._unmapped_columns: dict[str, None] = {}
+        for table, within in map(self._locate, checked if self._map else []):
+            with contextlib.suppress(ValueError, TypeError):  # such a row is refused below
+                self._unmapped_columns.update(dict.fromkeys(table.row(within)))
+        for index in checked:
             row = self[index]
             self.columns.update(dict.fromkeys(row))
             if self._map:
@@ -62,8 +68,9 @@ class Rows:
                 raise ValueError(f"a row must be an object, such as {example}")
             _check_depth(row)
             if self._map:
+                row = _padded(row, self._unmapped_columns)
                 row |= self._mapped(self._map, row, index)
-            return self.columns | _with_prompt(row, self._options.prompt_column)
+            return _padded(_with_prompt(row, self._options.prompt_column), self.columns)
         except ValueError as error:
             raise InputError(f"{table.place(within)}: {error}.") from error
 
@@ -87,6 +94,11 @@ class Rows:
         if not isinstance(result, Mapping):
             raise ValueError(f"data.map must return a dict, but it returned {result!r:.80}")
         return result
+
+
+def _padded(row: Row, columns: dict[str, None]) -> Row:
+    """One file's `Answer` is another's `answer`."""
+    return {name: row.get(find_column(name, row)) for name in columns} | row
 
 
 def _check_depth(row: Row) -> None:

@@ -47,6 +47,8 @@ def open_source(source: DataSource, usual_split: str, prompt_column: str) -> lis
     path = source.path
     is_loaded = not path.startswith("/") or (Path(path).is_dir() and not is_saved_dataset(path))
     if is_loaded:
+        if any(Path(path).glob("*.[ct]sv")) and not Path(path, "README.md").exists():
+            raise InputError(f"{path} is a folder of CSV files; name them, as in {path}/*.csv.")
         return [open_dataset(path, source.name, source.split or usual_split)]
     split = _SPLIT.fullmatch(source.split or "")
     if split is None or source.name is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -70,21 +71,30 @@ class Reward:
         for name in self._named:
             if (found := find_column(name, arguments)) is not None:
                 chosen[name] = arguments[found]
-            elif (found := find_column(name, case.row)) is not None and self._given is not TRL:
-                chosen[name] = (
-                    case.row[found] if self.takes_one else [case.row[found]] * len(case.texts)
-                )
+        for name in _required(self._named, [*chosen, *self._kwargs]):  # a column, in verl's form
+            values = _repeat(case.row[find_column(name, case.row)], len(case.texts))
+            chosen[name] = values[0] if self.takes_one else values
         return self._function(**{**chosen, **self._kwargs})
 
     def _as_verl(self, case: Case) -> dict[str, Any]:
         row = case.row
         model = row.get("reward_model")
-        truth = model.get("ground_truth") if isinstance(model, dict) else row.get("ground_truth")
-        calls = [
-            (row.get("data_source"), t, truth, row.get("extra_info") or {}) for t in case.texts
+        holder = model if isinstance(model, dict) and "ground_truth" in model else row
+        if "ground_truth" not in holder and self._given[2] in self._named:
+            raise KeyError("the row has neither reward_model.ground_truth nor ground_truth")
+        count = len(case.texts)
+        lists = [
+            _repeat(row.get("data_source"), count),
+            case.texts,
+            _repeat(holder.get("ground_truth"), count),
+            _repeat(row.get("extra_info") or {}, count),
         ]
-        values = calls[0] if self.takes_one else map(list, zip(*calls))
-        return dict(zip(self._given, values))
+        return dict(zip(self._given, [values[0] for values in lists] if self.takes_one else lists))
+
+
+def _repeat(value: Any, count: int) -> list[Any]:
+    """Each completion has its own, as a reward may change it."""
+    return [copy.deepcopy(value) for _ in range(count)]
 
 
 def _trl_arguments(case: Case, report: Report) -> dict[str, Any]:
@@ -92,8 +102,8 @@ def _trl_arguments(case: Case, report: Report) -> dict[str, Any]:
     is_chat = not isinstance(case.prompt, str)
     left_out = ("prompt", "completion")
     return {
-        **{name: [value] * count for name, value in case.row.items() if name not in left_out},
-        "prompts": [case.prompt] * count,
+        **{name: _repeat(value, count) for name, value in case.row.items() if name not in left_out},
+        "prompts": _repeat(case.prompt, count),
         "completions": [
             [{"role": "assistant", "content": t}] if is_chat else t for t in case.texts
         ],

@@ -65,6 +65,7 @@ class _Process:
         self._watcher = end_group_with_this_process(self._process.pid)
         self.socket.setblocking(False)
         self.is_ready = False
+        self.is_spent = False  # a cancelled call may have left threads or programs behind
         self.jobs: dict[int, Job] = {}
         self.unsent = bytearray()
         self._unread = bytearray()
@@ -143,7 +144,8 @@ class Pool:
             ending = process.ending()  # first, so that its last answers are read
             for answer in process.exchange():
                 self._take(process, answer)
-            if ending or any(job.is_late for job in process.jobs.values()):
+            is_stuck = any(job.is_late for job in process.jobs.values())
+            if ending or is_stuck or (process.is_spent and not process.jobs):
                 self._give_up(process, ending)
                 self._processes[index] = _Process(self._python, self._setup)
         self._hand_out()
@@ -162,6 +164,7 @@ class Pool:
         if "refusal" in answer:
             raise InputError(answer["refusal"])
         if process.is_ready:
+            process.is_spent |= answer["is_late"]
             process.jobs.pop(answer["id"]).done(answer)
         else:
             process.is_ready = True
@@ -193,6 +196,6 @@ class Pool:
             fits = first is None or (
                 shares and first.shares and len(process.jobs) < MAX_ASYNC_CALLS
             )
-            return process.is_ready and fits
+            return process.is_ready and not process.is_spent and fits
 
         return min(filter(has_room, self._processes), key=lambda p: len(p.jobs), default=None)

@@ -63,18 +63,20 @@ class RewardProcess:
         def take(result: Any) -> None:
             report.take([result] if reward.takes_one else result)
 
-        def answer() -> None:
-            self._send({"id": job["id"], "seconds": time.monotonic() - began, **vars(report)})
+        def answer(is_late: bool = False) -> None:
+            seconds = time.monotonic() - began
+            self._send({"id": job["id"], "seconds": seconds, "is_late": is_late, **vars(report)})
 
         async def finish(result: Awaitable[Any]) -> None:
             task = asyncio.ensure_future(_without_exit(result))
             if (await asyncio.wait([task], timeout=job["timeout_s"]))[0]:
                 with _catching(report, reward):
                     take(task.result())
+                answer()
             else:
                 task.cancel()
                 report.fail(job["late"])
-            answer()
+                answer(is_late=True)
 
         with _catching(report, reward):
             seed_user_code(*job["seed"])
