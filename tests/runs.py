@@ -1,6 +1,8 @@
 """Starts the real program on a small project, and reads what it wrote."""
 
 import contextlib
+import functools
+import importlib.metadata
 import json
 import os
 import random
@@ -35,6 +37,20 @@ def spread(completion_ids, trainer_state):
         pathlib.Path("at-gate").touch()
         time.sleep(0.01)
     return [sum(ids) % 17 / 17 for ids in completion_ids]
+"""
+
+
+@functools.cache
+def quick_start():
+    """The text worker must not need PyTorch, and starts seconds sooner without. Nor need each run
+    list the files of all packages again, as transformers does."""
+    packages = importlib.metadata.packages_distributions()
+    return f"""
+import sys
+sys.modules["torch"] = None
+if "cohort.text_worker" in sys.orig_argv:
+    import importlib.metadata
+    importlib.metadata.packages_distributions = lambda: {packages}
 """
 
 
@@ -153,8 +169,7 @@ class Project:
         self.write("rewards.py", REWARDS)
         rows = [{"prompt": f"{'say ' * (n % 4)}{n}+{n}=", "answer": 2 * n} for n in range(12)]
         self.write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-        # The text worker must not need PyTorch, and it starts seconds sooner without.
-        self.write("site/sitecustomize.py", "import sys; sys.modules['torch'] = None")
+        self.write("site/sitecustomize.py", quick_start())
         self.environment = {"PYTHONPATH": str(folder / "site")}
 
     def write(self, name, text):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from cohort.errors import describe
-from cohort.user_code import end_group_with_this_process, leave_signals_to_the_supervisor
+from cohort.user_code import Lifeline, leave_signals_to_the_supervisor
 
 COLUMNS = ["step", "prompt", "completion", "reward", "advantage"]
 MAX_FAILURES_IN_A_ROW = 20
@@ -168,7 +168,7 @@ def main() -> None:
     _, name, folder, first_step, project, run_name, end_mark = sys.argv
     del sys.argv[1:]
     leave_signals_to_the_supervisor()
-    _watcher = end_group_with_this_process(os.getpid())
+    Lifeline(os.getpid())
     with open(os.dup(2), "w") as terminal, open(f"{folder}/logs/{name}.log", "a") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)

@@ -11,7 +11,7 @@ from cohort import messages
 from cohort.errors import InputError, describe
 from cohort.hub import find_model
 from cohort.task import Task
-from cohort.user_code import end_group_with_this_process, leave_signals_to_the_supervisor
+from cohort.user_code import Lifeline, leave_signals_to_the_supervisor
 
 NAME = "text-worker"
 
@@ -85,7 +85,7 @@ def _open_log(file: str) -> None:
 def main() -> None:
     address = sys.argv.pop()  # users' files may parse the arguments when they are imported
     leave_signals_to_the_supervisor()
-    _watcher = end_group_with_this_process(os.getpid())
+    Lifeline(os.getpid())
     os.dup2(2, 1)  # what users' code prints must not mix with a command's result
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -51,17 +52,30 @@ def leave_signals_to_the_supervisor() -> None:
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
-def end_group_with_this_process(group: int) -> subprocess.Popen[bytes]:
-    """Kills that process group when this process ends, however it does. Keep the result."""
-    watcher = subprocess.Popen(
-        ["/bin/sh", "-c", f"trap '' INT TERM; read _; kill -9 -{group}"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        process_group=group,
-    )
-    os.register_at_fork(after_in_child=lambda: watcher.stdin and watcher.stdin.close())
-    return watcher
+class Lifeline:
+    """Kills a process group when it is cut, or when this process has ended, however it did."""
+
+    def __init__(self, group: int) -> None:
+        ended, alive = os.pipe()
+        self._alive = [alive]  # a bare descriptor, which outlasts Python's exit handlers
+        self._watcher = subprocess.Popen(
+            ["/bin/sh", "-c", f"trap '' INT TERM; read _; kill -9 -{group}"],
+            stdin=ended,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=group,
+        )
+        os.close(ended)
+        os.register_at_fork(after_in_child=self._let_go)
+
+    def _let_go(self) -> None:
+        while self._alive:
+            os.close(self._alive.pop())
+
+    def cut(self) -> None:
+        self._let_go()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._watcher.wait(5)
 
 
 def load_function(reference: str) -> Callable[..., Any]:

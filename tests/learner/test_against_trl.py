@@ -37,7 +37,7 @@ def test_raw_gradient_however_the_batch_is_cut(project, family, kernels, micro_b
     assert_close(gradient, plain_gradient(model, run.samples), atol=1e-6)
 
 
-@pytest.mark.parametrize("corrected", [True, False])
+@pytest.mark.parametrize("corrected", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_loss_and_raw_gradient_with_kl(project, tiny_model, corrected):
     options = ["precision.mode=fp32", REVEALING, "rollout.temperature=0.8"]
     options.append(f"grpo={{beta: 0.3, use_bias_correction_kl: {corrected}}}")

@@ -73,7 +73,7 @@ def test_an_overflow_skips_the_update_and_the_schedule_and_lowers_the_scale(proj
 
 def test_a_run_that_can_only_skip_fails(project):
     static = project.train("steps=10", "precision={mode: fp16-mixed, loss_scale: 1e12}", status=1)
-    assert "10 steps in a row" in static.stderr
+    assert "10 updates in a row" in static.stderr
     assert set(static.column("loss_scale")) == {1e12}
     floor = "precision={mode: fp16-mixed, initial_scale_power: 40, min_loss_scale: 1e12}"
     assert "min_loss_scale" in project.train("steps=9", floor, "--fresh", status=1).stderr

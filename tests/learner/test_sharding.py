@@ -42,6 +42,7 @@ def test_each_mesh_gives_the_plain_gradient(project, tiny_model, mesh, empty_sha
     assert_close(gradient, plain_gradient(model, run.samples), atol=1e-6)
 
 
+@pytest.mark.long
 def test_loss_and_gradient_norm_follow_pytorchs_fsdp(project, tiny_model):
     run = project.train(HYBRID, "steps=4", "precision.mode=fp32", "learner.micro_batch_tokens=30")
     script = [sys.executable, ROOT / "tests" / "fsdp_oracle.py"]

@@ -29,6 +29,7 @@ def test_a_logger_that_fails_stops_neither_the_run_nor_the_others(project):
     project.write("site/mlflow.py", "import os; os._exit(1)")
     run = project.train("log.to=[tensorboard, wandb, mlflow]")
     assert "goes on without its wandb logger (OSError: no network)" in run.stderr
+    assert "tensorboard" not in run.stderr
     assert "the mlflow logger exited with status 1" in run.stderr
     assert tensorboard_curve(run) == pytest.approx(dict(enumerate(run.column("reward"), 1)))
 

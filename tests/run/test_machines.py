@@ -63,6 +63,7 @@ def test_storage_that_is_not_shared_is_refused_on_both_machines(project):
     assert "started cohort 2 times" in finish(start_as_srun_does(project, 0, 2), 2)[1]
 
 
+@pytest.mark.long
 def test_torchrun_on_four_hosts_with_a_joiner_that_is_cut_off_and_comes_back(project):
     project.write("rewards.py", GATED_REWARD)
     options = ["learner.ranks=4", STALE, "heartbeat_timeout_s=5"]

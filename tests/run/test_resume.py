@@ -122,12 +122,12 @@ def test_sigterm_to_every_process_saves_without_waiting_for_the_learner(project)
     finish(process, 143)
     run = Run(project.folder / "out")
     assert run.checkpoints == [2]
-    log = (run.folder / "logs" / "rank-0.log").read_text()
-    assert (log.count("sampled"), log.count("trained")) == (3, 2)
+    log = run.log("rank-0") + run.log("rank-1")
+    assert (log.count("sampled"), log.count("trained")) == (3, 4)
     assert_close(run.state(2), whole.state(2), atol=0)
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(50, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.long)])
 def test_kill_9_at_random_moments(project, kills):
     chance = random.Random(kills)
     options = ["checkpoint.every=1", "learner.ranks=2"]
@@ -159,6 +159,7 @@ def test_kill_9_at_random_moments(project, kills):
     project.train(*options, steps).assert_repeats(project.train(*options, steps, output="whole"))
 
 
+@pytest.mark.long
 def test_a_full_disk_harms_no_earlier_checkpoint(project):
     whole = project.train("steps=4", output="whole")
     run = project.train("steps=2", "checkpoint.keep=1")

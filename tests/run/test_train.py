@@ -30,6 +30,7 @@ def test_the_reward_rises_and_transformers_loads_the_result(project):
     assert "step 40/40" in run.stderr and "\r" not in run.stderr
     assert "Before (step 1" in run.stdout and "After (step 40" in run.stdout
     assert str(run.folder / "model") in run.stdout
+    assert "text-worker exited with status 0" in run.log("coordinator")
     assert all(log.stat().st_size > 0 for log in (run.folder / "logs").iterdir())
 
 
@@ -80,7 +81,10 @@ def test_bad_input_is_refused_in_one_sentence(project, override, files, cause):
     assert cause in project.refusal(override)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize(
+    "name",
+    ["model.safetensors", "config.json", pytest.param("tokenizer.json", marks=pytest.mark.long)],
+)
 def test_a_truncated_or_missing_model_file_is_refused(project, tiny_model, name):
     file = shutil.copytree(tiny_model, project.folder / "model") / name
     os.truncate(file, file.stat().st_size - 30)

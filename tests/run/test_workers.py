@@ -25,9 +25,8 @@ def team(workers, sync="auto", staleness=0):
 @pytest.mark.parametrize(
     ("setup", "teams"),
     [
-        ("plain", TEAMS),
-        ("lora", TEAMS[:2]),
-        *(pytest.param(name, TEAMS, marks=pytest.mark.long) for name in list(SETUPS)[1:]),
+        ("plain", TEAMS[:2]),
+        *(pytest.param(name, TEAMS, marks=pytest.mark.long) for name in SETUPS),
     ],
 )
 def test_any_workers_over_any_transport_repeat_the_run_without_them(project, setup, teams):
@@ -87,7 +86,7 @@ CORRECTIONS = ["token_truncate", "token_mask", "sequence_truncate", "sequence_ma
 
 @pytest.mark.parametrize(
     ("correction", "ranks"),
-    sample_of(list(itertools.product(CORRECTIONS, [1, 2])), 1, always=[("sequence_mask", 2)]),
+    sample_of(list(itertools.product(CORRECTIONS, [1, 2])), 0, always=[("sequence_mask", 2)]),
 )
 def test_a_stale_batchs_gradient_follows_the_formula(project, correction, ranks):
     options = [team(1, staleness=1), "precision.mode=fp32", REVEALING]

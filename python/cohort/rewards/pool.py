@@ -18,7 +18,7 @@ from typing import Any
 from cohort.errors import InputError
 from cohort.messages import RewardOptions
 from cohort.rewards.results import Report
-from cohort.user_code import end_group_with_this_process
+from cohort.user_code import Lifeline
 
 MAX_ASYNC_CALLS = 256  # in one process
 GRACE_S = 1.0  # in which a process can cancel an async call by itself
@@ -62,7 +62,7 @@ class _Process:
                 raise InputError(
                     f"reward_python is {python}, which does not start ({error.strerror})."
                 ) from error
-        self._watcher = end_group_with_this_process(self._process.pid)
+        self._lifeline = Lifeline(self._process.pid)
         self.socket.setblocking(False)
         self.is_ready = False
         self.is_spent = False  # a cancelled call may have left threads or programs behind
@@ -98,12 +98,11 @@ class _Process:
         return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
     def kill(self) -> None:
-        """With all that it started. The watcher keeps the group's id from being reused."""
+        """With all that it started. The lifeline keeps the group's id from being reused."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self.socket.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._watcher.communicate(timeout=5)
+        self._lifeline.cut()
         self.ending(5)
 
 
