@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -91,10 +92,19 @@ class Dealer {
   /// Throws Disconnected once the connection has ended and its messages are read.
   std::optional<Message> receive(Seconds timeout);
 
+  [[nodiscard]] bool has_ended() {
+    follow_monitor();
+    return ended_;
+  }
+
   /// Throws std::runtime_error if the answer is late, a Failure or of another type.
+  /// `meanwhile` is called a few times a second.
   template <typename Answer>
-  Answer await(Seconds timeout) {
-    auto message = receive(timeout);
+  Answer await(Seconds timeout, const std::function<void()>& meanwhile = [] {}) {
+    std::optional<Message> message;
+    for (const auto began = Clock::now(); !message && Clock::now() - began < timeout; meanwhile()) {
+      message = receive(Seconds(0.2));
+    }
     if (!message) throw std::runtime_error("No answer came in time.");
     if (auto* answer = std::get_if<Answer>(&*message)) return std::move(*answer);
     const auto* failure = std::get_if<Failure>(&*message);

@@ -112,10 +112,9 @@ int64_t WeightMirror::fetch(const Manifest& manifest, size_t shard,
   for (size_t answered = 0, sent = 0; answered < requests.size(); ++answered) {
     while (sent < std::min(requests.size(), answered + kBucketsInFlight))
       socket.send(requests[sent++]);
-    const auto bucket = socket.await<Bucket>(timeout);
+    const auto bucket = socket.await<Bucket>(timeout, pulse);
     write_bucket(bucket, bucket_of(part(requests[answered].buffer), requests[answered].index));
     bytes += std::ssize(bucket.bytes);
-    pulse();
   }
   for (const size_t i : stale) {
     buffers_[i].held[shard] = checksum_of(part(i));

@@ -33,7 +33,7 @@ class WeightMirror {
   [[nodiscard]] std::optional<int64_t> group() const { return broadcaster_.group(); }
 
   /// Returns only when every checksum holds, and else throws SyncError. Either way it
-  /// writes over the buffers that it returned before. `pulse` is called as buckets arrive.
+  /// writes over the buffers that it returned before. `pulse` is called often, and may throw.
   Version sync(const Sync& request, const std::function<void()>& pulse);
 
  private:

@@ -51,7 +51,11 @@ class Worker {
   void on(const comm::Sync& request) {
     spdlog::info("receiving version {} by {}", request.manifest.version,
                  request.seat ? "broadcast" : "stream");
-    const auto [units, report] = mirror_.sync(request, [&] { pulse_(); });
+    const auto [units, report] = mirror_.sync(request, [&] {
+      pulse_();
+      if (socket_.has_ended())
+        throw comm::Disconnected(/*was_rejected=*/false);  // the ranks have gone too
+    });
     if (report.broadcast_error) spdlog::warn("the broadcast failed: {}", *report.broadcast_error);
     socket_.send(report);  // the learner need not wait for the weights to be packed
     for (size_t unit = 0; unit < units.size(); ++unit)

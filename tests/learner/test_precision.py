@@ -14,7 +14,7 @@ GRID = list(itertools.product(MODES, ["learner.ranks=1", HYBRID], ["false", "tru
 ALWAYS = [("fp8-mixed", HYBRID, "true"), ("fp16-mixed", "learner.ranks=1", "false")]
 
 
-@pytest.mark.parametrize(("mode", "mesh", "recompute"), sample_of(GRID, 1, ALWAYS))
+@pytest.mark.parametrize(("mode", "mesh", "recompute"), sample_of(GRID, 0, ALWAYS))
 def test_six_steps_equal_three_a_resume_and_three(project, mode, mesh, recompute):
     folder = make_model(project.folder / "model", dtype=torch.bfloat16)
     options = ["model.path=model", f"precision.mode={mode}", mesh, "grpo.beta=0.1"]

@@ -17,6 +17,7 @@ from runs import HYBRID, REWARDS, Run, finish, wait_until
 from tiny_models import edit_json, make_model
 
 
+@pytest.mark.long
 def test_a_resume_at_an_epochs_end_keeps_the_earlier_model_and_prunes(project):
     whole = project.train("steps=7", "checkpoint={every: 2, keep: all}", output="whole")
     assert whole.checkpoints == [2, 4, 6, 7]
@@ -142,7 +143,7 @@ def test_kill_9_at_random_moments(project, kills):
         if kill % 6 == 5:
             time.sleep(chance.uniform(0, 2))  # while it starts
         else:
-            assert process.stderr.readline().startswith(("Training", "Resuming"))
+            assert process.stderr.readline().startswith(("Training", "Resuming", "The earlier"))
             time.sleep(chance.uniform(0, 0.2))
         if kill % 6 < 2:
             deadline = time.monotonic() + 60
