@@ -107,10 +107,11 @@ def test_a_title_above_the_header(save, top):
         ("a.csv", b'prompt,answer\na,1\n"b,2\nc,3', "3: .*stray quote"),
         ("a.csv", b"prompt,a,a\n1,2,3", "1: two columns are named a"),
         ("a.csv", b"prompt\ncaf\xe9", "2: this is not UTF-8"),
+        ("a.csv", b"prompt,n\na,1\nTotal,1", "3: .*spreadsheet's total"),
         ("a.csv", b"PK\3\4", " is a workbook"),
         ("a.parquet", b"PAR1 and no more", " is cut short"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_a_bad_file_is_refused_with_its_line_and_cause(save, name, content, cause):
     with pytest.raises(InputError, match=f"{name}:?{cause}"):
@@ -178,3 +179,8 @@ def test_columns_are_filled_in_before_a_map_and_whatever_their_case(save, tmp_pa
     assert [row["seen"] for row in read(*files, mapping=mapping)] == [None, "h"]
     with pytest.raises(InputError, match="a folder of CSV files"):  # datasets would guess types
         read(tmp_path)
+
+
+def test_spaces_after_commas_are_layout_only_if_the_header_has_them(save):
+    assert read(save("a.csv", 'n, prompt\n1, "a, b"')) == [{"n": "1", "prompt": "a, b"}]
+    assert read(save("a.csv", "n,prompt\n1, a")) == [{"n": "1", "prompt": " a"}]

@@ -5,7 +5,7 @@ import contextlib
 import csv
 import itertools
 import marshal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cohort.data.spool import MAX_ROW_BYTES, Spool, read_text
@@ -13,6 +13,7 @@ from cohort.errors import InputError
 
 RECORDS_SEARCHED = 50  # for the header
 DELIMITERS = ",;\t|"
+TOTALS = ("total", "totals", "grand total")
 
 Record = tuple[int, list[str]]  # its first line, and its cells
 
@@ -54,9 +55,11 @@ def _width(cells: list[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def _records(path: str, lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+def _records(path: str, delimiter: str, is_spaced: bool = False) -> Iterator[Record]:
     """Leaves blank rows out."""
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        read_text(path), delimiter=delimiter, strict=True, skipinitialspace=is_spaced
+    )
     line = 1
     try:
         for cells in reader:
@@ -74,7 +77,7 @@ def _find_header(path: str, delimiter: str, prompt_column: str) -> _Header:
     """The first record that names the prompt, or else the first as wide as most are."""
     records: list[Record] = []
     with contextlib.suppress(InputError):  # it comes again, if this is the file's delimiter
-        records += itertools.islice(_records(path, read_text(path), delimiter), RECORDS_SEARCHED)
+        records += itertools.islice(_records(path, delimiter), RECORDS_SEARCHED)
     widths = collections.Counter(_width(cells) for _, cells in records)
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
     wanted = prompt_column.casefold()
@@ -86,8 +89,13 @@ def _find_header(path: str, delimiter: str, prompt_column: str) -> _Header:
 
 
 def _rows(path: str, header: _Header, width: int) -> Iterator[tuple[int, bytes]]:
-    for line, cells in _records(path, read_text(path), header.delimiter):
-        if line <= header.line or cells == header.cells:  # joined files have a header each
+    is_spaced = width > 1 and all(cell.startswith(" ") for cell in header.cells[1:width])
+    repeated = [cell.lstrip(" ") for cell in header.cells] if is_spaced else header.cells
+    cells: list[str] = []
+    for line, cells in _records(path, header.delimiter, is_spaced):
+        if line <= header.line or cells == repeated:  # joined files have a header each
+            continue
+        if width > 1 and cells == ["```"]:  # the end of a block that was pasted from a chat
             continue
         if len(cells) != width and (len(cells) < width or _width(cells) > width):
             raise InputError(
@@ -95,3 +103,7 @@ def _rows(path: str, header: _Header, width: int) -> Iterator[tuple[int, bytes]]
                 f"{header.line} has {width}; put a cell that holds {header.delimiter!r} in quotes."
             )
         yield line, marshal.dumps(cells[:width], 2)  # later versions do not always write the same
+    if width > 1 and cells and cells[0].strip().casefold() in TOTALS:
+        raise InputError(
+            f"{path}:{line}: the last row looks like a spreadsheet's total; remove it."
+        )
