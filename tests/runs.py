@@ -47,8 +47,8 @@ def quick_start():
     packages = importlib.metadata.packages_distributions()
     return f"""
 import sys
-sys.modules["torch"] = None
 if "cohort.text_worker" in sys.orig_argv:
+    sys.modules["torch"] = None
     import importlib.metadata
     importlib.metadata.packages_distributions = lambda: {packages}
 """

@@ -175,6 +175,7 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& task, const 
     Json scores = {{"rows", texts.size()}};
     add_rewards(scores, texts, names);
     add_passes(scores, texts, judge, config);
+    add_reports(scores, texts);
     return scores;
   };
   const Texts all = pointers_to({evaluation.texts});
@@ -182,7 +183,6 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& task, const 
   Json whole = scores_of(all);
   whole["completions/mean_length"] = completions.tokens / completions.count;
   whole["completions/clipped_ratio"] = completions.cut_off / completions.count;
-  add_reports(whole, all);
   Json line;
   for (const auto& [name, value] : whole.items()) line["eval/" + name] = value;
 

@@ -29,6 +29,10 @@ std::string excerpt(std::string_view text) {
   return printable(text.substr(0, end)) + "...";
 }
 
+std::string failures_of(const nlohmann::ordered_json& count) {
+  return count == 0 ? "" : std::format(" ({} failed)", count.dump());
+}
+
 /// The completion with the step's median reward.
 std::string example(const Step& step, std::string_view title) {
   std::vector<std::tuple<learner::Reward, size_t, size_t>> ranking;
@@ -94,16 +98,25 @@ void Progress::status(const std::string& text) {
 
 void Progress::show(const comm::Scored& scored, const comm::Prepared& task) {
   for (const comm::RewardFault& fault : scored.faults) {
-    if (!failed_rewards_.insert(fault.reward).second) continue;
+    if (!shown_faults_.emplace(fault.reward, fault.traceback.empty()).second) continue;
     if (!fault.traceback.empty())
       std::cerr << (on_terminal_ ? kClearLine : "") << indented(fault.traceback);
-    say(std::format("Warning: {} Its further failures are only counted and logged.",
-                    fault.summary));
+    say(std::format(
+        "Warning: {} A run counts such failures, and lists them in logs/text-worker.log.",
+        fault.summary));
   }
   if (scored.group < 0) {
     const size_t total = task.eval_prompts.size();
     status(std::format("Evaluating: {} of {} rows", 1 + (evaluated_++ % total), total));
   }
+}
+
+void Progress::show(const Evaluation& evaluation, const nlohmann::ordered_json& metrics) const {
+  const auto& reward = metrics["eval/reward"];
+  say(std::format("eval after step {}  reward {}{}  pass@1 {:.3f}", evaluation.step,
+                  reward.is_null() ? "none" : std::format("{:.3f}", reward.get<double>()),
+                  failures_of(metrics["eval/reward_failures"]),
+                  metrics["eval/pass@1"].get<double>()));
 }
 
 void Progress::tell_of_eval_rows(const comm::Prepared& task) const {
@@ -121,11 +134,11 @@ void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
   }
   step_seconds_ = std::lerp(step_seconds_.value_or(step.times.step), step.times.step, 0.25);
   const auto& reward = metrics["reward"];
-  const std::string line =
-      std::format("step {}/{}  reward {}  {:.0f} tokens/s  {} left", done, steps_,
-                  reward.is_null() ? "none" : std::format("{:.3f}", reward.get<double>()),
-                  metrics["tokens_per_second"].get<double>(),
-                  clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
+  const std::string line = std::format(
+      "step {}/{}  reward {}{}  {:.0f} tokens/s  {} left", done, steps_,
+      reward.is_null() ? "none" : std::format("{:.3f}", reward.get<double>()),
+      failures_of(metrics["reward_failures"]), metrics["tokens_per_second"].get<double>(),
+      clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
   constexpr int64_t kWidth = 20;
   bar_ = std::format("[{:.<{}}] {}", std::string(kWidth * done / steps_, '#'), kWidth, line);
   if (on_terminal_ && done < steps_) {

@@ -26,7 +26,9 @@ class Progress {
 
   void show(const Step& step, const nlohmann::ordered_json& metrics);
 
-  /// Shows each reward's first failure, and how far an evaluation has come.
+  void show(const Evaluation& evaluation, const nlohmann::ordered_json& metrics) const;
+
+  /// Shows each reward's first failure and first traceback, and how far an evaluation has come.
   void show(const comm::Scored& scored, const comm::Prepared& task);
   void tell_of_eval_rows(const comm::Prepared& task) const;
 
@@ -39,8 +41,8 @@ class Progress {
   int64_t steps_;
   bool on_terminal_;
   std::string bar_;
-  std::optional<double> step_seconds_;  // a running mean
-  std::set<size_t> failed_rewards_;
+  std::optional<double> step_seconds_;              // a running mean
+  std::set<std::pair<size_t, bool>> shown_faults_;  // by reward, with and without a traceback
   size_t evaluated_ = 0;
   std::string first_example_;
   std::string last_example_;

@@ -78,9 +78,10 @@ void refuse_total_failure(std::span<const GroupText> texts, std::span<const Rewa
   }
   for (const comm::RewardFault& fault : texts.front().scored.faults) {
     if (failures[fault.reward] < completions) continue;
-    throw RewardFailure(std::format(
-        "{} It failed on all {} completions, so mend it and run the same command again.",
-        fault.summary, completions));
+    throw RewardFailure(
+        std::format("{} It failed on all {} completions, which no on_error allows. Mend it, and "
+                    "run the same command again.",
+                    fault.summary, completions));
   }
 }
 

@@ -197,13 +197,7 @@ class Run {
     }
     folder_.append("metrics.jsonl", std::span(&metrics, 1));
     if (step) tell_of(*step, metrics);
-    if (evaluation) {
-      const auto& reward = metrics["eval/reward"];
-      progress_.say(
-          std::format("eval after step {}  reward {}  pass@1 {:.3f}", evaluation->step,
-                      reward.is_null() ? "none" : std::format("{:.3f}", reward.get<double>()),
-                      metrics["eval/pass@1"].get<double>()));
-    }
+    if (evaluation) progress_.show(*evaluation, metrics);
   }
 
   void tell_of(const Step& step, const nlohmann::ordered_json& metrics) {

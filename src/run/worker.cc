@@ -147,6 +147,7 @@ void run_worker(const comm::Endpoint& coordinator, const std::string& name) {
 
 void join_run(const comm::Door& named) {
   keep_freed_memory();
+  std::ignore = std::signal(SIGINT, SIG_DFL);  // a script's background job starts by ignoring it
   const std::string run = named.place.text();
   // Once, as a name may not resolve during a partition.
   comm::Door door = named;

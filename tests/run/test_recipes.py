@@ -19,4 +19,6 @@ def test_a_recipe_trains_and_evaluates(project, tiny_model, recipe):
     )
     assert [line.get("eval/rows") for line in run.metrics] == [5, None, 5]
     assert [line["reward_failures"] for line in run.metrics[1:]] == [0, 0]
+    if recipe == "verl_style":
+        assert run.metrics[0]["eval/gsm8k/rewards/compute_score/accuracy/mean"] == 0
     assert "Reason step by step" in run.samples[0]["prompt"]

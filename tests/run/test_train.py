@@ -113,6 +113,7 @@ def test_failed_calls_are_counted_and_get_their_groups_worst_score(project):
     assert [sample["reward"] for sample in run.samples[:8]] == [None] * 8
     failed = [sample for sample in run.samples[8:] if "extra/reward" not in sample]
     assert failed and run.column("reward_failures") == [8 + len(failed)]
+    assert f"({8 + len(failed)} failed)" in run.stderr
     for sample in failed:
         others = [s for s in run.samples if s["group"] == sample["group"] and "extra/reward" in s]
         assert sample["reward"] == min(len(other["completion"]) for other in others)

@@ -31,7 +31,10 @@ class Scorer:
         for source, summary in zip(self._sources, self.pool.summaries(), strict=True):
             missing = [name for name in summary["needs"] if find_column(name, columns) is None]
             if summary["needs_ground_truth"] and not {"reward_model", "ground_truth"} & {*columns}:
-                missing.append("ground_truth, from the column reward_model or ground_truth")
+                raise InputError(
+                    f"{source.function} gets ground_truth from the column reward_model or "
+                    f"ground_truth, but {key} has neither; add one, perhaps with data.map."
+                )
             if missing:
                 raise InputError(
                     f"{source.function} needs the argument {missing[0]}, but it gets only its "
@@ -55,7 +58,7 @@ class Scorer:
         def take(reward: int, first: int, answer: dict[str, Any]) -> None:
             answers[reward, first] = answer
             if len(answers) == len(calls):
-                done(self._join(scored, answers, place))
+                done(self._join(scored, answers, place, not isinstance(case.prompt, str)))
 
         for reward, first, end in calls:
             timeout_s = self._sources[reward].timeout_s
@@ -78,7 +81,11 @@ class Scorer:
                 self.pool.submit(job)
 
     def _join(
-        self, scored: Scored, answers: dict[tuple[int, int], dict[str, Any]], place: str
+        self,
+        scored: Scored,
+        answers: dict[tuple[int, int], dict[str, Any]],
+        place: str,
+        is_chat: bool,
     ) -> Scored:
         scored.rewards = [[None] * len(self.names) for _ in scored.completions]
         extras: list[dict[str, Any]] = [{} for _ in scored.completions]
@@ -92,6 +99,8 @@ class Scorer:
             scored.metrics += [LoggedMetric(*metric) for metric in answer["metrics"] + returned]
             for begin, end, what, traceback in answer["faults"]:
                 summary = f"On {place}, the reward {name} {what}."
+                if "string indices" in what and not is_chat:
+                    summary += " Completions are text here; for messages, set data.chat: true."
                 log.warning("%s", f"{summary}\n{traceback}".strip())
                 scored.faults.append(
                     RewardFault(reward, first + begin, first + end, summary, traceback)
