@@ -48,7 +48,8 @@ void send_heartbeats(zmq::socket_t& socket, Seconds timeout) {
 /// Returns none if no message is waiting.
 Frames take_frames(zmq::socket_t& socket) {
   Frames frames;
-  for (zmq::message_t frame; frames.empty() || frames.back().more();) {
+  while (frames.empty() || frames.back().more()) {
+    zmq::message_t frame;
     if (!despite_signals([&] { return socket.recv(frame, zmq::recv_flags::dontwait); })) break;
     frames.push_back(std::move(frame));
   }

@@ -252,10 +252,11 @@ void Coordinator::update_if_free() {
     syncs_.pause();
     if (!syncs_.is_quiet()) return;
   }
-  if (!update_) return after_update();
+  const std::optional<comm::Update> update = update_;
+  if (!update) return after_update();
   has_updated_ = true;
   enter(Phase::kUpdating);
-  ask_ranks(config_.learner.ranks, *update_);
+  ask_ranks(config_.learner.ranks, *update);
 }
 
 bool Coordinator::on(const comm::Updated& /*updated*/) {

@@ -61,8 +61,8 @@ void add_reports(Json& line, const Texts& texts) {
 
 /// What on_error gives a failed call is no pass.
 int64_t count_passing(const comm::Scored& scored, size_t function, double threshold) {
-  std::vector<bool> passes;
-  for (const auto& scores : scored.rewards) passes.push_back(scores[function] >= threshold);
+  std::vector<bool> passes(scored.rewards.size());
+  for (size_t i = 0; i < passes.size(); ++i) passes[i] = scored.rewards[i][function] >= threshold;
   for (const comm::RewardFault& fault : scored.faults) {
     for (size_t i = fault.first; i < fault.end && fault.reward == function; ++i) passes[i] = false;
   }

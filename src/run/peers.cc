@@ -42,23 +42,25 @@ Peers::Peers(const Config& config, const Launch& launch, const std::optional<com
 
 void Peers::meet_machines() {
   if (launch_.machines == 1 || !door_) return;
+  const comm::Door door = *door_;
   std::map<std::string, int64_t> missing;
   for (int64_t machine = 1; machine < launch_.machines; ++machine) {
     missing[machine_name(machine)] = machine;
     switchboard_.expect(machine_name(machine));
   }
-  const Invitation invitation(config_, launch_, *door_);
+  const Invitation invitation(config_, launch_, door);
   for (const auto began = Clock::now(); !missing.empty();) {
     if (const auto number = signals_.received()) throw Interrupted(*number);
     if (Clock::now() - began > Invitation::patience(config_)) {
       throw std::invalid_argument(std::format(
           "{:.200} did not come. Each machine must reach {}, and have {} on shared storage under "
           "the same path.",
-          listed(std::views::keys(missing)), door_->place.text(), config_.output.value_or("")));
+          listed(std::views::keys(missing)), door.place.text(), config_.output.value_or("")));
     }
     auto envelope = poll();
     if (envelope) envelope = sort_out(std::move(*envelope));
-    const auto* arrived = envelope ? std::get_if<comm::Arrived>(&envelope->message) : nullptr;
+    if (!envelope) continue;
+    const auto* arrived = std::get_if<comm::Arrived>(&envelope->message);
     if (arrived == nullptr) continue;
     sites_.add(missing.at(envelope->peer), *arrived);
     missing.erase(envelope->peer);

@@ -20,7 +20,7 @@ using testing::ThrowsMessage;
 
 constexpr int64_t kShards = 2;
 constexpr int64_t kMatrix = kStreamBucketBytes + 3;  // bf16 values, so three buckets
-constexpr int64_t kTrainedBytes = kShards * ((2 * kMatrix) + (4 * 7));
+constexpr int64_t kTrainedBytes = kShards * ((2 * kMatrix) + (int64_t{4} * 7));
 constexpr int64_t kFrozenBytes = kShards * 2 * 1000;
 
 /// Two shards of a model whose first unit has two buffers that train, and whose second is frozen.

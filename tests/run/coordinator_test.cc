@@ -130,6 +130,7 @@ TEST(Coordinator, ReplacementsAndEvaluationsDoNotDependOnFailuresOrTheOrderOfArr
     EXPECT_EQ(run.trained_groups, expected);
     expect_staleness(run.steps, seed % 3);
     std::vector<int64_t> versions;
+    versions.reserve(run.evaluations.size());
     for (const Evaluation& evaluation : run.evaluations) {
       versions.push_back(evaluation.groups.at(4).completions.at(1).versions.at(0));
     }
