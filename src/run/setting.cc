@@ -127,6 +127,9 @@ std::string read_text(const fs::path& file) {
   std::string text(kMaxFileBytes + 1, '\0');
   text.resize(stream.read(text.data(), std::ssize(text)).gcount());
   if (text.size() > kMaxFileBytes) refuse(file.string(), "a config may be at most 1 MiB.");
+  if (text.starts_with("```")) refuse(file.string(), "remove the lines of ``` around the config.");
+  if (text.find('\n') == std::string::npos)
+    std::ranges::replace(text, '\r', '\n');  // as old Macs end lines
   return text;
 }
 

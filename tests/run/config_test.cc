@@ -50,6 +50,11 @@ TEST_F(ConfigTest, PathsStartAtTheirFileOrAtTheCurrentDirectory) {
   EXPECT_EQ(config.data.train.at(1).path, std::filesystem::current_path() / "b.py:rows");
 }
 
+TEST_F(ConfigTest, LinesMayEndInACarriageReturnAlone) {
+  load("");
+  EXPECT_EQ(load_config(folder.write("mac.yaml", "extends: run.yaml\rsteps: 9\r"), {}).steps, 9);
+}
+
 TEST_F(ConfigTest, OfStepsAndEpochsTheLaterCounts) {
   EXPECT_EQ(load("steps: 7", {"epochs=2"}).epochs, 2);
   EXPECT_EQ(load("epochs: 2", {"steps=7"}).epochs, std::nullopt);
