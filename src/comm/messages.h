@@ -468,8 +468,11 @@ struct Update {
   COHORT_MESSAGE(Update, number, learning_rate, grad_norm)
 };
 
+/// Counts over one rank's shard.
 struct Updated {
-  COHORT_MESSAGE(Updated)
+  double meant = 0;  // weights whose update was not 0
+  double lost = 0;   // of those, which rounding left as they were
+  COHORT_MESSAGE(Updated, meant, lost)
 };
 
 using Message =

@@ -30,7 +30,7 @@ Learner::Learner(const policy::Decoder& decoder, const policy::ModelFiles& files
       options_(options),
       policy_(decoder, load_units(files, decoder.ops().precision(), mesh.shards, options.is_frozen),
               mesh, options),
-      optimizer_(policy_.units(), options.optimizer) {
+      optimizer_(decoder_.ops(), policy_.units(), options.optimizer) {
   if (options.grpo.beta != 0)
     reference_.emplace(decoder, frozen_copy(policy_.units()), mesh, options);
 }

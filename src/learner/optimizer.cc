@@ -1,12 +1,11 @@
 #include "learner/optimizer.h"
 
-#include <ATen/ops/_fused_adamw.h>
-#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros_like.h>
 
 namespace cohort::learner {
 
-AdamW::AdamW(std::span<const Unit> units, const OptimizerOptions& options) : options_(options) {
+AdamW::AdamW(const policy::Ops& ops, std::span<const Unit> units, const OptimizerOptions& options)
+    : ops_(ops), options_(options) {
   for (const Unit& unit : units) {
     for (const Buffer& buffer : unit) {
       if (!buffer.trains()) continue;
@@ -15,17 +14,23 @@ AdamW::AdamW(std::span<const Unit> units, const OptimizerOptions& options) : opt
   }
 }
 
-void AdamW::step(const comm::Update& update) const {
-  const at::Tensor count = at::scalar_tensor(update.number, at::kFloat);
+comm::Updated AdamW::step(const comm::Update& update) const {
   const double clip = options_.max_grad_norm / (update.grad_norm + 1e-6);
+  policy::AdamWStep step{.number = update.number,
+                         .learning_rate = update.learning_rate,
+                         .beta1 = options_.betas[0],
+                         .beta2 = options_.betas[1],
+                         .eps = options_.eps,
+                         .grad_scale = options_.max_grad_norm > 0 && clip < 1 ? clip : 1};
+  comm::Updated counts;
   for (const auto& [buffer, exp_avg, exp_avg_sq] : states_) {
-    if (options_.max_grad_norm > 0 && clip < 1) buffer.grad.mul_(clip);
-    const double decay = buffer.layout.kind == policy::Kind::kVector ? 0 : options_.weight_decay;
-    at::_fused_adamw_(buffer.master, buffer.grad, exp_avg, exp_avg_sq, {}, count,
-                      update.learning_rate, options_.betas[0], options_.betas[1], decay,
-                      options_.eps, /*amsgrad=*/false, /*maximize=*/false);
-    buffer.value.copy_(buffer.master);
+    step.weight_decay = buffer.layout.kind == policy::Kind::kVector ? 0 : options_.weight_decay;
+    const policy::Moved moved =
+        ops_.adamw({buffer.master, buffer.grad, exp_avg, exp_avg_sq, buffer.value}, step);
+    counts.meant += static_cast<double>(moved.meant);
+    counts.lost += static_cast<double>(moved.lost);
   }
+  return counts;
 }
 
 }  // namespace cohort::learner

@@ -21,15 +21,16 @@ class AdamW {
     at::Tensor exp_avg_sq;
   };
 
-  AdamW(std::span<const Unit> units, const OptimizerOptions& options);
+  AdamW(const policy::Ops& ops, std::span<const Unit> units, const OptimizerOptions& options);
 
   /// Clips the gradients, updates the masters, and rounds them to the values.
-  void step(const comm::Update& update) const;
+  [[nodiscard]] comm::Updated step(const comm::Update& update) const;
 
   /// One for each buffer that trains.
   [[nodiscard]] const std::vector<State>& states() const { return states_; }
 
  private:
+  const policy::Ops& ops_;
   OptimizerOptions options_;
   std::vector<State> states_;
 };

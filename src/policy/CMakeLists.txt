@@ -12,6 +12,7 @@ add_library(cohort_policy STATIC
   ops/fp8.cc
   ops/ops.cc
   ops/reference.cc
+  ops/cpu/adamw.cc
   ops/cpu/attention.cc
   ops/cpu/cpu_ops.cc
   ops/cpu/instruction_sets.cc

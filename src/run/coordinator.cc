@@ -259,8 +259,10 @@ void Coordinator::update_if_free() {
   ask_ranks(config_.learner.ranks, *update);
 }
 
-bool Coordinator::on(const comm::Updated& /*updated*/) {
+bool Coordinator::on(const comm::Updated& updated) {
   if (!answered(Phase::kUpdating)) return false;
+  step_.learned.weights.meant += updated.meant;
+  step_.learned.weights.lost += updated.lost;
   if (owing_.empty()) after_update();
   return true;
 }

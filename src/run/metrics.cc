@@ -149,6 +149,8 @@ Json metrics_of(const Step& step, const comm::Prepared& task, const Config& conf
       {"loss_scale",
        only_if(config.precision == policy::Precision::kFp16Mixed, learned.loss_scale)},
       {"skipped_updates", position.skipped_updates},
+      {"lost_updates",
+       only_if(learned.weights.meant > 0, learned.weights.lost / learned.weights.meant)},
       {"dropped_rows", position.cursor - position.groups},
       {"sync/bytes", step.sync_bytes},
       {"step_time", step.times.step},

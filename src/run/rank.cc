@@ -141,10 +141,7 @@ class Rank {
     learner_.observe(request.share, [&] { pulse_and_save(); });
   }
 
-  void on(const comm::Update& request) {
-    learner_.optimizer().step(request);
-    socket_.send(comm::Updated{});
-  }
+  void on(const comm::Update& request) { socket_.send(learner_.optimizer().step(request)); }
 
   void on(const comm::Save& request) {
     fs::create_directories(request.folder);

@@ -34,6 +34,7 @@ struct GroupText {
 /// Over the updates of one step.
 struct Learned {
   comm::Trained sums;       // over the ranks too
+  comm::Updated weights;    // likewise
   int64_t loss_tokens = 0;  // of the batch
   double token_weight = 0;
   double loss_scale = 1;  // the first update's

@@ -99,7 +99,7 @@ class Cluster {
   }
 
   void update(int64_t number, double learning_rate) {
-    for (const auto& rank : ranks) rank->optimizer().step({number, learning_rate, 1});
+    for (const auto& rank : ranks) std::ignore = rank->optimizer().step({number, learning_rate, 1});
   }
 
   /// One field of all buffers that have it, joined from one replica's shards.

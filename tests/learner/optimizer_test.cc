@@ -10,20 +10,44 @@ Buffer ones(policy::Kind kind, at::ScalarType master = at::kFloat) {
   return {{kind}, 0, at::ones({1}, at::kBFloat16), at::ones({1}, master), at::ones({1}, master)};
 }
 
-TEST(AdamW, UpdatesTooSmallForBf16AddUpOnlyInAnFp32Master) {
+class AdamWTest : public testing::TestWithParam<policy::Kernels> {
+ protected:
+  [[nodiscard]] AdamW optimizer_of(const Unit& unit, const OptimizerOptions& options) const {
+    return {*ops_, std::span(&unit, 1), options};
+  }
+
+ private:
+  std::shared_ptr<const policy::Ops> ops_ = make_ops(GetParam(), policy::Precision::kBf16Mixed);
+};
+
+INSTANTIATE_TEST_SUITE_P(All, AdamWTest,
+                         testing::Values(policy::Kernels::kTuned, policy::Kernels::kReference));
+
+TEST_P(AdamWTest, UpdatesTooSmallForBf16AddUpOnlyInAnFp32Master) {
   const Unit unit = {ones(policy::Kind::kMatrix), ones(policy::Kind::kMatrix, at::kBFloat16)};
-  const AdamW optimizer(std::span(&unit, 1), {.max_grad_norm = 0});
-  for (int number = 1; number <= 100; ++number) optimizer.step({number, 1e-5, 1});
+  const AdamW optimizer = optimizer_of(unit, {.max_grad_norm = 0});
+  for (int number = 1; number <= 100; ++number) {
+    const comm::Updated counts = optimizer.step({number, 1e-5, 1});
+    EXPECT_EQ(counts.meant, 2);
+    EXPECT_EQ(counts.lost, 1);
+  }
   EXPECT_NEAR(unit[0].master.item<float>(), 0.999, 3e-6);
   EXPECT_EQ(unit[1].master.item<float>(), 1);
 }
 
-TEST(AdamW, WeightDecaySparesNormsAndBiases) {
+TEST_P(AdamWTest, WeightDecaySparesNormsAndBiases) {
   const Unit unit = {ones(policy::Kind::kMatrix), ones(policy::Kind::kVector)};
   for (const Buffer& buffer : unit) buffer.grad.zero_();
-  AdamW(std::span(&unit, 1), {.weight_decay = 0.5}).step({1, 0.1, 0});
+  EXPECT_EQ(optimizer_of(unit, {.weight_decay = 0.5}).step({1, 0.1, 0}).meant, 1);
   EXPECT_FLOAT_EQ(unit[0].master.item<float>(), 0.95);
   EXPECT_EQ(unit[1].master.item<float>(), 1);
+}
+
+TEST_P(AdamWTest, ALearningRateOfZeroLosesNothing) {
+  const Unit unit = {ones(policy::Kind::kMatrix)};
+  const comm::Updated counts = optimizer_of(unit, {}).step({1, 0, 1});
+  EXPECT_EQ(counts.meant, 0);
+  EXPECT_EQ(counts.lost, 0);
 }
 
 }  // namespace

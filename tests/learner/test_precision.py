@@ -59,6 +59,28 @@ def test_the_gradient_is_as_near_the_exact_one_as_the_mode_allows(
     assert low < norm(errors) / norm(exact.values()) < high
 
 
+@pytest.mark.parametrize(
+    ("mode", "mesh", "low", "high"),
+    [
+        ("bf16-pure", "learner.ranks=2", 0.9, 1),
+        pytest.param("bf16-pure", HYBRID, 0.9, 1, marks=pytest.mark.long),
+        pytest.param("bf16-mixed", "learner.ranks=1", 0, 0.01, marks=pytest.mark.long),
+    ],
+)
+def test_lost_updates_show_at_the_first_step(project, mode, mesh, low, high):
+    folder = make_model(project.folder / "model", dtype=torch.bfloat16)
+    options = ["model.path=model", f"precision.mode={mode}", mesh]
+    run = project.train(*options, "steps=1", "optimizer.learning_rate=5e-6")
+    state = run.state(1)
+    meant = lost = 0
+    for name, before in load_model(folder).named_parameters():
+        has_gradient = state[f"exp_avg/{name}"] != 0
+        meant += has_gradient.sum().item()
+        lost += (has_gradient & (state[f"master/{name}"] == before.flatten())).sum().item()
+    assert run.column("lost_updates") == [lost / meant]
+    assert low <= lost / meant < high
+
+
 def test_an_overflow_skips_the_update_and_the_schedule_and_lowers_the_scale(project, tiny_model):
     options = ["precision={mode: fp16-mixed, initial_scale_power: 30}", "learner.ranks=2"]
     options.append("optimizer.warmup_steps=2")

@@ -59,6 +59,24 @@ class OpsTest : public CpuTest {
 
 INSTANTIATE_TEST_SUITE_P(All, OpsTest, CpuTest::all(), CpuTest::name);
 
+TEST_P(OpsTest, AdamW) {
+  const at::Tensor initial = normal({70'001});
+  const auto tensors = [&] {
+    return AdamWTensors{initial.clone(), {}, initial.mul(0), initial.mul(0), operand({70'001})};
+  };
+  AdamWTensors actual = tensors();
+  AdamWTensors expected = tensors();
+  for (int64_t number = 1; number <= 3; ++number) {
+    const AdamWStep step{number, 0.01, 0.8, 0.95, 1e-3, 0.1, 0.5};
+    actual.grad = expected.grad = normal({70'001});
+    EXPECT_EQ(tuned->adamw(actual, step).meant, reference->adamw(expected, step).meant);
+    EXPECT_TRUE(actual.master.allclose(expected.master, 1e-6, 1e-7));
+    EXPECT_TRUE(actual.exp_avg.allclose(expected.exp_avg, 1e-6, 1e-7));
+    EXPECT_TRUE(actual.exp_avg_sq.allclose(expected.exp_avg_sq, 1e-6, 1e-7));
+    EXPECT_TRUE(actual.value.equal(actual.master.to(tuned->dtype())));
+  }
+}
+
 TEST_P(OpsTest, Linear) {
   std::vector<std::array<int64_t, 3>> shapes = {
       {1, 1, 1}, {3, 1601, 70}, {801, 9, 40}, {5, 33, 801}};

@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "policy/ops/adamw.h"
 #include "policy/precision.h"
 #include "policy/segment.h"
 
@@ -43,6 +44,15 @@ struct Distribution {
   at::Tensor logprobs;  // [rows, vocab_size]
   at::Tensor probs;     // [rows, vocab_size]
   at::Tensor entropy;   // [rows]
+};
+
+/// Flat and contiguous. All but `value`, which may be the master itself, have one dtype.
+struct AdamWTensors {
+  at::Tensor master;
+  at::Tensor grad;
+  at::Tensor exp_avg;
+  at::Tensor exp_avg_sq;
+  at::Tensor value;
 };
 
 /// The operations that the decoder is written in. Each computes in fp32 from operands in the
@@ -101,6 +111,9 @@ class Ops {
 
   /// Of a contiguous fp32 tensor.
   [[nodiscard]] virtual double sum_of_squares(const at::Tensor& values) const = 0;
+
+  /// Updates the master and the moments, and rounds the master to the value.
+  [[nodiscard]] virtual Moved adamw(const AdamWTensors& tensors, const AdamWStep& step) const = 0;
 
  private:
   Precision precision_;

@@ -2,10 +2,12 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/special_entr.h>
 
@@ -196,6 +198,19 @@ class ReferenceOps final : public Ops {
 
   [[nodiscard]] double sum_of_squares(const at::Tensor& values) const override {
     return values.to(at::kDouble).square().sum().item<double>();
+  }
+
+  [[nodiscard]] Moved adamw(const AdamWTensors& tensors, const AdamWStep& step) const override {
+    const auto& [master, grad, exp_avg, exp_avg_sq, value] = tensors;
+    const at::Tensor before = master.clone();
+    at::_fused_adamw_(master, grad * step.grad_scale, exp_avg, exp_avg_sq, {},
+                      at::scalar_tensor(step.number, master.options().dtype(at::kFloat)),
+                      step.learning_rate, step.beta1, step.beta2, step.weight_decay, step.eps,
+                      /*amsgrad=*/false, /*maximize=*/false);
+    value.copy_(master);
+    if (step.learning_rate == 0) return {};
+    const at::Tensor meant = step.weight_decay == 0 ? exp_avg != 0 : (exp_avg != 0) | (before != 0);
+    return {meant.sum().item<int64_t>(), (meant & (master == before)).sum().item<int64_t>()};
   }
 };
 

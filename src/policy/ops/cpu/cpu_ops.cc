@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "policy/ops/autograd.h"
+#include "policy/ops/cpu/adamw.h"
 #include "policy/ops/cpu/attention.h"
 #include "policy/ops/cpu/matmul.h"
 #include "policy/ops/cpu/parallel.h"
@@ -242,6 +243,12 @@ class CpuOps final : public Ops {
 
   [[nodiscard]] double sum_of_squares(const at::Tensor& values) const override {
     return rowwise().sum_of_squares(floats(values), values.numel());
+  }
+
+  [[nodiscard]] Moved adamw(const AdamWTensors& tensors, const AdamWStep& step) const override {
+    const auto& [master, grad, exp_avg, exp_avg_sq, value] = tensors;
+    return cpu::adamw(
+        {matrix(master), matrix(grad), matrix(exp_avg), matrix(exp_avg_sq), matrix(value)}, step);
   }
 
  private:

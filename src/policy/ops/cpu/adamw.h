@@ -1,0 +1,20 @@
+#pragma once
+
+#include "policy/ops/adamw.h"
+#include "policy/ops/cpu/matrix.h"
+
+namespace cohort::policy::cpu {
+
+/// Each is one row. All but `value` have the master's dtype.
+struct AdamWRows {
+  Matrix master;
+  Matrix grad;
+  Matrix exp_avg;
+  Matrix exp_avg_sq;
+  Matrix value;  // it may be the master itself
+};
+
+/// Clips, updates, rounds and counts in one pass over the memory.
+Moved adamw(const AdamWRows& rows, const AdamWStep& step);
+
+}  // namespace cohort::policy::cpu
