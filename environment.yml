@@ -28,6 +28,11 @@ dependencies:
   - pip  # for requirements*.txt
   - pyzmq
   - msgpack-python
+  # Comparing runs
+  - scipy
+  - matplotlib-base
+  - plotly  # for its JavaScript
+  - orjson
   # Tests and benchmarks
   - gtest
   - gmock

@@ -19,7 +19,8 @@ add_executable(cohort_tests
   run/config_test.cc
   run/coordinator_test.cc
   run/launch_test.cc
-  run/scores_test.cc)
+  run/scores_test.cc
+  run/sweep_plan_test.cc)
 target_link_libraries(cohort_tests PRIVATE cohort_run GTest::gmock_main)
 target_include_directories(cohort_tests PRIVATE .)
 target_compile_definitions(cohort_tests PRIVATE COHORT_ROOT="${PROJECT_SOURCE_DIR}")

@@ -20,7 +20,9 @@ add_library(cohort_run STATIC
   metrics.cc
   peers.cc
   progress.cc
+  python.cc
   rank.cc
+  report.cc
   resume.cc
   role.cc
   run_folder.cc
@@ -31,6 +33,8 @@ add_library(cohort_run STATIC
   sites.cc
   start_up.cc
   suggestions.cc
+  sweep.cc
+  sweep_plan.cc
   switchboard.cc
   syncs.cc
   train.cc
@@ -38,7 +42,7 @@ add_library(cohort_run STATIC
   worker.cc)
 target_link_libraries(cohort_run PUBLIC cohort_learner cohort_rollout spdlog::spdlog
                                  PRIVATE yaml-cpp::yaml-cpp)
-set_source_files_properties(machine.cc PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(python.cc PROPERTIES COMPILE_DEFINITIONS
   "COHORT_PYTHON=\"${Python3_EXECUTABLE}\";COHORT_PYTHON_PATH=\"${PROJECT_SOURCE_DIR}/python\"")
 
 add_executable(cohort main.cc)

@@ -31,7 +31,8 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   return pointers;
 }
 
-pid_t spawn(std::vector<std::string> command, std::vector<std::string> environment) {
+pid_t spawn(std::vector<std::string> command, std::vector<std::string> environment,
+            Child::Output output) {
   const std::vector<char*> arguments = pointers_to(command);
   const std::vector<char*> entries = pointers_to(environment);
   // A rebuild may have replaced this program's file since it started.
@@ -45,14 +46,23 @@ pid_t spawn(std::vector<std::string> command, std::vector<std::string> environme
   setsid();
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  if (output == Child::Output::kToErrors) dup2(STDERR_FILENO, STDOUT_FILENO);
   if (getppid() == parent) execve(program, arguments.data(), entries.data());
   _exit(127);
 }
 
+/// It stays unreaped, so that its id cannot pass to another process before the destructor runs.
+siginfo_t peek_at(pid_t child) {
+  siginfo_t info{};
+  waitid(P_PID, child, &info, WEXITED | WNOHANG | WNOWAIT);
+  return info;
+}
+
 }  // namespace
 
-Child::Child(std::vector<std::string> command, const std::map<std::string, std::string>& variables)
-    : pid_(spawn(std::move(command), environment_with(variables))) {}
+Child::Child(std::vector<std::string> command, const std::map<std::string, std::string>& variables,
+             Output output)
+    : pid_(spawn(std::move(command), environment_with(variables), output)) {}
 
 std::string Child::own_program() { return program_invocation_name; }
 
@@ -65,10 +75,7 @@ Child::~Child() {
 std::optional<std::string> Child::ending(std::chrono::milliseconds timeout) const {
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (true) {
-    // It stays unreaped, so that its id cannot pass to another process before the destructor runs.
-    siginfo_t info{};
-    waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT);
-    if (info.si_pid != 0) {
+    if (const siginfo_t info = peek_at(pid_); info.si_pid != 0) {
       if (info.si_code == CLD_EXITED) return std::format("exited with status {}", info.si_status);
       return std::format("was killed by signal {}{}", info.si_status,
                          info.si_status == SIGKILL ? ", perhaps for lack of memory" : "");
@@ -78,6 +85,14 @@ std::optional<std::string> Child::ending(std::chrono::milliseconds timeout) cons
   }
 }
 
+std::optional<int> Child::exit_status() const {
+  const siginfo_t info = peek_at(pid_);
+  if (info.si_pid == 0 || info.si_code != CLD_EXITED) return {};
+  return info.si_status;
+}
+
+void Child::signal(int number) const { kill(pid_, number); }
+
 std::chrono::steady_clock::duration Child::stopped_for() {
   const auto now = std::chrono::steady_clock::now();
   siginfo_t info{};
@@ -85,6 +100,12 @@ std::chrono::steady_clock::duration Child::stopped_for() {
   if (info.si_pid != 0)
     stopped_at_ = info.si_code == CLD_CONTINUED ? std::nullopt : std::optional(now);
   return now - stopped_at_.value_or(now);
+}
+
+void become(std::vector<std::string> command, const std::map<std::string, std::string>& variables) {
+  std::vector<std::string> environment = environment_with(variables);
+  execve(command[0].c_str(), pointers_to(command).data(), pointers_to(environment).data());
+  throw std::system_error(errno, std::generic_category(), "Could not start " + command[0]);
 }
 
 }  // namespace cohort::run

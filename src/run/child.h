@@ -14,9 +14,12 @@ namespace cohort::run {
 /// It dies with the thread that started it, which must therefore be the main thread.
 class Child {
  public:
+  enum class Output : uint8_t { kShared, kToErrors };
+
   /// `variables` are set on top of this process's environment.
   explicit Child(std::vector<std::string> command,
-                 const std::map<std::string, std::string>& variables = {});
+                 const std::map<std::string, std::string>& variables = {},
+                 Output output = Output::kShared);
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
 
@@ -29,6 +32,11 @@ class Child {
   /// Waits up to `timeout`, and says how the process ended if it has.
   [[nodiscard]] std::optional<std::string> ending(std::chrono::milliseconds timeout = {}) const;
 
+  /// Unset while it runs, and when a signal ended it.
+  [[nodiscard]] std::optional<int> exit_status() const;
+
+  void signal(int number) const;
+
   /// How long it has been stopped, by SIGSTOP or the like, since a call first found it so.
   std::chrono::steady_clock::duration stopped_for();
 
@@ -36,5 +44,9 @@ class Child {
   pid_t pid_;
   std::optional<std::chrono::steady_clock::time_point> stopped_at_;
 };
+
+/// Puts another program in this process's place.
+[[noreturn]] void become(std::vector<std::string> command,
+                         const std::map<std::string, std::string>& variables);
 
 }  // namespace cohort::run

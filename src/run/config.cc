@@ -136,9 +136,7 @@ uint32_t hash_of_run(Config config) {
     const Json value = keys[i].write();
     if (keys[i].defines_run && value != default_keys[i].write()) changed[keys[i].name] = value;
   }
-  uint32_t hash = 2166136261;  // FNV-1a: std::hash may change with the compiler
-  for (const unsigned char byte : changed.dump()) hash = (hash ^ byte) * 16777619;
-  return hash;
+  return stable_hash(changed.dump());
 }
 
 /// JSON is YAML, except that YAML 1.1 readers take 1e-06 for a string.
@@ -175,6 +173,12 @@ std::string block_yaml(const Json& map, const std::string& indent) {
 }
 
 }  // namespace
+
+uint32_t stable_hash(std::string_view text) {
+  uint32_t hash = 2166136261;  // FNV-1a
+  for (const unsigned char byte : text) hash = (hash ^ byte) * 16777619;
+  return hash;
+}
 
 Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides,
                    bool needs_training_data) {

@@ -76,6 +76,9 @@ struct Config {
 Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides,
                    bool needs_training_data = true);
 
+/// For the names of folders: std::hash may change with the compiler.
+uint32_t stable_hash(std::string_view text);
+
 /// Every setting but `output`.
 std::string to_yaml(const Config& config);
 Config from_yaml(const std::string& yaml);

@@ -5,7 +5,7 @@
 #include <iostream>
 
 #include "comm/socket.h"
-#include "run/machine.h"
+#include "run/python.h"
 
 namespace cohort::run {
 
@@ -27,7 +27,7 @@ Loggers::~Loggers() {
   const auto deadline = comm::Clock::now() + 60s;
   for (const auto& [name, child] : children_) {
     const auto ending = child.ending(comm::in_milliseconds(deadline - comm::Clock::now()));
-    if (ending == "exited with status 0") continue;
+    if (child.exit_status() == 0) continue;
     std::cerr << std::format("Warning: the {} logger {}.\n", name,
                              ending.value_or("did not finish within a minute"));
   }

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "run/launch.h"
+#include "run/python.h"
 #include "run/roles.h"
 
 namespace cohort::run {
@@ -18,20 +19,6 @@ fs::path temporary_folder() {
 }
 
 }  // namespace
-
-std::vector<std::string> python_command(const std::string& module,
-                                        std::vector<std::string> arguments) {
-  arguments.insert(arguments.begin(), {COHORT_PYTHON, "-P", "-m", module});
-  return arguments;
-}
-
-std::map<std::string, std::string> python_variables() {
-  const std::string users_path = environment_variable("PYTHONPATH");
-  return {{"PYTHONPATH", COHORT_PYTHON_PATH + (users_path.empty() ? "" : ":" + users_path)},
-          {"PYTHONHASHSEED", "0"},  // the order of a set of strings is then the same in every run
-          {"PYTHONUNBUFFERED", "1"},
-          {"PYTHONUTF8", "1"}};
-}
 
 Machine::Machine(comm::Seconds heartbeat_timeout, const std::optional<comm::Door>& door)
     : heartbeat_timeout_(heartbeat_timeout),

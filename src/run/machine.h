@@ -11,11 +11,6 @@
 
 namespace cohort::run {
 
-/// For a Child that runs a module of python/.
-std::vector<std::string> python_command(const std::string& module,
-                                        std::vector<std::string> arguments);
-std::map<std::string, std::string> python_variables();
-
 /// One supervisor's child processes. None outlives this object.
 class Machine {
  public:

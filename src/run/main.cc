@@ -6,14 +6,17 @@
 #include <iostream>
 
 #include "run/check.h"
+#include "run/child.h"
 #include "run/config.h"
 #include "run/errors.h"
 #include "run/evaluate.h"
 #include "run/export.h"
 #include "run/log.h"
 #include "run/progress.h"
+#include "run/python.h"
 #include "run/rank.h"
 #include "run/role.h"
+#include "run/sweep.h"
 #include "run/train.h"
 #include "run/worker.h"
 
@@ -21,6 +24,10 @@ namespace cohort::run {
 namespace {
 
 int run_command(int argc, char** argv) {
+  if (argc > 1 && std::string_view(argv[1]) == "compare") {
+    become(python_command("cohort.compare", {argv + 2, argv + argc}), python_variables());
+  }
+
   CLI::App app("GRPO post-training of language models.", "cohort");
   app.require_subcommand(0, 1);
   app.set_version_flag("--version", COHORT_VERSION);
@@ -45,8 +52,21 @@ int run_command(int argc, char** argv) {
   training->add_flag("--fresh", fresh, "Set an earlier run in the output folder aside");
   training->callback([&] { train(load_config(config, overrides), fresh); });
 
-  std::string checkpoint;
+  int64_t seeds = 3;
   std::string out;
+  CLI::App* sweeping =
+      app.add_subcommand("sweep", "Train every combination of settings, and compare them");
+  sweeping->add_option("CONFIG", config, "The YAML file; see docs/config.md")->required();
+  sweeping->add_option("SETTINGS", overrides,
+                       "key=a,b, such as optimizer.learning_rate=1e-6,1e-5; a is the baseline");
+  sweeping->add_option("--seeds", seeds, "Runs of each combination")
+      ->check(CLI::Range(1, 1000))
+      ->capture_default_str();
+  sweeping->add_option("--output", out, "The folder for all the runs")->required();
+  sweeping->callback([&] { sweep(config, overrides, seeds, out); });
+  app.add_subcommand("compare", "Compare the convergence of runs, offline");  // for --help
+
+  std::string checkpoint;
   bool merge = false;
   CLI::App* exporting =
       app.add_subcommand("export", "Write a checkpoint as a model or a PEFT adapter");
@@ -85,6 +105,7 @@ int run_command(int argc, char** argv) {
     if (problem.starts_with("cohort: ")) problem.erase(0, problem.find(' ') + 1);
     const char* usage = rollout->parsed()     ? "rollout --join ADDRESS --key FILE"
                         : exporting->parsed() ? "export CHECKPOINT OUT [--merge]"
+                        : sweeping->parsed()  ? "sweep CONFIG key=a,b ... --seeds N --output DIR"
                         : checking->parsed() || evaluating->parsed()
                             ? "check|eval CONFIG [key=value ...]"
                             : "train CONFIG [key=value ...] [--fresh]";

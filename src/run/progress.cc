@@ -15,12 +15,6 @@ namespace {
 
 constexpr std::string_view kClearLine = "\r\033[K";
 
-std::string clock_time(double seconds) {
-  const int64_t whole = std::llround(seconds);
-  if (whole < 3600) return std::format("{}:{:02}", whole / 60, whole % 60);
-  return std::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
-}
-
 std::string excerpt(std::string_view text) {
   constexpr size_t kMaxBytes = 400;
   if (text.size() <= kMaxBytes) return printable(text);
@@ -50,6 +44,12 @@ std::string example(const Step& step, std::string_view title) {
 }
 
 }  // namespace
+
+std::string clock_time(double seconds) {
+  const int64_t whole = std::llround(seconds);
+  if (whole < 3600) return std::format("{}:{:02}", whole / 60, whole % 60);
+  return std::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
 
 std::string printable(std::string_view text) {
   std::string line;

@@ -48,6 +48,9 @@ class Progress {
   std::string last_example_;
 };
 
+/// Such as 4:05 or 1:04:05.
+std::string clock_time(double seconds);
+
 /// One line with no control characters, which could command a terminal.
 std::string printable(std::string_view text);
 

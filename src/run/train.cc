@@ -12,6 +12,7 @@
 #include "run/metrics.h"
 #include "run/peers.h"
 #include "run/progress.h"
+#include "run/report.h"
 #include "run/resume.h"
 #include "run/roles.h"
 #include "run/run_folder.h"
@@ -108,7 +109,10 @@ class Run {
   void finish() {
     peers_.stop();
     const auto model = folder_.save_model();
-    std::cout << progress_.before_and_after() << "The model is in " << model.string() << '\n';
+    write_report(folder_.path());
+    std::cout << progress_.before_and_after() << "The curves are in "
+              << (folder_.path() / "report.html").string() << "\nThe model is in " << model.string()
+              << '\n';
   }
 
  private:
@@ -252,8 +256,10 @@ void lead(Config& config, const Launch& launch, RunFolder& folder, Peers& peers)
     run.take_steps();
     run.finish();
   } catch (const Interrupted&) {
+    write_report(folder.path());
     throw;
   } catch (const std::exception& error) {
+    write_report(folder.path());
     throw std::runtime_error(error.what());  // work has begun, so nothing is a refusal any more
   }
 }

@@ -1,0 +1,1 @@
+"""Compares the convergence of runs, from their files alone."""

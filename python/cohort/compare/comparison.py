@@ -1,0 +1,114 @@
+"""The figures of each group, and its verdict against the first."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cohort.compare.groups import Group
+from cohort.compare.intervals import CONFIDENCE, Estimate, mean_of
+from cohort.compare.run import Run
+from cohort.compare.verdict import Judge, Verdict
+from cohort.compare.window import Window, choose_window
+from cohort.errors import InputError
+
+# Shares of the baseline's change from its first value to its final one.
+DEFAULT_THRESHOLD = 0.9
+DEFAULT_MARGIN = 0.05
+LOWER_IS_BETTER = re.compile(
+    r"(eval/)?(loss|kl|grad_norm|\w+_time|\w+_updates|reward_failures|(time|logprob_gap)/\w+)"
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    metric: str = "reward"
+    goal: str | None = None  # max or min
+    by: str = "final"
+    threshold: float | None = None
+    margin: float | None = None
+    steps: int | None = None
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    settings: dict[str, Any]
+    runs: list[str]
+    seeds: list[int | None]
+    final: Estimate
+    area: Estimate
+    reached: int  # runs, of the threshold
+    steps_to_threshold: Estimate | None  # unless some run fell short, as the rest would flatter
+    seconds_to_threshold: Estimate | None
+    against_baseline: Verdict | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str
+    goal: str
+    by: str
+    steps: Window
+    threshold: float
+    margin: float
+    confidence: float  # of each difference
+    groups: list[Summary]  # the baseline first
+    left_out: list[str]
+    notes: list[str]
+
+
+def compare(groups: list[Group], options: Options) -> Comparison:
+    metric = options.metric
+    window, left_out = choose_window(groups, metric, options.steps)
+    reasons = [f"{run.path} {reason}, so it is left out." for run, reason in left_out.items()]
+    kept = {group: [run for run in group.runs if run not in left_out] for group in groups}
+    if not (baseline := kept[groups[0]]):
+        raise InputError(f"No run of the baseline, {groups[0].name}, can be used: {reasons[0]}")
+    kept = {group: runs for group, runs in kept.items() if runs}
+
+    start = float(np.mean([run.curve(metric).finite().values[0] for run in baseline]))
+    change = float(np.mean([window.final(run.curve(metric)) for run in baseline])) - start
+    goal = options.goal or ("min" if LOWER_IS_BETTER.fullmatch(metric) else "max")
+    level = start + DEFAULT_THRESHOLD * change if options.threshold is None else options.threshold
+    margin = DEFAULT_MARGIN * abs(change) if options.margin is None else options.margin
+    # The chance of a false verdict is shared out, so that many groups make it no likelier.
+    confidence = 1 - (1 - CONFIDENCE) / max(1, len(kept) - 1)
+    judge = Judge(metric, window, options.by, 1 if goal == "max" else -1, margin, confidence)
+
+    summaries = [_summarise(group, runs, baseline, judge, level) for group, runs in kept.items()]
+    notes = [note for group in groups for run in group.runs for note in run.notes] + reasons
+    ends = {run: run.curve(metric).steps[-1] for runs in kept.values() for run in runs}
+    if options.steps is None and max(ends.values()) > window.last:
+        shortest = min(ends, key=ends.__getitem__)
+        notes.append(
+            f"Steps after {window.last} do not count, as {shortest.path} ends there. "
+            "--steps N leaves out the runs that are shorter than N."
+        )
+    paths = [str(run.path) for run in left_out]
+    return Comparison(
+        metric, goal, options.by, window, level, margin, confidence, summaries, paths, notes
+    )
+
+
+def _summarise(
+    group: Group, runs: list[Run], baseline: list[Run], judge: Judge, level: float
+) -> Summary:
+    window = judge.window
+    curves = [run.curve(judge.metric) for run in runs]
+    arrivals = [window.arrival(run, judge.metric, level, judge.sign) for run in runs]
+    table = np.array([arrival or (np.nan, np.nan) for arrival in arrivals])
+    steps, seconds = (None if np.isnan(column).any() else mean_of(column) for column in table.T)
+    return Summary(
+        name=group.name,
+        settings=group.settings,
+        runs=[str(run.path) for run in runs],
+        seeds=[run.seed for run in runs],
+        final=mean_of([window.final(curve) for curve in curves]),
+        area=mean_of([window.area(curve) for curve in curves]),
+        reached=sum(arrival is not None for arrival in arrivals),
+        steps_to_threshold=steps,
+        seconds_to_threshold=seconds,
+        against_baseline=None if runs is baseline else judge.verdict_on(runs, baseline),
+    )

@@ -1,0 +1,103 @@
+"""Puts together the runs that differ only in seed, and names each group by what sets it apart."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cohort.compare.run import Run
+from cohort.errors import InputError
+
+# Settings that change neither a run's numbers nor its speed.
+BOOKKEEPING_SECTIONS = ("log.", "checkpoint.")
+BOOKKEEPING_ENDINGS = ("timeout_s", "listen")
+
+
+@dataclass(eq=False)
+class Group:
+    runs: list[Run]
+    name: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)  # those that differ between groups
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in run.settings.items()
+        if not key.startswith(BOOKKEEPING_SECTIONS) and not key.endswith(BOOKKEEPING_ENDINGS)
+    }
+
+
+def text_of(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def group_runs(runs: Sequence[Run], baseline: Collection[Run] = ()) -> list[Group]:
+    """The baseline's group comes first. One run of a group stands for all of it."""
+
+    def identity(run: Run) -> Hashable:
+        settings = sorted((key, text_of(value)) for key, value in settings_of(run).items())
+        return run.source, run.family, tuple(settings), len(baseline) > 1 and run in baseline
+
+    groups = [Group(part) for alike in _split(runs, identity) for part in _without_repeats(alike)]
+    _name(groups)
+    chosen = [group for group in groups if any(run in baseline for run in group.runs)]
+    if len(chosen) > 1:
+        raise InputError(
+            f"--baseline holds {len(chosen)} groups, such as {chosen[0].name} and "
+            f"{chosen[1].name}. Name the folder of one. Other trainers' runs form a group where "
+            "their paths differ only in a part such as seed=1."
+        )
+    return chosen + [group for group in groups if group not in chosen]
+
+
+def _split(runs: Sequence[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+    parts: dict[Hashable, list[Run]] = {}
+    for run in runs:
+        parts.setdefault(key(run), []).append(run)
+    return list(parts.values())
+
+
+def _without_repeats(runs: list[Run]) -> list[list[Run]]:
+    """The same seed twice is no second sample. Such runs are told apart by their folders."""
+    if len({run.seed for run in runs}) == len(runs):
+        return [runs]
+    depth = len(_common_folder(runs).parts)
+    parts = _split(runs, lambda run: run.path.parts[: depth + 1])
+    return [group for part in parts for group in _without_repeats(part)]
+
+
+def _common_folder(runs: Sequence[Run]) -> Path:
+    return Path(os.path.commonpath([run.path for run in runs]))
+
+
+def _name(groups: list[Group]) -> None:
+    configs = [settings for group in groups if (settings := settings_of(group.runs[0]))]
+    keys = dict.fromkeys(key for settings in configs for key in settings)
+    differing = [key for key in keys if len({text_of(each.get(key)) for each in configs}) > 1]
+    places = [group.runs[0].family or _common_folder(group.runs) for group in groups]
+    top = os.path.commonpath(places)
+    folders = [
+        place.name if place == Path(top) else str(place.relative_to(top)) for place in places
+    ]
+    for group, folder in zip(groups, folders, strict=True):
+        if settings := group.runs[0].settings:
+            group.settings = {key: settings.get(key) for key in differing}
+        words = [f"{key}={_shorten(text_of(value))}" for key, value in group.settings.items()]
+        group.name = " ".join(words) or folder
+
+    counts = Counter(group.name for group in groups)
+    for group, folder in zip(groups, folders, strict=True):
+        if counts[group.name] > 1 and group.name != folder:
+            group.name += f" in {folder}"
+    counts = Counter(group.name for group in groups)
+    for number, group in enumerate(groups, 1):
+        if counts[group.name] > 1:
+            group.name += f" #{number}"
+
+
+def _shorten(text: str, limit: int = 40) -> str:
+    return text if len(text) <= limit else f"…{text[-limit:]}"

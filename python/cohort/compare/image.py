@@ -1,0 +1,44 @@
+"""One metric's curves as a PNG or an SVG."""
+
+import io
+from collections.abc import Sequence
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from cohort.compare.bands import AXES, COLOURS, PLOTTED, band_of
+from cohort.compare.groups import Group
+from cohort.compare.terminal import printable
+
+STYLES = ["solid", "dashed", "dotted", "dashdot"]  # so that a curve shows where two coincide
+# A name with dollars in it is no formula, and the same runs give the same file.
+SETTINGS = {"text.parse_math": False, "svg.hashsalt": "cohort", "svg.fonttype": "none"}
+
+
+def render(groups: list[Group], metric: str, axes: Sequence[str], kind: str) -> bytes:
+    """One panel for each of `axes`."""
+    with rc_context(SETTINGS):
+        figure = Figure(figsize=(3 + 4 * len(axes), 4), layout="constrained")
+        panels = figure.subplots(1, len(axes), sharey=True, squeeze=False)[0]
+        legend = {}
+        for index, group in enumerate(groups):
+            if (band := band_of(group, metric)) is None:
+                continue
+            colour, style = COLOURS[index % len(COLOURS)], STYLES[index % len(STYLES)]
+            for panel, axis in zip(panels, axes, strict=True):
+                x = band.x[axis]
+                panel.fill_between(x, band.low, band.high, color=colour, alpha=0.15, linewidth=0)
+                [line] = panel.plot(x, band.mean, color=colour, ls=style, marker="o" * (x.size < 3))
+            legend[line] = printable(group.name)
+        for panel, axis in zip(panels, axes, strict=True):
+            panel.set_xlabel(AXES[axis])
+            panel.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+            panel.grid(alpha=0.3)
+            panel.spines[["top", "right"]].set_visible(False)
+        panels[0].set_ylabel(f"{PLOTTED.get(metric, printable(metric))}: mean and range over seeds")
+        figure.set_figheight(4 + 0.22 * len(legend))
+        figure.legend(legend, legend.values(), loc="outside upper left", frameon=False)
+        picture = io.BytesIO()
+        figure.savefig(picture, format=kind, dpi=130, metadata={"Date": None})
+    return picture.getvalue()

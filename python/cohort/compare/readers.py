@@ -1,0 +1,202 @@
+"""Reads cohort's run folders, TRL's trainer_state.json, and TensorBoard's event files."""
+
+import json
+import math
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import yaml
+
+from cohort.compare.run import SECONDS, TOKENS, Curve, Run
+from cohort.errors import InputError, describe
+
+MAX_RECORD_BYTES = 64 << 20  # of a line, an event or a config
+MAX_STATE_BYTES = 1 << 30
+TOKENS_IN_STEP = "tokens_in_step"
+
+# Other trainers' names for cohort's metrics, once "train/" is cut off. Most of TRL's are the same.
+ALIASES = {
+    "sampling/sampling_logp_difference/mean": "logprob_gap/mean",  # TRL
+    "sampling/sampling_logp_difference/max": "logprob_gap/max",
+    "critic/score/mean": "reward",  # verl
+    "actor/entropy": "entropy",
+    "actor/kl_loss": "kl",
+    "actor/grad_norm": "grad_norm",
+    "actor/pg_loss": "loss",
+    "response_length/mean": "completions/mean_length",
+    "perf/time_per_step": "step_time",
+    "perf/total_num_tokens": TOKENS_IN_STEP,
+    "approx_entropy": "entropy",  # NeMo-RL
+    "kl_penalty": "kl",
+    "mean_gen_tokens_per_sample": "completions/mean_length",
+    "timing/train/total_step_time": "step_time",
+    "total_num_tokens": TOKENS_IN_STEP,
+}
+
+
+class Log:
+    """Collects the wanted metrics. A step that comes again, as after a resume, counts once."""
+
+    def __init__(self, wanted: Iterable[str]) -> None:
+        self._wanted = {*wanted, TOKENS, TOKENS_IN_STEP, "step_time"}
+        self._values: dict[str, dict[float, Any]] = defaultdict(dict)
+        self._metrics: set[str] = set()
+
+    def add(self, step: float, values: dict[str, Any]) -> None:
+        self._metrics.update(values)
+        for name in self._wanted:
+            if name in values:
+                self._values[name][step] = values[name]
+
+    def to_run(self, path: Path, source: str) -> Run:
+        curves = {name: _curve_of(values) for name, values in self._values.items()}
+        for total, part in ((SECONDS, "step_time"), (TOKENS, TOKENS_IN_STEP)):
+            if total not in curves and part in curves:
+                curves[total] = _running_total(curves[part].finite())
+        return Run(path, source, curves, self._metrics - {"step"})
+
+
+def _curve_of(by_step: dict[float, Any]) -> Curve:
+    steps = np.array(list(by_step), dtype=float)
+    numbers = [value if isinstance(value, (float, int)) else math.nan for value in by_step.values()]
+    values = np.array(numbers, dtype=float)
+    values[np.isinf(values)] = np.nan
+    order = np.argsort(steps)
+    return Curve(steps[order], values[order])
+
+
+def _running_total(per_step: Curve) -> Curve:
+    """A trainer that logs every few steps gives their mean."""
+    return Curve(per_step.steps, np.cumsum(per_step.values * np.diff(per_step.steps, prepend=0)))
+
+
+def _is_entry(entry: Any) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("step"), int)
+
+
+def _own_name(name: str) -> str:
+    name = re.sub("^eval_", "eval/", name.removeprefix("train/"))
+    return ALIASES.get(name, name)
+
+
+def parse_line(line: bytes) -> Any:
+    """Returns None for what is not JSON."""
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:
+        try:
+            return json.loads(line, parse_int=lambda text: int(text[:18]))  # it knows NaN
+        except (ValueError, RecursionError):
+            return None
+
+
+def _read_whole(file: Path, limit: int, parse: Callable[[bytes], Any]) -> Any:
+    if file.stat().st_size > limit:
+        raise InputError(f"{file} is over the limit of {limit >> 20} MiB.")
+    try:
+        return parse(file.read_bytes())
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"{file} is damaged or half-written ({describe(error)}).") from error
+
+
+def _flatten(value: Any, key: str = "", depth: int = 0) -> dict[str, Any]:
+    if key == "rewards" and isinstance(value, list):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict) or depth == 3:
+        return {key: value}
+    parts = (_flatten(item, f"{key}.{name}".lstrip("."), depth + 1) for name, item in value.items())
+    return {name: item for part in parts for name, item in part.items()}
+
+
+def _parse_config(text: bytes) -> dict[str, Any]:
+    if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text, yaml.CSafeLoader)):
+        raise ValueError("a run's config has no aliases")  # which could expand without bound
+    config = yaml.load(text, yaml.CSafeLoader)
+    if not isinstance(config, dict):
+        raise ValueError("it holds no settings")
+    return _flatten(config)
+
+
+def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
+    file = folder / "metrics.jsonl"
+    log = Log(wanted)
+    damaged = []
+    with file.open("rb") as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_BYTES), b""), 1):
+            if _is_entry(entry := parse_line(line)):
+                log.add(entry["step"], entry)
+            elif line.endswith(b"\n") and line.strip():  # without an end it is still being written
+                damaged.append(number)
+    run = log.to_run(folder, "cohort")
+    if damaged:
+        run.notes.append(
+            f"{file}: skipped {len(damaged)} of its lines as damaged, from line {damaged[0]} on."
+        )
+    if (folder / "config.yaml").is_file():
+        run.settings = _read_whole(folder / "config.yaml", MAX_RECORD_BYTES, _parse_config)
+        seed = run.settings.pop("seed", 0)
+        run.seed = seed if isinstance(seed, int) else None
+    return run
+
+
+def read_trainer_state(path: Path, file: Path, wanted: Iterable[str]) -> Run:
+    state = _read_whole(file, MAX_STATE_BYTES, json.loads)
+    history = state.get("log_history") if isinstance(state, dict) else None
+    if not isinstance(history, list):
+        raise InputError(f"{file} has no log_history, so it is not a trainer_state.json.")
+    log = Log(wanted)
+    for entry in filter(_is_entry, history):
+        log.add(entry["step"], {_own_name(name): value for name, value in entry.items()})
+    return log.to_run(path, "TRL")
+
+
+def _records(file: Path) -> Iterator[bytes]:
+    """TensorBoard's own reader works out checksums in Python, which is many times slower."""
+    with file.open("rb") as stream:
+        while len(header := stream.read(12)) == 12:  # the length, and its checksum
+            [size] = struct.unpack_from("<Q", header)
+            if size > MAX_RECORD_BYTES:
+                raise InputError(f"{file} is damaged, or not one of TensorBoard's event files.")
+            record = stream.read(size)
+            if len(stream.read(4)) == 4:  # else it is still being written
+                yield record
+
+
+def _scalars_of(event: Any) -> dict[str, float]:
+    scalars = {}
+    for item in event.summary.value:
+        if item.HasField("simple_value"):
+            scalars[_own_name(item.tag)] = item.simple_value
+        elif len(numbers := [*item.tensor.float_val, *item.tensor.double_val]) == 1:
+            scalars[_own_name(item.tag)] = numbers[0]
+    return scalars
+
+
+def read_events(path: Path, files: Iterable[Path], wanted: Iterable[str]) -> Run:
+    from google.protobuf.message import DecodeError
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    log = Log(wanted)
+    clock: dict[float, float] = {}  # seconds since its file was opened, or the step before ended
+    for file in sorted(files):  # their names begin with the time
+        previous = None
+        for record in _records(file):
+            try:
+                event = Event.FromString(record)
+            except DecodeError as error:
+                raise InputError(f"{file} is damaged ({describe(error)}).") from error
+            previous = previous or event
+            if scalars := _scalars_of(event):
+                log.add(event.step, scalars)
+                if event.step > previous.step:
+                    clock[event.step], previous = event.wall_time - previous.wall_time, event
+    run = log.to_run(path, "TensorBoard")
+    waits = _curve_of(clock)
+    run.curves.setdefault(SECONDS, Curve(waits.steps, np.cumsum(waits.values)))
+    return run

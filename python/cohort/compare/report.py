@@ -1,0 +1,32 @@
+"""Writes the report.html of the run folder that it is given."""
+
+import sys
+from pathlib import Path
+
+from cohort.compare import page
+from cohort.compare.bands import PLOTTED
+from cohort.compare.comparison import Options, compare
+from cohort.compare.files import replace_file
+from cohort.compare.groups import group_runs
+from cohort.compare.readers import read_cohort
+from cohort.errors import InputError
+from cohort.user_code import leave_signals_to_the_supervisor
+
+
+def write_report(folder: Path) -> None:
+    groups = group_runs([read_cohort(folder, PLOTTED)])
+    try:
+        comparison = compare(groups, Options())
+    except InputError:
+        content = page.render(groups, None, ["The run has no final reward."])
+    else:
+        content = page.render(groups, comparison, comparison.notes)
+    replace_file(folder / "report.html", content)
+
+
+if __name__ == "__main__":
+    leave_signals_to_the_supervisor()
+    try:
+        write_report(Path(sys.argv[1]))
+    except (InputError, OSError) as error:
+        sys.exit(f"cohort: {error}")

@@ -1,0 +1,49 @@
+"""A run as the comparison sees it, whichever trainer made it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# Running totals, by which curves can be drawn too.
+TOKENS = "num_tokens"
+SECONDS = "total_time"
+
+
+@dataclass(frozen=True)
+class Curve:
+    steps: Floats  # rising
+    values: Floats  # NaN where the run logged no finite number
+
+    def finite(self) -> "Curve":
+        known = np.isfinite(self.values)
+        return Curve(self.steps[known], self.values[known])
+
+    def at(self, steps: Floats) -> Floats:
+        """Straight lines join the finite values. Outside of them the curve is NaN."""
+        known = self.finite()
+        if not known.steps.size:
+            return np.full(len(steps), np.nan)
+        return np.interp(steps, known.steps, known.values, left=np.nan, right=np.nan)
+
+
+NO_CURVE = Curve(np.empty(0), np.empty(0))
+
+
+@dataclass(eq=False)
+class Run:
+    path: Path
+    source: str  # the kind of file: cohort, TRL or TensorBoard
+    curves: dict[str, Curve]  # of the metrics that were asked for
+    metrics: set[str]  # all that it has
+    seed: int | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key; only cohort has them
+    family: Path | None = None  # without settings: the path that its other seeds share
+    notes: list[str] = field(default_factory=list)
+
+    def curve(self, metric: str) -> Curve:
+        return self.curves.get(metric, NO_CURVE)

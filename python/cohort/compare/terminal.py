@@ -1,0 +1,49 @@
+"""A comparison as plain text."""
+
+import numpy as np
+
+from cohort.compare import wording
+from cohort.compare.bands import band_of, bin_means
+from cohort.compare.comparison import Comparison
+from cohort.compare.groups import Group
+from cohort.compare.run import Curve
+
+BARS = "▁▂▃▄▅▆▇█"
+CURVE_WIDTH = 20
+
+
+def printable(text: str) -> str:
+    """Without control characters, which could command a terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _small_curves(comparison: Comparison, groups: list[Group]) -> list[str]:
+    """All have one scale, and span the steps that were compared."""
+    first, last = comparison.steps.first, comparison.steps.last
+    by_name = {group.name: group for group in groups}
+    bands = [band_of(by_name[group.name], comparison.metric) for group in comparison.groups]
+    edges = np.linspace(first, last + 1, min(CURVE_WIDTH, last + 1 - first) + 1)
+    rows = []
+    for band in filter(None, bands):
+        curve = Curve(band.x["step"], band.mean)
+        means = bin_means(curve, edges)[:-1]
+        rows.append(np.where(np.isnan(means), np.interp(edges[:-1], curve.steps, band.mean), means))
+    heights = np.array(rows) - np.min(rows)
+    levels = np.nan_to_num(heights / (heights.max() or 1) * (len(BARS) - 1)).round().astype(int)
+    return ["".join(BARS[level] for level in row) for row in levels]
+
+
+def render(comparison: Comparison, groups: list[Group]) -> str:
+    curves = ["Curve", *_small_curves(comparison, groups)]
+    table = wording.table(comparison)
+    rows = [[*map(printable, row), curve] for row, curve in zip(table, curves, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [wording.caption(comparison), ""]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if verdicts := wording.verdicts(comparison):
+        lines += ["", f"{wording.heading(comparison)}:"]
+    for name, verdict, grounds in verdicts:
+        lines += [f"  {name}: {verdict}", f"    {grounds}"]
+    if comparison.notes:
+        lines += ["", *(f"Note: {note}" for note in comparison.notes)]
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,20 @@
+#include "run/report.h"
+
+#include <format>
+#include <iostream>
+
+#include "run/child.h"
+#include "run/python.h"
+
+namespace cohort::run {
+
+void write_report(const std::filesystem::path& run) {
+  using namespace std::chrono_literals;
+  const Child writer(python_command("cohort.compare.report", {run}), python_variables());
+  const auto ending = writer.ending(2min);
+  if (writer.exit_status() == 0) return;
+  std::cerr << std::format("Warning: report.html was not written, as its writer {}.\n",
+                           ending.value_or("took too long"));
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,85 @@
+"""The real command, and what it writes."""
+
+import json
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from made_up_runs import run_compare, write_group
+
+HOSTILE = "</pre></script><script>document.title='ran'</script><b>$\\bad$ \x1b[2J"
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+@pytest.fixture
+def hostile_runs(tmp_path):
+    for name, height in (("plain", 1), (HOSTILE[-39:], 0.5)):
+        group = write_group(
+            tmp_path / "runs" / str(height), height, {"data": {"system_prompt": name}}
+        )
+        sample = {"step": 1, "group": 0, "prompt": HOSTILE, "completion": HOSTILE, "reward": None}
+        (group / "seed=0" / "samples.jsonl").write_text(json.dumps(sample) + '\n{"step": 2, "co')
+    return tmp_path / "runs"
+
+
+def test_fail_if_worse(tmp_path):
+    good, bad = write_group(tmp_path / "good"), write_group(tmp_path / "bad", 0.5)
+    result = run_compare(bad, "--baseline", good, "--fail-if-worse", "--json", status=1)
+    assert result.stderr == "cohort: bad is worse than the baseline.\n"
+    assert json.loads(result.stdout)["groups"][1]["against_baseline"]["verdict"] == "worse"
+    assert "good: better" in run_compare(good, "--baseline", bad, "--fail-if-worse").stdout
+    (good / "seed=1" / "metrics.jsonl").write_text("")
+    assert "seed=1 could not" in run_compare(bad, good, "--fail-if-worse", status=1).stderr
+    assert "needs two groups" in run_compare(bad, "--fail-if-worse", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "holds no run"), (["--margin", "nan"], "must be finite"), (["--plot", "a.gif"], ".svg")],
+)
+def test_refusals(tmp_path, arguments, message):
+    assert message in run_compare(tmp_path, *arguments, status=2).stderr
+
+
+def test_users_text_stays_text_in_every_output(hostile_runs, tmp_path):
+    html, svg = tmp_path / "new" / "page.html", tmp_path / "plot.svg"
+    result = run_compare(hostile_runs, "--html", html, "--plot", svg, "--axis", "time")
+    assert "\x1b" not in result.stdout
+    assert "▁" in result.stdout
+    assert "<b>$\\bad$" in "".join(ElementTree.parse(svg).getroot().itertext())
+    page = Page(html.read_text())
+    assert page.texts.count(HOSTILE) == 4
+    assert [tag for tag, _ in page.tags if tag in ("script", "b")] == ["script", "script"]
+    links = {
+        value for _, pairs in page.tags for key, value in pairs.items() if key in ("src", "href")
+    }
+    assert links == {"data:,"}
+
+
+@pytest.mark.long
+def test_the_page_draws_its_curves_in_a_browser_without_a_network(hostile_runs, tmp_path):
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("needs Chromium")
+    run_compare(hostile_runs, "--html", tmp_path / "page.html", "--plot", tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    options = ["--headless", "--no-sandbox", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
+    command = ["unshare", "-rn", browser, *options, (tmp_path / "page.html").as_uri()]
+    page = Page(subprocess.run(command, capture_output=True, text=True, timeout=120).stdout)
+    assert "cohort: 2 groups of runs" in page.texts  # the title, which the completion would change
+    assert page.texts.count(HOSTILE) == 4
+    assert sum(pairs.get("class") == "js-line" for _, pairs in page.tags) == 2 * 3
