@@ -36,6 +36,15 @@ def test_groups_are_named_by_the_settings_that_differ(tmp_path):
         compared(tmp_path, baseline=tmp_path)
 
 
+def test_a_name_holds_only_a_few_of_many_differences(tmp_path):
+    for number in range(3):
+        settings = {f"key{n}": number > 0 for n in range(9)} | {"telling": number}
+        write_run(tmp_path / str(number), rising(), 0, settings)
+    result = compared(tmp_path)
+    assert list(sizes(result)) == [f"telling={number} and 9 more" for number in range(3)]
+    assert len(result.groups[0].settings) == 10
+
+
 def test_the_same_settings_before_and_after_a_change_of_code(tmp_path):
     old, new = write_group(tmp_path / "old"), write_group(tmp_path / "new", 0.5)
     assert sizes(compared(old, new)) == {"old": 3, "new": 3}

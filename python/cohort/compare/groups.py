@@ -14,6 +14,7 @@ from cohort.errors import InputError
 # Settings that change neither a run's numbers nor its speed.
 BOOKKEEPING_SECTIONS = ("log.", "checkpoint.")
 BOOKKEEPING_ENDINGS = ("timeout_s", "listen")
+MAX_KEYS_IN_NAME = 4
 
 
 @dataclass(eq=False)
@@ -78,6 +79,7 @@ def _name(groups: list[Group]) -> None:
     configs = [settings for group in groups if (settings := settings_of(group.runs[0]))]
     keys = dict.fromkeys(key for settings in configs for key in settings)
     differing = [key for key in keys if len({text_of(each.get(key)) for each in configs}) > 1]
+    shown = differing if len(differing) <= MAX_KEYS_IN_NAME else _telling(differing, configs)
     places = [group.runs[0].family or _common_folder(group.runs) for group in groups]
     top = os.path.commonpath(places)
     folders = [
@@ -86,8 +88,10 @@ def _name(groups: list[Group]) -> None:
     for group, folder in zip(groups, folders, strict=True):
         if settings := group.runs[0].settings:
             group.settings = {key: settings.get(key) for key in differing}
-        words = [f"{key}={_shorten(text_of(value))}" for key, value in group.settings.items()]
-        group.name = " ".join(words) or folder
+            group.name = " ".join(f"{key}={_shorten(text_of(settings.get(key)))}" for key in shown)
+            if hidden := len(differing) - len(shown):
+                group.name += f" and {hidden} more"
+        group.name = group.name or folder
 
     counts = Counter(group.name for group in groups)
     for group, folder in zip(groups, folders, strict=True):
@@ -97,6 +101,18 @@ def _name(groups: list[Group]) -> None:
     for number, group in enumerate(groups, 1):
         if counts[group.name] > 1:
             group.name += f" #{number}"
+
+
+def _telling(keys: list[str], configs: list[dict[str, Any]]) -> list[str]:
+    """A few keys, each of which tells more of the configs apart than those before it."""
+
+    def kinds(chosen: list[str]) -> int:
+        return len({tuple(text_of(each.get(key)) for key in chosen) for each in configs})
+
+    telling: list[str] = []
+    while len(telling) < MAX_KEYS_IN_NAME and kinds(telling) < kinds(keys):
+        telling.append(max(keys, key=lambda key: kinds([*telling, key])))
+    return telling
 
 
 def _shorten(text: str, limit: int = 40) -> str:

@@ -1,0 +1,70 @@
+"""Trains in TRL with the task, the settings and the seed of a finished run of cohort.
+
+Usage: in_trl.py RUN OUTPUT
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from datasets import Dataset
+from trl import GRPOConfig, GRPOTrainer
+
+from cohort.user_code import load_function, seed_user_code
+
+MICRO_BATCH = 8
+
+
+def as_trl_calls_it(reward: Callable[..., Any]) -> Callable[..., Any]:
+    """TRL passes every argument, where cohort passes those that a reward declares."""
+
+    def call(**arguments: Any) -> Any:
+        return reward(**{name: arguments[name] for name in inspect.signature(reward).parameters})
+
+    call.__name__ = reward.__name__
+    return call
+
+
+def train(config: dict[str, Any], output: str) -> None:
+    rollout, optimizer = config["rollout"], config["optimizer"]
+    completions = rollout["prompts_per_step"] * rollout["num_generations"]
+    seed_user_code(config["seed"])
+    rows = [
+        row | {"prompt": [{"role": "user", "content": row["prompt"]}]}
+        for row in load_function(config["data"]["train"])()
+    ]
+    arguments = GRPOConfig(
+        output_dir=output,
+        seed=config["seed"],
+        max_steps=config["steps"],
+        num_generations=rollout["num_generations"],
+        max_completion_length=rollout["max_completion_length"],
+        per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=completions // MICRO_BATCH,
+        learning_rate=optimizer["learning_rate"],
+        lr_scheduler_type=optimizer["schedule"],
+        loss_type=config["grpo"]["loss_type"],
+        beta=config["grpo"]["beta"],
+        model_init_kwargs={"dtype": "float32"},
+        bf16=False,  # which many CPUs only emulate
+        gradient_checkpointing=False,
+        use_cpu=True,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    trainer = GRPOTrainer(
+        config["model"]["path"],
+        reward_funcs=[as_trl_calls_it(load_function(r["function"])) for r in config["rewards"]],
+        args=arguments,
+        train_dataset=Dataset.from_list(rows),
+    )
+    trainer.train()
+    trainer.save_state()
+
+
+if __name__ == "__main__":
+    train(yaml.safe_load(Path(sys.argv[1], "config.yaml").read_text()), sys.argv[2])
