@@ -2,6 +2,9 @@ cmake_minimum_required(VERSION 3.25)
 project(cohort VERSION 0.1.0 LANGUAGES CXX)
 
 option(COHORT_TESTS "Build the tests and the benchmarks" OFF)
+# Most of a file's time goes to its headers and their templates, which a batch of files shares.
+option(CMAKE_UNITY_BUILD "Compile source files in batches" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

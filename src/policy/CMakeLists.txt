@@ -21,3 +21,6 @@ add_library(cohort_policy STATIC
   ops/cpu/rowwise.cc)
 target_link_libraries(cohort_policy PUBLIC libtorch nlohmann_json::nlohmann_json PRIVATE hwy::hwy)
 target_include_directories(cohort_policy SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+# Highway includes most of these again for every instruction set.
+set_source_files_properties(ops/cpu/adamw.cc ops/cpu/attention.cc ops/cpu/instruction_sets.cc
+  ops/cpu/matmul.cc ops/cpu/rowwise.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -10,8 +10,6 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-Json or_null(const std::optional<double>& value) { return value ? Json(*value) : Json(); }
-
 using Texts = std::vector<const GroupText*>;
 
 Texts pointers_to(std::initializer_list<std::span<const GroupText>> lists) {

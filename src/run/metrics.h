@@ -9,6 +9,10 @@
 /// The fields of metrics.jsonl, which docs/run-folder.md describes.
 namespace cohort::run {
 
+inline nlohmann::ordered_json or_null(const std::optional<double>& value) {
+  return value ? nlohmann::ordered_json(*value) : nlohmann::ordered_json();
+}
+
 nlohmann::ordered_json metrics_of(const Step& step, const comm::Prepared& task,
                                   const Config& config);
 

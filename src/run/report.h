@@ -4,7 +4,7 @@
 
 namespace cohort::run {
 
-/// Writes a run's report.html. A failure is only a warning.
-void write_report(const std::filesystem::path& run);
+/// Writes a run's report.html. A failure is only a warning, and gives false.
+bool write_report(const std::filesystem::path& run);
 
 }  // namespace cohort::run

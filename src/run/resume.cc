@@ -23,25 +23,32 @@ Config without_places(Config config) {
 
 }  // namespace
 
-void refuse_changed_settings(const Config& earlier, const Config& now,
-                             const std::filesystem::path& run) {
-  const auto compare = [&](const std::string& key, const auto& was, const auto& is) {
-    if (was == is) return;
-    throw std::invalid_argument(std::format(
-        "{} is {:.200}, but the run in {} has {:.200}, which a resume cannot change; restore it, "
-        "{}.",
-        key, nlohmann::json(is).dump(), run.string(), nlohmann::json(was).dump(), kRemedy));
+std::optional<std::string> changed_setting(const Config& earlier, const Config& now,
+                                           const std::filesystem::path& run) {
+  // As plain JSON, in which a map's order does not count.
+  const auto words = [&](const std::string& key, const nlohmann::json& was,
+                         const nlohmann::json& is) {
+    return std::format("{} is {:.200}, but the run in {} has {:.200}, which a resume cannot change",
+                       key, is.dump(), run.string(), was.dump());
   };
-  compare("The number of rewards", earlier.rewards.size(), now.rewards.size());
+  if (earlier.rewards.size() != now.rewards.size())
+    return words("The number of rewards", earlier.rewards.size(), now.rewards.size());
   Config before = without_places(earlier);
   Config after = without_places(now);
   const std::vector<Key> old_keys = keys_of(before);
   const std::vector<Key> new_keys = keys_of(after);
   for (size_t i = 0; i < new_keys.size(); ++i) {
-    // As plain JSON, in which a map's order does not count.
-    const auto value = [](const Key& key) { return nlohmann::json(key.write()); };
-    if (new_keys[i].defines_run) compare(new_keys[i].name, value(old_keys[i]), value(new_keys[i]));
+    const nlohmann::json was = old_keys[i].write();
+    const nlohmann::json is = new_keys[i].write();
+    if (new_keys[i].defines_run && was != is) return words(new_keys[i].name, was, is);
   }
+  return {};
+}
+
+void refuse_changed_settings(const Config& earlier, const Config& now,
+                             const std::filesystem::path& run) {
+  if (const auto change = changed_setting(earlier, now, run))
+    throw std::invalid_argument(std::format("{}; restore it, {}.", *change, kRemedy));
 }
 
 std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs& now) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,9 @@
 /// What a resume can honour. Refusals are std::invalid_argument, and name the key.
 namespace cohort::run {
 
+/// Words for the first setting that a resume cannot change, if one has changed.
+std::optional<std::string> changed_setting(const Config& earlier, const Config& now,
+                                           const std::filesystem::path& run);
 void refuse_changed_settings(const Config& earlier, const Config& now,
                              const std::filesystem::path& run);
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "run/metrics.h"
+
 namespace cohort::run {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-Json or_null(const std::optional<double>& value) { return value ? Json(*value) : Json(); }
 
 void add_lines(std::vector<Json>& lines, int64_t step, const comm::Group& group,
                const GroupText& text, const comm::Prepared& task) {

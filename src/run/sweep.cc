@@ -1,5 +1,6 @@
 #include "run/sweep.h"
 
+#include <algorithm>
 #include <format>
 #include <iostream>
 
@@ -77,9 +78,10 @@ std::vector<std::string> train_all(const fs::path& config, const std::vector<Tri
 }
 
 /// Compares the sweep's own runs, in their order, so that the first values are the baseline.
-int compare_all(const std::vector<Trial>& trials, const fs::path& output, const Signals& signals) {
+int compare_all(std::vector<Trial> trials, const fs::path& output, const Signals& signals) {
   std::vector<std::string> arguments = {"--html", fs::absolute(output) / "report.html"};
   const size_t options = arguments.size();
+  std::ranges::stable_sort(trials, {}, &Trial::combination);
   for (const Trial& trial : trials) {
     const fs::path run = fs::absolute(output) / trial.name;
     if (fs::exists(run / "metrics.jsonl")) arguments.push_back(run);

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <format>
-#include <fstream>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "run/config.h"
+#include "run/resume.h"
 
 namespace cohort::run {
 namespace {
@@ -87,11 +88,48 @@ std::vector<Trial> combine(const std::vector<std::string>& settings, int64_t see
   return all;
 }
 
-bool has_finished(const fs::path& run, const std::string& yaml) {
-  std::string stored;
-  std::getline(std::ifstream(run / "config.yaml"), stored, '\0');
-  return fs::exists(run / "model") && stored == yaml;
+std::string identity_of(Config config) {
+  if (config.epochs) config.steps = 1;  // a run stores the steps that its epochs came to
+  return to_yaml(config);
 }
+
+/// The runs that earlier sweeps left in the output, perhaps under other names.
+class EarlierRuns {
+ public:
+  explicit EarlierRuns(fs::path output) : output_(std::move(output)) {
+    std::error_code error;
+    for (fs::recursive_directory_iterator entry(output_, error); entry != end(entry); ++entry) {
+      const fs::path& folder = entry->path();
+      const bool is_run =
+          folder.filename().string().starts_with("seed=") && !folder.has_extension();
+      if (is_run || entry.depth() > 0) entry.disable_recursion_pending();
+      if (!is_run || !fs::exists(folder / "config.yaml")) continue;
+      const std::string name = folder.lexically_relative(output_);
+      configs_[name] = load_config(folder / "config.yaml", {});
+      names_[identity_of(configs_[name])] = name;
+    }
+  }
+
+  /// Points a trial at the run that it continues.
+  void match(Trial& trial, const Config& config) const {
+    const auto same = names_.find(identity_of(config));
+    if (same != names_.end() && !configs_.contains(trial.name)) trial.name = same->second;
+    const auto stored = configs_.find(trial.name);
+    if (stored == configs_.end()) return;
+    const fs::path folder = output_ / trial.name;
+    if (const auto change = changed_setting(stored->second, config, folder);
+        change && !fs::is_empty(folder / "metrics.jsonl")) {
+      throw std::invalid_argument(*change + "; restore it, or choose another --output.");
+    }
+    trial.is_finished =
+        fs::exists(folder / "model") && identity_of(stored->second) == identity_of(config);
+  }
+
+ private:
+  fs::path output_;
+  std::map<std::string, Config> configs_;     // by name
+  std::map<std::string, std::string> names_;  // by identity
+};
 
 }  // namespace
 
@@ -99,6 +137,7 @@ std::vector<Trial> plan_sweep(const fs::path& config, const std::vector<std::str
                               int64_t seeds, const fs::path& output) {
   const std::vector<Trial> combinations = combine(settings, seeds);
   std::vector<Trial> trials(combinations.size() * seeds);
+  const EarlierRuns earlier(output);
   std::set<std::string> seen;
   for (size_t index = 0; index < combinations.size(); ++index) {
     const Trial& combination = combinations[index];
@@ -112,10 +151,11 @@ std::vector<Trial> plan_sweep(const fs::path& config, const std::vector<std::str
       Trial& trial = trials[(round * combinations.size()) + index] = combination;
       const std::string seed = std::format("seed={}", resolved.seed);
       trial.name = fs::path(folder_name(combination.name)) / seed;
+      trial.combination = index;
+      earlier.match(trial, resolved);
       const fs::path folder = fs::absolute(output) / trial.name;
       const std::string quoted = nlohmann::json(folder.string()).dump();
       trial.overrides.insert(trial.overrides.end(), {seed, "output=" + quoted});
-      trial.is_finished = has_finished(folder, to_yaml(resolved));
     }
   }
   return trials;

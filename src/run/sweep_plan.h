@@ -11,12 +11,13 @@ namespace cohort::run {
 struct Trial {
   std::string name;                    // its folder within the sweep's
   std::vector<std::string> overrides;  // for `cohort train`
+  size_t combination = 0;
   bool is_finished = false;
 };
 
 /// Every combination of `key=a,b` settings with the first seed, then each with the second, and so
 /// on, so that a sweep that is cut short can be compared. Throws std::invalid_argument if any of
-/// them is not a valid config.
+/// them is not a valid config, or cannot resume the run that is in its folder.
 std::vector<Trial> plan_sweep(const std::filesystem::path& config,
                               const std::vector<std::string>& settings, int64_t seeds,
                               const std::filesystem::path& output);

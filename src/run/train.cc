@@ -109,10 +109,10 @@ class Run {
   void finish() {
     peers_.stop();
     const auto model = folder_.save_model();
-    write_report(folder_.path());
-    std::cout << progress_.before_and_after() << "The curves are in "
-              << (folder_.path() / "report.html").string() << "\nThe model is in " << model.string()
-              << '\n';
+    std::cout << progress_.before_and_after();
+    if (write_report(folder_.path()))
+      std::cout << "The curves are in " << (folder_.path() / "report.html").string() << '\n';
+    std::cout << "The model is in " << model.string() << '\n';
   }
 
  private:

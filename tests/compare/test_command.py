@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from made_up_runs import run_compare, write_group
+from made_up_runs import rising, run_compare, write_group, write_run
 
 HOSTILE = "</pre></script><script>document.title='ran'</script><b>$\\bad$ \x1b[2J"
 
@@ -43,14 +43,32 @@ def test_fail_if_worse(tmp_path):
     assert result.stderr == "cohort: bad is worse than the baseline.\n"
     assert json.loads(result.stdout)["groups"][1]["against_baseline"]["verdict"] == "worse"
     assert "good: better" in run_compare(good, "--baseline", bad, "--fail-if-worse").stdout
-    (good / "seed=1" / "metrics.jsonl").write_text("")
-    assert "seed=1 could not" in run_compare(bad, good, "--fail-if-worse", status=1).stderr
-    assert "needs two groups" in run_compare(bad, "--fail-if-worse", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("curves", "status", "message"),
+    [
+        ([rising()[:2]] * 3, 1, "Steps after 2 do not count"),
+        ([rising(), rising(), []], 1, "seed=2 has no value of reward"),
+        ([[*rising()[:-2], None, None]] * 3, 1, "no finite reward at step 50"),
+        ([rising() / 9], 2, "could never fail"),
+    ],
+)
+def test_the_gate_does_not_pass_what_it_cannot_judge(tmp_path, curves, status, message):
+    old = write_group(tmp_path / "old", noise=0)
+    for seed, curve in enumerate(curves):
+        write_run(tmp_path / "new" / f"seed={seed}", curve, seed)
+    assert message in run_compare(old, tmp_path / "new", "--fail-if-worse", status=status).stderr
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "holds no run"), (["--margin", "nan"], "must be finite"), (["--plot", "a.gif"], ".svg")],
+    [
+        ([], "holds no run"),
+        (["--fail-if-worse"], "--baseline"),
+        (["--margin", "nan"], "must be finite"),
+        (["--plot", "a.gif"], ".svg"),
+    ],
 )
 def test_refusals(tmp_path, arguments, message):
     assert message in run_compare(tmp_path, *arguments, status=2).stderr

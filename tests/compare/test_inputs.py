@@ -76,7 +76,7 @@ def test_runs_of_unequal_length_are_compared_over_the_steps_that_they_share(tmp_
 
 
 def test_nan_is_a_gap_and_a_run_that_ends_in_it_is_named(tmp_path):
-    write_run(tmp_path / "gaps", [1, math.nan, None, math.inf, "x", *[1] * 15], 0)
+    write_run(tmp_path / "gaps", [1, math.nan, None, math.inf, "x", 1e308, *[1] * 14], 0)
     write_run(tmp_path / "diverged", [5] * 10 + [math.nan] * 10, 1)
     result = compared(tmp_path)
     assert (result.groups[0].final.mean, result.groups[0].area.mean) == (1, 1)
@@ -99,6 +99,16 @@ def test_a_damaged_config_is_named(tmp_path, text):
     (write_run(tmp_path / "run", [1]) / "config.yaml").write_text(text)
     with pytest.raises(InputError, match=r"config\.yaml is damaged"):
         compared(tmp_path)
+
+
+def test_other_trainers_runs_are_grouped_by_their_paths_without_the_seed(tmp_path):
+    for seed in (1, 2):
+        for rate in ("slow", "fast"):
+            with SummaryWriter(
+                tmp_path / f"seed_{seed}/{rate}/runs/Dec01_10-00-0{seed}_host"
+            ) as log:
+                log.add_scalar("train/reward", seed, 1)
+    assert sizes(compared(tmp_path)) == {"fast": 2, "slow": 2}
 
 
 def test_trls_newest_state_logged_every_few_steps(tmp_path):

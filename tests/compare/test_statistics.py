@@ -120,6 +120,17 @@ def test_the_figures_of_a_straight_line():
     assert (one.reached, one.steps_to_threshold) == (1, None)
 
 
+def test_the_default_threshold_lies_the_way_that_the_baseline_went():
+    line = np.arange(100, 0, -1)
+    fall, stay = compare([group_of([line] * 2), group_of([line * 0 + 100] * 2)], Options()).groups
+    assert (fall.steps_to_threshold.mean, stay.reached) == (89, 0)
+
+
+def test_seeds_without_a_twin_count():
+    curves = simulate(np.random.default_rng(0), 2)
+    assert verdicts_of(group_of(curves), group_of([*curves, *[curves[0] * 0] * 9])) == [WORSE]
+
+
 def test_the_first_step_at_which_runs_part():
     curves = simulate(np.random.default_rng(0), 2)
     other = curves.copy()

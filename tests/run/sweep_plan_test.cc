@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "run/config.h"
 #include "scratch_folder.h"
 
 namespace cohort::run {
@@ -31,6 +32,14 @@ class SweepPlanTest : public testing::Test {
       return error.what();
     }
     return "accepted";
+  }
+
+  void finish_run(const std::string& name, const Texts& settings) {
+    plan({});
+    folder_.write("out/" + name + "/config.yaml",
+                  to_yaml(load_config(folder_ / "run.yaml", settings)));
+    folder_.write("out/" + name + "/metrics.jsonl", "{}\n");
+    folder_.write("out/" + name + "/model/config.json", "{}");
   }
 
  private:
@@ -63,6 +72,23 @@ TEST_F(SweepPlanTest, KeepsOddValuesApartAndInsideTheOutput) {
     EXPECT_LT(trials[i].name.size(), 255);
     EXPECT_NE(trials[i].name, trials[i ^ 1].name);
   }
+}
+
+TEST_F(SweepPlanTest, FindsAnEarlierRunWhenAKeyGainsValues) {
+  finish_run("seed=0", {"grpo.beta=1"});
+  const auto trials = plan({"grpo.beta=1,2"});
+  EXPECT_EQ(trials[0].name, "seed=0");
+  EXPECT_TRUE(trials[0].is_finished);
+  EXPECT_FALSE(trials[1].is_finished);
+  EXPECT_FALSE(plan({"grpo.beta=1", "steps=200"})[0].is_finished);
+  EXPECT_EQ(plan({"grpo.beta=1", "steps=100,200"})[1].name, "steps=200/seed=0");
+  EXPECT_THAT(refusal({"grpo.beta=3"}), HasSubstr("grpo.beta"));
+}
+
+TEST_F(SweepPlanTest, ARunOfEpochsHasFinishedWhateverStepsTheyMade) {
+  finish_run("seed=0", {"steps=7", "epochs=1"});
+  EXPECT_TRUE(plan({"epochs=1"})[0].is_finished);
+  EXPECT_FALSE(plan({"epochs=2"})[0].is_finished);
 }
 
 TEST_F(SweepPlanTest, RefusesBeforeAnyRun) {

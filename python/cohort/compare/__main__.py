@@ -55,6 +55,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("the file of --plot must end in .png or .svg")
     if arguments.html and arguments.html.suffix in (".json", ".jsonl", ".yaml"):
         parser.error(f"--html would overwrite {arguments.html}. Name a file such as report.html")
+    if arguments.fail_if_worse and not arguments.baseline and len(arguments.runs) == 1:
+        parser.error("name the --baseline that --fail-if-worse is to judge against")
     return arguments
 
 
@@ -71,8 +73,13 @@ def objection_to(comparison: Comparison) -> str | None:
     for group in comparison.groups:
         if group.against_baseline and group.against_baseline.verdict == WORSE:
             return f"{group.name} is worse than the baseline."
-    if comparison.left_out:
-        return f"{comparison.left_out[0]} could not be compared, which may hide a worse result."
+    if comparison.doubts:
+        return f"A worse result could be hidden: {comparison.doubts[0]}"
+    if lone := next((group for group in comparison.groups if len(group.runs) < 2), None):
+        raise InputError(
+            f"--fail-if-worse could never fail, as the group {lone.name} has one seed. A group "
+            "needs two or more runs, with the same settings and no seed twice."
+        )
     return None
 
 

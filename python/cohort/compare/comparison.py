@@ -55,14 +55,17 @@ class Comparison:
     margin: float
     confidence: float  # of each difference
     groups: list[Summary]  # the baseline first
-    left_out: list[str]
+    doubts: list[str]  # what could hide that a group is worse
     notes: list[str]
 
 
 def compare(groups: list[Group], options: Options) -> Comparison:
     metric = options.metric
     window, left_out = choose_window(groups, metric, options.steps)
-    reasons = [f"{run.path} {reason}, so it is left out." for run, reason in left_out.items()]
+    reasons = [
+        f"{run.path} {reason}, so it is left out of the figures."
+        for run, reason in left_out.items()
+    ]
     kept = {group: [run for run in group.runs if run not in left_out] for group in groups}
     if not (baseline := kept[groups[0]]):
         raise InputError(f"No run of the baseline, {groups[0].name}, can be used: {reasons[0]}")
@@ -77,27 +80,37 @@ def compare(groups: list[Group], options: Options) -> Comparison:
     confidence = 1 - (1 - CONFIDENCE) / max(1, len(kept) - 1)
     judge = Judge(metric, window, options.by, 1 if goal == "max" else -1, margin, confidence)
 
-    summaries = [_summarise(group, runs, baseline, judge, level) for group, runs in kept.items()]
-    notes = [note for group in groups for run in group.runs for note in run.notes] + reasons
-    ends = {run: run.curve(metric).steps[-1] for runs in kept.values() for run in runs}
+    direction = judge.sign if options.threshold is not None else 1 if change >= 0 else -1
+    summaries = [
+        _summarise(group, runs, baseline, judge, (level, direction)) for group, runs in kept.items()
+    ]
+    curves = {run: run.curve(metric) for runs in kept.values() for run in runs}
+    doubts = reasons + [
+        f"{run.path} has no finite {metric} at step {window.last}."
+        for run, curve in curves.items()
+        if np.isnan(curve.values[curve.steps == window.last]).any()
+    ]
+    notes = [note for group in groups for run in group.runs for note in run.notes] + doubts
+    ends = {run: curve.steps[-1] for run, curve in curves.items()}
     if options.steps is None and max(ends.values()) > window.last:
         shortest = min(ends, key=ends.__getitem__)
         notes.append(
             f"Steps after {window.last} do not count, as {shortest.path} ends there. "
-            "--steps N leaves out the runs that are shorter than N."
+            "--steps N compares up to step N, and leaves out shorter runs."
         )
-    paths = [str(run.path) for run in left_out]
+        if min(ends[run] for run in baseline) > window.last:
+            doubts.append(notes[-1])
     return Comparison(
-        metric, goal, options.by, window, level, margin, confidence, summaries, paths, notes
+        metric, goal, options.by, window, level, margin, confidence, summaries, doubts, notes
     )
 
 
 def _summarise(
-    group: Group, runs: list[Run], baseline: list[Run], judge: Judge, level: float
+    group: Group, runs: list[Run], baseline: list[Run], judge: Judge, target: tuple[float, int]
 ) -> Summary:
     window = judge.window
     curves = [run.curve(judge.metric) for run in runs]
-    arrivals = [window.arrival(run, judge.metric, level, judge.sign) for run in runs]
+    arrivals = [window.arrival(run, judge.metric, *target) for run in runs]
     table = np.array([arrival or (np.nan, np.nan) for arrival in arrivals])
     steps, seconds = (None if np.isnan(column).any() else mean_of(column) for column in table.T)
     return Summary(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from cohort.compare.readers import read_cohort, read_events, read_trainer_state
@@ -12,6 +13,8 @@ from cohort.errors import InputError
 MAX_FOLDERS = 100_000
 SET_ASIDE = re.compile(r"^\.|\.old-\d+$")
 SEED = re.compile(r"[-_,. ]?seed[-_= ]?(\d{1,18})", re.IGNORECASE)
+# The folders that transformers and NeMo-RL make for each launch's logs.
+LAUNCH = re.compile(r"runs$|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d|exp_\d+$")
 
 Reader = Callable[[Collection[str]], Run]
 
@@ -37,7 +40,11 @@ def _read(reader: Reader, wanted: Collection[str]) -> Run:
         run.family = run.path
         for path in (run.path, *run.path.parents):
             if match := SEED.search(path.name):
-                run.seed, run.family = int(match[1]), path.parent / SEED.sub("", path.name)
+                below = takewhile(
+                    lambda part: not LAUNCH.match(part), run.path.relative_to(path).parts
+                )
+                run.seed = int(match[1])
+                run.family = path.parent.joinpath(SEED.sub("", path.name), *below)
                 break
     return run
 

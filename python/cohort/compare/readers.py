@@ -18,6 +18,7 @@ from cohort.errors import InputError, describe
 
 MAX_RECORD_BYTES = 64 << 20  # of a line, an event or a config
 MAX_STATE_BYTES = 1 << 30
+HUGE = 1e100  # counts as infinite, so that sums of squares do not overflow
 TOKENS_IN_STEP = "tokens_in_step"
 
 # Other trainers' names for cohort's metrics, once "train/" is cut off. Most of TRL's are the same.
@@ -64,9 +65,13 @@ class Log:
 
 def _curve_of(by_step: dict[float, Any]) -> Curve:
     steps = np.array(list(by_step), dtype=float)
-    numbers = [value if isinstance(value, (float, int)) else math.nan for value in by_step.values()]
-    values = np.array(numbers, dtype=float)
-    values[np.isinf(values)] = np.nan
+    values = np.array(
+        [
+            value if isinstance(value, (float, int)) and -HUGE < value < HUGE else math.nan
+            for value in by_step.values()
+        ],
+        dtype=float,
+    )
     order = np.argsort(steps)
     return Curve(steps[order], values[order])
 
@@ -77,7 +82,9 @@ def _running_total(per_step: Curve) -> Curve:
 
 
 def _is_entry(entry: Any) -> bool:
-    return isinstance(entry, dict) and isinstance(entry.get("step"), int)
+    return (
+        isinstance(entry, dict) and isinstance(step := entry.get("step"), int) and 0 <= step < 2**53
+    )
 
 
 def _own_name(name: str) -> str:

@@ -45,11 +45,10 @@ class Judge:
     def verdict_on(self, runs: list[Run], baseline: list[Run]) -> Verdict:
         by_seed = {(run.source, run.seed): run for run in baseline if run.seed is not None}
         twins = {run: by_seed[key] for run in runs if (key := (run.source, run.seed)) in by_seed}
-        paired = len(twins) == min(len(runs), len(baseline))
-        if paired:
-            runs, baseline = list(twins), list(twins.values())
+        if paired := len(twins) == len(runs) == len(baseline):
+            baseline = list(twins.values())
         gaps = {by: self._gap(by, runs, baseline, paired) for by in ("final", "area")}
-        partings = [_parting(run, twin) for run, twin in twins.items()]
+        partings = [found for run, twin in twins.items() if (found := _parting(run, twin))]
         return Verdict(self._word_for(gaps[self.by]), paired, gaps["final"], gaps["area"], partings)
 
     def _gap(self, by: str, runs: list[Run], baseline: list[Run], paired: bool) -> Estimate:
@@ -89,7 +88,9 @@ def _first_difference(run: Run, twin: Run, metric: str) -> int | None:
     return None if same.all() else int(steps[same.argmin()])
 
 
-def _parting(run: Run, twin: Run) -> Parting:
+def _parting(run: Run, twin: Run) -> Parting | None:
+    if not any(name in run.curves and name in twin.curves for name in TELLTALES):
+        return None
     steps = {name: _first_difference(run, twin, name) for name in TELLTALES}
     parted = {name: step for name, step in steps.items() if step is not None}
     metric = min(parted, key=parted.__getitem__, default=None)
