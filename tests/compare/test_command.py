@@ -66,6 +66,8 @@ def test_the_gate_does_not_pass_what_it_cannot_judge(tmp_path, curves, status, m
     [
         ([], "holds no run"),
         (["--fail-if-worse"], "--baseline"),
+        (["--baseline", "a=1 b=2"], "folder's path"),
+        (["--html", "/"], "is a folder"),
         (["--margin", "nan"], "must be finite"),
         (["--plot", "a.gif"], ".svg"),
     ],
@@ -87,6 +89,12 @@ def test_users_text_stays_text_in_every_output(hostile_runs, tmp_path):
         value for _, pairs in page.tags for key, value in pairs.items() if key in ("src", "href")
     }
     assert links == {"data:,"}
+
+
+def test_the_plot_shades_the_steps_that_were_not_compared(tmp_path):
+    plot = tmp_path / "plot.svg"
+    run_compare(write_group(tmp_path / "runs"), "--plot", plot, "--steps", "30")
+    assert "not compared" in plot.read_text()
 
 
 @pytest.mark.long

@@ -158,3 +158,14 @@ def test_event_files_with_a_resume_and_a_half_written_end(
     newest.write_bytes(b"not events, though named so")
     with pytest.raises(InputError, match="is damaged"):
         compared(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "warmup", "groups"),
+    [("constant", 0, 1), ("constant", 5, 1), ("constant", 0.1, 2), ("cosine", 0, 2)],
+)
+def test_length_sets_runs_apart_only_through_the_schedule(tmp_path, schedule, warmup, groups):
+    optimizer = {"optimizer": {"schedule": schedule, "warmup_steps": warmup}}
+    for seed, steps in enumerate((40, 50)):
+        write_run(tmp_path / str(seed), rising(steps), seed, optimizer | {"steps": steps})
+    assert len(compared(tmp_path).groups) == groups

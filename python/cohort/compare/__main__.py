@@ -55,6 +55,11 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("the file of --plot must end in .png or .svg")
     if arguments.html and arguments.html.suffix in (".json", ".jsonl", ".yaml"):
         parser.error(f"--html would overwrite {arguments.html}. Name a file such as report.html")
+    for file in filter(None, (arguments.html, arguments.plot)):
+        if file.is_dir():
+            parser.error(f"the result needs a file's name, but {file} is a folder")
+    if arguments.baseline and not arguments.baseline.exists():
+        parser.error(f"the baseline {arguments.baseline} does not exist. Give its folder's path")
     if arguments.fail_if_worse and not arguments.baseline and len(arguments.runs) == 1:
         parser.error("name the --baseline that --fail-if-worse is to judge against")
     return arguments
@@ -97,7 +102,7 @@ def main() -> str | None:
         from cohort.compare import image  # Matplotlib is slow to import
 
         axes, kind = arguments.axis or ["step"], arguments.plot.suffix[1:].lower()
-        replace_file(arguments.plot, image.render(groups, arguments.metric, axes, kind))
+        replace_file(arguments.plot, image.render(groups, comparison, axes, kind))
     if arguments.json:
         print(json.dumps(dataclasses.asdict(comparison), indent=2, default=str))
     else:

@@ -11,6 +11,7 @@ PLOTTED = {
     "reward": "Reward",
     "entropy": "Entropy",
     "kl": "KL",
+    "loss": "Loss",
     "grad_norm": "Gradient norm",
     "completions/mean_length": "Completion length",
     "logprob_gap/mean": "Log-prob gap",

@@ -25,10 +25,16 @@ class Group:
 
 
 def settings_of(run: Run) -> dict[str, Any]:
+    """Those that shape a run's curves. Its length does so only through the schedule."""
+    warmup = run.settings.get("optimizer.warmup_steps")
+    is_share = isinstance(warmup, float) and 0 < warmup < 1
+    is_steady = run.settings.get("optimizer.schedule") == "constant" and not is_share
     return {
         key: value
         for key, value in run.settings.items()
-        if not key.startswith(BOOKKEEPING_SECTIONS) and not key.endswith(BOOKKEEPING_ENDINGS)
+        if not key.startswith(BOOKKEEPING_SECTIONS)
+        and not key.endswith(BOOKKEEPING_ENDINGS)
+        and not (is_steady and key in ("steps", "epochs"))
     }
 
 
@@ -47,10 +53,11 @@ def group_runs(runs: Sequence[Run], baseline: Collection[Run] = ()) -> list[Grou
     _name(groups)
     chosen = [group for group in groups if any(run in baseline for run in group.runs)]
     if len(chosen) > 1:
+        hint = " Other trainers' runs form a group where their paths differ only in a part seed=N."
         raise InputError(
             f"--baseline holds {len(chosen)} groups, such as {chosen[0].name} and "
-            f"{chosen[1].name}. Name the folder of one. Other trainers' runs form a group where "
-            "their paths differ only in a part such as seed=1."
+            f"{chosen[1].name}. Name the folder of one."
+            + ("" if all(run.settings for run in baseline) else hint)
         )
     return chosen + [group for group in groups if group not in chosen]
 

@@ -4,10 +4,12 @@ import io
 from collections.abc import Sequence
 
 from matplotlib import rc_context
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cohort.compare.bands import AXES, COLOURS, PLOTTED, band_of
+from cohort.compare.comparison import Comparison
 from cohort.compare.groups import Group
 from cohort.compare.terminal import printable
 
@@ -16,12 +18,13 @@ STYLES = ["solid", "dashed", "dotted", "dashdot"]  # so that a curve shows where
 SETTINGS = {"text.parse_math": False, "svg.hashsalt": "cohort", "svg.fonttype": "none"}
 
 
-def render(groups: list[Group], metric: str, axes: Sequence[str], kind: str) -> bytes:
+def render(groups: list[Group], comparison: Comparison, axes: Sequence[str], kind: str) -> bytes:
     """One panel for each of `axes`."""
+    metric, last = comparison.metric, comparison.steps.last
     with rc_context(SETTINGS):
         figure = Figure(figsize=(3 + 4 * len(axes), 4), layout="constrained")
         panels = figure.subplots(1, len(axes), sharey=True, squeeze=False)[0]
-        legend = {}
+        legend: dict[Artist, str] = {}
         for index, group in enumerate(groups):
             if (band := band_of(group, metric)) is None:
                 continue
@@ -32,6 +35,8 @@ def render(groups: list[Group], metric: str, axes: Sequence[str], kind: str) -> 
                 [line] = panel.plot(x, band.mean, color=colour, ls=style, marker="o" * (x.size < 3))
             legend[line] = printable(group.name)
         for panel, axis in zip(panels, axes, strict=True):
+            if axis == "step" and (end := panel.dataLim.xmax) > last:
+                legend[panel.axvspan(last, end, color="black", alpha=0.06)] = "not compared"
             panel.set_xlabel(AXES[axis])
             panel.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
             panel.grid(alpha=0.3)

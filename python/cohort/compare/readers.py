@@ -205,5 +205,5 @@ def read_events(path: Path, files: Iterable[Path], wanted: Iterable[str]) -> Run
                     clock[event.step], previous = event.wall_time - previous.wall_time, event
     run = log.to_run(path, "TensorBoard")
     waits = _curve_of(clock)
-    run.curves.setdefault(SECONDS, Curve(waits.steps, np.cumsum(waits.values)))
+    run.curves.setdefault(SECONDS, Curve(waits.steps, np.cumsum(waits.values.clip(min=0))))
     return run

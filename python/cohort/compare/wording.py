@@ -72,5 +72,4 @@ def _parting(partings: list[Parting]) -> str:
     if not parted:
         return "Runs with the same seed never part." if partings else ""
     first = min(parted, key=lambda parting: parting.step or 0)
-    earliest = " are the first to" if len(partings) > 1 else ""
-    return f"The runs of seed {first.seed}{earliest} part at step {first.step}, in {first.metric}."
+    return f"Runs with the same seed part at step {first.step} (seed {first.seed}, {first.metric})."
