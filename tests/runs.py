@@ -43,10 +43,12 @@ def spread(completion_ids, trainer_state):
 @functools.cache
 def quick_start():
     """The text worker must not need PyTorch, and starts seconds sooner without. Nor need each run
-    list the files of all packages again, as transformers does."""
+    list the files of all packages again, as transformers does, or write a report unless asked."""
     packages = importlib.metadata.packages_distributions()
     return f"""
-import sys
+import os, sys
+if "cohort.compare.report" in sys.orig_argv and "REPORT" not in os.environ:
+    os._exit(0)
 if "cohort.text_worker" in sys.orig_argv:
     sys.modules["torch"] = None
     import importlib.metadata

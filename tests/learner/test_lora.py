@@ -85,6 +85,7 @@ def test_a_sharded_adapter_resumes_exactly_and_only_its_factors_travel(project, 
     assert set(whole.column("sync/bytes")) == {sum(2 * f.numel() for f in factors(whole).values())}
 
 
+@pytest.mark.long
 def test_an_adapter_that_does_not_fit_is_refused(project):
     make_adapter(project)
     assert "model.lora differs" in project.refusal("model={path: adapter, lora: {rank: 9}}")

@@ -81,6 +81,7 @@ def test_dynamic_sampling_replaces_flat_groups_in_the_order_of_the_data(project)
     assert run.column("epoch") == [0.5, 1]
 
 
+@pytest.mark.long
 def test_dynamic_sampling_and_several_updates_repeat_at_staleness_1_across_a_resume(project):
     project.write("rewards.py", SOMETIMES_FLAT)
     options = ["grpo={dynamic_sampling: 3, minibatches: 2}", "rollout.max_staleness=1"]

@@ -93,6 +93,7 @@ def test_an_overflow_skips_the_update_and_the_schedule_and_lowers_the_scale(proj
     assert project.train(*options, "steps=25").metrics[-1]["updates"] > 5
 
 
+@pytest.mark.long
 def test_a_run_that_can_only_skip_fails(project):
     static = project.train("steps=10", "precision={mode: fp16-mixed, loss_scale: 1e12}", status=1)
     assert "10 updates in a row" in static.stderr

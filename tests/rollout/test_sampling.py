@@ -15,7 +15,7 @@ def assert_logprobs(model, samples, **options):
         assert sample["logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("mode", ["bf16-mixed", "fp32"])
+@pytest.mark.parametrize("mode", ["bf16-mixed", pytest.param("fp32", marks=pytest.mark.long)])
 def test_the_gap_is_zero_and_a_seed_repeats_on_any_threads(project, mode):
     options = (f"precision.mode={mode}", "steps=4", "learner.micro_batch_tokens=50")
     first = project.train(*options, output="first")
@@ -95,6 +95,7 @@ def test_head_rows_without_a_token_are_masked_and_kept(project):
     assert torch.equal(run.weights["lm_head.weight"][60:], weights["lm_head.weight"][60:])
 
 
+@pytest.mark.long
 def test_a_sliding_window_is_accepted_only_when_every_sequence_fits(project):
     make_model(project.folder / "model", "mistral", sliding_window=32)
     assert project.train("model.path=model").column("dropped_rows") == [0, 0]

@@ -66,6 +66,7 @@ def test_killed_and_frozen_workers_change_nothing(project, staleness, sync, hits
     project.train(*options, steps).assert_repeats(project.train(*options, steps, output="calm"))
 
 
+@pytest.mark.long
 def test_a_slow_worker_is_not_taken_for_dead(project):
     """It gets a twentieth of the time, so its one pass lasts longer than the timeout."""
     sizes = {"hidden_size": 512, "intermediate_size": 4096, "max_position_embeddings": 2048}

@@ -29,6 +29,7 @@ def start_three(project, *options):
     return machines, Run(project.folder / "out")
 
 
+@pytest.mark.long
 def test_a_worker_is_replaced_on_its_machine_and_a_signal_on_any_machine_saves(project):
     machines, run = start_three(project, "learner.shard_size=2")
     children_of(machines[2])["worker-0"].kill()

@@ -108,6 +108,7 @@ def test_a_signal_or_a_failed_reward_saves_the_last_finished_step(project, stop,
     project.train("steps=4").assert_repeats(whole)
 
 
+@pytest.mark.long
 def test_sigterm_to_every_process_saves_without_waiting_for_the_learner(project):
     project.write("rewards.py", STOPPING_REWARD)
     options = ["learner={ranks: 2, micro_batch_tokens: 1}"]
@@ -175,16 +176,17 @@ def test_a_full_disk_harms_no_earlier_checkpoint(project):
     project.train("steps=4").assert_repeats(whole)
 
 
-def test_a_damaged_checkpoint_is_named_and_the_one_before_still_resumes(project):
+@pytest.mark.parametrize("damage", ["flip", pytest.param("cut", marks=pytest.mark.long)])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_still_resumes(project, damage):
     whole = project.train("steps=4", output="whole")
     run = project.train("steps=3", "checkpoint.every=1")
     newest = run.folder / "checkpoints" / "step_3"
     for file in [path for path in newest.rglob("*") if path.is_file()]:
         good = file.read_bytes()
         at = good.index(b'"cursor": 9') + 10 if file.name == "manifest.json" else len(good) - 2
-        for bad in (good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :], good[: len(good) // 2]):
-            file.write_bytes(bad)
-            assert f"{file} is damaged" in project.train("steps=4", status=2).stderr
+        flipped = good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]
+        file.write_bytes(flipped if damage == "flip" else good[: len(good) // 2])
+        assert f"{file} is damaged" in project.train("steps=4", status=2).stderr
         file.write_bytes(good)
     edit_json(newest / "manifest.json", format_version=2)
     assert "format version 2" in finish(project.start("export", newest, "exported"), 2)[1]

@@ -7,6 +7,7 @@ from runs import GATED_REWARD, Run, finish, wait_until
 
 def test_a_sweep_goes_on_after_a_failure_and_after_a_signal(project):
     project.write("rewards.py", GATED_REWARD)
+    project.environment["REPORT"] = "1"
     functions = "rewards.0.function=later.py:spread,rewards.py:spread"
     command = ("sweep", project.config, functions, "--seeds", "1", "--output", "my runs #1")
     output = project.folder / "my runs #1"
