@@ -34,7 +34,8 @@ struct CohortCompletion {
 #endif
 
 /* Begins a reward's definition. It is called on the main thread of each of several processes. */
-#define COHORT_REWARD(name) \
-  COHORT_LINKAGE __attribute__((visibility("default"))) int name(const struct CohortCompletion* completion, double* score)
+#define COHORT_REWARD(name)                                       \
+  COHORT_LINKAGE __attribute__((visibility("default"))) int name( \
+      const struct CohortCompletion* completion, double* score)
 
 #endif
