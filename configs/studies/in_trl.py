@@ -34,7 +34,8 @@ def train(config: dict[str, Any], output: str) -> None:
     seed_user_code(config["seed"])
     rows = [
         row | {"prompt": [{"role": "user", "content": row["prompt"]}]}
-        for row in load_function(config["data"]["train"])()
+        for source in config["data"]["train"]
+        for row in load_function(source)()
     ]
     arguments = GRPOConfig(
         output_dir=output,

@@ -1,5 +1,5 @@
 # A random model of 80,000 weights learns to repeat a letter. tiny.py makes it; set model.path.
-steps: 100
+steps: 300
 data:
   train: tiny.py:rows
 rewards:
