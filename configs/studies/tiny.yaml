@@ -1,4 +1,4 @@
-# A random model of 80,000 weights learns to repeat a letter. tiny.py makes it; set model.path.
+# A random model of 84,000 weights learns to repeat a letter. tiny.py makes it; set model.path.
 steps: 300
 data:
   train: tiny.py:rows
