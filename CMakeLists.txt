@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(cohort VERSION 0.1.0 LANGUAGES CXX)
 
 option(COHORT_TESTS "Build the tests and the benchmarks" OFF)
+option(COHORT_CUDA "Build for GPUs too, which needs nvcc and a LibTorch with CUDA" OFF)
 # Most of a file's time goes to its headers and their templates, which a batch of files shares.
 option(CMAKE_UNITY_BUILD "Compile source files in batches" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
@@ -14,6 +15,13 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+if(COHORT_CUDA)
+  # Later GPUs compile the PTX of sm_90 when they first load it.
+  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "")
+  set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # src/cuda names it
+  enable_language(CUDA)
 endif()
 
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
@@ -29,15 +37,20 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_package(yaml-cpp 0.8 REQUIRED)
 
 # A sum must round the same way wherever it is inlined, so the compiler may not fuse operations.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 include_directories(src)
 
 add_subdirectory(src/policy)
 add_subdirectory(src/comm)
 add_subdirectory(src/rollout)
 add_subdirectory(src/learner)
+add_subdirectory(src/cuda)
 add_subdirectory(src/run)
 if(COHORT_TESTS)
   add_subdirectory(tests)
-  add_subdirectory(bench)
+  find_package(benchmark QUIET)
+  if(benchmark_FOUND)
+    add_subdirectory(bench)
+  endif()
 endif()

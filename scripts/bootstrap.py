@@ -1,5 +1,7 @@
 """Makes the environment, builds the given CMake targets, and prints the environment's path.
 
+The build is in .build/KIND, where KIND is cpu or cuda. --kind prints that instead.
+
 Runs on any Python from 3.8 on, with the standard library only. A stage writes its stamp last, so
 a stage that was interrupted runs again on the next call.
 """
@@ -8,11 +10,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import ctypes
 import fcntl
 import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -22,8 +26,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-BUILD = ROOT / ".build" / "cpu"
-ENVIRONMENT_FILE = ROOT / "environment.yml"
+ENVIRONMENT_FILES = {
+    "cpu": [ROOT / "environment.yml"],
+    "cuda": [ROOT / "environment.yml", ROOT / "environment-cuda.yml"],
+}
 REQUIREMENTS = ROOT / "requirements.txt"
 TEST_REQUIREMENTS = ROOT / "requirements-test.txt"
 STAGE_TIMEOUT_S = 2 * 3600
@@ -32,7 +38,7 @@ RATTLER_INSTALL = """
 import asyncio, os, sys, rattler
 async def main(prefix, *lines):
     specs = [rattler.MatchSpec(line, strict=False) for line in lines]
-    machine = rattler.VirtualPackage.detect()
+    machine = rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env())
     records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
     await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
 asyncio.run(main(*sys.argv[1:]))
@@ -63,8 +69,28 @@ def run(purpose: str, *command: str | Path, **variables: str) -> None:
         raise SetupError(f"Could not {purpose} ({cause}). Run the command again.") from error
 
 
-def digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+def digest(*paths: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
+
+
+def has_driver() -> bool:
+    """Containers and login nodes may hold a stub or an empty file under the driver's name."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return False
+    if not failed and 0 < version.value < 12000:
+        say("the NVIDIA driver is older than CUDA 12, so this is the CPU build")
+    return not failed and version.value >= 12000
+
+
+def choose_kind() -> str:
+    kind = os.environ.get("COHORT_BUILD") or ("cuda" if has_driver() else "cpu")
+    if kind not in ENVIRONMENT_FILES:
+        say(f"COHORT_BUILD is {kind!r:.40}, but it must be cpu or cuda.")
+        sys.exit(2)
+    return kind
 
 
 @contextlib.contextmanager
@@ -84,13 +110,16 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def package_specs() -> list[str]:
-    listing = ENVIRONMENT_FILE.read_text().split("\ndependencies:")[1]
-    lines = (line.split("#")[0].strip() for line in listing.splitlines())
-    return [line[2:] for line in lines if line.startswith("- ")]
+def package_specs(kind: str) -> list[str]:
+    specs = {}
+    for file in ENVIRONMENT_FILES[kind]:
+        listing = file.read_text().split("\ndependencies:")[1]
+        for spec, name in re.findall(r"^ *- (([\w-]+)[^#\n]*)", listing, re.MULTILINE):
+            specs[name] = spec.strip()
+    return list(specs.values())
 
 
-def install_with_rattler(prefix: Path) -> None:
+def install_with_rattler(prefix: Path, specs: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         python = sys.executable
         if not importlib.util.find_spec("pip"):
@@ -106,33 +135,37 @@ def install_with_rattler(prefix: Path) -> None:
             PIP_USER="0",
             PIP_ROOT_USER_ACTION="ignore",
         )
-        command = [python, "-c", RATTLER_INSTALL, str(prefix), *package_specs()]
+        command = [python, "-c", RATTLER_INSTALL, str(prefix), *specs]
         run("install the environment", *command, PYTHONPATH=f"{scratch}/packages")
 
 
-def install_environment(prefix: Path) -> None:
+def install_environment(prefix: Path, kind: str) -> None:
+    specs = package_specs(kind)
+    if kind == "cuda":  # so that it installs without a driver too
+        os.environ["CONDA_OVERRIDE_CUDA"] = "12.9"
     tool = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
     if tool is None:
-        install_with_rattler(prefix)
+        install_with_rattler(prefix, specs)
         return
     options = ["--yes", "--override-channels", "--channel", "conda-forge", "--prefix", str(prefix)]
     try:
-        run("install the environment", tool, "create", "--quiet", *options, *package_specs())
+        run("install the environment", tool, "create", "--quiet", *options, *specs)
     except SetupError:  # --quiet hides the cause too
         shutil.rmtree(prefix, ignore_errors=True)
-        run("install the environment", tool, "create", *options, *package_specs())
+        run("install the environment", tool, "create", *options, *specs)
 
 
-def make_environment(with_test_packages: bool) -> Path:
+def make_environment(kind: str, with_test_packages: bool) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     home = Path(os.environ.get("COHORT_HOME") or cache / "cohort").resolve()
-    prefix = home / f"env-{digest(ENVIRONMENT_FILE)}"
+    prefix = home / f"env-{digest(*ENVIRONMENT_FILES[kind])}"
     with locked(prefix):
         stamp = prefix / ".complete"
         if not stamp.exists():
-            say(f"installing the compiler and libraries in {prefix} (about 5 GB, once)")
+            size_gb = 13 if kind == "cuda" else 5
+            say(f"installing the compiler and libraries in {prefix} (about {size_gb} GB, once)")
             shutil.rmtree(prefix, ignore_errors=True)
-            install_environment(prefix)
+            install_environment(prefix, kind)
             stamp.touch()
         for file in [REQUIREMENTS, TEST_REQUIREMENTS] if with_test_packages else [REQUIREMENTS]:
             stamp = prefix / f".complete-{digest(file)}"
@@ -145,28 +178,36 @@ def make_environment(with_test_packages: bool) -> Path:
     return prefix
 
 
-def build(prefix: Path, targets: list[str]) -> None:
+def build(prefix: Path, kind: str, targets: list[str]) -> None:
+    folder = ROOT / ".build" / kind
     tools = prefix / "bin"
     # A user's own flags and search paths would mix other libraries into the build.
     variables = dict.fromkeys(["CXXFLAGS", "LDFLAGS", "CPATH", "CMAKE_PREFIX_PATH"], "")
     variables["PATH"] = f"{tools}{os.pathsep}{os.environ.get('PATH', '')}"
-    with locked(BUILD):
-        stamp = BUILD / ".configured"
+    with locked(folder):
+        stamp = folder / ".configured"
         places = f"{ROOT}\n{prefix}\n"
         if not stamp.exists() or stamp.read_text() != places:
-            shutil.rmtree(BUILD, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            compiler = tools / "x86_64-conda-linux-gnu-g++"
             settings = [
                 f"-DCMAKE_PREFIX_PATH={prefix}",
-                f"-DCMAKE_CXX_COMPILER={tools}/x86_64-conda-linux-gnu-g++",
+                f"-DCMAKE_CXX_COMPILER={compiler}",
                 f"-DPython3_EXECUTABLE={tools}/python",
                 "-DCMAKE_LINKER_TYPE=MOLD",
                 "-DCOHORT_TESTS=ON",
                 "--log-level=WARNING",
             ]
-            folders = ["-S", str(ROOT), "-B", str(BUILD), "-G", "Ninja"]
+            if kind == "cuda":
+                settings += [
+                    "-DCOHORT_CUDA=ON",
+                    f"-DCMAKE_CUDA_COMPILER={tools}/nvcc",
+                    f"-DCMAKE_CUDA_HOST_COMPILER={compiler}",
+                ]
+            folders = ["-S", str(ROOT), "-B", str(folder), "-G", "Ninja"]
             run("configure the build", tools / "cmake", *folders, *settings, **variables)
             stamp.write_text(places)
-        ninja = [str(tools / "ninja"), "-C", str(BUILD), f"-j{len(os.sched_getaffinity(0))}"]
+        ninja = [str(tools / "ninja"), "-C", str(folder), f"-j{len(os.sched_getaffinity(0))}"]
         plan = subprocess.run([*ninja, "-n", *targets], capture_output=True, timeout=600)
         if b"no work to do" not in plan.stdout:
             say("building")
@@ -177,16 +218,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*")
     parser.add_argument("--test-packages", action="store_true")
+    parser.add_argument("--kind", action="store_true")
     arguments = parser.parse_args()
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise SetupError("This script sets up x86-64 Linux only. See docs/building.md.")
-    if os.environ.get("COHORT_BUILD", "cpu") not in ("", "cpu"):
-        say("COHORT_BUILD must be cpu, the only build of this version.")
-        sys.exit(2)
-    prefix = make_environment(arguments.test_packages)
+    kind = choose_kind()
+    prefix = make_environment(kind, arguments.test_packages)
     if arguments.targets:
-        build(prefix, arguments.targets)
-    print(prefix)
+        build(prefix, kind, arguments.targets)
+    print(kind if arguments.kind else prefix)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,23 @@
 find_package(GTest REQUIRED)
 
+add_library(stand_in OBJECT stand_in/cuda_ops.cc stand_in/device.cc stand_in/gpu.cc stand_in/nccl.cc)
+target_link_libraries(stand_in PUBLIC cohort_comm)
+target_include_directories(stand_in PRIVATE .)
+target_compile_options(stand_in PRIVATE -O0)
+
+add_executable(cohort_stand_in)
+target_link_libraries(cohort_stand_in PRIVATE cohort_main stand_in)
+
+# The tests whose names begin with Gpu run on the stand-in in cohort_tests, and on a GPU in
+# cohort_gpu_tests.
+add_library(gpu_tests OBJECT comm/nccl_test.cc policy/ops_test.cc rollout/draws_test.cc)
+target_link_libraries(gpu_tests PUBLIC cohort_rollout GTest::gmock_main)
+target_include_directories(gpu_tests PUBLIC .)
+target_compile_options(gpu_tests PUBLIC -O0)  # builds twice as fast
+
+add_executable(cohort_gpu_tests)
+target_link_libraries(cohort_gpu_tests PRIVATE gpu_tests cohort_cuda)
+
 add_executable(cohort_tests
   comm/codec_test.cc
   comm/delta_test.cc
@@ -12,22 +30,21 @@ add_executable(cohort_tests
   learner/sharding_test.cc
   policy/decoder_test.cc
   policy/fp8_test.cc
-  policy/ops_test.cc
   policy/safetensors_test.cc
   rollout/scheduler_test.cc
   rollout/token_sampling_test.cc
   run/config_test.cc
   run/coordinator_test.cc
+  run/devices_test.cc
   run/launch_test.cc
   run/scores_test.cc
-  run/sweep_plan_test.cc)
-target_link_libraries(cohort_tests PRIVATE cohort_run GTest::gmock_main)
-target_include_directories(cohort_tests PRIVATE .)
+  run/sweep_plan_test.cc
+  stand_in/stand_in_test.cc)
+target_link_libraries(cohort_tests PRIVATE cohort_run gpu_tests stand_in)
 target_compile_definitions(cohort_tests PRIVATE COHORT_ROOT="${PROJECT_SOURCE_DIR}")
-target_compile_options(cohort_tests PRIVATE -O0)  # builds twice as fast
 
 add_executable(cohort_probe policy/probe.cc)
-target_link_libraries(cohort_probe PRIVATE cohort_policy)
+target_link_libraries(cohort_probe PRIVATE cohort_policy cohort_cuda)
 
 # The readers are compiled again, with sanitizers.
 set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)

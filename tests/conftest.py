@@ -3,6 +3,7 @@ import os
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # tests run side by side, so idle threads must not spin
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # scripts/gpu-check tests on GPUs
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each run would compile the package again
 

@@ -157,6 +157,7 @@ class Project:
         self.folder = folder
         self.config = "run.yaml"
         self.processes = []
+        self.program = BUILD / "cohort"
         config = {
             "steps": 2,
             "model": {"path": str(model)},
@@ -180,10 +181,10 @@ class Project:
         path.write_text(text)
         return path
 
-    def start(self, *arguments, prefix=(), program=BUILD / "cohort", **options):
+    def start(self, *arguments, prefix=(), program=None, **options):
         defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         process = subprocess.Popen(
-            [*prefix, program, *arguments],
+            [*prefix, program or self.program, *arguments],
             cwd=self.folder,
             env=os.environ | self.environment,
             pipesize=1 << 20,  # so that a long run does not wait for its lines to be read

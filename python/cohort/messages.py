@@ -83,7 +83,7 @@ class Working:
 @dataclass
 class Hello:
     name: str
-    protocol: int = 1
+    protocol: int = 2
 
 
 @dataclass

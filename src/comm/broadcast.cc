@@ -12,10 +12,15 @@ std::optional<std::string> Broadcaster::run(const Seat& seat, const Manifest& ma
                                             const Parts& parts) {
   try {
     if (group_id_ != seat.group) {
+      // NCCL takes seconds to connect, within the time of its first collective.
+      const std::chrono::duration<double> timeout(site_.heartbeat_timeout_s *
+                                                  (device_.is_cpu() ? 1 : 4));
       group_ = {};
-      group_ = {site_, std::format("weights-{}", seat.group), static_cast<int>(seat.rank),
+      group_ = {site_,
+                std::format("weights-{}", seat.group),
+                static_cast<int>(seat.rank),
                 static_cast<int>(seat.size),
-                std::chrono::duration<double>(site_.heartbeat_timeout_s)};
+                {timeout, device_, /*may_fail=*/true}};
       group_id_ = seat.group;
     }
     move_buffers(manifest, parts);
@@ -29,15 +34,16 @@ std::optional<std::string> Broadcaster::run(const Seat& seat, const Manifest& ma
 }
 
 void Broadcaster::move_buffers(const Manifest& manifest, const Parts& parts) const {
+  const int64_t bucket_bytes = device_.is_cpu() ? kGlooBucketBytes : kNcclBucketBytes;
   for (size_t buffer = 0; buffer < manifest.buffers.size(); ++buffer) {
     const BufferInfo& info = manifest.buffers[buffer];
     for (size_t shard = 0; shard < manifest.shards.size() && info.trains; ++shard) {
       const at::Tensor part = parts(shard, buffer);
-      for (int64_t first = 0; first < info.shard_bytes; first += kBroadcastBucketBytes) {
-        const int64_t size = std::min(kBroadcastBucketBytes, info.shard_bytes - first);
-        group_.broadcast(
-            part.defined() ? part.narrow(0, first, size) : at::empty({size}, at::kByte),
-            static_cast<int>(shard))();
+      for (int64_t first = 0; first < info.shard_bytes; first += bucket_bytes) {
+        const int64_t size = std::min(bucket_bytes, info.shard_bytes - first);
+        group_.broadcast(part.defined() ? part.narrow(0, first, size)
+                                        : at::empty({size}, at::device(device_).dtype(at::kByte)),
+                         static_cast<int>(shard))();
       }
     }
   }

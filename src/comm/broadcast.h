@@ -16,7 +16,7 @@ class Broadcaster {
   /// The bytes of one shard of one buffer. Undefined if this member has no use for them.
   using Parts = std::function<at::Tensor(size_t shard, size_t buffer)>;
 
-  explicit Broadcaster(Site site) : site_(std::move(site)) {}
+  Broadcaster(Site site, at::Device device) : site_(std::move(site)), device_(device) {}
 
   /// The group that this member is still in.
   [[nodiscard]] std::optional<int64_t> group() const { return group_id_; }
@@ -29,6 +29,7 @@ class Broadcaster {
   void move_buffers(const Manifest& manifest, const Parts& parts) const;
 
   Site site_;
+  at::Device device_;
   std::optional<int64_t> group_id_;
   ProcessGroup group_;
 };

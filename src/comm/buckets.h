@@ -10,7 +10,11 @@
 namespace cohort::comm {
 
 constexpr int64_t kStreamBucketBytes = 1 << 20;
-constexpr int64_t kBroadcastBucketBytes = 16 << 20;
+constexpr int64_t kGlooBucketBytes = 16 << 20;
+constexpr int64_t kNcclBucketBytes = 256 << 20;  // a blocking wait sleeps for milliseconds
+
+/// Returns the part itself, or a copy of one that is on a GPU. The functions below read only these.
+at::Tensor on_host(const at::Tensor& part);
 
 inline std::span<uint8_t> bytes_of(const at::Tensor& flat) {
   return {static_cast<uint8_t*>(flat.data_ptr()), flat.nbytes()};

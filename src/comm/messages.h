@@ -23,7 +23,7 @@
 namespace cohort::comm {
 
 /// Raised with any change to this file.
-constexpr int64_t kProtocol = 1;
+constexpr int64_t kProtocol = 2;
 
 using TokenIds = std::vector<int32_t>;
 using Bytes = std::vector<uint8_t>;
@@ -76,10 +76,13 @@ struct Site {
   std::optional<std::string> key;  // unset: all sockets are local
   Address store;
   double heartbeat_timeout_s = 15;
-  int64_t busy = 1;      // processes that compute on the machine at once
-  int64_t samplers = 1;  // processes that share its memory for KV caches
+  int64_t busy = 1;   // processes that compute on the machine at once
+  int64_t ranks = 0;  // this and the next: of the run, on the machine
+  int64_t workers = 1;
+  int64_t place = 0;  // of this process among those, where the ranks come first
+  bool on_gpus = false;
   COHORT_FIELDS(machine, folder, host, listen_host, first_host, key, store, heartbeat_timeout_s,
-                busy, samplers)
+                busy, ranks, workers, place, on_gpus)
 };
 
 // Any peer.
@@ -176,7 +179,8 @@ struct Offer {
   std::vector<BufferInfo> buffers;
   ShardInfo shard;
   std::optional<int64_t> group;  // the broadcast group that it is still in
-  COHORT_FIELDS(buffers, shard, group)
+  std::string gpu;               // its UUID; empty on a CPU
+  COHORT_FIELDS(buffers, shard, group, gpu)
 };
 
 struct Manifest {
@@ -200,8 +204,9 @@ struct GetReady {
 };
 
 struct Ready {
-  std::optional<int64_t> group;  // as in Offer
-  COHORT_MESSAGE(Ready, group)
+  std::optional<int64_t> group;  // this and the next: as in Offer
+  std::string gpu;
+  COHORT_MESSAGE(Ready, group, gpu)
 };
 
 struct Sync {

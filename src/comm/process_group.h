@@ -12,7 +12,9 @@
 
 namespace cohort::comm {
 
-/// A collective in flight. Calling it waits, up to the group's timeout, and gives the result.
+/// A collective in flight. Calling it waits, up to the group's timeout, and gives the result. On a
+/// GPU it runs on the group's own stream, after what was queued before it, and the call makes the
+/// current stream wait instead of the host. It keeps its tensors from the allocator until then.
 template <typename Result>
 using Pending = std::function<Result()>;
 
@@ -25,11 +27,17 @@ class ProcessGroup {
     int64_t gathered_bytes = 0;  // from other ranks
   };
 
+  struct Options {
+    std::chrono::duration<double> timeout;
+    at::Device device = at::kCPU;  // of all its tensors: Gloo serves a CPU, and NCCL a GPU
+    bool may_fail = false;         // as in NcclOptions; Gloo always throws
+  };
+
   ProcessGroup() = default;
 
   /// The ranks meet in the site's store, under a name that no group had before.
   ProcessGroup(const Site& site, const std::string& name, int rank, int size,
-               std::chrono::duration<double> timeout);
+               const Options& options);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
@@ -52,9 +60,14 @@ class ProcessGroup {
 
  private:
   struct Connection;
+  struct Call;
+
+  /// Asserts NCCL's rules, on Gloo too.
+  [[nodiscard]] at::Tensor checked(at::Tensor flat) const;
 
   int rank_ = 0;
   int size_ = 1;
+  at::Device device_ = at::kCPU;
   std::shared_ptr<Connection> connection_;
 };
 
@@ -65,6 +78,6 @@ struct Mesh {
 };
 
 Mesh make_mesh(const Site& site, int rank, int ranks, int shards,
-               std::chrono::duration<double> timeout);
+               const ProcessGroup::Options& options);
 
 }  // namespace cohort::comm

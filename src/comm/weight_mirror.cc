@@ -32,7 +32,8 @@ void write_bucket(const Bucket& bucket, std::span<uint8_t> place) {
 void WeightMirror::make_room(const Manifest& manifest) {
   if (!buffers_.empty()) return;
   for (const BufferInfo& info : manifest.buffers) {
-    buffers_.push_back({at::empty({std::ssize(manifest.shards), info.shard_bytes}, at::kByte)});
+    buffers_.push_back({at::empty({std::ssize(manifest.shards), info.shard_bytes},
+                                  at::device(device_).dtype(at::kByte))});
     buffers_.back().held.resize(manifest.shards.size());
   }
 }
@@ -51,7 +52,7 @@ WeightMirror::Version WeightMirror::sync(const Sync& request, const std::functio
         });
     for (const auto& [shard, buffer] : touched) {
       const at::Tensor part = buffers_[buffer].parts[static_cast<int64_t>(shard)];
-      buffers_[buffer].held[shard] = checksum_of(part);
+      buffers_[buffer].held[shard] = checksum_of(on_host(part));
       version.report.bytes += part.numel();
     }
   }
@@ -109,17 +110,20 @@ int64_t WeightMirror::fetch(const Manifest& manifest, size_t shard,
   Dealer& socket = sources_.try_emplace(shard, route(site_, source.address)).first->second;
   const Seconds timeout(site_.heartbeat_timeout_s);
   int64_t bytes = 0;
-  for (size_t answered = 0, sent = 0; answered < requests.size(); ++answered) {
-    while (sent < std::min(requests.size(), answered + kBucketsInFlight))
-      socket.send(requests[sent++]);
-    const auto bucket = socket.await<Bucket>(timeout, pulse);
-    write_bucket(bucket, bucket_of(part(requests[answered].buffer), requests[answered].index));
-    bytes += std::ssize(bucket.bytes);
-  }
+  size_t sent = 0;
+  size_t answered = 0;
   for (const size_t i : stale) {
-    buffers_[i].held[shard] = checksum_of(part(i));
-    if (buffers_[i].held[shard] != source.checksums[i])
-      throw std::runtime_error("A checksum failed.");
+    const at::Tensor host = on_host(part(i));
+    for (int64_t index = 0; index < count_buckets(host); ++index, ++answered) {
+      while (sent < std::min(requests.size(), answered + kBucketsInFlight))
+        socket.send(requests[sent++]);
+      const auto bucket = socket.await<Bucket>(timeout, pulse);
+      write_bucket(bucket, bucket_of(host, index));
+      bytes += std::ssize(bucket.bytes);
+    }
+    if (checksum_of(host) != source.checksums[i]) throw std::runtime_error("A checksum failed.");
+    part(i).copy_(host);  // on a CPU they are the same memory, and nothing moves
+    buffers_[i].held[shard] = source.checksums[i];
   }
   return bytes;
 }

@@ -28,7 +28,8 @@ class WeightMirror {
     Synced report;
   };
 
-  explicit WeightMirror(const Site& site) : site_(site), broadcaster_(site) {}
+  explicit WeightMirror(const Site& site, at::Device device = at::kCPU)
+      : site_(site), device_(device), broadcaster_(site, device) {}
 
   [[nodiscard]] std::optional<int64_t> group() const { return broadcaster_.group(); }
 
@@ -48,6 +49,7 @@ class WeightMirror {
   int64_t fetch(const Manifest& manifest, size_t shard, const std::function<void()>& pulse);
 
   Site site_;
+  at::Device device_;
   Broadcaster broadcaster_;
   std::vector<Buffer> buffers_;
   std::map<size_t, Dealer> sources_;  // by shard

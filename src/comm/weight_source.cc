@@ -12,17 +12,18 @@ namespace cohort::comm {
 WeightSource::WeightSource(const Site& site, const std::string& name, std::vector<Value> values)
     : values_(std::move(values)),
       parts_(values_.size()),
-      broadcaster_(site),
+      broadcaster_(site, values_.at(0).shard.device()),
       server_(site, name,
               [this](const Message& request) { return answer(std::get<Fetch>(request)); }) {}
 
 void WeightSource::renew(Part& part, const Value& value, bool with_deltas) {
-  const at::Tensor now = value.shard.view(at::kByte);
+  if (part.bytes.defined() && !value.trains) return;
+  const at::Tensor now = on_host(value.shard.view(at::kByte));
   if (!part.bytes.defined()) {
-    part = {value.trains ? now.clone() : now, checksum_of(now)};
+    const bool can_share = !value.trains && value.shard.is_cpu();  // pinned memory is scarce
+    part = {can_share ? now : now.clone(), checksum_of(now)};
     return;
   }
-  if (!value.trains) return;
   part.earlier = with_deltas ? std::optional(part.checksum) : std::nullopt;
   part.deltas.assign(count_buckets(now), {});
   at::parallel_for(0, count_buckets(now), 1, [&](int64_t begin, int64_t end) {
@@ -54,7 +55,8 @@ Synced WeightSource::broadcast(const Seat& seat, const Manifest& manifest,
                                const std::function<void()>& pulse) {
   const auto own_parts = [&](size_t shard, size_t buffer) {
     pulse();
-    return std::cmp_equal(shard, seat.rank) ? parts_.at(buffer).bytes : at::Tensor();
+    return std::cmp_equal(shard, seat.rank) ? values_.at(buffer).shard.view(at::kByte)
+                                            : at::Tensor();
   };
   return {.version = version_, .broadcast_error = broadcaster_.run(seat, manifest, own_parts)};
 }

@@ -30,7 +30,7 @@ class WeightSource {
   /// Copies the values as they are now, in place of the last version.
   Offer publish(const Publish& request);
 
-  /// This rank's part in a Sync with a seat.
+  /// This rank's part in a Sync with a seat. The values must be as they were published.
   Synced broadcast(const Seat& seat, const Manifest& manifest, const std::function<void()>& pulse);
 
  private:

@@ -7,16 +7,17 @@ namespace cohort::learner {
 namespace {
 
 Buffer load_buffer(const policy::ModelFiles& files, const policy::BufferLayout& layout,
-                   policy::Precision precision, const comm::ProcessGroup& shards) {
+                   const policy::Ops& ops, const comm::ProcessGroup& shards) {
   // Weights are widened only on arrival, and what is never read is not kept: a frozen fp32 matrix
   // is held as the decoder rounds it.
   const at::ScalarType stored =
-      layout.trains ? policy::master_dtype(precision) : files.stored_dtype(layout);
-  const at::ScalarType read = layout.dtype(precision);
+      layout.trains ? policy::master_dtype(ops.precision()) : files.stored_dtype(layout);
+  const at::ScalarType read = layout.dtype(ops.precision());
   const at::ScalarType travelling = at::elementSize(stored) < at::elementSize(read) ? stored : read;
 
   const int64_t size = (layout.size + shards.size() - 1) / shards.size();
-  const at::Tensor shard = at::zeros({size}, layout.trains ? stored : travelling);
+  const at::Tensor shard =
+      at::zeros({size}, at::device(ops.device()).dtype(layout.trains ? stored : travelling));
   Buffer buffer{layout, size * shards.rank(), shard};
   for (const Piece& piece : buffer.pieces()) {
     files.read(*piece.parameter, piece.first, piece.of(shard));
@@ -41,14 +42,14 @@ std::vector<Piece> Buffer::pieces() const {
   return all;
 }
 
-std::vector<Unit> load_units(const policy::ModelFiles& files, policy::Precision precision,
+std::vector<Unit> load_units(const policy::ModelFiles& files, const policy::Ops& ops,
                              const comm::ProcessGroup& shards, bool all_frozen) {
   std::vector<Unit> units;
   for (const policy::UnitLayout& layouts : policy::unit_layouts(files.config())) {
     Unit& unit = units.emplace_back();
     for (policy::BufferLayout layout : layouts) {
       layout.trains = layout.trains && !all_frozen;
-      unit.push_back(load_buffer(files, layout, precision, shards));
+      unit.push_back(load_buffer(files, layout, ops, shards));
     }
   }
   return units;

@@ -37,7 +37,7 @@ struct Buffer {
 using Unit = std::vector<Buffer>;
 
 /// Reads this rank's shard of each unit, and nothing else of the files.
-std::vector<Unit> load_units(const policy::ModelFiles& files, policy::Precision precision,
+std::vector<Unit> load_units(const policy::ModelFiles& files, const policy::Ops& ops,
                              const comm::ProcessGroup& shards, bool all_frozen = false);
 
 /// The same values, kept as they are now. Buffers that are frozen already are shared, not copied.

@@ -2,25 +2,51 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/tensor.h>
-
-#include <algorithm>
+#include <ATen/ops/zeros.h>
 
 #include "learner/loss.h"
+#include "policy/upload.h"
 
 namespace cohort::learner {
 namespace {
 
-void add_to(comm::Trained& totals, const LossInputs& inputs, const TokenLosses& losses) {
-  const at::NoGradGuard no_grad;
-  const auto sum = [](const at::Tensor& values) { return values.sum().item<double>(); };
-  const at::Tensor gaps = inputs.old_logprobs.sub(inputs.sampler_logprobs).abs();
-  totals.tokens += static_cast<double>(gaps.numel());
-  totals.loss += sum(losses.loss);
-  if (losses.kl.defined()) totals.kl += sum(losses.kl);
-  totals.clipped += sum(losses.clipped);
-  totals.gap += sum(gaps);
-  totals.gap_max = std::max(gaps.max().item<double>(), totals.gap_max);
-}
+/// A minibatch's report, which stays on the device until all its passes are queued.
+class Totals {
+ public:
+  explicit Totals(at::Device device)
+      : sums_(at::zeros({kCount}, at::device(device).dtype(at::kDouble))) {}
+
+  void add(const LossInputs& inputs, const TokenLosses& losses) {
+    const at::NoGradGuard no_grad;
+    const at::Tensor gaps = inputs.old_logprobs.sub(inputs.sampler_logprobs).abs();
+    tokens_ += static_cast<double>(gaps.numel());
+    sums_[kLoss].add_(losses.loss.sum());
+    if (losses.kl.defined()) sums_[kKl].add_(losses.kl.sum());
+    sums_[kClipped].add_(losses.clipped.sum());
+    sums_[kGap].add_(gaps.sum());
+    sums_[kGapMax].clamp_min_(gaps.max());
+  }
+
+  void add_squares(const at::Tensor& squares) { sums_[kSquares].add_(squares); }
+
+  [[nodiscard]] comm::Trained read() const {
+    const at::Tensor sums = sums_.cpu();
+    const auto* of = sums.const_data_ptr<double>();
+    return {.tokens = tokens_,
+            .loss = of[kLoss],
+            .kl = of[kKl],
+            .clipped = of[kClipped],
+            .gap = of[kGap],
+            .gap_max = of[kGapMax],
+            .grad_squares = of[kSquares]};
+  }
+
+ private:
+  enum Entry : uint8_t { kLoss, kKl, kClipped, kGap, kGapMax, kSquares, kCount };
+
+  at::Tensor sums_;
+  double tokens_ = 0;
+};
 
 }  // namespace
 
@@ -28,16 +54,16 @@ Learner::Learner(const policy::Decoder& decoder, const policy::ModelFiles& files
                  const comm::Mesh& mesh, const Options& options)
     : decoder_(decoder),
       options_(options),
-      policy_(decoder, load_units(files, decoder.ops().precision(), mesh.shards, options.is_frozen),
-              mesh, options),
+      policy_(decoder, load_units(files, decoder.ops(), mesh.shards, options.is_frozen), mesh,
+              options),
       optimizer_(decoder_.ops(), policy_.units(), options.optimizer) {
   if (options.grpo.beta != 0)
     reference_.emplace(decoder, frozen_copy(policy_.units()), mesh, options);
 }
 
 Pass::Input Learner::input_of(const MicroBatch& piece) const {
-  return {decoder_.make_batch(piece.ids, piece.segments, piece.outputs),
-          policy::index_tensor(piece.targets)};
+  return {decoder_.make_batch(piece.ids, piece.segments, piece.outputs, policy::Keys::kInBatch),
+          policy::index_tensor(piece.targets, decoder_.ops().device())};
 }
 
 void Learner::observe(const comm::Train& request, const Pulse& pulse) {
@@ -52,16 +78,17 @@ void Learner::observe(const comm::Train& request, const Pulse& pulse) {
 comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) {
   for (const AdamW::State& state : optimizer_.states()) state.buffer.grad.zero_();
   const std::vector<MicroBatch> pieces = pack(request.groups, options_.micro_batch_tokens);
-  comm::Trained totals;
+  const at::Device device = decoder_.ops().device();
+  Totals totals(device);
   for (int64_t index = 0; index < request.passes; ++index) {
     Pass pass{.is_last = index + 1 == request.passes, .pulse = pulse};
     LossInputs inputs;
     if (index < std::ssize(pieces)) {
       const MicroBatch& piece = pieces[index];
       pass.input = input_of(piece);
-      inputs.sampler_logprobs = at::tensor(piece.sampler_logprobs);
-      inputs.advantages = at::tensor(piece.advantages);
-      inputs.completions = policy::index_tensor(piece.completions);
+      inputs.sampler_logprobs = policy::upload(at::tensor(piece.sampler_logprobs), device);
+      inputs.advantages = policy::upload(at::tensor(piece.advantages), device);
+      inputs.completions = policy::index_tensor(piece.completions, device);
     }
     const at::Tensor reference = reference_ ? reference_->logprobs(pass) : at::Tensor();
     policy_.accumulate_gradient(pass, [&](const at::Tensor& logprobs) {
@@ -71,16 +98,16 @@ comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) {
       inputs.old_logprobs = old.to(at::kDouble);
       if (reference_) inputs.reference_logprobs = reference.to(at::kDouble);
       const TokenLosses losses = token_losses(inputs, options_.grpo);
-      add_to(totals, inputs, losses);
+      totals.add(inputs, losses);
       return losses.loss.sum().mul(request.token_weight * request.loss_scale);
     });
   }
 
   for (const AdamW::State& state : optimizer_.states()) {
     if (request.loss_scale != 1) state.buffer.grad.div_(request.loss_scale);
-    totals.grad_squares += decoder_.ops().sum_of_squares(state.buffer.grad.to(at::kFloat));
+    totals.add_squares(decoder_.ops().sum_of_squares(state.buffer.grad.to(at::kFloat)));
   }
-  return totals;
+  return totals.read();
 }
 
 }  // namespace cohort::learner

@@ -1,5 +1,6 @@
 #include "learner/optimizer.h"
 
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros_like.h>
 
 namespace cohort::learner {
@@ -22,15 +23,14 @@ comm::Updated AdamW::step(const comm::Update& update) const {
                          .beta2 = options_.betas[1],
                          .eps = options_.eps,
                          .grad_scale = options_.max_grad_norm > 0 && clip < 1 ? clip : 1};
-  comm::Updated counts;
+  std::vector<at::Tensor> counts;
   for (const auto& [buffer, exp_avg, exp_avg_sq] : states_) {
     step.weight_decay = buffer.layout.kind == policy::Kind::kVector ? 0 : options_.weight_decay;
-    const policy::Moved moved =
-        ops_.adamw({buffer.master, buffer.grad, exp_avg, exp_avg_sq, buffer.value}, step);
-    counts.meant += static_cast<double>(moved.meant);
-    counts.lost += static_cast<double>(moved.lost);
+    counts.push_back(
+        ops_.adamw({buffer.master, buffer.grad, exp_avg, exp_avg_sq, buffer.value}, step));
   }
-  return counts;
+  const at::Tensor totals = at::stack(counts).sum(0).cpu();
+  return {.meant = totals[0].item<double>(), .lost = totals[1].item<double>()};
 }
 
 }  // namespace cohort::learner

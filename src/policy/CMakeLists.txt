@@ -7,6 +7,7 @@ add_library(cohort_policy STATIC
   model_files.cc
   rope.cc
   safetensors.cc
+  upload.cc
   weights.cc
   ops/autograd.cc
   ops/fp8.cc
@@ -18,7 +19,10 @@ add_library(cohort_policy STATIC
   ops/cpu/instruction_sets.cc
   ops/cpu/matmul.cc
   ops/cpu/parallel.cc
-  ops/cpu/rowwise.cc)
+  ops/cpu/rowwise.cc
+  ops/gpu/attention.cc
+  ops/gpu/flash.cc
+  ops/gpu/gpu_ops.cc)
 target_link_libraries(cohort_policy PUBLIC libtorch nlohmann_json::nlohmann_json PRIVATE hwy::hwy)
 target_include_directories(cohort_policy SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 # Highway includes most of these again for every instruction set.

@@ -3,30 +3,40 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 
+#include <bit>
+#include <numeric>
 #include <utility>
+
+#include "policy/upload.h"
 
 namespace cohort::policy {
 
 using enum Role;
 
-at::Tensor index_tensor(std::span<const int32_t> ids) {
-  return at::tensor(at::ArrayRef<int32_t>(ids.data(), ids.size()), at::kLong);
-}
-
 Decoder::Decoder(ModelConfig config, std::shared_ptr<const Ops> ops, HeadOptions head)
     : config_(std::move(config)), ops_(std::move(ops)), head_(head) {}
 
 Batch Decoder::make_batch(std::span<const int32_t> ids, std::vector<Segment> segments,
-                          std::span<const int32_t> outputs) const {
+                          std::span<const int32_t> outputs, Keys keys) const {
   std::vector<int32_t> positions(ids.size());
   for (const Segment& segment : segments) {
     for (int32_t token = 0; token < segment.tokens.length; ++token) {
       positions[segment.tokens.begin + token] = segment.first_position() + token;
     }
   }
-  const at::Tensor table = at::tensor(rotations(config_.rope, config_.head_dim, positions));
-  return {index_tensor(ids), std::move(segments), table.view({-1, config_.head_dim}),
-          index_tensor(outputs)};
+  return {index_tensor(ids, ops_->device()), ops_->describe(std::move(segments), keys),
+          rotations_at(positions), index_tensor(outputs, ops_->device())};
+}
+
+at::Tensor Decoder::rotations_at(std::span<const int32_t> positions) const {
+  const int32_t last = std::ranges::max(positions);
+  if (!rotations_.defined() || last >= rotations_.size(0)) {
+    std::vector<int32_t> all(std::bit_ceil(last + 1U));
+    std::iota(all.begin(), all.end(), 0);
+    const at::Tensor table = at::tensor(rotations(config_.rope, config_.head_dim, all));
+    rotations_ = upload(table.view({-1, config_.head_dim}), ops_->device());
+  }
+  return rotations_.index_select(0, index_tensor(positions, ops_->device()));
 }
 
 at::Tensor Decoder::embed(const UnitWeights& root, const Batch& batch) {

@@ -15,7 +15,7 @@ namespace cohort::policy {
 /// Packed tokens with no padding.
 struct Batch {
   at::Tensor ids;  // [tokens], int64
-  std::vector<Segment> segments;
+  Segments segments;
   at::Tensor rotations;  // [tokens, head_dim]
   at::Tensor outputs;    // int64: the tokens whose successors the head predicts
 };
@@ -30,7 +30,7 @@ class Decoder {
   [[nodiscard]] const Ops& ops() const { return *ops_; }
 
   [[nodiscard]] Batch make_batch(std::span<const int32_t> ids, std::vector<Segment> segments,
-                                 std::span<const int32_t> outputs) const;
+                                 std::span<const int32_t> outputs, Keys keys) const;
 
   /// Returns the residual stream: [tokens, hidden], fp32.
   [[nodiscard]] static at::Tensor embed(const UnitWeights& root, const Batch& batch);
@@ -57,6 +57,7 @@ class Decoder {
     std::vector<int64_t> outputs;  // of each
   };
 
+  [[nodiscard]] at::Tensor rotations_at(std::span<const int32_t> positions) const;
   [[nodiscard]] at::Tensor norm(const at::Tensor& input, const Weight& weight) const;
   [[nodiscard]] at::Tensor project(const UnitWeights& weights, const Stack& stack,
                                    const at::Tensor& input) const;
@@ -66,9 +67,7 @@ class Decoder {
   ModelConfig config_;
   std::shared_ptr<const Ops> ops_;
   HeadOptions head_;
+  mutable at::Tensor rotations_;  // by position; it grows with the longest sequence so far
 };
-
-/// Returns the ids as an int64 tensor.
-at::Tensor index_tensor(std::span<const int32_t> ids);
 
 }  // namespace cohort::policy

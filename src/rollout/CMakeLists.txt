@@ -1,2 +1,3 @@
-add_library(cohort_rollout STATIC memory.cc sampler.cc scheduler.cc slot_pool.cc token_sampling.cc)
+add_library(cohort_rollout STATIC
+  draws.cc memory.cc replays.cc sampler.cc scheduler.cc slot_pool.cc token_sampling.cc)
 target_link_libraries(cohort_rollout PUBLIC cohort_policy cohort_comm)

@@ -8,6 +8,8 @@
 #include <optional>
 #include <string>
 
+#include "policy/gpu.h"
+
 namespace cohort::rollout {
 namespace {
 
@@ -21,7 +23,8 @@ std::optional<int64_t> number_after(const char* path, std::string_view label) {
 
 }  // namespace
 
-int64_t free_memory() {
+int64_t free_memory(c10::Device device) {
+  if (!device.is_cpu()) return policy::gpu::free_memory();
   constexpr int64_t kUnknown = std::numeric_limits<int64_t>::max() / 1024;
   const int64_t machine = number_after("/proc/meminfo", "MemAvailable:").value_or(kUnknown) * 1024;
   const int64_t limit = number_after("/sys/fs/cgroup/memory.max", "").value_or(kUnknown);

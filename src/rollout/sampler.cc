@@ -1,6 +1,5 @@
 #include "rollout/sampler.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/core/grad_mode.h>
 
 #include <algorithm>
@@ -9,8 +8,8 @@
 #include <limits>
 #include <utility>
 
+#include "rollout/draws.h"
 #include "rollout/memory.h"
-#include "rollout/token_sampling.h"
 
 namespace cohort::rollout {
 
@@ -62,7 +61,8 @@ void Sampler::fit_cache() {
   const int64_t held = scheduler_.slots();
   const auto budget = static_cast<int64_t>(
       options_.memory_fraction *
-      ((static_cast<double>(free_memory()) / slot_bytes) + static_cast<double>(held)));
+      ((static_cast<double>(free_memory(decoder_.ops().device())) / slot_bytes) +
+       static_cast<double>(held)));
   const int64_t slots = std::min({wanted, budget, int64_t{std::numeric_limits<int32_t>::max()}});
   // A new cache must be filled again, which a little more room is not worth.
   if (held >= needed && slots <= held + (held / 4)) return;
@@ -81,21 +81,36 @@ void Sampler::fit_cache() {
 
 std::vector<comm::Group> Sampler::step() {
   const at::NoGradGuard no_grad;
-  if (std::exchange(cache_is_stale_, false)) refill_ = scheduler_.plan_refill();
-  const bool refills = !refill_.empty();
-  const Plan plan = refills ? std::move(refill_.front()) : scheduler_.plan();
-  const policy::Batch batch = decoder_.make_batch(plan.ids, plan.segments, plan.outputs);
-  const at::Tensor hidden = forward(batch);
-  if (refills) {
+  if (std::exchange(cache_is_stale_, false)) {
+    replays_.clear();
+    refill_ = scheduler_.plan_refill();
+  }
+  if (!refill_.empty()) {
+    std::ignore = forward(batch_of(refill_.front()));
     refill_.pop_front();
     return {};
   }
-  auto groups = scheduler_.record(plan, draw(plan, decoder_.next_token(units_[0], batch, hidden)));
+  Plan plan = scheduler_.plan();
+  const policy::Distribution next = predict(plan);
+  auto groups = scheduler_.record(plan, draw(plan, next));
   if (idle()) {
+    replays_.clear();
     cache_.clear();
     scheduler_.drop_cache();
   }
   return groups;
+}
+
+policy::Batch Sampler::batch_of(const Plan& plan) const {
+  return decoder_.make_batch(plan.ids, plan.segments, plan.outputs, policy::Keys::kInCache);
+}
+
+policy::Distribution Sampler::predict(Plan& plan) {
+  const auto pass = [this](const policy::Batch& batch) {
+    return decoder_.next_token(units_[0], batch, forward(batch));
+  };
+  const bool replays = decoder_.ops().can_replay() && Replays::pad(plan);
+  return replays ? replays_.run(batch_of(plan), pass) : pass(batch_of(plan));
 }
 
 at::Tensor Sampler::forward(const policy::Batch& batch) const {
@@ -108,32 +123,17 @@ at::Tensor Sampler::forward(const policy::Batch& batch) const {
 
 std::vector<Token> Sampler::draw(const Plan& plan, const policy::Distribution& next) const {
   const int64_t version = whole_version();
-  const int64_t vocab_size = next.probs.size(1);
-  std::vector<Token> tokens(plan.draws.size());
-  at::parallel_for(0, std::ssize(tokens), 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const auto& [output, key] = plan.draws[i];
-      const float entropy = next.entropy.const_data_ptr<float>()[output];
-      if (!std::isfinite(entropy)) {
-        const char* remedy = decoder_.ops().dtype() == at::kHalf
-                                 ? "Try bf16-mixed, which has more range."
-                             : version == 0 ? "Check the model's files."
-                                            : "Lower optimizer.learning_rate.";
-        throw std::runtime_error(std::format(
-            "Version {} of the weights gives logits that are not finite. {}", version, remedy));
-      }
-      const int64_t row = output * vocab_size;
-      const std::span probs(next.probs.const_data_ptr<float>() + row, vocab_size);
-      const std::span logprobs(next.logprobs.const_data_ptr<float>() + row, vocab_size);
-      const bool is_eval = key.group < 0;
-      const std::vector<float> tempered =
-          is_eval ? temper(logprobs, options_.eval_temperature / options_.temperature)
-                  : std::vector<float>();
-      const int32_t id = draw_token(is_eval ? std::span(tempered) : probs, options_.truncation,
-                                    uniform(seed_, key));
-      tokens[i] = {id, logprobs[id], entropy, version};
-    }
-  });
+  std::vector<Token> tokens = draw_tokens(next, plan.draws, options_, seed_);
+  for (Token& token : tokens) {
+    token.version = version;
+    if (std::isfinite(token.entropy)) continue;
+    const char* remedy = decoder_.ops().dtype() == at::kHalf
+                             ? "Try bf16-mixed, which has more range."
+                         : version == 0 ? "Check the model's files."
+                                        : "Lower optimizer.learning_rate.";
+    throw std::runtime_error(std::format(
+        "Version {} of the weights gives logits that are not finite. {}", version, remedy));
+  }
   return tokens;
 }
 

@@ -8,6 +8,7 @@
 #include "comm/messages.h"
 #include "policy/decoder.h"
 #include "rollout/options.h"
+#include "rollout/replays.h"
 #include "rollout/scheduler.h"
 
 namespace cohort::rollout {
@@ -32,6 +33,8 @@ class Sampler {
   [[nodiscard]] int64_t whole_version() const;
   void fit_cache();
   [[nodiscard]] at::Tensor forward(const policy::Batch& batch) const;
+  [[nodiscard]] policy::Batch batch_of(const Plan& plan) const;
+  policy::Distribution predict(Plan& plan);
   [[nodiscard]] std::vector<Token> draw(const Plan& plan, const policy::Distribution& next) const;
 
   policy::Decoder decoder_;
@@ -44,6 +47,7 @@ class Sampler {
   std::vector<policy::KeyValues> cache_;  // by layer
   bool cache_is_stale_ = false;
   std::deque<Plan> refill_;
+  Replays replays_;
 };
 
 }  // namespace cohort::rollout

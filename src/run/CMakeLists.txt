@@ -6,7 +6,9 @@ add_library(cohort_run STATIC
   config.cc
   config_keys.cc
   coordinator.cc
+  devices.cc
   dispatcher.cc
+  estimate.cc
   evaluate.cc
   evaluator.cc
   export.cc
@@ -45,6 +47,10 @@ target_link_libraries(cohort_run PUBLIC cohort_learner cohort_rollout spdlog::sp
 set_source_files_properties(python.cc PROPERTIES COMPILE_DEFINITIONS
   "COHORT_PYTHON=\"${Python3_EXECUTABLE}\";COHORT_PYTHON_PATH=\"${PROJECT_SOURCE_DIR}/python\"")
 
-add_executable(cohort main.cc)
-target_link_libraries(cohort PRIVATE cohort_run CLI11::CLI11)
-target_compile_definitions(cohort PRIVATE COHORT_VERSION="${PROJECT_VERSION}")
+# Apart, so that the tests can link it with their stand-in for a GPU.
+add_library(cohort_main OBJECT main.cc)
+target_link_libraries(cohort_main PUBLIC cohort_run PRIVATE CLI11::CLI11)
+target_compile_definitions(cohort_main PRIVATE COHORT_VERSION="${PROJECT_VERSION}")
+
+add_executable(cohort)
+target_link_libraries(cohort PRIVATE cohort_main cohort_cuda)

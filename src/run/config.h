@@ -15,7 +15,7 @@
 
 namespace cohort::run {
 
-enum class Device : uint8_t { kAuto, kCpu };
+enum class Device : uint8_t { kAuto, kCpu, kCuda };
 
 enum class OnError : uint8_t { kWorst, kSkip, kStop };
 

@@ -37,7 +37,7 @@ std::vector<Key> keys_of(Config& config) {
       key("seed", config.seed, integer(0, int64_t{1} << 53)),
       free_key("steps", config.steps, integer(1, kMaxSteps)),
       free_key("epochs", config.epochs, unless(nullptr, positive(1e6))),
-      free_key("device", config.device, Choice<Device>{{"auto", "cpu"}}),
+      free_key("device", config.device, Choice<Device>{{"auto", "cpu", "cuda"}}),
       free_key("kernels", config.kernels, Choice<policy::Kernels>{{"tuned", "reference"}}),
       free_key("timeout_s", config.timeout_s, positive(7 * 24 * 3600)),
       free_key("heartbeat_timeout_s", config.heartbeat_timeout_s, real(1, 24 * 3600)),

@@ -93,9 +93,9 @@ int64_t Placement::processes_before(int64_t machine) const {
   return (machine * (processes_ / machines_)) + std::min(machine, processes_ % machines_);
 }
 
-int64_t Placement::machine_of_rank(int64_t rank) const {
+int64_t Placement::machine_of(int64_t process) const {
   int64_t machine = 0;
-  while (processes_before(machine + 1) <= rank) ++machine;
+  while (processes_before(machine + 1) <= process) ++machine;
   return machine;
 }
 

@@ -30,9 +30,10 @@ class Placement {
   /// Throws std::invalid_argument if a machine would be empty or overfull.
   Placement(int64_t ranks, int64_t workers, int64_t machines);
 
-  [[nodiscard]] int64_t machine_of_rank(int64_t rank) const;
-  [[nodiscard]] int64_t machine_of_worker(int64_t worker) const {
-    return machine_of_rank(ranks_ + worker);
+  /// Processes are numbered over the whole run: the ranks, then the workers.
+  [[nodiscard]] int64_t machine_of(int64_t process) const;
+  [[nodiscard]] int64_t place_of(int64_t process) const {  // on its machine
+    return process - processes_before(machine_of(process));
   }
   [[nodiscard]] int64_t ranks_on(int64_t machine) const;
   [[nodiscard]] int64_t workers_on(int64_t machine) const;

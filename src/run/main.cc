@@ -8,6 +8,7 @@
 #include "run/check.h"
 #include "run/child.h"
 #include "run/config.h"
+#include "run/devices.h"
 #include "run/errors.h"
 #include "run/evaluate.h"
 #include "run/export.h"
@@ -30,7 +31,7 @@ int run_command(int argc, char** argv) {
 
   CLI::App app("GRPO post-training of language models.", "cohort");
   app.require_subcommand(0, 1);
-  app.set_version_flag("--version", COHORT_VERSION);
+  app.set_version_flag("--version", [] { return COHORT_VERSION "\n" + describe_build(); });
 
   std::string config;
   std::vector<std::string> overrides;

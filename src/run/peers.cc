@@ -5,6 +5,7 @@
 #include <ranges>
 #include <set>
 
+#include "run/devices.h"
 #include "run/invitation.h"
 #include "run/roles.h"
 
@@ -33,6 +34,7 @@ Peers::Peers(const Config& config, const Launch& launch, const std::optional<com
     : config_(config),
       launch_(launch),
       placement_(config.learner.ranks, config.rollout.workers, launch.machines),
+      on_gpus_(uses_gpus(config.device)),
       signals_(/*needs_parent=*/!launch.id.empty()),
       machine_(comm::Seconds(config.heartbeat_timeout_s)),
       sites_(config, launch, key, machine_.folder()),
@@ -68,14 +70,19 @@ void Peers::meet_machines() {
 }
 
 void Peers::start() {
+  const auto post_of = [&](int64_t process) {
+    return Post{placement_.machine_of(process), placement_.place_of(process)};
+  };
   start(kTextWorker, {});
+  // The ranks would refuse too, but only after the model has been downloaded.
+  if (on_gpus_) choose_gpu(config_, site_of(kTextWorker));
   for (int64_t rank = 0; rank < config_.learner.ranks; ++rank) {
-    start(rank_name(rank), {placement_.machine_of_rank(rank)});
+    start(rank_name(rank), post_of(rank));
   }
   std::set<std::string> silent;
   for (const auto& [name, post] : posts_) silent.insert(name);
   for (; workers_started_ < config_.rollout.workers; ++workers_started_) {
-    start(worker_name(workers_started_), {placement_.machine_of_worker(workers_started_)});
+    start(worker_name(workers_started_), post_of(config_.learner.ranks + workers_started_));
   }
   hear_from(silent);
 }
@@ -102,11 +109,12 @@ comm::Site Peers::site_of(const std::string& name) const {
   comm::Site site = sites_.of(machine);
   site.store = store_.address();
   if (machine < 0) return site;
-  const int64_t ranks = placement_.ranks_on(machine);
-  const int64_t workers = placement_.workers_on(machine);
+  site.ranks = placement_.ranks_on(machine);
+  site.workers = placement_.workers_on(machine);
+  site.place = post->second.place;
+  site.on_gpus = on_gpus_;
   const bool take_turns = config_.rollout.max_staleness == 0;
-  site.busy = !take_turns ? ranks + workers : is_rank(name) ? ranks : workers;
-  site.samplers = ranks + workers;  // the ranks beside a worker need room too
+  site.busy = !take_turns ? site.ranks + site.workers : is_rank(name) ? site.ranks : site.workers;
   return site;
 }
 
@@ -189,7 +197,8 @@ void Peers::dismiss(const std::string& worker, const std::string& how) {
   std::erase_if(unsorted_, is_its);
   std::erase_if(from_workers_, is_its);
   if (post) {
-    const Post next{post.mapped().machine, post.mapped().losses + 1};
+    Post next = post.mapped();
+    ++next.losses;
     if (next.losses >= kMaxLossesInARow) {
       throw PeerFailure(std::format("{}. That makes {} workers in a row that were lost before they "
                                     "finished a group.",

@@ -77,6 +77,7 @@ class Peers {
   /// A process that the run started.
   struct Post {
     int64_t machine = 0;
+    int64_t place = 0;
     int64_t losses = 0;  // of the workers before it, since one of them last delivered a group
   };
 
@@ -90,6 +91,7 @@ class Peers {
   const Config& config_;
   Launch launch_;
   Placement placement_;
+  bool on_gpus_;  // as the first machine decides for all
   Signals signals_;
   Machine machine_;
   Sites sites_;

@@ -1,6 +1,5 @@
 #include "run/rank.h"
 
-#include <ATen/Parallel.h>
 #include <spdlog/spdlog.h>
 
 #include <deque>
@@ -9,7 +8,6 @@
 #include "comm/weight_source.h"
 #include "learner/learner.h"
 #include "learner/state_files.h"
-#include "policy/ops/cpu/instruction_sets.h"
 #include "run/role.h"
 #include "run/roles.h"
 
@@ -39,11 +37,11 @@ policy::ModelFiles open_files(const Config& config, const comm::Load& load) {
                             {load.model.adapter, config.lora, static_cast<uint64_t>(config.seed)});
 }
 
-comm::Mesh join_mesh(const Config& config, const comm::Site& site, int index) {
-  // Longer than the supervisor's own wait, whose error says more than Gloo's.
+comm::Mesh join_mesh(const Config& config, const comm::Site& site, int index, at::Device device) {
+  // Longer than the supervisor's own wait, whose error says more than c10d's.
   return comm::make_mesh(site, index, static_cast<int>(config.learner.ranks),
                          static_cast<int>(config.learner.shards()),
-                         comm::Seconds((2 * config.timeout_s) + 60));
+                         {comm::Seconds((2 * config.timeout_s) + 60), device});
 }
 
 std::vector<comm::WeightSource::Value> values_of(const std::vector<learner::Unit>& units) {
@@ -57,13 +55,15 @@ std::vector<comm::WeightSource::Value> values_of(const std::vector<learner::Unit
 
 class Rank {
  public:
-  Rank(comm::Dealer& socket, const Config& config, const comm::Load& load, int index)
+  Rank(comm::Dealer& socket, Equipment equipment, const comm::Load& load, int index)
       : socket_(socket),
         pulse_(socket),
-        files_(open_files(config, load)),
-        mesh_(join_mesh(config, load.sampling.site, index)),
-        decoder_(make_decoder(files_.config(), config, load.sampling.vocab_size)),
-        learner_(decoder_, files_, mesh_, config.learner) {
+        equipment_(std::move(equipment)),
+        files_(open_files(equipment_.config, load)),
+        mesh_(join_mesh(equipment_.config, load.sampling.site, index, equipment_.workplace.device)),
+        decoder_(equipment_.make_decoder(files_.config(), load.sampling.vocab_size)),
+        learner_(decoder_, files_, mesh_, equipment_.config.learner) {
+    const Config& config = equipment_.config;
     if (load.checkpoint)
       learner::StateFiles(*load.checkpoint).restore(learner_.optimizer().states());
     if (config.rollout.workers == 0) {
@@ -96,8 +96,8 @@ class Rank {
       for (const auto& tensor : {buffer.master, buffer.grad, exp_avg, exp_avg_sq})
         bytes += tensor.nbytes();
     }
-    spdlog::info("{}, {} threads, {}, shard {} of {}", comm::own_host_name(), at::get_num_threads(),
-                 policy::cpu::instruction_sets().front(), mesh_.shards.rank(), mesh_.shards.size());
+    equipment_.log();
+    spdlog::info("shard {} of {}", mesh_.shards.rank(), mesh_.shards.size());
     if (source_) spdlog::info("serves weights on port {}", source_->address().port);
     spdlog::info("masters, gradients and Adam state take {} bytes", bytes);
   }
@@ -114,7 +114,7 @@ class Rank {
       }
       answer.bytes = mesh_.shards.traffic().gathered_bytes - before;
     }
-    if (source_) answer.offer = source_->publish(request);
+    if (source_) answer.offer.emplace(source_->publish(request)).gpu = equipment_.workplace.gpu;
     socket_.send(answer);
   }
 
@@ -165,6 +165,7 @@ class Rank {
 
   comm::Dealer& socket_;
   Pulse pulse_;
+  Equipment equipment_;
   policy::ModelFiles files_;
   comm::Mesh mesh_;
   policy::Decoder decoder_;
@@ -192,9 +193,9 @@ void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
         std::visit([&](const auto& request) { rank->on(request); }, *message);
       } else {
         const auto& load = std::get<comm::Load>(*message);
-        Config config = share_machine(load.sampling);
-        config.learner.is_frozen = load.is_frozen;
-        rank.emplace(socket, config, load, static_cast<int>(index_in(name)));
+        Equipment equipment(load.sampling);
+        equipment.config.learner.is_frozen = load.is_frozen;
+        rank.emplace(socket, std::move(equipment), load, static_cast<int>(index_in(name)));
         socket.send(comm::Loaded{});
       }
     } catch (const comm::Disconnected&) {

@@ -40,17 +40,20 @@ void leave_signals_to_the_supervisor() {
   for (const int number : {SIGINT, SIGTERM}) std::ignore = std::signal(number, SIG_IGN);
 }
 
-Config share_machine(const comm::Enlist& request) {
+Equipment::Equipment(const comm::Enlist& request)
+    : config(from_yaml(request.config)), workplace(open_device(config, request.site)) {
   at::set_num_threads(std::max(1, at::get_num_threads() / static_cast<int>(request.site.busy)));
-  Config config = from_yaml(request.config);
-  config.rollout.memory_fraction /= static_cast<double>(request.site.samplers);
-  return config;
+  config.rollout.memory_fraction /= static_cast<double>(workplace.processes);
 }
 
-policy::Decoder make_decoder(policy::ModelConfig model, const Config& config, int64_t vocab_size) {
+policy::Decoder Equipment::make_decoder(policy::ModelConfig model, int64_t vocab_size) const {
   return {std::move(model),
-          policy::make_ops(config.kernels, config.precision),
+          policy::make_ops(config.kernels, config.precision, workplace.device),
           {vocab_size, config.rollout.temperature}};
+}
+
+void Equipment::log() const {
+  spdlog::info("{}, {} threads, {}", comm::own_host_name(), at::get_num_threads(), workplace.name);
 }
 
 void try_open_log(const comm::OpenLog& request) {
@@ -66,6 +69,13 @@ comm::Failure current_failure() {
     throw;
   } catch (const std::invalid_argument& error) {
     return {.bad_input = true, .text = error.what()};
+  } catch (const c10::OutOfMemoryError& error) {
+    spdlog::error(error.what());
+    return {.text =
+                "The GPU is out of memory. Lower learner.micro_batch_tokens, "
+                "rollout.memory_fraction or rollout.max_completion_length; or set "
+                "learner.activation_checkpointing, model.lora.rank or more learner.ranks. `cohort "
+                "check` estimates the need."};
   } catch (const c10::Error& error) {
     spdlog::error(error.what());
     return {.text = error.what_without_backtrace()};

@@ -6,6 +6,7 @@
 #include "policy/decoder.h"
 #include "rollout/sampler.h"
 #include "run/config.h"
+#include "run/devices.h"
 
 /// What the processes of a rank and of a rollout worker have in common.
 namespace cohort::run {
@@ -20,11 +21,17 @@ void keep_freed_memory();
 /// with it.
 void leave_signals_to_the_supervisor();
 
-/// Takes this process's share of the machine's cores, and returns the config with its share of
-/// memory.
-Config share_machine(const comm::Enlist& request);
+/// What a process computes with.
+struct Equipment {
+  Config config;  // with its share of the device's memory
+  Workplace workplace;
 
-policy::Decoder make_decoder(policy::ModelConfig model, const Config& config, int64_t vocab_size);
+  /// Takes this process's device, and its share of the machine's cores.
+  explicit Equipment(const comm::Enlist& request);
+
+  [[nodiscard]] policy::Decoder make_decoder(policy::ModelConfig model, int64_t vocab_size) const;
+  void log() const;
+};
 
 /// A log that another machine cannot see yet is no reason to end a run.
 void try_open_log(const comm::OpenLog& request);

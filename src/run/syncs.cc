@@ -32,8 +32,9 @@ void Syncs::resume() {
 bool Syncs::is_member(const std::string& worker) const {
   constexpr int64_t kMaxFailedInARow = 3;  // each costs a timeout
   using enum rollout::Transport;
-  return !is_joiner(worker) && (transport_ == kCollective ||
-                                (transport_ == kAuto && failed_in_a_row_ < kMaxFailedInARow));
+  return !is_joiner(worker) && !shares_gpu_ &&
+         (transport_ == kCollective ||
+          (transport_ == kAuto && failed_in_a_row_ < kMaxFailedInARow));
 }
 
 bool Syncs::wants_deltas() const {
@@ -48,7 +49,9 @@ void Syncs::ask(const std::string& peer, const std::optional<comm::Seat>& seat) 
 void Syncs::begin(int64_t version, std::span<const comm::Offer> offers) {
   if (offers.empty()) return;
   manifest_ = {version, offers.front().buffers};
+  gpus_.clear();
   for (const comm::Offer& offer : offers) {
+    note_gpu(offer.gpu);
     manifest_.shards.push_back(offer.shard);
     if (offer.group != group_) members_.clear();
   }
@@ -68,12 +71,21 @@ void Syncs::begin(int64_t version, std::span<const comm::Offer> offers) {
 bool Syncs::on(const std::string& peer, const comm::Ready& ready) {
   if (unready_.erase(peer) == 0) return false;
   if (ready.group != group_) members_.clear();
+  note_gpu(ready.gpu);
   broadcast_if_ready();
   return true;
 }
 
+void Syncs::note_gpu(const std::string& gpu) {
+  if (!gpu.empty() && !gpus_.insert(gpu).second) shares_gpu_ = true;
+}
+
 void Syncs::broadcast_if_ready() {
   if (!unready_.empty() || callers_.empty()) return;
+  if (shares_gpu_) {
+    for (const std::string& worker : std::exchange(callers_, {})) ask(worker);
+    return;
+  }
   if (callers_ != members_) ++group_;
   members_ = std::exchange(callers_, {});
   if (!std::exchange(has_failed_, false)) failed_in_a_row_ = 0;

@@ -42,6 +42,7 @@ class Syncs {
  private:
   [[nodiscard]] bool is_member(const std::string& worker) const;
   void ask(const std::string& peer, const std::optional<comm::Seat>& seat = {});
+  void note_gpu(const std::string& gpu);
   void broadcast_if_ready();
 
   rollout::Transport transport_;
@@ -56,6 +57,8 @@ class Syncs {
   std::unordered_set<std::string> unready_;
   int64_t group_ = 0;
   std::set<std::string> members_;  // of that group; empty if any of them has left it
+  std::set<std::string> gpus_;     // of the ranks and callers of this round
+  bool shares_gpu_ = false;        // NCCL refuses two members on one GPU
   int64_t failed_in_a_row_ = 0;
   bool has_failed_ = false;  // in this round
 };

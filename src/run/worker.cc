@@ -1,6 +1,5 @@
 #include "run/worker.h"
 
-#include <ATen/Parallel.h>
 #include <spdlog/spdlog.h>
 
 #include <format>
@@ -8,7 +7,6 @@
 #include <thread>
 
 #include "comm/weight_mirror.h"
-#include "policy/ops/cpu/instruction_sets.h"
 #include "run/errors.h"
 #include "run/role.h"
 
@@ -21,31 +19,34 @@ using namespace std::chrono_literals;
 constexpr auto kJoinersPatience = 60s;
 constexpr auto kLongestPartition = 30min;
 
-rollout::Sampler make_sampler(const comm::Enlist& request) {
-  const Config config = share_machine(request);
+rollout::Sampler make_sampler(const Equipment& equipment, const comm::Enlist& request) {
+  const Config& config = equipment.config;
   policy::ModelConfig model = policy::parse_model_config(request.settings);
   model.lora = config.lora;
-  return {make_decoder(model, config, request.vocab_size), config.rollout, request.eos_ids,
+  return {equipment.make_decoder(model, request.vocab_size), config.rollout, request.eos_ids,
           static_cast<uint64_t>(config.seed)};
 }
 
 class Worker {
  public:
   Worker(comm::Dealer& socket, const comm::Enlist& request)
-      : socket_(socket), pulse_(socket), mirror_(request.site), sampler_(make_sampler(request)) {}
+      : socket_(socket),
+        pulse_(socket),
+        equipment_(request),
+        mirror_(request.site, equipment_.workplace.device),
+        sampler_(make_sampler(equipment_, request)) {}
 
   [[nodiscard]] bool has_work() const { return !is_paused_ && !sampler_.idle(); }
   size_t work() { return sample_once(sampler_, socket_, pulse_); }
 
-  static void on(const comm::OpenLog& request) {
+  void on(const comm::OpenLog& request) const {
     try_open_log(request);
-    spdlog::info("{}, {} threads, {}", comm::own_host_name(), at::get_num_threads(),
-                 policy::cpu::instruction_sets().front());
+    equipment_.log();
   }
 
   void on(const comm::GetReady& /*request*/) {
     is_paused_ = true;
-    socket_.send(comm::Ready{mirror_.group()});
+    socket_.send(comm::Ready{mirror_.group(), equipment_.workplace.gpu});
   }
 
   void on(const comm::Sync& request) {
@@ -74,6 +75,7 @@ class Worker {
  private:
   comm::Dealer& socket_;
   Pulse pulse_;
+  Equipment equipment_;
   comm::WeightMirror mirror_;
   rollout::Sampler sampler_;
   bool is_paused_ = false;

@@ -73,7 +73,7 @@ class Cluster {
     on_each([&](int rank) {
       meshes[rank] =
           comm::make_mesh({.store = store_.address()}, rank, static_cast<int>(options.ranks),
-                          static_cast<int>(options.shards()), std::chrono::seconds(60));
+                          static_cast<int>(options.shards()), {std::chrono::seconds(60)});
       ranks[rank] = std::make_unique<Learner>(decoder, files, meshes[rank], options);
     });
   }

@@ -2,15 +2,16 @@
 
 #include <ATen/ops/cat.h>
 
-#include "policy/cpu_fixture.h"
+#include "policy/ops_fixture.h"
+#include "policy/upload.h"
 
 namespace cohort::policy {
 namespace {
 
-class DecoderTest : public CpuTest {
+class DecoderTest : public TunedTest {
  protected:
   void SetUp() override {
-    CpuTest::SetUp();
+    TunedTest::SetUp();
     for (const UnitLayout& layout : unit_layouts(config)) {
       units.emplace_back();
       for (const BufferLayout& buffer : layout) {
@@ -37,13 +38,14 @@ class DecoderTest : public CpuTest {
     const Span prompt{between(100, 130), prompt_length};
     const int32_t own = between(0, 30);
     Batch batch = decoder.make_batch(ids.first(prompt_length), {{{0, prompt_length}, {}, prompt}},
-                                     std::vector{prompt_length - 1});
+                                     std::vector{prompt_length - 1}, Keys::kInCache);
     std::vector<at::Tensor> logprobs;
     for (int32_t at = prompt_length; at < std::ssize(ids); ++at) {
       const Distribution next = decoder.next_token(units[0], batch, blocks(batch, cache));
       logprobs.push_back(next.logprobs.select(1, ids[at]));
-      batch = decoder.make_batch(ids.subspan(at, 1),
-                                 {{{0, 1}, prompt, {own, at - prompt_length + 1}}}, std::vector{0});
+      batch =
+          decoder.make_batch(ids.subspan(at, 1), {{{0, 1}, prompt, {own, at - prompt_length + 1}}},
+                             std::vector{0}, Keys::kInCache);
     }
     return at::cat(logprobs);
   }
@@ -62,7 +64,7 @@ class DecoderTest : public CpuTest {
   std::vector<UnitWeights> units;
 };
 
-INSTANTIATE_TEST_SUITE_P(All, DecoderTest, CpuTest::all(), CpuTest::name);
+INSTANTIATE_TEST_SUITE_P(All, DecoderTest, TunedTest::on(cpu::instruction_sets()), TunedTest::name);
 
 TEST_P(DecoderTest, ATokenHasTheSameBitsDecodedAloneAsPackedWithOthers) {
   const std::vector<Segment> segments = groups(3, 60);
@@ -84,15 +86,17 @@ TEST_P(DecoderTest, ATokenHasTheSameBitsDecodedAloneAsPackedWithOthers) {
   }
 
   at::set_num_threads(3);
-  const Batch batch = decoder.make_batch(ids, segments, outputs);
-  const at::Tensor packed = decoder.logprobs(units[0], batch, blocks(batch), index_tensor(targets));
+  const Batch batch = decoder.make_batch(ids, segments, outputs, Keys::kInBatch);
+  const at::Tensor packed =
+      decoder.logprobs(units[0], batch, blocks(batch), index_tensor(targets, at::kCPU));
   EXPECT_TRUE(packed.equal(at::cat(decoded)));
   EXPECT_GT(packed.std().item<float>(), 0.1);
 }
 
 TEST_P(DecoderTest, RotationsAreFp32AndTellPositions256And257Apart) {
   const Span rows{0, 258};
-  const Batch batch = decoder.make_batch(std::vector<int32_t>(258), {{rows, {}, rows}}, {});
+  const Batch batch =
+      decoder.make_batch(std::vector<int32_t>(258), {{rows, {}, rows}}, {}, Keys::kInBatch);
   EXPECT_FLOAT_EQ(batch.rotations[256][0].item<float>(), std::cos(256.0F));
   EXPECT_FLOAT_EQ(batch.rotations[257][0].item<float>(), std::cos(257.0F));
 }

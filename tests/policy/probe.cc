@@ -34,7 +34,7 @@ void probe(const std::vector<std::string>& arguments) {
   std::vector<int32_t> outputs(ids.size());
   std::iota(outputs.begin(), outputs.end(), 0);
   const Span all{0, static_cast<int32_t>(ids.size())};
-  const Batch batch = decoder.make_batch(ids, {{all, {}, all}}, outputs);
+  const Batch batch = decoder.make_batch(ids, {{all, {}, all}}, outputs, Keys::kInBatch);
   at::Tensor hidden = Decoder::embed(units[0], batch);
   for (size_t unit = 1; unit < units.size(); ++unit)
     hidden = decoder.block(units[unit], batch, hidden);

@@ -13,9 +13,9 @@ namespace {
 std::string picture(int64_t ranks, int64_t workers, int64_t machines) {
   const Placement placement(ranks, workers, machines);
   std::vector<std::string> words(machines);
-  for (int64_t rank = 0; rank < ranks; ++rank) words[placement.machine_of_rank(rank)] += 'r';
+  for (int64_t rank = 0; rank < ranks; ++rank) words[placement.machine_of(rank)] += 'r';
   for (int64_t worker = 0; worker < workers; ++worker)
-    words[placement.machine_of_worker(worker)] += 'w';
+    words[placement.machine_of(ranks + worker)] += 'w';
   std::string text;
   for (int64_t machine = 0; machine < machines; ++machine) {
     EXPECT_EQ(words[machine], std::string(placement.ranks_on(machine), 'r') +

@@ -18,10 +18,4 @@ struct AdamWStep {
   [[nodiscard]] double bias_correction(double beta) const { return 1 - std::pow(beta, number); }
 };
 
-/// Counts of weights.
-struct Moved {
-  int64_t meant = 0;  // whose update was not 0
-  int64_t lost = 0;   // of those, which rounding left as they were
-};
-
 }  // namespace cohort::policy

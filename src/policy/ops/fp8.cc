@@ -21,10 +21,22 @@ Quantised quantise(const at::Tensor& matrix, int64_t depth) {
   return {matrix.mul(scales).clamp_(-kLargest, kLargest).to(at::kFloat8_e4m3fn), scales};
 }
 
-/// CUDA wants row-major operands whose sizes are multiples of 16.
-at::Tensor aligned(const at::Tensor& matrix) {
-  return at::constant_pad_nd(matrix, {0, -matrix.size(1) & 15, 0, -matrix.size(0) & 15})
-      .contiguous();
+Operand operand_of(const at::Tensor& matrix) {
+  const auto padding = [&](int64_t dim) { return aligned(matrix.size(dim)) - matrix.size(dim); };
+  const auto [values, scales] =
+      quantise(at::constant_pad_nd(matrix, {0, padding(1), 0, padding(0)}).contiguous(), 1);
+  return {values, scales.reciprocal(), matrix.size(0)};
+}
+
+/// CUDA's rules, which the CPU does not check.
+void check(const Operand& operand) {
+  const auto& [values, scales, rows] = operand;
+  TORCH_INTERNAL_ASSERT(values.scalar_type() == at::kFloat8_e4m3fn && values.is_contiguous());
+  TORCH_INTERNAL_ASSERT(values.size(0) % 16 == 0 && values.size(1) % 16 == 0);
+  TORCH_INTERNAL_ASSERT(scales.scalar_type() == at::kFloat && scales.is_contiguous() &&
+                        scales.numel() == values.size(0));
+  for (const at::Tensor& tensor : {values, scales})
+    TORCH_INTERNAL_ASSERT(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0);
 }
 
 }  // namespace
@@ -34,14 +46,22 @@ at::Tensor rounded(const at::Tensor& matrix, int64_t depth) {
   return values.to(at::kFloat).div_(scales).to(at::kBFloat16);
 }
 
+at::Tensor product(const Operand& left, const Operand& right) {
+  check(left);
+  check(right);
+  const at::Tensor rows = left.inverse_scales.view({-1, 1});
+  const at::Tensor columns = right.inverse_scales.view({1, -1});
+  // Row-major times column-major, and bf16 is the one result that all versions give. On a CPU,
+  // LibTorch 2.10 takes only one scale for a whole matrix.
+  const at::Tensor padded =
+      left.values.is_cpu()
+          ? left.values.to(at::kFloat).mul(rows).mm(right.values.t().to(at::kFloat).mul(columns))
+          : at::_scaled_mm(left.values, right.values.t(), rows, columns, {}, {}, at::kBFloat16);
+  return padded.narrow(0, 0, left.rows).narrow(1, 0, right.rows).to(at::kBFloat16).contiguous();
+}
+
 at::Tensor product(const at::Tensor& left, const at::Tensor& right) {
-  const Quantised rows = quantise(aligned(left), 1);
-  const Quantised columns = quantise(aligned(right), 1);
-  return at::_scaled_mm(rows.values, columns.values.t(), rows.scales.reciprocal(),
-                        columns.scales.reciprocal().t(), {}, {}, at::kBFloat16)
-      .narrow(0, 0, left.size(0))
-      .narrow(1, 0, right.size(0))
-      .contiguous();
+  return product(operand_of(left), operand_of(right));
 }
 
 }  // namespace cohort::policy::fp8

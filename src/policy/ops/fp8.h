@@ -10,7 +10,18 @@ namespace cohort::policy::fp8 {
 /// such value, so a bf16 matmul of the results is the FP8 matmul.
 at::Tensor rounded(const at::Tensor& matrix, int64_t depth);
 
-/// Returns left · rightᵀ, from ATen's FP8 matmul.
+/// CUDA's FP8 matmul wants sizes that are multiples of 16.
+constexpr int64_t aligned(int64_t size) { return (size + 15) / 16 * 16; }
+
+/// A matrix that is quantised row by row, and padded with zeros to aligned sizes.
+struct Operand {
+  at::Tensor values;
+  at::Tensor inverse_scales;  // fp32, one for each row
+  int64_t rows;               // without the padding
+};
+
+/// Returns left · rightᵀ in bf16. A GPU computes it with ATen's FP8 matmul.
+at::Tensor product(const Operand& left, const Operand& right);
 at::Tensor product(const at::Tensor& left, const at::Tensor& right);
 
 }  // namespace cohort::policy::fp8

@@ -3,7 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <memory>
-#include <span>
+#include <vector>
 
 #include "policy/ops/adamw.h"
 #include "policy/precision.h"
@@ -34,6 +34,18 @@ struct KeyValues {
   at::Tensor values;
 };
 
+/// Where the slots of a batch's segments lie.
+enum class Keys : uint8_t { kInBatch, kInCache };
+
+/// A batch's segments, which cover its tokens in order. Only the ops that described them know what
+/// the index holds, or whether they fill in more than the list.
+struct Segments {
+  std::vector<Segment> list;
+  at::Tensor index;
+  int64_t most_queries = 0;  // this and the next: upper bounds for one segment
+  int64_t most_keys = 0;
+};
+
 struct HeadOptions {
   int64_t vocab_size = 0;  // rows of the head from here on have no token, and are masked
   double temperature = 1;
@@ -42,7 +54,7 @@ struct HeadOptions {
 /// softmax(logits / temperature), in fp32.
 struct Distribution {
   at::Tensor logprobs;  // [rows, vocab_size]
-  at::Tensor probs;     // [rows, vocab_size]
+  at::Tensor probs;     // [rows, vocab_size]; only the CPU is sure to give these
   at::Tensor entropy;   // [rows]
 };
 
@@ -59,11 +71,16 @@ struct AdamWTensors {
 /// compute dtype. Results are rounded to that dtype, except those of the head, which stay fp32.
 class Ops {
  public:
-  explicit Ops(Precision precision) : precision_(precision) {}
+  Ops(Precision precision, at::Device device) : precision_(precision), device_(device) {}
   virtual ~Ops() = default;
 
   [[nodiscard]] Precision precision() const { return precision_; }
   [[nodiscard]] at::ScalarType dtype() const { return compute_dtype(precision_); }
+  [[nodiscard]] at::Device device() const { return device_; }
+
+  /// Whether gpu::capture can record a pass over a cache: of the segments, the ops then read only
+  /// the index, their count and the bounds.
+  [[nodiscard]] virtual bool can_replay() const { return false; }
 
   /// Of the blocks' own matrices. The head and LoRA's factors are always plain.
   [[nodiscard]] Operands block_operands() const {
@@ -88,16 +105,19 @@ class Ops {
   /// Returns silu(gate) · up, from the two side by side.
   [[nodiscard]] virtual at::Tensor swiglu(const at::Tensor& gate_up) const = 0;
 
-  /// Returns [tokens, heads, head_dim]. The segments cover the tokens in order.
-  [[nodiscard]] virtual at::Tensor attention(const Qkv& qkv,
-                                             std::span<const Segment> segments) const = 0;
+  /// Prepares what the attention of all layers has in common.
+  [[nodiscard]] virtual Segments describe(std::vector<Segment> list, Keys /*keys*/) const {
+    return {std::move(list)};
+  }
+
+  /// Returns [tokens, heads, head_dim].
+  [[nodiscard]] virtual at::Tensor attention(const Qkv& qkv, const Segments& segments) const = 0;
 
   [[nodiscard]] virtual KeyValues make_cache(int64_t slots, int64_t kv_heads,
                                              int64_t head_dim) const = 0;
 
   /// Stores the keys and values in their slots, then attends over the cache. It has no gradient.
-  [[nodiscard]] virtual at::Tensor cached_attention(const Qkv& qkv,
-                                                    std::span<const Segment> segments,
+  [[nodiscard]] virtual at::Tensor cached_attention(const Qkv& qkv, const Segments& segments,
                                                     const KeyValues& cache) const = 0;
 
   /// Returns [rows]. It works in chunks, so rows × vocabulary never exists whole.
@@ -109,16 +129,21 @@ class Ops {
   [[nodiscard]] virtual Distribution distribution(const at::Tensor& hidden, const Weight& head,
                                                   const HeadOptions& options) const = 0;
 
-  /// Of a contiguous fp32 tensor.
-  [[nodiscard]] virtual double sum_of_squares(const at::Tensor& values) const = 0;
+  /// Of a contiguous fp32 tensor, in fp64. This and the next leave their result on the device, so
+  /// that the caller waits once for all buffers.
+  [[nodiscard]] virtual at::Tensor sum_of_squares(const at::Tensor& values) const = 0;
 
-  /// Updates the master and the moments, and rounds the master to the value.
-  [[nodiscard]] virtual Moved adamw(const AdamWTensors& tensors, const AdamWStep& step) const = 0;
+  /// Updates the master and the moments, and rounds the master to the value. Returns two int64
+  /// counts: of the weights whose update was not 0, and of those that rounding left as they were.
+  [[nodiscard]] virtual at::Tensor adamw(const AdamWTensors& tensors,
+                                         const AdamWStep& step) const = 0;
 
  private:
   Precision precision_;
+  at::Device device_;
 };
 
-std::shared_ptr<const Ops> make_ops(Kernels kernels, Precision precision);
+std::shared_ptr<const Ops> make_ops(Kernels kernels, Precision precision,
+                                    at::Device device = at::kCPU);
 
 }  // namespace cohort::policy

@@ -10,9 +10,11 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/special_entr.h>
+#include <ATen/ops/stack.h>
 
 #include <cmath>
 #include <limits>
+#include <span>
 
 #include "policy/ops/autograd.h"
 #include "policy/ops/fp8.h"
@@ -139,25 +141,25 @@ class ReferenceOps final : public Ops {
     return (at::silu(halves[0]) * halves[1]).to(dtype());
   }
 
-  [[nodiscard]] at::Tensor attention(const Qkv& qkv,
-                                     std::span<const Segment> segments) const override {
-    return attend(qkv.query, {qkv.key.to(at::kFloat), qkv.value.to(at::kFloat)}, segments);
+  [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments) const override {
+    return attend(qkv.query, {qkv.key.to(at::kFloat), qkv.value.to(at::kFloat)}, segments.list);
   }
 
   [[nodiscard]] KeyValues make_cache(int64_t slots, int64_t kv_heads,
                                      int64_t head_dim) const override {
-    return {at::empty({slots, kv_heads, head_dim}, dtype()),
-            at::empty({slots, kv_heads, head_dim}, dtype())};
+    const auto options = at::device(device()).dtype(dtype());
+    return {at::empty({slots, kv_heads, head_dim}, options),
+            at::empty({slots, kv_heads, head_dim}, options)};
   }
 
-  [[nodiscard]] at::Tensor cached_attention(const Qkv& qkv, std::span<const Segment> segments,
+  [[nodiscard]] at::Tensor cached_attention(const Qkv& qkv, const Segments& segments,
                                             const KeyValues& cache) const override {
-    for (const Segment& segment : segments) {
+    for (const Segment& segment : segments.list) {
       const Span slots{segment.first_slot(), segment.tokens.length};
       rows_of(cache.keys, slots).copy_(rows_of(qkv.key, segment.tokens));
       rows_of(cache.values, slots).copy_(rows_of(qkv.value, segment.tokens));
     }
-    return attend(qkv.query, cache, segments);
+    return attend(qkv.query, cache, segments.list);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,
@@ -196,11 +198,12 @@ class ReferenceOps final : public Ops {
     return {logprobs, probs, at::special_entr(probs).sum(-1)};
   }
 
-  [[nodiscard]] double sum_of_squares(const at::Tensor& values) const override {
-    return values.to(at::kDouble).square().sum().item<double>();
+  [[nodiscard]] at::Tensor sum_of_squares(const at::Tensor& values) const override {
+    return values.to(at::kDouble).square().sum();
   }
 
-  [[nodiscard]] Moved adamw(const AdamWTensors& tensors, const AdamWStep& step) const override {
+  [[nodiscard]] at::Tensor adamw(const AdamWTensors& tensors,
+                                 const AdamWStep& step) const override {
     const auto& [master, grad, exp_avg, exp_avg_sq, value] = tensors;
     const at::Tensor before = master.clone();
     at::_fused_adamw_(master, grad * step.grad_scale, exp_avg, exp_avg_sq, {},
@@ -208,16 +211,16 @@ class ReferenceOps final : public Ops {
                       step.learning_rate, step.beta1, step.beta2, step.weight_decay, step.eps,
                       /*amsgrad=*/false, /*maximize=*/false);
     value.copy_(master);
-    if (step.learning_rate == 0) return {};
+    if (step.learning_rate == 0) return master.new_zeros({2}, at::kLong);
     const at::Tensor meant = step.weight_decay == 0 ? exp_avg != 0 : (exp_avg != 0) | (before != 0);
-    return {meant.sum().item<int64_t>(), (meant & (master == before)).sum().item<int64_t>()};
+    return at::stack({meant.sum(), (meant & (master == before)).sum()});
   }
 };
 
 }  // namespace
 
-std::shared_ptr<const Ops> make_reference_ops(Precision precision) {
-  return std::make_shared<ReferenceOps>(precision);
+std::shared_ptr<const Ops> make_reference_ops(Precision precision, at::Device device) {
+  return std::make_shared<ReferenceOps>(precision, device);
 }
 
 }  // namespace cohort::policy

@@ -7,6 +7,6 @@
 namespace cohort::policy {
 
 /// Plain ATen under autocast: what every tuned op is tested against.
-std::shared_ptr<const Ops> make_reference_ops(Precision precision);
+std::shared_ptr<const Ops> make_reference_ops(Precision precision, at::Device device);
 
 }  // namespace cohort::policy

@@ -5,6 +5,12 @@
 
 namespace cohort::policy::cpu {
 
+/// Counts of weights.
+struct Moved {
+  int64_t meant = 0;  // whose update was not 0
+  int64_t lost = 0;   // of those, which rounding left as they were
+};
+
 /// Each is one row. All but `value` have the master's dtype.
 struct AdamWRows {
   Matrix master;

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -122,7 +124,7 @@ at::Tensor head_backward(const at::Tensor& grad, const at::Tensor& hidden, const
   return hidden_grad;
 }
 
-cpu::Attention describe(const Qkv& qkv, std::span<const Segment> segments) {
+cpu::Attention task_of(const Qkv& qkv, std::span<const Segment> segments) {
   return {matrix(qkv.query.flatten(1)), qkv.query.size(2), qkv.key.size(1), segments};
 }
 
@@ -187,14 +189,13 @@ class CpuOps final : public Ops {
     });
   }
 
-  [[nodiscard]] at::Tensor attention(const Qkv& qkv,
-                                     std::span<const Segment> segments) const override {
+  [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments) const override {
     const Qkv x{plain(qkv.query), plain(qkv.key), plain(qkv.value)};
-    return with_backward(
-        cached_attention(x, segments, cache_for(x)), {qkv.query, qkv.key, qkv.value},
-        [this, x, saved = std::vector(segments.begin(), segments.end())](const at::Tensor& grad) {
-          return attention_backward(plain(grad), x, saved);
-        });
+    return with_backward(cached_attention(x, segments, cache_for(x)),
+                         {qkv.query, qkv.key, qkv.value},
+                         [this, x, saved = segments.list](const at::Tensor& grad) {
+                           return attention_backward(plain(grad), x, saved);
+                         });
   }
 
   [[nodiscard]] KeyValues make_cache(int64_t slots, int64_t kv_heads,
@@ -203,10 +204,10 @@ class CpuOps final : public Ops {
             at::zeros({slots, kv_heads, ceil_div(head_dim, kTile) * kTile}, dtype())};
   }
 
-  [[nodiscard]] at::Tensor cached_attention(const Qkv& qkv, std::span<const Segment> segments,
+  [[nodiscard]] at::Tensor cached_attention(const Qkv& qkv, const Segments& segments,
                                             const KeyValues& cache) const override {
     const Qkv x{plain(qkv.query), plain(qkv.key), plain(qkv.value)};
-    cpu::Attention task = describe(x, segments);
+    cpu::Attention task = task_of(x, segments.list);
     task.keys = {.tiles = cache.keys.data_ptr()};
     task.values = {.rows = cache.values.data_ptr()};
     write_slots(task, x);
@@ -241,14 +242,16 @@ class CpuOps final : public Ops {
     return head_softmax(plain(hidden), packed(head), options).distribution;
   }
 
-  [[nodiscard]] double sum_of_squares(const at::Tensor& values) const override {
-    return rowwise().sum_of_squares(floats(values), values.numel());
+  [[nodiscard]] at::Tensor sum_of_squares(const at::Tensor& values) const override {
+    return at::scalar_tensor(rowwise().sum_of_squares(floats(values), values.numel()), at::kDouble);
   }
 
-  [[nodiscard]] Moved adamw(const AdamWTensors& tensors, const AdamWStep& step) const override {
+  [[nodiscard]] at::Tensor adamw(const AdamWTensors& tensors,
+                                 const AdamWStep& step) const override {
     const auto& [master, grad, exp_avg, exp_avg_sq, value] = tensors;
-    return cpu::adamw(
+    const auto [meant, lost] = cpu::adamw(
         {matrix(master), matrix(grad), matrix(exp_avg), matrix(exp_avg_sq), matrix(value)}, step);
+    return at::tensor({meant, lost});
   }
 
  private:
@@ -265,7 +268,7 @@ class CpuOps final : public Ops {
                                          std::span<const Segment> segments) const {
     const KeyValues key_layouts = cache_for(qkv);
     const KeyValues value_layouts = cache_for(qkv);
-    cpu::Attention task = describe(qkv, segments);
+    cpu::Attention task = task_of(qkv, segments);
     task.keys = {key_layouts.keys.data_ptr(), key_layouts.values.data_ptr()};
     task.values = {value_layouts.keys.data_ptr(), value_layouts.values.data_ptr()};
     write_slots(task, qkv);
@@ -287,7 +290,7 @@ class CpuOps final : public Ops {
 }  // namespace
 
 std::shared_ptr<const Ops> make_cpu_ops(Precision precision) {
-  return std::make_shared<CpuOps>(precision);
+  return std::make_shared<CpuOps>(precision, at::kCPU);
 }
 
 }  // namespace cohort::policy

@@ -7,26 +7,32 @@
 
 #include <random>
 
+#include "policy/gpu.h"
 #include "policy/ops/cpu/instruction_sets.h"
 #include "policy/ops/ops.h"
 
 namespace cohort::policy {
 
-/// Runs a test in each precision, on each instruction set that this machine has.
-class CpuTest : public testing::TestWithParam<std::tuple<std::string, Precision>> {
+constexpr const char* kGpu = "Gpu";
+
+/// Runs a test in each precision, on each of some instruction sets or on kGpu.
+class TunedTest : public testing::TestWithParam<std::tuple<std::string, Precision>> {
  public:
-  static auto all() {
-    return testing::Combine(testing::ValuesIn(cpu::instruction_sets()),
+  static auto on(const std::vector<std::string>& places) {
+    return testing::Combine(testing::ValuesIn(places),
                             testing::Values(Precision::kFp32, Precision::kBf16Mixed,
                                             Precision::kFp16Mixed, Precision::kFp8Mixed));
   }
   static std::string name(const testing::TestParamInfo<ParamType>& info) {
     const auto& [set, precision] = info.param;
-    return set + "_" + std::to_string(static_cast<int>(precision));
+    constexpr std::array kNames = {"_bf16", "_fp16", "_fp8", "_fp32"};
+    return set + kNames.at(static_cast<size_t>(precision));
   }
 
  protected:
-  void SetUp() override { cpu::use_instruction_set(std::get<0>(GetParam())); }
+  void SetUp() override {
+    if (!on_gpu) cpu::use_instruction_set(std::get<0>(GetParam()));
+  }
   void TearDown() override {
     cpu::use_instruction_set(cpu::instruction_sets().front());
     at::set_num_threads(threads_);
@@ -55,7 +61,9 @@ class CpuTest : public testing::TestWithParam<std::tuple<std::string, Precision>
   }
 
   Precision precision = std::get<1>(GetParam());
-  std::shared_ptr<const Ops> tuned = make_ops(Kernels::kTuned, precision);
+  bool on_gpu = std::get<0>(GetParam()) == kGpu;
+  at::Device device = on_gpu ? gpu::open(0) : at::kCPU;
+  std::shared_ptr<const Ops> tuned = make_ops(Kernels::kTuned, precision, device);
   std::shared_ptr<const Ops> reference = make_ops(Kernels::kReference, precision);
 
  private:

@@ -1,0 +1,73 @@
+"""One archive with all that the check needs besides PyTorch, g++ and nvcc."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+MAX_BYTES = 50 << 20
+LIBRARIES = (
+    "cli11 cppzmq fmt gmock gtest libhwy msgpack-cxx nlohmann_json spdlog xxhash yaml-cpp zeromq"
+).split()
+PACKAGES = ["cmake", "msgpack", "ninja", "pyzmq", "transformers>=5,<6"]
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.check_output(command, text=True, timeout=3600)
+
+
+def copy_libraries(environment: Path, prefix: Path) -> None:
+    """Takes the packages' own files, and the shared libraries that those load."""
+    files: set[Path] = set()
+    for record in (environment / "conda-meta").glob("*.json"):
+        if record.name.rsplit("-", 2)[0] in LIBRARIES:
+            files.update(map(Path, json.loads(record.read_text())["files"]))
+    for file in [file for file in files if file.suffix == ".so"]:
+        for needed in re.findall(r"=> (.+) \(0x", output_of("ldd", environment / file)):
+            if environment in Path(needed).resolve().parents:
+                files.add(Path("lib", Path(needed).name))
+    for file in files:
+        (prefix / file).parent.mkdir(parents=True, exist_ok=True)
+        if not (prefix / file).exists():
+            shutil.copy2(environment / file, prefix / file)
+    # They may need a newer libstdc++ than the machine's compiler would link.
+    (prefix / "lib/libstdc++.so").symlink_to("libstdc++.so.6")
+
+
+def install_packages(environment: Path, python_version: str, folder: Path) -> None:
+    platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 29)]
+    output_of(
+        *(environment / "bin/python", "-I", "-m", "pip", "install", "--quiet", "--no-compile"),
+        *("--only-binary=:all:", f"--python-version={python_version}", *platforms),
+        *("--root-user-action=ignore", "--no-warn-conflicts", "--target", folder, *PACKAGES),
+    )
+    for program in (folder / "cmake/data/bin").iterdir():
+        if program.name != "cmake":
+            program.unlink()
+
+
+def pack(environment: Path, python_version: str, archive: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        kit = Path(scratch)
+        copy_libraries(environment, kit / "prefix")
+        install_packages(environment, python_version, kit / "packages")
+        (kit / "python-version").write_text(python_version)
+        with tarfile.open(archive, "w:xz") as tar:
+            tar.add(kit, ".")
+    size = archive.stat().st_size
+    if size > MAX_BYTES:
+        sys.exit(f"{archive} takes {size / 2**20:.1f} MiB, which is over {MAX_BYTES >> 20}.")
+    print(f"{archive} takes {size / 2**20:.1f} MiB. Copy it with the checkout.")
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter="data")
+    own = "{}.{}".format(*sys.version_info)
+    if (packed := (folder / "python-version").read_text()) != own:
+        raise RuntimeError(f"The kit is for Python {packed}. Make another with --pack {own}.")

@@ -1,0 +1,56 @@
+"""A random Qwen2 whose words are numbers, with prompts and rewards for it."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+TINY = {
+    "vocab_size": 64,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+QWEN_1_5B = {
+    "vocab_size": 151_936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+}
+SPARE_ROWS = 5  # of the head, which have no token, as in real models
+
+
+def low_ids(completion_ids: list[list[int]]) -> list[float]:
+    """A tiny model learns it in a few steps, from about a quarter."""
+    return [sum(0 < token <= 15 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def spread(completion_ids: list[list[int]]) -> list[float]:
+    """It differs inside every group, so that no work can be skipped."""
+    return [float(sum(ids) % 1009) for ids in completion_ids]
+
+
+def make(folder: Path, shape: dict[str, int], prompt_tokens: int, device: str) -> Any:
+    """Writes the model and rows.jsonl, and returns the model, in fp32."""
+    import torch  # not at the top, since the rewards' processes load this file
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(
+            Qwen2Config(**shape, tie_word_embeddings=True, eos_token_id=0, pad_token_id=0)
+        )
+    model.to(torch.bfloat16).save_pretrained(folder)
+    words = ["<end>", *map(str, range(1, shape["vocab_size"] - SPARE_ROWS))]
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "1"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
+    chance = random.Random(0)
+    rows = ({"prompt": " ".join(chance.choices(words[1:], k=prompt_tokens))} for _ in range(64))
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return model.float()

@@ -1,0 +1,91 @@
+#include "run/devices.h"
+
+#include <torch/version.h>
+
+#include <format>
+
+#include "comm/nccl.h"
+#include "policy/gpu.h"
+#include "policy/ops/cpu/instruction_sets.h"
+#include "run/roles.h"
+
+namespace cohort::run {
+namespace {
+
+namespace gpu = policy::gpu;
+
+void check_capability(const gpu::Properties& properties, policy::Precision precision) {
+  const auto require = [&](int capability, std::string_view who, std::string_view remedy) {
+    if (properties.capability >= capability) return;
+    throw std::invalid_argument(
+        std::format("{} has compute capability {:.1f}, but {} needs {:.1f}. Set {}.",
+                    properties.name, properties.capability / 10.0, who, capability / 10.0, remedy));
+  };
+  require(80, "cohort", "device: cpu");
+  if (precision == policy::Precision::kFp8Mixed)
+    require(89, "fp8-mixed", "precision.mode: bf16-mixed");
+}
+
+}  // namespace
+
+bool uses_gpus(Device setting) {
+  if (setting == Device::kCpu) return false;
+  if (gpu::count() > 0 || setting == Device::kAuto) return gpu::count() > 0;
+  throw std::invalid_argument(
+      gpu::toolkit().empty()
+          ? "device is cuda, but this build has no CUDA. Build with COHORT_BUILD=cuda, or set "
+            "device: cpu."
+          : "device is cuda, but no GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or "
+            "set device: cpu.");
+}
+
+GpuShare share_gpus(Device setting, const comm::Site& site, int64_t gpus) {
+  const int64_t processes = site.ranks + site.workers;
+  const int64_t fewest = std::max<int64_t>(1, site.ranks);  // NCCL refuses two ranks on one GPU
+  if (gpus < (setting == Device::kCuda ? fewest : processes)) {
+    throw std::invalid_argument(std::format(
+        "{} has {} visible GPU{}, but its {} of learner.ranks and {} of rollout.workers need one "
+        "each. Lower those, or set {}.",
+        site.machine > 0 ? machine_name(site.machine) : "This machine", gpus, gpus == 1 ? "" : "s",
+        site.ranks, site.workers,
+        gpus < fewest ? "device: cpu" : "device: cuda to let workers share GPUs"));
+  }
+  const int64_t first_shared = gpus > site.ranks ? site.ranks : 0;
+  const auto gpu_of = [&](int64_t place) {
+    return place < gpus ? place : first_shared + ((place - gpus) % (gpus - first_shared));
+  };
+  GpuShare share{gpu_of(site.place), 0};
+  for (int64_t place = 0; place < processes; ++place)
+    share.processes += gpu_of(place) == share.index ? 1 : 0;
+  return share;
+}
+
+GpuShare choose_gpu(const Config& config, const comm::Site& site) {
+  const GpuShare share = share_gpus(config.device, site, gpu::count());
+  check_capability(gpu::properties(share.index), config.precision);
+  return share;
+}
+
+Workplace open_device(const Config& config, const comm::Site& site) {
+  const bool has_joined = site.machine < 0;  // it need not be like the run's machines
+  if (!(has_joined ? uses_gpus(config.device) : site.on_gpus)) {
+    return {.name = policy::cpu::instruction_sets().front(),
+            .processes = site.ranks + site.workers};  // the ranks beside a worker need room too
+  }
+  const auto [index, processes] = choose_gpu(config, site);
+  const gpu::Properties properties = gpu::properties(index);
+  return {gpu::open(index), std::format("GPU {}, {}", index, properties.name), properties.uuid,
+          processes};
+}
+
+std::string describe_build() {
+  std::string sets;
+  for (const std::string& name : policy::cpu::instruction_sets())
+    sets += (sets.empty() ? "" : ", ") + name;
+  return std::format(
+      "PyTorch {}\n{}\nInstruction sets: {}", TORCH_VERSION,
+      gpu::toolkit().empty() ? "No CUDA, no NCCL" : gpu::toolkit() + "\n" + comm::nccl_version(),
+      sets);
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,105 @@
+#include "run/estimate.h"
+
+#include <algorithm>
+#include <format>
+
+#include "policy/gpu.h"
+#include "policy/weights.h"
+#include "run/devices.h"
+
+namespace cohort::run {
+namespace {
+
+/// In bytes.
+struct Sizes {
+  double trained = 0;  // weights, as the decoder reads them
+  double frozen = 0;
+  double state = 0;  // masters, gradients and Adam's moments
+  double largest_unit = 0;
+  double parameters = 0;  // a count
+};
+
+Sizes sizes_of(const policy::ModelConfig& model, policy::Precision precision) {
+  Sizes sizes;
+  for (const policy::UnitLayout& unit : policy::unit_layouts(model)) {
+    double bytes = 0;
+    for (const policy::BufferLayout& buffer : unit) {
+      const auto size_in = [&](at::ScalarType dtype) {
+        return static_cast<double>(buffer.size * at::elementSize(dtype));
+      };
+      (buffer.trains ? sizes.trained : sizes.frozen) += size_in(buffer.dtype(precision));
+      if (buffer.trains) sizes.state += 4 * size_in(policy::master_dtype(precision));
+      sizes.parameters += static_cast<double>(buffer.size);
+      bytes += size_in(buffer.dtype(precision));
+    }
+    sizes.largest_unit = std::max(sizes.largest_unit, bytes);
+  }
+  return sizes;
+}
+
+}  // namespace
+
+std::string estimate_memory(const Config& config, const policy::ModelConfig& model,
+                            int64_t prompt_tokens) {
+  const Sizes sizes = sizes_of(model, config.precision);
+  const auto& rollout = config.rollout;
+  const auto width = static_cast<int64_t>(at::elementSize(policy::compute_dtype(config.precision)));
+  const int64_t shards = config.learner.shards();
+  const int64_t group_tokens =
+      prompt_tokens + (rollout.num_generations * rollout.max_completion_length);
+
+  const int64_t keys = 2 * model.kv_heads * model.head_dim;
+  const int64_t samplers = rollout.workers > 0 ? rollout.workers : config.learner.ranks;
+  const int64_t groups = (rollout.prompts_per_step + samplers - 1) / samplers;
+  const double cache =
+      static_cast<double>(groups * group_tokens) * static_cast<double>(model.layers * keys * width);
+
+  const int64_t tokens = std::max(
+      prompt_tokens + rollout.max_completion_length,
+      std::min(config.learner.micro_batch_tokens, rollout.prompts_per_step * group_tokens));
+  const int64_t kept =
+      (8 * model.hidden_size) +
+      (width * ((4 * model.hidden_size) + (2 * keys) + (3 * model.intermediate_size)));
+  const double activations = static_cast<double>(tokens) *
+                             static_cast<double>(config.learner.activation_checkpointing
+                                                     ? kept + (4 * model.hidden_size * model.layers)
+                                                     : kept * model.layers);
+
+  // A GPU needs no packed weights but FP8's, and what it publishes lies on the host.
+  const bool on_gpu = config.device == Device::kCuda || uses_gpus(config.device);
+  const double weights = sizes.trained + sizes.frozen;
+  const double copies =
+      1 + (config.learner.grpo.beta != 0 ? 1 : 0) + (config.takes_workers() && !on_gpu ? 1 : 0);
+  const double learner =
+      ((sizes.state + (copies * sizes.trained) + sizes.frozen) / static_cast<double>(shards)) +
+      (shards > 1 ? 4 * sizes.largest_unit : 0);
+  const double packed =
+      !on_gpu ? weights + static_cast<double>(model.vocab_size * model.hidden_size * width)
+      : config.precision == policy::Precision::kFp8Mixed ? weights / 2
+                                                         : 0;
+  const double own_sampler =
+      rollout.workers > 0 ? 0 : packed + (on_gpu && shards > 1 ? weights : 0);
+  const double worker = packed + (on_gpu ? weights : sizes.trained);
+  const double program = (on_gpu ? 2.5 : 0.4) * 0x1p30;  // the libraries, and the head's chunks
+  const double work = rollout.workers == 0 ? std::max(activations, cache) : activations;
+
+  const auto gib = [](double bytes) { return std::format("{:.1f}", bytes / 0x1p30); };
+  const char* memory = on_gpu ? "GPU memory" : "Memory";
+  std::string text = std::format(
+      "Model: {:.0f} million parameters, {} layers\n{} of each rank ({}): about {} GiB, with {} of "
+      "weights and optimizer state and {} of activations or KV cache\n",
+      sizes.parameters / 1e6, model.layers, memory, config.learner.ranks,
+      gib(program + learner + own_sampler + work), gib(learner + own_sampler), gib(work));
+  if (rollout.workers > 0) {
+    text += std::format("{} of each worker ({}): about {} GiB, with up to {} of KV cache\n", memory,
+                        rollout.workers, gib(program + worker + cache), gib(cache));
+  }
+  if (on_gpu && policy::gpu::count() > 0) {
+    const policy::gpu::Properties gpu = policy::gpu::properties(0);
+    text += std::format("GPUs here: {} of {}, with {} GiB each\n", policy::gpu::count(), gpu.name,
+                        gib(static_cast<double>(gpu.bytes)));
+  }
+  return text;
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,54 @@
+// What one GPU can show of NCCL. scripts/gpu-check trains on several where it finds them.
+#include "comm/nccl.h"
+
+#include <ATen/ops/arange.h>
+#include <gmock/gmock.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "comm/broadcast.h"
+#include "comm/store.h"
+#include "policy/gpu.h"
+#include "scratch_folder.h"
+
+namespace cohort::comm {
+namespace {
+
+class GpuNccl : public testing::Test {
+ protected:
+  GpuNccl() { site.store = store.address(); }
+
+  at::Device device = policy::gpu::open(0);
+  ScratchFolder folder;
+  Site site{.folder = folder / "", .heartbeat_timeout_s = 0.5};
+  StoreServer store{site};
+};
+
+// It comes first, since LibTorch reads the time for connecting only once.
+TEST_F(GpuNccl, AMemberThatNeverComesIsAnErrorAndTheProcessLivesOn) {
+  const at::Tensor part = at::arange(8, at::device(device).dtype(at::kByte));
+  const Manifest manifest{0, {{.shard_bytes = 8}}, {{}}};
+  Broadcaster broadcaster(site, device);
+  EXPECT_TRUE(broadcaster.run({1, 0, 2}, manifest, [&](size_t, size_t) { return part; }));
+  EXPECT_FALSE(broadcaster.group());
+  EXPECT_EQ(part.sum().item<int64_t>(), 28);
+}
+
+TEST_F(GpuNccl, AGroupOfOneRunsEachCollectiveAfterTheWorkBeforeIt) {
+  constexpr std::chrono::seconds kTimeout(60);
+  const auto backend = make_nccl(connect_to_store(site, "one", kTimeout), 0, 1,
+                                 {"one", device, kTimeout, true, /*may_fail=*/false});
+  at::Tensor values = at::arange(1000, at::device(device).dtype(at::kFloat)).mul(2);
+  at::Tensor gathered = values.mul(0);
+  backend->_allgather_base(gathered, values)->wait();
+  std::vector part = {values.mul(0)};
+  backend->_reduce_scatter_base(part[0], gathered)->wait();
+  backend->allreduce(part)->wait();
+  backend->broadcast(part)->wait();
+  EXPECT_TRUE(part[0].cpu().equal(at::arange(1000, at::kFloat).mul(2)));
+  backend->abort();
+}
+
+}  // namespace
+}  // namespace cohort::comm

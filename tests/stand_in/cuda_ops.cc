@@ -1,0 +1,173 @@
+// The ops of ATen that only CUDA has, as their documentation and source define them.
+#include <ATen/TensorOperators.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+#include <torch/library.h>
+
+#include <map>
+#include <ranges>
+
+#include "stand_in/stand_in.h"
+
+namespace cohort::stand_in {
+namespace {
+
+/// A call's arguments by name, since versions add to them. Tensors are copied to the host.
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, torch::jit::Stack* stack) : stack_(stack) {
+    for (const c10::Argument& argument : op.schema().arguments() | std::views::reverse)
+      values_[argument.name()] = torch::jit::pop(stack);
+  }
+
+  const c10::IValue& operator[](const std::string& name) const { return values_.at(name); }
+
+  [[nodiscard]] at::Tensor tensor(const std::string& name) const {
+    TORCH_CHECK(!values_.at(name).toTensor().is_cpu(), name, " is on the host.");
+    return values_.at(name).toTensor().cpu();
+  }
+
+  void give(const at::Tensor& result) const { stack_->emplace_back(result.to(kDevice)); }
+
+ private:
+  Inside inside_;
+  torch::jit::Stack* stack_;
+  std::map<std::string, c10::IValue> values_;
+};
+
+at::Tensor wide_product(const Call& call, const char* left, const char* right) {
+  TORCH_CHECK(call["out_dtype"].toScalarType() == at::kFloat);
+  TORCH_CHECK(call.tensor(left).dtype() == call.tensor(right).dtype());
+  return call.tensor(left).to(at::kFloat).mm(call.tensor(right).to(at::kFloat));
+}
+
+void mm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Call call(op, stack);
+  call.give(wide_product(call, "self", "mat2"));
+}
+
+void addmm_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Call call(op, stack);
+  call.give(call["out"].toTensor().copy_(call.tensor("self") + wide_product(call, "mat1", "mat2")));
+}
+
+void scaled_mm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Call call(op, stack);
+  const at::Tensor left = call.tensor("self");
+  const at::Tensor right = call.tensor("mat2");
+  TORCH_CHECK(left.stride(1) == 1 && right.stride(0) == 1);
+  TORCH_CHECK(call.tensor("scale_a").sizes() == at::IntArrayRef({left.size(0), 1}));
+  TORCH_CHECK(call.tensor("scale_b").sizes() == at::IntArrayRef({1, right.size(1)}));
+  const at::Tensor sums = left.to(at::kFloat).mm(right.to(at::kFloat));
+  call.give((sums * call.tensor("scale_a") * call.tensor("scale_b"))
+                .to(call["out_dtype"].toScalarType()));
+}
+
+/// One sequence of a call to flash attention.
+struct Sequence {
+  Sequence(const Call& call, int64_t index, bool may_count) {
+    const auto entry = [&](const char* name, int64_t at) {
+      return call.tensor(name)[at].item<int64_t>();
+    };
+    first_query = entry("cum_seq_q", index);
+    queries = entry("cum_seq_q", index + 1) - first_query;
+    first_key = entry("cum_seq_k", index);
+    keys = may_count && !call["seqused_k"].isNone() ? entry("seqused_k", index)
+                                                    : entry("cum_seq_k", index + 1) - first_key;
+    TORCH_CHECK(first_key >= 0 && queries > 0 && queries <= call["max_q"].toInt() &&
+                keys <= call["max_k"].toInt());
+  }
+
+  /// [heads, rows, head_dim], in fp32.
+  [[nodiscard]] at::Tensor own(const at::Tensor& by_query) const {
+    return by_query.narrow(0, first_query, queries).transpose(0, 1);
+  }
+  [[nodiscard]] at::Tensor seen(const at::Tensor& by_key, int64_t heads) const {
+    return by_key.narrow(0, first_key, keys)
+        .repeat_interleave(heads / by_key.size(1), 1)
+        .transpose(0, 1);
+  }
+
+  [[nodiscard]] at::Tensor scores(const Call& call, const at::Tensor& query,
+                                  const at::Tensor& key) const {
+    at::Tensor all = own(query).matmul(seen(key, query.size(1)).mT()) * call["scale"].toDouble();
+    if (!call["is_causal"].toBool()) return all;
+    return all.masked_fill(at::ones({queries, keys}, at::kBool).triu(keys - queries + 1),
+                           -INFINITY);
+  }
+
+  int64_t first_query;
+  int64_t queries;
+  int64_t first_key;
+  int64_t keys;
+};
+
+/// Flash attention rounds the operands of each of its products.
+at::Tensor rounded(const at::Tensor& values, at::ScalarType dtype) {
+  return values.to(dtype).to(at::kFloat);
+}
+
+void flash_forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Call call(op, stack);
+  const at::ScalarType dtype = call.tensor("query").scalar_type();
+  const at::Tensor query = call.tensor("query").to(at::kFloat);
+  const at::Tensor key = call.tensor("key").to(at::kFloat);
+  const at::Tensor value = call.tensor("value").to(at::kFloat);
+  const at::Tensor output = query.new_full(query.sizes(), NAN);
+  const at::Tensor log_sums = query.new_full({query.size(0), query.size(1)}, INFINITY);
+  for (int64_t index = 0; index + 1 < call.tensor("cum_seq_q").numel(); ++index) {
+    const Sequence sequence(call, index, /*may_count=*/true);
+    const at::Tensor scores = sequence.scores(call, query, key);
+    sequence.own(output).copy_(
+        rounded(scores.softmax(-1), dtype).matmul(sequence.seen(value, query.size(1))));
+    if (sequence.keys > 0) sequence.own(log_sums).copy_(scores.logsumexp(-1));
+  }
+  call.give(output.to(dtype));
+  call.give(log_sums.t().contiguous());
+  for (int unused = 0; unused < 3; ++unused) call.give(at::zeros({}));
+}
+
+void flash_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Call call(op, stack);
+  const at::ScalarType dtype = call.tensor("query").scalar_type();
+  const auto wide = [&](const char* name) { return call.tensor(name).to(at::kFloat); };
+  const at::Tensor query = wide("query");
+  const at::Tensor key = wide("key");
+  const int64_t heads = query.size(1);
+  const at::Tensor query_grad = query.new_full(query.sizes(), NAN);
+  const at::Tensor key_grad = key.new_full(key.sizes(), NAN);
+  const at::Tensor value_grad = key_grad.clone();
+  for (int64_t index = 0; index + 1 < call.tensor("cum_seq_q").numel(); ++index) {
+    const Sequence sequence(call, index, /*may_count=*/false);
+    const at::Tensor grad = sequence.own(wide("grad_out"));
+    const at::Tensor probs =
+        (sequence.scores(call, query, key) - sequence.own(wide("logsumexp").t()).unsqueeze(-1))
+            .exp();
+    const at::Tensor scores_grad =
+        rounded(probs * (grad.matmul(sequence.seen(wide("value"), heads).mT()) -
+                         (grad * sequence.own(wide("out"))).sum(-1, /*keepdim=*/true)),
+                dtype) *
+        call["scale"].toDouble();
+    const auto store = [&](const at::Tensor& all, const at::Tensor& by_head) {  // it does not add
+      all.narrow(0, sequence.first_key, sequence.keys)
+          .copy_(rounded(by_head, dtype).unflatten(0, {key.size(1), -1}).sum(1).transpose(0, 1));
+    };
+    sequence.own(query_grad).copy_(scores_grad.matmul(sequence.seen(key, heads)));
+    store(key_grad, scores_grad.mT().matmul(sequence.own(query)));
+    store(value_grad, rounded(probs, dtype).mT().matmul(grad));
+  }
+  for (const at::Tensor& grad : {query_grad, key_grad, value_grad}) call.give(grad.to(dtype));
+}
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  using torch::CppFunction;
+  library.impl("mm.dtype", CppFunction::makeFromBoxedFunction<&mm>());
+  library.impl("addmm.dtype_out", CppFunction::makeFromBoxedFunction<&addmm_out>());
+  library.impl("_scaled_mm", CppFunction::makeFromBoxedFunction<&scaled_mm>());
+  library.impl("_flash_attention_forward", CppFunction::makeFromBoxedFunction<&flash_forward>());
+  library.impl("_flash_attention_backward", CppFunction::makeFromBoxedFunction<&flash_backward>());
+}
+
+}  // namespace
+}  // namespace cohort::stand_in

@@ -1,0 +1,222 @@
+// The stand-in's memory, and what LibTorch asks of any device.
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/native/CPUFallback.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/view_native.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <sys/mman.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <bit>
+#include <map>
+#include <mutex>
+
+#include "stand_in/stand_in.h"
+
+namespace cohort::stand_in {
+namespace {
+
+thread_local int depth = 0;  // of Inside
+thread_local bool capturing = false;
+std::atomic<int64_t> wait_count = 0;
+
+/// One mapping, which can be touched only while some thread is Inside.
+class Memory final : public c10::Allocator {
+ public:
+  static Memory& one() {
+    static auto* const memory = new Memory;  // tensors may outlive main
+    return *memory;
+  }
+
+  at::DataPtr allocate(size_t bytes) override {
+    const Inside inside;
+    const std::scoped_lock lock(mutex_);
+    const size_t size = std::bit_ceil(std::max<size_t>(bytes, 512));
+    TORCH_CHECK_WITH(OutOfMemoryError, allocated + static_cast<int64_t>(size) <= capacity(),
+                     "The stand-in is out of memory.");
+    const auto spare = spares_.extract(size);
+    char* block = spare ? spare.mapped() : base_ + std::exchange(used_, used_ + size);
+    std::memset(block, 0xFF, bytes);  // NaN in every dtype
+    sizes_[block] = size;
+    allocated += static_cast<int64_t>(size);
+    return {block, block, [](void* freed) { one().release(static_cast<char*>(freed)); }, kDevice};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    const Inside inside;
+    std::memcpy(to, from, bytes);
+  }
+
+  void change_visitors(int change) {
+    const std::scoped_lock lock(mutex_);
+    const bool was_open = visitors_ > 0;
+    visitors_ += change;
+    if (was_open != (visitors_ > 0))
+      mprotect(base_, kSpace, was_open ? PROT_NONE : PROT_READ | PROT_WRITE);
+  }
+
+  std::atomic<int64_t> allocated = 0;
+
+ private:
+  static constexpr size_t kSpace = size_t{4} << 30;
+
+  void release(char* block) {
+    const std::scoped_lock lock(mutex_);
+    allocated -= static_cast<int64_t>(sizes_.at(block));
+    spares_.emplace(sizes_.at(block), block);
+  }
+
+  std::mutex mutex_;
+  char* base_ = static_cast<char*>(
+      mmap(nullptr, kSpace, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  size_t used_ = 0;
+  int visitors_ = 0;
+  std::map<char*, size_t> sizes_;
+  std::multimap<size_t, char*> spares_;
+};
+
+// NOLINTBEGIN(readability-identifier-naming)
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  using Index = c10::DeviceIndex;
+  [[nodiscard]] c10::DeviceType type() const override { return kDevice.type(); }
+  [[nodiscard]] c10::Device exchangeDevice(c10::Device /*device*/) const override {
+    return kDevice;
+  }
+  [[nodiscard]] c10::Device getDevice() const override { return kDevice; }
+  void setDevice(c10::Device /*device*/) const override {}
+  void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
+  [[nodiscard]] c10::Stream getStream(c10::Device /*device*/) const noexcept override {
+    return c10::Stream(c10::Stream::DEFAULT, kDevice);
+  }
+  [[nodiscard]] c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
+    return stream;
+  }
+  [[nodiscard]] Index deviceCount() const noexcept override { return 1; }
+  void record(void** /*event*/, const c10::Stream& /*stream*/, const Index /*index*/,
+              const c10::EventFlag /*flag*/) const override {}
+  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+};
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  [[nodiscard]] bool isBuilt() const override { return true; }
+  [[nodiscard]] bool isAvailable() const override { return true; }
+  [[nodiscard]] bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
+  [[nodiscard]] c10::Allocator* getPinnedMemoryAllocator() const override {
+    return c10::GetCPUAllocator();
+  }
+};
+// NOLINTEND(readability-identifier-naming)
+
+const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+
+at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
+                 std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
+                 std::optional<bool> /*pin*/, std::optional<at::MemoryFormat> format) {
+  return at::detail::empty_generic(size, &Memory::one(), kKeys, c10::dtype_or_default(dtype),
+                                   format);
+}
+
+at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
+                         std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
+                         std::optional<at::Device> /*device*/, std::optional<bool> /*pin*/) {
+  return at::detail::empty_strided_generic(size, stride, &Memory::one(), kKeys,
+                                           c10::dtype_or_default(dtype));
+}
+
+/// LibTorch resizes only results that it is about to write, so the values need not stay.
+const at::Tensor& refit(const at::Tensor& tensor, at::IntArrayRef size,
+                        std::optional<at::MemoryFormat> /*format*/) {
+  if (tensor.sizes() == size) return tensor;
+  const at::Tensor fresh = tensor.new_empty(size);
+  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(size, fresh.strides(), 0);
+  return tensor;
+}
+
+at::Tensor as_host(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.scalar_type());
+}
+
+at::Tensor transfer(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  if (to.is_cpu() || (from.is_cpu() && !non_blocking)) note_wait("a copy");
+  if (from.is_cpu()) note_upload();
+  const Inside inside;
+  as_host(to).copy_(as_host(from));
+  return to;
+}
+
+at::Tensor copy_and_resize(const at::Tensor& from, const at::Tensor& to) {
+  return transfer(from, refit(to, from.sizes(), {}), false);
+}
+
+/// As on CUDA, a host tensor of no dimensions may stand for a number.
+void refuse_host_operands(const c10::OperatorHandle& op, const c10::IValue& argument) {
+  if (argument.isList()) {
+    for (const c10::IValue& item : argument.toListRef()) refuse_host_operands(op, item);
+  } else if (argument.isTensor() && argument.toTensor().defined()) {
+    TORCH_CHECK(!argument.toTensor().is_cpu() || argument.toTensor().dim() == 0, "The operands of ",
+                op.schema().name(), " are on different devices.");
+  }
+}
+
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  for (const c10::IValue& argument : torch::jit::last(stack, op.schema().arguments().size()))
+    refuse_host_operands(op, argument);
+  if (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape))
+    note_wait(op.schema().name());
+  const Inside inside;
+  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+}
+
+const bool kIsRegistered = [] {
+  c10::register_privateuse1_backend("stand_in");
+  c10::SetAllocator(kDevice.type(), &Memory::one());
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  return true;
+}();
+
+C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("empty.memory_format", empty);
+  library.impl("empty_strided", empty_strided);
+  library.impl("resize_", refit);
+  library.impl("_copy_from", transfer);
+  library.impl("_copy_from_and_resize", copy_and_resize);
+  library.impl("as_strided", at::native::as_strided_tensorimpl);
+  library.impl("view", at::native::view);
+  library.impl("_reshape_alias", at::native::_reshape_alias);
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+}
+
+}  // namespace
+
+Inside::Inside() {
+  if (depth++ == 0) Memory::one().change_visitors(1);
+}
+
+Inside::~Inside() {
+  if (--depth == 0) Memory::one().change_visitors(-1);
+}
+
+void note_wait(std::string_view cause) {
+  if (depth > 0) return;
+  TORCH_CHECK(!capturing, "The host waits for ", cause, " during a capture.");
+  ++wait_count;
+}
+
+void note_upload() { TORCH_CHECK(depth > 0 || !capturing, "A capture copies from the host."); }
+int64_t waits() { return wait_count; }
+void set_capturing(bool is_capturing) { capturing = is_capturing; }
+int64_t allocated() { return Memory::one().allocated; }
+
+}  // namespace cohort::stand_in

@@ -1,0 +1,44 @@
+// The stand-in must catch what it is there to catch.
+#include "stand_in/stand_in.h"
+
+#include <ATen/ops/ones.h>
+#include <gmock/gmock.h>
+
+#include "policy/gpu.h"
+#include "policy/upload.h"
+
+namespace cohort::stand_in {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+TEST(StandIn, RefusesMixedOperands) {
+  const at::Tensor matrix = at::ones({2, 2}, kDevice);
+  EXPECT_THAT([&] { return matrix.mm(at::ones({2, 2})); },
+              ThrowsMessage<c10::Error>(HasSubstr("different devices")));
+  EXPECT_EQ(matrix.mm(matrix).sum().item<float>(), 8);
+}
+
+TEST(StandIn, CrashesADirectRead) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const at::Tensor values = at::ones({1}, kDevice);
+  const volatile float* pointer = values.data_ptr<float>();
+  EXPECT_EXIT(std::ignore = *pointer > 0, testing::KilledBySignal(SIGSEGV), "");
+}
+
+TEST(StandIn, CountsTheHostsWaitsAndRefusesThemInACapture) {
+  const int64_t before = waits();
+  const at::Tensor values = policy::upload(at::ones({3}), kDevice).add(1);
+  EXPECT_EQ(waits(), before);
+  std::ignore = values.cpu();
+  std::ignore = values[0].item<float>();
+  std::ignore = values.nonzero();
+  std::ignore = at::ones({3}).to(kDevice);
+  EXPECT_EQ(waits(), before + 4);
+  EXPECT_THAT(policy::gpu::capture([&] { std::ignore = values.cpu(); }),
+              ThrowsMessage<c10::Error>(HasSubstr("during a capture")));
+}
+
+}  // namespace
+}  // namespace cohort::stand_in
