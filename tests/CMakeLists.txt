@@ -10,7 +10,8 @@ target_link_libraries(cohort_stand_in PRIVATE cohort_main stand_in)
 
 # The tests whose names begin with Gpu run on the stand-in in cohort_tests, and on a GPU in
 # cohort_gpu_tests.
-add_library(gpu_tests OBJECT comm/nccl_test.cc policy/ops_test.cc rollout/draws_test.cc)
+add_library(gpu_tests OBJECT comm/nccl_test.cc policy/ops_test.cc rollout/draws_test.cc
+  rollout/replays_test.cc)
 target_link_libraries(gpu_tests PUBLIC cohort_rollout GTest::gmock_main)
 target_include_directories(gpu_tests PUBLIC .)
 target_compile_options(gpu_tests PUBLIC -O0)  # builds twice as fast

@@ -21,12 +21,13 @@ BUILD = WORK / "build"
 
 
 def run(*command: str | Path, timeout_s: float) -> str:
-    done = subprocess.run(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=timeout_s
-    )
-    if done.returncode != 0:
-        raise RuntimeError(f"{command[0]} ended with {done.returncode}:\n{done.stdout[-6000:]}")
-    return done.stdout
+    try:
+        return subprocess.check_output(
+            command, stderr=subprocess.STDOUT, timeout=timeout_s
+        ).decode()
+    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+        output = (error.output or b"").decode(errors="replace")
+        raise RuntimeError(f"{error}\n{output[-6000:]}") from None
 
 
 class Report:
@@ -80,7 +81,7 @@ def build(programs: list[Path]) -> str:
 
 
 def run_tests(program: Path, pattern: str) -> str:
-    output = run(program, f"--gtest_filter={pattern}", "--gtest_brief=1", timeout_s=180)
+    output = run(program, f"--gtest_filter={pattern}", "--gtest_brief=1", timeout_s=90)
     [count] = re.findall(r"\[  PASSED  \] ([1-9]\d*) test", output)
     return f"{count} tests."
 
@@ -99,7 +100,8 @@ def check(report: Report, is_rehearsal: bool) -> None:
     ops = "Gpu*-GpuNccl*" + ("" if machine.has_fp8 else ":*Gpu_fp8")
     report.stage("Each op against its reference", lambda: run_tests(tests, ops))
     report.stage("Training in each precision mode", lambda: training.each_mode(machine))
-    report.stage("NCCL on one GPU", lambda: run_tests(tests, "GpuNccl*"))
+    report.stage("NCCL on one GPU", lambda: run_tests(tests, "GpuNccl.*"))
+    report.stage("NCCL without a member", lambda: run_tests(tests, "GpuNcclFault.*"))
     report.stage("Ranks and workers", lambda: training.each_placement(machine))
     report.stage("Speed", lambda: timing.compare(machine))
 

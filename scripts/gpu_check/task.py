@@ -2,10 +2,12 @@
 
 import json
 import random
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 TINY = {
+    "initializer_range": 0.08,  # so that a fault in attention shows in the logits
     "vocab_size": 64,
     "hidden_size": 128,
     "intermediate_size": 192,
@@ -34,7 +36,7 @@ def spread(completion_ids: list[list[int]]) -> list[float]:
     return [float(sum(ids) % 1009) for ids in completion_ids]
 
 
-def make(folder: Path, shape: dict[str, int], prompt_tokens: int, device: str) -> Any:
+def make(folder: Path, shape: Mapping[str, float], prompt_tokens: int, device: str) -> Any:
     """Writes the model and rows.jsonl, and returns the model, in fp32."""
     import torch  # not at the top, since the rewards' processes load this file
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -45,8 +47,10 @@ def make(folder: Path, shape: dict[str, int], prompt_tokens: int, device: str) -
         model = AutoModelForCausalLM.from_config(
             Qwen2Config(**shape, tie_word_embeddings=True, eos_token_id=0, pad_token_id=0)
         )
-    model.to(torch.bfloat16).save_pretrained(folder)
-    words = ["<end>", *map(str, range(1, shape["vocab_size"] - SPARE_ROWS))]
+    for parameter in model.parameters():  # but not RoPE's frequencies
+        parameter.data = parameter.data.bfloat16()
+    model.save_pretrained(folder)
+    words = ["<end>", *map(str, range(1, model.config.vocab_size - SPARE_ROWS))]
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "1"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)

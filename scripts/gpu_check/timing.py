@@ -14,6 +14,7 @@ PROMPT_TOKENS, COMPLETION_TOKENS = 128, 256
 MICRO_BATCH = 16  # sequences, for both
 STEPS = 4  # of which the first warms up
 TARGET = 3
+MAX_GAP = 0.3  # between the log-probs of sampler and learner
 
 
 def baseline_step(model: Any, optimizer: Any, prompts: Any, length: int) -> dict[str, float]:
@@ -96,6 +97,8 @@ def compare(machine: Machine) -> str:
     ratio = median(ours, "tokens_per_second") / median(theirs, "tokens_per_second")
     gap = max(step["logprob_gap/max"] for step in ours)
     text = "\n".join([*lines, "", f"cohort is {ratio:.1f} times as fast. Its gap is {gap:.1e}."])
+    if not gap < MAX_GAP:
+        raise RuntimeError(f"{text} Rounding explains at most {MAX_GAP}.")
     if ratio < TARGET:
         raise RuntimeError(f"{text} The target is {TARGET} times.")
     return text

@@ -17,7 +17,7 @@ import task
 import torch
 
 STEPS = 15
-RUN_TIMEOUT_S = 180
+RUN_TIMEOUT_S = 120
 # Of a log-prob, against transformers in fp32 and between sampler and learner.
 TOLERANCES = {"fp32": 1e-3, "fp16-mixed": 0.02, "fp8-mixed": 0.5}
 BF16_TOLERANCE = 0.1

@@ -11,19 +11,19 @@ namespace cohort::comm {
 std::optional<std::string> Broadcaster::run(const Seat& seat, const Manifest& manifest,
                                             const Parts& parts) {
   try {
+    const std::chrono::duration<double> timeout(site_.heartbeat_timeout_s);
     if (group_id_ != seat.group) {
-      // NCCL takes seconds to connect, within the time of its first collective.
-      const std::chrono::duration<double> timeout(site_.heartbeat_timeout_s *
-                                                  (device_.is_cpu() ? 1 : 4));
+      // NCCL takes seconds to connect, within the time of its first collectives.
       group_ = {};
       group_ = {site_,
                 std::format("weights-{}", seat.group),
                 static_cast<int>(seat.rank),
                 static_cast<int>(seat.size),
-                {timeout, device_, /*may_fail=*/true}};
+                {timeout * (device_.is_cpu() ? 1 : 4), device_, /*may_fail=*/true}};
       group_id_ = seat.group;
     }
     move_buffers(manifest, parts);
+    group_.set_timeout(timeout);
     return {};
   } catch (const std::exception& error) {
     group_ = {};  // after which nothing writes to the parts any more

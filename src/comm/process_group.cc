@@ -52,6 +52,10 @@ at::Tensor ProcessGroup::checked(at::Tensor flat) const {
   return flat;
 }
 
+void ProcessGroup::set_timeout(Seconds timeout) const {
+  if (connection_) connection_->backend->setTimeout(in_milliseconds(timeout));
+}
+
 ProcessGroup::Traffic ProcessGroup::traffic() const {
   return connection_ ? connection_->traffic : Traffic();
 }

@@ -42,6 +42,7 @@ class ProcessGroup {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] Traffic traffic() const;
+  void set_timeout(std::chrono::duration<double> timeout) const;
 
   /// Returns each tensor joined over the ranks. They travel as bytes, so one all-gather carries
   /// them all, whatever their dtypes.

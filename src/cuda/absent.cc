@@ -18,6 +18,7 @@ int64_t count() { return 0; }
 Properties properties(int64_t /*index*/) { absent(); }
 c10::Device open(int64_t /*index*/) { absent(); }
 int64_t free_memory() { absent(); }
+void release_memory() { absent(); }
 void launch(const Kernel& /*kernel*/, int64_t /*rows*/, int64_t /*width*/) { absent(); }
 std::function<void()> capture(const std::function<void()>& /*work*/) { absent(); }
 

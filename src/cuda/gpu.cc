@@ -13,6 +13,13 @@
 namespace cohort::policy::gpu {
 namespace {
 
+int64_t unreserved_memory() {
+  size_t free = 0;
+  size_t total = 0;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+  return static_cast<int64_t>(free);
+}
+
 void queue_after(c10::Stream later, c10::Stream earlier) {
   c10::Event event(c10::kCUDA);
   event.record(earlier);
@@ -48,14 +55,13 @@ c10::Device open(int64_t index) {
 }
 
 int64_t free_memory() {
-  size_t free = 0;
-  size_t total = 0;
-  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
   const auto held = c10::cuda::CUDACachingAllocator::getDeviceStats(c10::cuda::current_device());
   // What is free inside a block that is partly in use cannot hold a large tensor.
-  return static_cast<int64_t>(free) + held.reserved_bytes[0].current -
-         held.active_bytes[0].current - held.inactive_split_bytes[0].current;
+  return unreserved_memory() + held.reserved_bytes[0].current - held.active_bytes[0].current -
+         held.inactive_split_bytes[0].current;
 }
+
+void release_memory() { c10::cuda::CUDACachingAllocator::emptyCache(); }
 
 void launch(const Kernel& kernel, int64_t rows, int64_t width) {
   if (rows == 0) return;
@@ -76,12 +82,19 @@ std::function<void()> capture(const std::function<void()>& work) {
   const c10::cuda::CUDAStreamGuard on_side(side);
   work();  // cuBLAS makes its handle and its workspace for this stream
   queue_after(main, side);
+  // A capture can neither use the allocator's spare blocks nor make it give them up.
+  if (unreserved_memory() < (int64_t{2} << 30)) release_memory();
   // NCCL's watchdog queries events meanwhile, which the global mode forbids.
   graph->capture_begin(pool, cudaStreamCaptureModeThreadLocal);
   try {
     work();
   } catch (...) {
-    graph->capture_end();  // the destructor would leave the stream capturing
+    const std::exception_ptr cause = std::current_exception();
+    try {
+      graph->capture_end();  // the destructor would leave the stream capturing
+    } catch (const c10::Error&) {
+      std::rethrow_exception(cause);
+    }
     throw;
   }
   graph->capture_end();

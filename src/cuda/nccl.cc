@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <format>
 
+#include "policy/gpu.h"
+
 #define USE_C10D_NCCL
 // Where both exist, the older one is still PyTorch's own choice.
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
@@ -46,6 +48,7 @@ std::string nccl_version() {
 c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                             int size, const NcclOptions& options) {
   set_variables(options);
+  policy::gpu::release_memory();  // NCCL allocates apart from LibTorch
   // `config` grows with NCCL's version, so it is never copied, and no field after it is touched.
   const auto settings = Nccl::Options::create(/*is_high_priority_stream=*/true);
   settings->timeout = options.timeout;

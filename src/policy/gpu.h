@@ -34,6 +34,9 @@ c10::Device open(int64_t index);
 /// With what LibTorch's allocator holds unused.
 int64_t free_memory();
 
+/// Gives what the allocator holds unused back to the driver, and so to other processes. It waits.
+void release_memory();
+
 /// Queues the kernel on the current stream, with one team for each row. `width` sizes the teams.
 void launch(const Kernel& kernel, int64_t rows, int64_t width);
 

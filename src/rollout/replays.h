@@ -12,22 +12,23 @@ namespace cohort::rollout {
 /// records each size of pass once, as a CUDA graph.
 class Replays {
  public:
-  using Pass = std::function<policy::Distribution(const policy::Batch&)>;
+  using Pass = std::function<at::Tensor(const policy::Batch&)>;
 
   /// If each sequence has one token, repeats the last until the plan has one of a few sizes, and
-  /// returns true. The copies write what the original writes, and nothing is drawn from them.
+  /// returns true. The copies write what the original writes, and are no outputs.
   static bool pad(Plan& plan);
 
   /// Returns pass(batch) for a padded plan. The result lasts until the next call.
-  policy::Distribution run(const policy::Batch& batch, const Pass& pass);
+  at::Tensor run(const policy::Batch& batch, const Pass& pass);
 
-  /// Records hold the addresses of the weights and the cache, so they must go when those do.
+  /// Records hold the addresses of the weights and the cache, so they must go when those do. They
+  /// go only all at once: see gpu::capture.
   void clear() { records_.clear(); }
 
  private:
   struct Record {
     policy::Batch inputs;
-    policy::Distribution outputs;
+    at::Tensor output;
     std::function<void()> replay;
   };
 

@@ -106,11 +106,12 @@ policy::Batch Sampler::batch_of(const Plan& plan) const {
 }
 
 policy::Distribution Sampler::predict(Plan& plan) {
-  const auto pass = [this](const policy::Batch& batch) {
-    return decoder_.next_token(units_[0], batch, forward(batch));
-  };
   const bool replays = decoder_.ops().can_replay() && Replays::pad(plan);
-  return replays ? replays_.run(batch_of(plan), pass) : pass(batch_of(plan));
+  const policy::Batch batch = batch_of(plan);
+  // The head is not recorded, since a record's memory is never given back and logits are large.
+  const at::Tensor hidden =
+      replays ? replays_.run(batch, std::bind_front(&Sampler::forward, this)) : forward(batch);
+  return decoder_.next_token(units_[0], batch, hidden);
 }
 
 at::Tensor Sampler::forward(const policy::Batch& batch) const {

@@ -42,7 +42,8 @@ add_library(cohort_run STATIC
   train.cc
   update.cc
   worker.cc)
-target_link_libraries(cohort_run PUBLIC cohort_learner cohort_rollout spdlog::spdlog
+# spdlog comes first, so that it finds its own fmt and not the one among PyTorch's headers.
+target_link_libraries(cohort_run PUBLIC spdlog::spdlog cohort_learner cohort_rollout
                                  PRIVATE yaml-cpp::yaml-cpp)
 set_source_files_properties(python.cc PROPERTIES COMPILE_DEFINITIONS
   "COHORT_PYTHON=\"${Python3_EXECUTABLE}\";COHORT_PYTHON_PATH=\"${PROJECT_SOURCE_DIR}/python\"")

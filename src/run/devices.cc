@@ -66,6 +66,10 @@ GpuShare choose_gpu(const Config& config, const comm::Site& site) {
   return share;
 }
 
+void Workplace::make_room_for_others() const {
+  if (!device.is_cpu() && processes > 1) gpu::release_memory();
+}
+
 Workplace open_device(const Config& config, const comm::Site& site) {
   const bool has_joined = site.machine < 0;  // it need not be like the run's machines
   if (!(has_joined ? uses_gpus(config.device) : site.on_gpus)) {

@@ -30,6 +30,9 @@ struct Workplace {
   std::string name;   // for the log
   std::string gpu;    // its UUID, or empty
   int64_t processes;  // that share its memory
+
+  /// To be called when a batch is sampled or trained on.
+  void make_room_for_others() const;
 };
 
 Workplace open_device(const Config& config, const comm::Site& site);

@@ -141,7 +141,11 @@ class Rank {
     learner_.observe(request.share, [&] { pulse_and_save(); });
   }
 
-  void on(const comm::Update& request) { socket_.send(learner_.optimizer().step(request)); }
+  void on(const comm::Update& request) {
+    const comm::Updated counts = learner_.optimizer().step(request);
+    equipment_.workplace.make_room_for_others();
+    socket_.send(counts);
+  }
 
   void on(const comm::Save& request) {
     fs::create_directories(request.folder);

@@ -112,7 +112,8 @@ class EarlierRuns {
 
   /// Points a trial at the run that it continues.
   void match(Trial& trial, const Config& config) const {
-    const auto same = names_.find(identity_of(config));
+    const std::string identity = identity_of(config);
+    const auto same = names_.find(identity);
     if (same != names_.end() && !configs_.contains(trial.name)) trial.name = same->second;
     const auto stored = configs_.find(trial.name);
     if (stored == configs_.end()) return;
@@ -121,8 +122,7 @@ class EarlierRuns {
         change && !fs::is_empty(folder / "metrics.jsonl")) {
       throw std::invalid_argument(*change + "; restore it, or choose another --output.");
     }
-    trial.is_finished =
-        fs::exists(folder / "model") && identity_of(stored->second) == identity_of(config);
+    trial.is_finished = fs::exists(folder / "model") && identity_of(stored->second) == identity;
   }
 
  private:

@@ -37,7 +37,11 @@ class Worker {
         sampler_(make_sampler(equipment_, request)) {}
 
   [[nodiscard]] bool has_work() const { return !is_paused_ && !sampler_.idle(); }
-  size_t work() { return sample_once(sampler_, socket_, pulse_); }
+  size_t work() {
+    const size_t groups = sample_once(sampler_, socket_, pulse_);
+    if (sampler_.idle()) equipment_.workplace.make_room_for_others();
+    return groups;
+  }
 
   void on(const comm::OpenLog& request) const {
     try_open_log(request);

@@ -25,29 +25,35 @@ class GpuNccl : public testing::Test {
   StoreServer store{site};
 };
 
-// It comes first, since LibTorch reads the time for connecting only once.
-TEST_F(GpuNccl, AMemberThatNeverComesIsAnErrorAndTheProcessLivesOn) {
+// LibTorch reads the time for connecting only once, so on a GPU this needs a process of its own.
+using GpuNcclFault = GpuNccl;
+TEST_F(GpuNcclFault, AMemberThatNeverComesIsAnErrorAndTheProcessLivesOn) {
   const at::Tensor part = at::arange(8, at::device(device).dtype(at::kByte));
   const Manifest manifest{0, {{.shard_bytes = 8}}, {{}}};
   Broadcaster broadcaster(site, device);
+  const auto began = Clock::now();
   EXPECT_TRUE(broadcaster.run({1, 0, 2}, manifest, [&](size_t, size_t) { return part; }));
+  EXPECT_GT(Clock::now() - began, Seconds(1)) << "it failed for another reason";
   EXPECT_FALSE(broadcaster.group());
   EXPECT_EQ(part.sum().item<int64_t>(), 28);
 }
 
 TEST_F(GpuNccl, AGroupOfOneRunsEachCollectiveAfterTheWorkBeforeIt) {
   constexpr std::chrono::seconds kTimeout(60);
-  const auto backend = make_nccl(connect_to_store(site, "one", kTimeout), 0, 1,
-                                 {"one", device, kTimeout, true, /*may_fail=*/false});
-  at::Tensor values = at::arange(1000, at::device(device).dtype(at::kFloat)).mul(2);
-  at::Tensor gathered = values.mul(0);
-  backend->_allgather_base(gathered, values)->wait();
-  std::vector part = {values.mul(0)};
-  backend->_reduce_scatter_base(part[0], gathered)->wait();
-  backend->allreduce(part)->wait();
-  backend->broadcast(part)->wait();
-  EXPECT_TRUE(part[0].cpu().equal(at::arange(1000, at::kFloat).mul(2)));
-  backend->abort();
+  for (const bool may_fail : {false, true}) {
+    const std::string name = may_fail ? "weights" : "mesh";
+    const auto backend = make_nccl(connect_to_store(site, name, kTimeout), 0, 1,
+                                   {name, device, kTimeout, true, may_fail});
+    at::Tensor values = at::arange(1000, at::device(device).dtype(at::kFloat)).mul(2);
+    at::Tensor gathered = values.mul(0);
+    backend->_allgather_base(gathered, values)->wait();
+    std::vector part = {values.mul(0)};
+    backend->_reduce_scatter_base(part[0], gathered)->wait();
+    backend->allreduce(part)->wait();
+    backend->broadcast(part)->wait();
+    EXPECT_TRUE(part[0].cpu().equal(at::arange(1000, at::kFloat).mul(2)));
+    backend->abort();
+  }
 }
 
 }  // namespace

@@ -43,6 +43,8 @@ def test_fail_if_worse(tmp_path):
     assert result.stderr == "cohort: bad is worse than the baseline.\n"
     assert json.loads(result.stdout)["groups"][1]["against_baseline"]["verdict"] == "worse"
     assert "good: better" in run_compare(good, "--baseline", bad, "--fail-if-worse").stdout
+    alone = run_compare(good, "--baseline", good, "--fail-if-worse", status=2)
+    assert "needs two groups" in alone.stderr
 
 
 @pytest.mark.parametrize(

@@ -136,14 +136,14 @@ TEST_P(OpsTest, RmsNorm) {
   const Op op = [](const Ops& ops, const Tensors& x, const Weights& w) {
     return ops.rms_norm(x[0], w[0], 1e-2);
   };
-  for (const int64_t width : {2, 7, 64, 301}) {
+  for (const int64_t width : {2, 7, 64, 301, 1601}) {
     expect_agreement(op, {normal({between(1, 200), width})}, {normal({width})});
     expect_agreement(op, {operand({between(1, 20), 3, width})}, {normal({width})});
   }
 }
 
 TEST_P(OpsTest, Rope) {
-  for (const int64_t head_dim : {2, 10, 64, 80}) {
+  for (const int64_t head_dim : {2, 10, 64, 80, 256}) {
     const at::Tensor table = normal({150, head_dim});
     const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
       return ops.rope(x[0], table.to(ops.device()));
@@ -154,14 +154,19 @@ TEST_P(OpsTest, Rope) {
 
 TEST_P(OpsTest, Swiglu) {
   const Op op = [](const Ops& ops, const Tensors& x, const Weights&) { return ops.swiglu(x[0]); };
-  for (const int64_t width : {1, 19, 256}) {
+  for (const int64_t width : {1, 19, 256, 1601}) {
     for (const double gain : {1, 30}) expect_agreement(op, {operand({90, 2 * width}).mul(gain)});
   }
 }
 
 TEST_P(OpsTest, Attention) {
-  for (const auto [heads, kv_heads, odd_size, longest] : std::vector<std::array<int32_t, 4>>{
-           {1, 1, 2, 70}, {6, 2, 10, 70}, {3, 3, 64, 70}, {4, 1, 80, 70}, {4, 2, 8, 1}}) {
+  for (const auto [heads, kv_heads, odd_size, longest] :
+       std::vector<std::array<int32_t, 4>>{{1, 1, 2, 70},
+                                           {6, 2, 10, 70},
+                                           {3, 3, 64, 70},
+                                           {4, 1, 80, 70},
+                                           {4, 2, 8, 1},
+                                           {6, 1, 128, 20}}) {
     const std::vector<Segment> segments = groups(2, longest);
     const int64_t tokens = segments.back().tokens.end();
     const int64_t head_dim = head_size(odd_size);
@@ -176,7 +181,7 @@ TEST_P(OpsTest, Attention) {
 }
 
 TEST_P(OpsTest, CachedAttention) {
-  const int64_t size = head_size(10);
+  const int64_t size = on_gpu ? 128 : 10;
   const KeyValues tuned_cache = tuned->make_cache(1501, 2, size);
   const KeyValues reference_cache = reference->make_cache(1501, 2, size);
   const auto check = [&](const std::vector<Segment>& segments) {
@@ -214,10 +219,10 @@ TEST_P(OpsTest, Logprobs) {
 
 TEST_P(OpsTest, Distribution) {
   const at::Tensor hidden = operand({5, 21});
-  const Weight head{operand({131, 21})};
+  const Weight head{operand({9131, 21}).mul(0.5)};
   const Distribution actual =
-      tuned->distribution(hidden.to(device), {head.value.to(device)}, {127, 1.3});
-  const Distribution expected = reference->distribution(hidden, head, {127, 1.3});
+      tuned->distribution(hidden.to(device), {head.value.to(device)}, {9127, 1.3});
+  const Distribution expected = reference->distribution(hidden, head, {9127, 1.3});
   // The logits stay fp32 in every mode.
   EXPECT_TRUE(actual.logprobs.cpu().allclose(expected.logprobs, 0, 1e-5));
   EXPECT_TRUE(on_gpu || actual.probs.allclose(expected.probs, 0, 1e-5));

@@ -39,10 +39,10 @@ TEST(GpuDraws, AreTheCpusWithoutTruncation) {
 /// The CPU lays the kept tokens out by likelihood and the GPU by id, so here those are the same.
 TEST(GpuDraws, AreTheCpusWithTruncationWhenTheIdsAreSorted) {
   const at::Tensor logits = std::get<0>(
-      at::randn({2, 41}, at::detail::createCPUGenerator(2)).sort(1, /*descending=*/true));
+      at::randn({2, 1100}, at::detail::createCPUGenerator(2)).mul(3).sort(1, /*descending=*/true));
   for (const Truncation truncation : std::vector<Truncation>{{.top_k = 1},
                                                              {.top_k = 7},
-                                                             {.top_k = 100},
+                                                             {.top_k = 2000},
                                                              {.top_p = 0.6},
                                                              {.top_p = 1e-9},
                                                              {.min_p = 0.3},

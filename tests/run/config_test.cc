@@ -70,6 +70,18 @@ TEST_F(ConfigTest, AHubDatasetSurvivesConfigYaml) {
   EXPECT_EQ(config.data.eval.at(1).path, "/b.csv");
 }
 
+TEST_F(ConfigTest, NullTakesAHubDatasetAway) {
+  EXPECT_TRUE(load("data.eval: {path: org/set}", {"data.eval=null"}).data.eval.empty());
+}
+
+TEST(Configs, ThoseForGpusFillWholeMachines) {
+  for (const auto& [name, gpus] : {std::pair{"one_gpu", 1}, {"one_node", 8}, {"many_nodes", 32}}) {
+    const Config config = load_config(std::format("{}/configs/{}.yaml", COHORT_ROOT, name), {});
+    EXPECT_EQ(config.learner.ranks + config.rollout.workers, gpus);
+    EXPECT_EQ(config.device, Device::kCuda);
+  }
+}
+
 TEST_F(ConfigTest, OverridesAreYamlAndReachIntoLists) {
   const Config config =
       load("optimizer: {learning_rate: 1e-6, betas: [0.9, 0.9]}\nrollout.top_k: 5\nsteps: 1_000",

@@ -40,7 +40,7 @@ def test_the_reference_ops_train_as_on_the_cpu(gpu):
 TOLERANCES = {
     "bf16-mixed": 0.1,
     "fp16-mixed": 0.02,
-    "fp8-mixed": 1,
+    "fp8-mixed": 0.7,
     "fp32": 1e-4,
     "bf16-pure": 0.1,
 }

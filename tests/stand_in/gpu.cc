@@ -54,6 +54,8 @@ std::string toolkit() { return "A stand-in for CUDA"; }
 int64_t count() { return stand_in::setting("STAND_IN_GPUS", 1); }
 int64_t free_memory() { return stand_in::capacity() - stand_in::allocated(); }
 
+void release_memory() {}
+
 Properties properties(int64_t index) {
   return {"Stand-in", std::to_string(index),
           static_cast<int>(stand_in::setting("STAND_IN_CAPABILITY", 90)), stand_in::capacity()};

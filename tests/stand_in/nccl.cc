@@ -41,6 +41,8 @@ class Nccl final : public c10d::Backend {
   explicit Nccl(c10::intrusive_ptr<c10d::Backend> gloo)
       : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)) {}
 
+  void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
+
   Work broadcast(std::vector<at::Tensor>& tensors, const c10d::BroadcastOptions& options) override {
     std::vector host = {host_copy(tensors.at(0))};
     return c10::make_intrusive<Delivery>(gloo_->broadcast(host, options), host[0], tensors[0]);

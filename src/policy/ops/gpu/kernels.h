@@ -311,12 +311,12 @@ struct Draw {
     const float* line = logprobs + (output * stride);
     const float peak = team.max(vocab_size, [&](int64_t id) { return line[id]; });
     const float sharpness = request.factor > 0 ? static_cast<float>(1 / request.factor) : INFINITY;
-    const auto weight = [&](int64_t id, float least) -> double {
+    const auto weight = [&](int64_t id, float least) {
       const float value = line[id] == peak ? 1 : expf((line[id] - peak) * sharpness);
       return value >= least ? value : 0;
     };
     const auto mass = [&](int64_t first, int64_t size, float least) {
-      return team.sum(size, [&](int64_t i) { return weight(first + i, least); });
+      return team.sum(size, [&](int64_t i) -> double { return weight(first + i, least); });
     };
 
     float least = 0;
@@ -327,8 +327,11 @@ struct Draw {
       });
     }
     if (top_p < 1) {
-      const double nucleus = top_p * mass(0, vocab_size, least);
-      least = highest([&](float bound) { return mass(0, vocab_size, bound) >= nucleus; });
+      const auto above = [&](float bound) {  // in fp32, since it is summed 30 times
+        return team.sum(vocab_size, [&](int64_t id) { return weight(id, bound); });
+      };
+      const double nucleus = top_p * above(least);
+      least = highest([&](float bound) { return above(bound) >= nucleus; });
     }
     least = fmaxf(least, min_p);
 
