@@ -1,7 +1,8 @@
-"""A random Qwen2 whose words are numbers, with prompts and rewards for it."""
+"""A random Qwen2 with prompts and rewards for it. A prompt is digits, and digit d is token d + 1."""
 
 import json
 import random
+import string
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -39,9 +40,9 @@ def spread(completion_ids: list[list[int]]) -> list[float]:
 def make(folder: Path, shape: Mapping[str, float], prompt_tokens: int, device: str) -> Any:
     """Writes the model and rows.jsonl, and returns the model, in fp32."""
     import torch  # not at the top, since the rewards' processes load this file
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+    from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer, logging
 
+    logging.disable_progress_bar()
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(
@@ -50,11 +51,10 @@ def make(folder: Path, shape: Mapping[str, float], prompt_tokens: int, device: s
     for parameter in model.parameters():  # but not RoPE's frequencies
         parameter.data = parameter.data.bfloat16()
     model.save_pretrained(folder)
-    words = ["<end>", *map(str, range(1, model.config.vocab_size - SPARE_ROWS))]
-    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "1"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
+    words = ["<|endoftext|>", *string.digits]
+    words += [f"w{token}" for token in range(len(words), model.config.vocab_size - SPARE_ROWS)]
+    Qwen2Tokenizer({word: token for token, word in enumerate(words)}, []).save_pretrained(folder)
     chance = random.Random(0)
-    rows = ({"prompt": " ".join(chance.choices(words[1:], k=prompt_tokens))} for _ in range(64))
+    rows = ({"prompt": "".join(chance.choices(string.digits, k=prompt_tokens))} for _ in range(64))
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return model.float()

@@ -30,6 +30,7 @@ def baseline_step(model: Any, optimizer: Any, prompts: Any, length: int) -> dict
     with autocast:
         ids = model.generate(
             prompts.repeat_interleave(GENERATIONS, 0),
+            attention_mask=prompts.new_ones(PROMPTS * GENERATIONS, PROMPT_TOKENS),
             do_sample=True,
             top_k=0,
             min_new_tokens=length,
@@ -59,7 +60,9 @@ def time_baseline(machine: Machine, length: int) -> list[dict[str, float]]:
     shape, device = (task.TINY, "cpu") if machine.is_rehearsal else (task.QWEN_1_5B, "cuda")
     model = task.make(machine.folder / "timed", shape, PROMPT_TOKENS, device)
     rows = read_lines(machine.folder / "timed/rows.jsonl")[:PROMPTS]
-    prompts = torch.tensor([list(map(int, row["prompt"].split())) for row in rows], device=device)
+    prompts = torch.tensor(
+        [[int(digit) + 1 for digit in row["prompt"]] for row in rows], device=device
+    )
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, weight_decay=0, fused=True)
     return [baseline_step(model, optimizer, prompts, length) for _ in range(STEPS)]
 
@@ -73,6 +76,8 @@ def time_cohort(machine: Machine, length: int) -> list[dict[str, float]]:
     }
     with machine.train("speed", "timed", "spread", settings) as run:
         run.await_step(STEPS)  # it is killed then, which spares a checkpoint of 18 GB
+    prompt = read_lines(run.folder / "samples.jsonl")[0]["prompt_ids"]
+    run.require(len(prompt) == PROMPT_TOKENS, "has other prompts than the baseline")
     return run.metrics()[:STEPS]
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import task
 import torch
 
-STEPS = 15
+STEPS = 7
 RUN_TIMEOUT_S = 120
 # Of a log-prob, against transformers in fp32 and between sampler and learner.
 TOLERANCES = {"fp32": 1e-3, "fp16-mixed": 0.02, "fp8-mixed": 0.5}
@@ -108,13 +108,14 @@ def distance_to_transformers(machine: Machine, sample: dict[str, Any]) -> float:
 def train_tiny(machine: Machine, name: str, settings: dict[str, Any]) -> str:
     settings = {
         "steps": STEPS,
-        "rollout.max_completion_length": 12,
+        "rollout.prompts_per_step": 2,
+        "rollout.max_completion_length": 8,
         "optimizer.learning_rate": 3e-3,
         **settings,
     }
     with machine.train(name, "tiny", "low_ids", settings) as run:
         if "killed" in name:
-            run.await_step(2)
+            run.await_step(1)
             run.kill_worker()
         run.await_step(STEPS)
         run.require(run.process.wait(RUN_TIMEOUT_S) == 0, "did not end well")

@@ -36,6 +36,12 @@ def test_the_reference_ops_train_as_on_the_cpu(gpu):
     assert_same_gradient(run, on_cpu, 1e-5)
 
 
+def test_the_reference_ops_run_under_autocast(gpu):
+    run = gpu.train("kernels=reference", "steps=1")
+    assert run.metrics[0]["logprob_gap/max"] < TOLERANCES["bf16-mixed"]
+    assert run.metrics[0]["grad_norm"] > 0
+
+
 # Of log-probs against fp32 transformers: some roundings of logits that reach about 4.
 TOLERANCES = {
     "bf16-mixed": 0.1,
