@@ -3,13 +3,17 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import psutil
 import workload
@@ -23,6 +27,7 @@ TIMEOUT_S = 4 * 3600
 class Result:
     metrics: list[dict[str, float]]  # by step
     peaks: dict[str, float]  # resident GiB, by each process's command line
+    began: float  # seconds since 1970
 
     @property
     def speeds(self) -> list[float]:
@@ -38,9 +43,10 @@ class Result:
         return sum(self.peaks.values())
 
 
-def measure(command: list[str | Path], output: Path, **variables: str) -> Result:
+def measure(command: Sequence[str | Path], output: Path, **variables: str) -> Result:
     """`output` is the folder in which the command writes its metrics.jsonl."""
     peaks: dict[str, float] = {}
+    began = time.time()
     deadline = time.monotonic() + TIMEOUT_S
     with subprocess.Popen(command, env=os.environ | variables, stdout=sys.stderr) as trainer:
         root = psutil.Process(trainer.pid)
@@ -56,8 +62,23 @@ def measure(command: list[str | Path], output: Path, **variables: str) -> Result
                     peaks[name] = max(peaks.get(name, 0), peak_kib / 2**20)
     if trainer.returncode != 0:
         sys.exit(f"{command[0]} failed with status {trainer.returncode}.")
-    lines = (output / "metrics.jsonl").read_text().splitlines()
-    return Result([json.loads(line) for line in lines], peaks)
+    return Result(read_lines(output / "metrics.jsonl"), peaks, began)
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.check_output(command, text=True, timeout=TIMEOUT_S)
+
+
+def read_lines(file: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in file.read_text().split("\n")[:-1]]
+
+
+def read_rank_log(run: Path) -> tuple[float, dict[str, float]]:
+    """Returns when the first tokens were drawn, and the run's seconds in each phase."""
+    log = (run / "logs/rank-0.log").read_text()
+    [stamp] = re.findall(r"(.*) info drew its first tokens", log)
+    phases = re.findall(r"(\w+) ([\d.]+)", re.findall(r"seconds so far: (.*)", log)[-1])
+    return datetime.fromisoformat(stamp).timestamp(), {name: float(s) for name, s in phases}
 
 
 def role_of(process: psutil.Process) -> str:

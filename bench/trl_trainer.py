@@ -1,12 +1,12 @@
 """Runs the workload in TRL, and writes each step's speed as cohort's metrics.jsonl does.
 
-Usage: trl_trainer.py ROWS OUTPUT STEPS bf16|fp32
+Usage: trl_trainer.py ROWS OUTPUT STEPS bf16|fp32 COMPLETION_LENGTH MICRO_BATCH
 """
 
 import json
 import sys
 from pathlib import Path
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 import workload
@@ -15,13 +15,15 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 COMPLETIONS = workload.PROMPTS_PER_STEP * workload.NUM_GENERATIONS
-MICRO_BATCH = 8
 
 
 class Stopwatch(TrainerCallback):  # type: ignore[misc]
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._began = self._seconds = 0.0
+        self._began = self._seconds = self._first_token = 0.0
+
+    def on_forward(self, *_: Any) -> None:
+        self._first_token = self._first_token or time()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._began = monotonic()
@@ -33,20 +35,23 @@ class Stopwatch(TrainerCallback):  # type: ignore[misc]
         if length := logs.get("completions/mean_length"):
             speed = length * COMPLETIONS / self._seconds
             with self._file.open("a") as file:
-                print(json.dumps({"tokens_per_second": speed}), file=file)
+                print(
+                    json.dumps({"tokens_per_second": speed, "first_token": self._first_token}),
+                    file=file,
+                )
 
 
-def main(rows: str, output: str, steps: str, precision: str) -> None:
+def main(rows: str, output: str, steps: str, precision: str, length: str, micro_batch: str) -> None:
     config = GRPOConfig(
         output_dir=output,
         max_steps=int(steps),
         model_init_kwargs={"dtype": "float32"},
         bf16=precision == "bf16",
         gradient_checkpointing=False,
-        per_device_train_batch_size=MICRO_BATCH,
-        gradient_accumulation_steps=COMPLETIONS // MICRO_BATCH,
+        per_device_train_batch_size=int(micro_batch),
+        gradient_accumulation_steps=COMPLETIONS // int(micro_batch),
         num_generations=workload.NUM_GENERATIONS,
-        max_completion_length=workload.MAX_COMPLETION_LENGTH,
+        max_completion_length=int(length),
         learning_rate=workload.LEARNING_RATE,
         shuffle_dataset=False,
         use_cpu=True,
@@ -54,13 +59,16 @@ def main(rows: str, output: str, steps: str, precision: str) -> None:
         save_strategy="no",
         report_to="none",
     )
-    GRPOTrainer(
+    stopwatch = Stopwatch(Path(output) / "metrics.jsonl")
+    trainer = GRPOTrainer(
         workload.MODEL,
         reward_funcs=workload.reward,
         args=config,
         train_dataset=Dataset.from_list(list(map(json.loads, Path(rows).read_text().splitlines()))),
-        callbacks=[Stopwatch(Path(output) / "metrics.jsonl")],
-    ).train()
+        callbacks=[stopwatch],
+    )
+    trainer.model.register_forward_hook(stopwatch.on_forward)
+    trainer.train()
 
 
 if __name__ == "__main__":

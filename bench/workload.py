@@ -11,6 +11,8 @@ PROMPTS_PER_STEP = 4
 NUM_GENERATIONS = 8
 MAX_COMPLETION_LENGTH = 128
 LEARNING_RATE = 1e-6
+LONG_PROMPT_PROBLEMS = 10  # about 512 tokens
+LONG_PROMPT_COMPLETION_LENGTH = 32
 
 
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -24,6 +26,17 @@ def write_rows(file: Path, count: int, questions_file: Path | None) -> None:
     else:
         with questions_file.open(encoding="utf-8") as lines:
             questions = [json.loads(line)["question"] for line in itertools.islice(lines, count)]
+    write_questions(file, questions)
+
+
+def write_long_rows(file: Path, count: int) -> None:
+    seeds = itertools.batched(
+        range(count * LONG_PROMPT_PROBLEMS), LONG_PROMPT_PROBLEMS, strict=True
+    )
+    write_questions(file, [" ".join(map(word_problem, some)) for some in seeds])
+
+
+def write_questions(file: Path, questions: list[str]) -> None:
     rows = [{"prompt": [{"role": "user", "content": question}]} for question in questions]
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -38,3 +51,34 @@ def word_problem(seed: int) -> str:
         f"more, and every afternoon it sells {sold} of them to its customers. "
         f"How many {goods} does the shop have after {days} days?"
     )
+
+
+def model_folder() -> Path:
+    from huggingface_hub import (
+        snapshot_download,
+    )  # not at the top, since the rewards load this file
+
+    patterns = ["*.json", "merges.txt", "model.safetensors"]
+    return Path(snapshot_download(MODEL, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def write_qwen(folder: Path) -> Path:
+    """A random model of Qwen2.5-0.5B's shape. Filler words bring MODEL's vocabulary to its size."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.add_tokens([f"<filler{n}>" for n in range(len(tokenizer), 151_665)])
+    tokenizer.save_pretrained(folder)
+    config = Qwen2Config(
+        vocab_size=151_936,
+        hidden_size=896,
+        intermediate_size=4864,
+        num_hidden_layers=24,
+        num_attention_heads=14,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder

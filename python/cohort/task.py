@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,6 +28,9 @@ class Task:
         folders = [
             str(Path(file_of(reference)).parent) for reference in code if ".py:" in reference
         ]
+        if not folders and not data.map and not any(".py:" in s.path for s in data.eval):
+            # Only users' code could need PyTorch here, and transformers takes seconds to import it.
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         self.scorer = Scorer(request.rewards, folders)
         tokenizer = functools.cache(lambda: load_tokenizer(request.model, data.chat_template))
 

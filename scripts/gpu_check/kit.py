@@ -43,7 +43,7 @@ def install_packages(environment: Path, python_version: str, folder: Path) -> No
     output_of(
         *(environment / "bin/python", "-I", "-m", "pip", "install", "--quiet", "--no-compile"),
         *("--only-binary=:all:", f"--python-version={python_version}", *platforms),
-        *("--root-user-action=ignore", "--no-warn-conflicts", "--target", folder, *PACKAGES),
+        *("--root-user-action=ignore", "--no-warn-conflicts", f"--target={folder}", *PACKAGES),
     )
     for program in (folder / "cmake/data/bin").iterdir():
         if program.name != "cmake":

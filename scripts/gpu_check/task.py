@@ -1,4 +1,4 @@
-"""A random Qwen2 with prompts and rewards for it. A prompt is digits, and digit d is token d + 1."""
+"""A random Qwen2, with prompts and rewards. A prompt is digits, and digit d is token d + 1."""
 
 import json
 import random

@@ -150,7 +150,12 @@ def each_mode(machine: Machine) -> str:
     modes = ["bf16-mixed", "fp16-mixed", "fp32", "bf16-pure"] + ["fp8-mixed"] * machine.has_fp8
     cases: dict[str, dict[str, Any]] = {mode: {"precision.mode": mode} for mode in modes}
     cases["reference ops"] = {"kernels": "reference"}
-    cases["LoRA, KL and top-p"] = {"model.lora.rank": 8, "grpo.beta": 0.01, "rollout.top_p": 0.95}
+    cases["LoRA, KL and top-p"] = {
+        "model.lora.rank": 8,
+        "optimizer.learning_rate": 1e-2,
+        "grpo.beta": 0.01,
+        "rollout.top_p": 0.95,
+    }
     return table(machine, cases) + ("" if machine.has_fp8 else "\n\nThis GPU has no FP8.")
 
 

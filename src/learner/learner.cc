@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "learner/loss.h"
+#include "policy/stopwatch.h"
 #include "policy/upload.h"
 
 namespace cohort::learner {
@@ -80,6 +81,7 @@ comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) {
   const std::vector<MicroBatch> pieces = pack(request.groups, options_.micro_batch_tokens);
   const at::Device device = decoder_.ops().device();
   Totals totals(device);
+  policy::Stopwatch stopwatch;
   for (int64_t index = 0; index < request.passes; ++index) {
     Pass pass{.is_last = index + 1 == request.passes, .pulse = pulse};
     LossInputs inputs;
@@ -99,8 +101,10 @@ comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) {
       if (reference_) inputs.reference_logprobs = reference.to(at::kDouble);
       const TokenLosses losses = token_losses(inputs, options_.grpo);
       totals.add(inputs, losses);
+      seconds_.forward += stopwatch.lap();
       return losses.loss.sum().mul(request.token_weight * request.loss_scale);
     });
+    seconds_.backward += stopwatch.lap();
   }
 
   for (const AdamW::State& state : optimizer_.states()) {

@@ -14,6 +14,12 @@ namespace cohort::learner {
 /// One rank's part in turning scored groups into updates of the policy.
 class Learner {
  public:
+  /// In all calls of train() so far.
+  struct Seconds {
+    double forward = 0;
+    double backward = 0;
+  };
+
   Learner(const policy::Decoder& decoder, const policy::ModelFiles& files, const comm::Mesh& mesh,
           const Options& options);
 
@@ -25,6 +31,7 @@ class Learner {
 
   [[nodiscard]] const Model& model() const { return policy_; }
   [[nodiscard]] const AdamW& optimizer() const { return optimizer_; }
+  [[nodiscard]] Seconds seconds() const { return seconds_; }
 
  private:
   [[nodiscard]] Pass::Input input_of(const MicroBatch& piece) const;
@@ -35,6 +42,7 @@ class Learner {
   std::optional<Model> reference_;  // the policy that the run began with
   AdamW optimizer_;
   std::map<std::pair<int64_t, int64_t>, at::Tensor> old_logprobs_;  // by minibatch and pass
+  Seconds seconds_;
 };
 
 }  // namespace cohort::learner

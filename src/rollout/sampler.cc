@@ -8,6 +8,7 @@
 #include <limits>
 #include <utility>
 
+#include "policy/stopwatch.h"
 #include "rollout/draws.h"
 #include "rollout/memory.h"
 
@@ -81,6 +82,7 @@ void Sampler::fit_cache() {
 
 std::vector<comm::Group> Sampler::step() {
   const at::NoGradGuard no_grad;
+  policy::Stopwatch stopwatch;
   if (std::exchange(cache_is_stale_, false)) {
     replays_.clear();
     refill_ = scheduler_.plan_refill();
@@ -88,11 +90,13 @@ std::vector<comm::Group> Sampler::step() {
   if (!refill_.empty()) {
     std::ignore = forward(batch_of(refill_.front()));
     refill_.pop_front();
+    seconds_.prefill += stopwatch.lap();
     return {};
   }
   Plan plan = scheduler_.plan();
   const policy::Distribution next = predict(plan);
   auto groups = scheduler_.record(plan, draw(plan, next));
+  (plan.ids.size() > plan.segments.size() ? seconds_.prefill : seconds_.decode) += stopwatch.lap();
   if (idle()) {
     replays_.clear();
     cache_.clear();

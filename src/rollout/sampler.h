@@ -17,6 +17,12 @@ namespace cohort::rollout {
 /// passes. The KV cache lives only while there is work, so a rank's learner has its memory then.
 class Sampler {
  public:
+  /// In all passes so far. One with any prompt or refill is a prefill.
+  struct Seconds {
+    double prefill = 0;
+    double decode = 0;
+  };
+
   Sampler(policy::Decoder decoder, const Options& options, comm::TokenIds eos_ids, uint64_t seed);
 
   /// Replaces one unit's weights, and all that was derived from the old ones: unfinished sequences
@@ -25,6 +31,7 @@ class Sampler {
 
   void add(const comm::Sample& request);
   [[nodiscard]] bool idle() const { return scheduler_.idle(); }
+  [[nodiscard]] Seconds seconds() const { return seconds_; }
 
   /// Makes one forward pass, and returns the groups that it finished.
   std::vector<comm::Group> step();
@@ -48,6 +55,7 @@ class Sampler {
   bool cache_is_stale_ = false;
   std::deque<Plan> refill_;
   Replays replays_;
+  Seconds seconds_;
 };
 
 }  // namespace cohort::rollout

@@ -19,12 +19,16 @@ Scheduler::Scheduler(const Options& options, comm::TokenIds eos_ids)
 
 Scheduler::Demand Scheduler::demand() const {
   Demand demand;
+  size_t running = 0;
   const auto count = [&](const comm::Prompt& prompt) {
-    demand.wanted += std::ssize(prompt.ids) + (int64_t{options_.members_of(prompt)} * max_length_);
+    const int64_t members = options_.members_of(prompt);
+    if (running < kMaxRunning) demand.wanted += std::ssize(prompt.ids) + (members * max_length_);
+    running += members;
     demand.needed = std::max<int64_t>(demand.needed, std::ssize(prompt.ids) + max_length_);
   };
   std::ranges::for_each(prompts_, count);
   for (const auto& [index, open] : groups_) count(open.group.prompt);
+  demand.wanted = std::max(demand.wanted, demand.needed);
   return demand;
 }
 

@@ -45,7 +45,7 @@ class Scheduler {
  public:
   /// In cache slots, for the groups that are not finished.
   struct Demand {
-    int64_t wanted = 0;  // to run them all at once
+    int64_t wanted = 0;  // to run as many at once as a pass takes
     int64_t needed = 0;  // for the longest prompt with one completion
   };
 

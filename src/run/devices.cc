@@ -7,6 +7,7 @@
 #include "comm/nccl.h"
 #include "policy/gpu.h"
 #include "policy/ops/cpu/instruction_sets.h"
+#include "run/launch.h"
 #include "run/roles.h"
 
 namespace cohort::run {
@@ -24,6 +25,19 @@ void check_capability(const gpu::Properties& properties, policy::Precision preci
   require(80, "cohort", "device: cpu");
   if (precision == policy::Precision::kFp8Mixed)
     require(89, "fp8-mixed", "precision.mode: bf16-mixed");
+}
+
+std::string choose_instruction_set() {
+  const std::vector<std::string> sets = policy::cpu::instruction_sets();
+  std::string asked = environment_variable("COHORT_INSTRUCTION_SET");
+  if (asked.empty()) return sets.front();
+  if (std::ranges::count(sets, asked) == 0) {
+    throw std::invalid_argument(std::format(
+        "COHORT_INSTRUCTION_SET is {:.40}, which is not among those that cohort --version lists.",
+        asked));
+  }
+  policy::cpu::use_instruction_set(asked);
+  return asked;
 }
 
 }  // namespace
@@ -73,7 +87,7 @@ void Workplace::make_room_for_others() const {
 Workplace open_device(const Config& config, const comm::Site& site) {
   const bool has_joined = site.machine < 0;  // it need not be like the run's machines
   if (!(has_joined ? uses_gpus(config.device) : site.on_gpus)) {
-    return {.name = policy::cpu::instruction_sets().front(),
+    return {.name = choose_instruction_set(),
             .processes = site.ranks + site.workers};  // the ranks beside a worker need room too
   }
   const auto [index, processes] = choose_gpu(config, site);

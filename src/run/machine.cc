@@ -40,7 +40,10 @@ void Machine::start(const comm::Start& request) {
                                       is_rank(request.name) ? "rank" : "rollout"};
   command.insert(command.end(), joining_.begin(), joining_.end());
   command.insert(command.end(), {"--name", request.name});
-  children_.try_emplace(request.name, command);
+  // The heap asks for huge pages, which no call can make it do. A user's own setting comes later.
+  const std::string tunables = "glibc.malloc.hugetlb=1:" + environment_variable("GLIBC_TUNABLES");
+  children_.try_emplace(request.name, command,
+                        std::map<std::string, std::string>{{"GLIBC_TUNABLES", tunables}});
 }
 
 std::vector<comm::Lost> Machine::take_lost() {

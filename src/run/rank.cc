@@ -8,6 +8,7 @@
 #include "comm/weight_source.h"
 #include "learner/learner.h"
 #include "learner/state_files.h"
+#include "policy/stopwatch.h"
 #include "run/role.h"
 #include "run/roles.h"
 
@@ -83,6 +84,7 @@ class Rank {
     }
     if (!sampler_ || sampler_->idle()) return socket_.receive(1s);
     sample_once(*sampler_, socket_, pulse_);
+    if (!std::exchange(has_sampled_, true)) spdlog::info("drew its first tokens");
     return socket_.receive(0s);
   }
 
@@ -142,7 +144,15 @@ class Rank {
   }
 
   void on(const comm::Update& request) {
+    policy::Stopwatch stopwatch;
     const comm::Updated counts = learner_.optimizer().step(request);
+    optimizer_seconds_ += stopwatch.lap();
+    const auto [prefill, decode] = sampler_ ? sampler_->seconds() : rollout::Sampler::Seconds();
+    const auto [forward, backward] = learner_.seconds();
+    spdlog::info(
+        "seconds so far: prefill {:.3f}, decode {:.3f}, forward {:.3f}, backward {:.3f}, optimizer "
+        "{:.3f}",
+        prefill, decode, forward, backward, optimizer_seconds_);
     equipment_.workplace.make_room_for_others();
     socket_.send(counts);
   }
@@ -177,6 +187,8 @@ class Rank {
   std::optional<rollout::Sampler> sampler_;
   std::optional<comm::WeightSource> source_;
   bool published_ = false;  // frozen weights travel only once
+  bool has_sampled_ = false;
+  double optimizer_seconds_ = 0;
   std::deque<comm::Message> waiting_;
 };
 

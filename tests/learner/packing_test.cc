@@ -42,6 +42,18 @@ TEST(Pack, TheTokenMeanIsTheSameHoweverTheBatchIsCut) {
   }
 }
 
+TEST(Pack, CutsAGroupOnlyWhereItsPromptIsCheapToRepeat) {
+  const auto sizes = [](size_t prompt) {
+    std::vector groups(2, group(std::vector(4, comm::TokenIds(11)), {1, 1, 1, 1}));
+    for (comm::Group& each : groups) each.prompt.ids.resize(prompt);
+    std::vector<size_t> all;
+    for (const MicroBatch& batch : pack(groups, 80)) all.push_back(batch.ids.size());
+    return all;
+  };
+  EXPECT_THAT(sizes(5), ElementsAre(80, 15));
+  EXPECT_THAT(sizes(15), ElementsAre(55, 55));
+}
+
 TEST(ShareOut, ZeroAdvantagesAreSkippedButCounted) {
   const std::vector groups = {group({{5, 5}, {6, 6}}, {0, 0})};
   EXPECT_TRUE(share_out(groups, {}, 0).minibatches[0][0].groups.empty());

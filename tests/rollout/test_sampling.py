@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from oracles import of_step, token_logprobs
+from runs import finish
 from tiny_models import EOS, TOKENS, edit_json, load_model, make_model
 
 
@@ -25,6 +26,16 @@ def test_the_gap_is_zero_and_a_seed_repeats_on_any_threads(project, mode):
     second = project.train(output="second")
     for name in ("samples.jsonl", "model/model.safetensors", "config.yaml"):
         assert (first.folder / name).read_bytes() == (second.folder / name).read_bytes()
+
+
+def test_an_instruction_set_can_be_forced(project):
+    last = finish(project.start("--version"))[0].split()[-1]
+    project.environment["COHORT_INSTRUCTION_SET"] = last
+    run = project.train("steps=1")
+    assert f"threads, {last}\n" in run.log("rank-0")
+    assert run.column("logprob_gap/max") == [0]
+    project.environment["COHORT_INSTRUCTION_SET"] = "MMX"
+    assert "COHORT_INSTRUCTION_SET is MMX" in project.refusal()
 
 
 def test_each_seed_step_and_member_has_its_own_stream(project):

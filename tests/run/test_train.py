@@ -179,3 +179,12 @@ def test_half_a_character_reaches_the_learner_as_sampled_and_the_reward_as_text(
     cut = [sample for sample in run.samples if TOKENS[sample["completion_ids"][-1]] == "Ã"]
     assert cut and all(sample["completion"].endswith("\ufffd") for sample in cut)
     assert run.column("logprob_gap/max") == [0]
+
+
+@pytest.mark.long
+def test_the_text_worker_skips_pytorch_only_where_no_code_of_the_user_runs(project):
+    project.environment.pop("PYTHONPATH")  # which hides it in other tests
+    project.environment["PYTHONPROFILEIMPORTTIME"] = "1"
+    assert " torch._C" not in project.train("steps=1").stderr
+    project.write("rows.py", "def same(row):\n    import torch\n    return row\n")
+    assert " torch._C" in project.train("steps=1", "data.map=rows.py:same", output="map").stderr

@@ -188,9 +188,19 @@ struct Block {
   int64_t columns;
 };
 
+/// The product's own memory is seldom in cache, and can arrive while its tile is computed.
+HWY_INLINE void prefetch_tile(const Matrix& out, int64_t first_row, int64_t column) {
+  with_type(out.dtype, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t row = first_row; row < std::min(first_row + kTileRows, out.rows); ++row) {
+      for (int64_t at = 0; at < kPanelWidth; at += 64 / sizeof(T))
+        hwy::Prefetch(out.row<T>(row) + column + at);
+    }
+  });
+}
+
 template <Loop kLoop>
 void multiply_block(const uint32_t* left, const uint32_t* right, int64_t words, const Block& block,
-                    float* sums) {
+                    const Matrix& out, float* sums) {
   const int64_t slice = ceil_div(words, ceil_div(words, kBlockWords));
   // Each tile prefetches its share of the next panel, which keeps memory busy while they compute.
   const int64_t share = kPanelWidth / ceil_div(block.rows, kTileRows);
@@ -208,6 +218,8 @@ void multiply_block(const uint32_t* left, const uint32_t* right, int64_t words, 
                         word > 0,
                         upcoming + (row / kTileRows * share * count),
                         share};
+        if (word + count == words)
+          prefetch_tile(out, block.first_row + row, block.first_column + column);
         with_constant<kTileRows>(block.rows - row, [&](auto rows) HWY_ATTR {
           multiply_tile<kLoop, decltype(rows)::value>(tile);
         });
@@ -251,7 +263,7 @@ void multiply(const Factor& left, const uint32_t* right, const Product& product)
     const Block block{row, std::min(kBlockRows, out.rows - row), column,
                       std::min(width, out.columns - column)};
     HWY_ALIGN float sums[kBlockRows * kBlockColumns];
-    multiply_block<kLoop>(packed.get(), right, words, block, sums);
+    multiply_block<kLoop>(packed.get(), right, words, block, out, sums);
     with_type(out.dtype, [&]<typename T>(T) HWY_ATTR { write_block<T>(sums, block, product); });
   });
 }

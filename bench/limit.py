@@ -1,0 +1,63 @@
+"""The limit of a step: its matmuls, at the best rate that any library reaches on this machine."""
+
+import json
+import os
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from measure import COHORT, output_of
+
+
+def cpu_name() -> str:
+    [name, *_] = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores of {name}"
+
+
+def precisions() -> list[str]:
+    """Emulated bf16 is several times slower than fp32, so it is tried only where it is native."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return ["fp32", "bf16"] if flags & {"avx512_bf16", "amx_bf16"} else ["fp32"]
+
+
+def flops(settings: dict[str, Any], samples: list[dict[str, Any]], trains_all: bool) -> float:
+    """Of the weights' matmuls: one pass to sample, one forward and two backward, of which a frozen
+    base needs one. A prompt counts once for its group. Attention and recomputing count nothing."""
+    hidden, heads = settings["hidden_size"], settings["num_attention_heads"]
+    attention = (2 * heads + 2 * settings["num_key_value_heads"]) * hidden // heads
+    blocks = (
+        settings["num_hidden_layers"] * hidden * (attention + 3 * settings["intermediate_size"])
+    )
+    prompts = sum({s["group"]: len(s["prompt_ids"]) for s in samples}.values())
+    completions = sum(len(sample["completion_ids"]) for sample in samples)
+    inputs = prompts + completions - len(samples)
+    one_pass = 2 * (inputs * blocks + completions * hidden * settings["vocab_size"])
+    return float((4 if trains_all else 3) * one_pass)
+
+
+def pytorch_rate() -> float:
+    import torch
+
+    best = 0.0
+    for precision in precisions():
+        dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+        left, right, out = torch.randn(3, 2048, 2048, dtype=dtype)
+        for _ in range(5):
+            began = time.perf_counter()
+            torch.mm(left, right, out=out)
+            best = max(best, 2 * 2048**3 / (time.perf_counter() - began))
+    return best
+
+
+def best_rate() -> float:
+    """FLOP/s, of PyTorch's matmul or of cohort's own."""
+    options = ["--benchmark_filter=forward/tuned_(fp32|bf16)/2048", "--benchmark_format=json"]
+    own = json.loads(output_of(COHORT.with_name("cohort_bench_ops"), *options))["benchmarks"]
+    # In a process of its own, so that its threads and memory are gone afterwards.
+    return max(float(output_of(sys.executable, __file__)), *(float(run["FLOP"]) for run in own))
+
+
+if __name__ == "__main__":
+    print(pytorch_rate())

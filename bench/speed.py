@@ -1,0 +1,125 @@
+"""cohort beside a tuned TRL, llama.cpp and the machine's matmul limit, one after the other."""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import limit
+import llama
+import workload
+from measure import COHORT, HERE, Result, measure, output_of, read_lines, read_rank_log, run_cohort
+
+PHASES = ["prefill", "decode", "forward", "backward", "optimizer"]
+PARTS = ["gsm8k", "llama", "long", "avx2", "lora", "qwen", "tenfold"]
+
+# Keeps freed memory, without which allocation costs TRL up to a third of its step.
+TUNED_MALLOC = {
+    "MALLOC_TRIM_THRESHOLD_": "17179869184",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TOP_PAD_": "268435456",
+}
+
+
+def line(*cells: object) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+class Benchmark:
+    def __init__(self, folder: Path, questions: Path | None, steps: int) -> None:
+        self.folder, self.steps = folder, steps
+        self.short, self.long = folder / "short.jsonl", folder / "long.jsonl"
+        workload.write_rows(self.short, max(steps, 10) * workload.PROMPTS_PER_STEP, questions)
+        workload.write_long_rows(self.long, steps * workload.PROMPTS_PER_STEP)
+        self.model = workload.model_folder()
+        self.splits = [line("Seconds of a step", *PHASES, "the rest"), "|---" * 7 + "|"]
+        self.notes: list[str] = []
+        self.decode_speed = 0.0  # cohort's on the first workload
+
+    def cohort(self, name: str, rows: Path, steps: int, *overrides: str, **variables: str) -> str:
+        rate_before = limit.best_rate()
+        result = run_cohort(rows, steps, "log={samples: all, to: []}", *overrides, **variables)
+        rate = max(rate_before, limit.best_rate())  # a shared machine's speed drifts
+        run = self.folder / "cohort"
+        first_token, seconds = read_rank_log(run)
+        samples = read_lines(run / "samples.jsonl")
+        tokens = sum(len(sample["completion_ids"]) for sample in samples)
+        has_adapter = not (run / "model/config.json").exists()
+        model = self.model if has_adapter else run / "model"
+        settings = json.loads((model / "config.json").read_text())
+        most = tokens * rate / limit.flops(settings, samples, trains_all=not has_adapter)
+        total = sum(step["step_time"] for step in result.metrics)
+        parts = [*(seconds[phase] for phase in PHASES), total - sum(seconds.values())]
+        self.splits.append(line(name, *(f"{part / steps:.2f}" for part in parts)))
+        self.decode_speed = self.decode_speed or (tokens - len(samples)) / seconds["decode"]
+        gap = max(step["logprob_gap/max"] for step in result.metrics)
+        self.notes.append(f"{name}: {rate / 1e9:.0f} GFLOP/s at best; log-prob gap {gap}.")
+        share = f"{result.speed / most:.0%} of {most:.1f}"
+        return self.row(f"{name}, cohort", result, first_token, share)
+
+    def trl(self, name: str, rows: Path, length: int, micro_batch: int) -> str:
+        results = {}
+        for precision in limit.precisions():
+            output = self.folder / f"trl-{rows.stem}-{precision}"
+            arguments = map(str, (rows, output, self.steps, precision, length, micro_batch))
+            command = [sys.executable, str(HERE / "trl_trainer.py"), *arguments]
+            results[precision] = measure(command, output, **TUNED_MALLOC)
+        precision, best = max(results.items(), key=lambda item: item[1].speed)
+        return self.row(f"{name}, TRL in {precision}", best, best.metrics[0]["first_token"], "")
+
+    @staticmethod
+    def row(name: str, result: Result, first_token: float, share: str) -> str:
+        by_step = ", ".join(f"{speed:.1f}" for speed in result.speeds)
+        start = first_token - result.began
+        return line(
+            name, f"{result.speed:.1f}", by_step, share, f"{result.memory:.2f}", f"{start:.1f}"
+        )
+
+    def rows(self, parts: list[str]) -> Iterator[str]:
+        if "gsm8k" in parts:
+            yield self.cohort("GSM8K", self.short, self.steps)
+            yield self.trl("GSM8K", self.short, workload.MAX_COMPLETION_LENGTH, 8)
+            yield line("Decoding alone, cohort", f"{self.decode_speed:.1f}", *[""] * 4)
+        if "llama" in parts:
+            variant, speed = llama.best_decoding(self.model, self.folder)
+            yield line(f"Decoding alone, llama.cpp ({variant})", f"{speed:.1f}", *[""] * 4)
+        if "long" in parts:
+            length = workload.LONG_PROMPT_COMPLETION_LENGTH
+            shorter = f"rollout.max_completion_length={length}"
+            yield self.cohort("Long prompts", self.long, self.steps, shorter)
+            yield self.trl("Long prompts", self.long, length, 4)
+        if "avx2" in parts and "Instruction sets: AVX2" in output_of(COHORT, "--version"):
+            self.notes.append("AVX2 is this CPU's best instruction set, so all rows use it.")
+        elif "avx2" in parts:
+            yield self.cohort("AVX2, forced", self.short, 1, COHORT_INSTRUCTION_SET="AVX2")
+        if "lora" in parts:
+            yield self.cohort("LoRA of rank 16", self.short, 1, "model.lora.rank=16")
+        if "qwen" in parts:
+            model = workload.write_qwen(self.folder / "qwen")
+            yield self.cohort("Qwen2.5-0.5B's shape", self.short, 1, f"model.path={model}")
+        if "tenfold" in parts:
+            more = f"rollout.prompts_per_step={10 * workload.PROMPTS_PER_STEP}"
+            yield self.cohort("Ten times the prompts", self.short, 1, more)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--questions", type=Path, help='JSONL with a "question" column, as GSM8K')
+    parser.add_argument("--steps", type=int, default=3, choices=range(1, 101), metavar="N")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    arguments = parser.parse_args()
+    if "llama" in arguments.only:
+        llama.install()
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmark = Benchmark(Path(scratch), arguments.questions, arguments.steps)
+        header = ["Tokens per second", "By step", "Of the limit", "Peak GiB", "First token, s"]
+        print(limit.cpu_name(), "", line("", *header), "|---" * 6 + "|", sep="\n", flush=True)
+        for row in benchmark.rows(arguments.only):
+            print(row, flush=True)
+    print("", *benchmark.splits, "", *benchmark.notes, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
