@@ -16,10 +16,13 @@ def cpu_name() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {name}"
 
 
+def cpu_flags() -> set[str]:
+    return set(re.findall(r"flags\s*: (.*)", Path("/proc/cpuinfo").read_text())[0].split())
+
+
 def precisions() -> list[str]:
     """Emulated bf16 is several times slower than fp32, so it is tried only where it is native."""
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    return ["fp32", "bf16"] if flags & {"avx512_bf16", "amx_bf16"} else ["fp32"]
+    return ["fp32", "bf16"] if cpu_flags() & {"avx512_bf16", "amx_bf16"} else ["fp32"]
 
 
 def flops(settings: dict[str, Any], samples: list[dict[str, Any]], trains_all: bool) -> float:
@@ -53,10 +56,18 @@ def pytorch_rate() -> float:
 
 def best_rate() -> float:
     """FLOP/s, of PyTorch's matmul or of cohort's own."""
-    options = ["--benchmark_filter=forward/tuned_(fp32|bf16)/2048", "--benchmark_format=json"]
+    options = [
+        "--benchmark_filter=forward/tuned_(fp32|bf16)/2048",
+        "--benchmark_format=json",
+        "--benchmark_min_time=0.2s",
+        "--benchmark_repetitions=3",
+    ]
     own = json.loads(output_of(COHORT.with_name("cohort_bench_ops"), *options))["benchmarks"]
     # In a process of its own, so that its threads and memory are gone afterwards.
-    return max(float(output_of(sys.executable, __file__)), *(float(run["FLOP"]) for run in own))
+    return max(
+        float(output_of(sys.executable, __file__)),
+        *(float(run["FLOP"]) for run in own if run["run_type"] == "iteration"),
+    )
 
 
 if __name__ == "__main__":

@@ -7,12 +7,15 @@ import random
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import workload
+from limit import cpu_flags
 from measure import HERE, TIMEOUT_S, output_of
 
-PACKAGES = HERE.parent / ".build" / "llama-cpp-python-0.3.38"
+CPU = zlib.crc32(" ".join(sorted(cpu_flags())).encode())  # the build fits only one kind
+PACKAGES = HERE.parent / ".build" / f"llama-cpp-python-0.3.38-{CPU:x}"
 PROMPT_TOKENS = 90  # as GSM8K's questions, with the chat template
 NAMES = {
     "model.embed_tokens": "token_embd",
@@ -36,7 +39,7 @@ def install() -> None:
         "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}",
         "CC": f"{tools}/x86_64-conda-linux-gnu-gcc",
         "CXX": f"{tools}/x86_64-conda-linux-gnu-g++",
-        "CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF",
+        "CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF",
     }
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={PACKAGES}"]
     packages = ["llama-cpp-python==0.3.38", "--no-binary=llama-cpp-python", "gguf", "diskcache"]
@@ -116,10 +119,18 @@ def main(model: Path, scratch: Path) -> None:
     sys.path.append(str(PACKAGES))
     for dtype in ("F16", "BF16"):
         write_gguf(model, scratch / dtype, dtype)
-    variants = itertools.product([scratch / "F16", scratch / "BF16"], [False, True], [False, True])
-    file, is_unified, has_flash = max(variants, key=lambda variant: decode(*variant, 8))
-    name = file.name + ", unified cache" * is_unified + ", flash attention" * has_flash
-    print(json.dumps([name, decode(file, is_unified, has_flash, workload.MAX_COMPLETION_LENGTH)]))
+    speeds = {}
+    for is_unified in (False, True):  # a short trial would not tell these two apart
+        trials = {
+            (dtype, has_flash): decode(scratch / dtype, is_unified, has_flash, length=8)
+            for dtype, has_flash in itertools.product(["F16", "BF16"], [False, True])
+        }
+        dtype, has_flash = max(trials, key=trials.__getitem__)
+        name = dtype + ", unified cache" * is_unified + ", flash attention" * has_flash
+        speeds[name] = decode(
+            scratch / dtype, is_unified, has_flash, workload.MAX_COMPLETION_LENGTH
+        )
+    print(json.dumps(max(speeds.items(), key=lambda item: item[1])))
 
 
 if __name__ == "__main__":

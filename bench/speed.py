@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import workload
 from measure import COHORT, HERE, Result, measure, output_of, read_lines, read_rank_log, run_cohort
 
 PHASES = ["prefill", "decode", "forward", "backward", "optimizer"]
-PARTS = ["gsm8k", "llama", "long", "avx2", "lora", "qwen", "tenfold"]
+PARTS = ["gsm8k", "llama", "long", "tenfold", "avx2", "lora", "qwen"]
 
 # Keeps freed memory, without which allocation costs TRL up to a third of its step.
 TUNED_MALLOC = {
@@ -34,6 +35,8 @@ class Benchmark:
         workload.write_rows(self.short, max(steps, 10) * workload.PROMPTS_PER_STEP, questions)
         workload.write_long_rows(self.long, steps * workload.PROMPTS_PER_STEP)
         self.model = workload.model_folder()
+        # For all alike: the model is cached, and the heap asks for huge pages, as cohort's does.
+        os.environ |= {"HF_HUB_OFFLINE": "1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
         self.splits = [line("Seconds of a step", *PHASES, "the rest"), "|---" * 7 + "|"]
         self.notes: list[str] = []
         self.decode_speed = 0.0  # cohort's on the first workload
@@ -90,6 +93,9 @@ class Benchmark:
             shorter = f"rollout.max_completion_length={length}"
             yield self.cohort("Long prompts", self.long, self.steps, shorter)
             yield self.trl("Long prompts", self.long, length, 4)
+        if "tenfold" in parts:
+            more = f"rollout.prompts_per_step={10 * workload.PROMPTS_PER_STEP}"
+            yield self.cohort("Ten times the prompts", self.short, 1, more)
         if "avx2" in parts and "Instruction sets: AVX2" in output_of(COHORT, "--version"):
             self.notes.append("AVX2 is this CPU's best instruction set, so all rows use it.")
         elif "avx2" in parts:
@@ -99,9 +105,6 @@ class Benchmark:
         if "qwen" in parts:
             model = workload.write_qwen(self.folder / "qwen")
             yield self.cohort("Qwen2.5-0.5B's shape", self.short, 1, f"model.path={model}")
-        if "tenfold" in parts:
-            more = f"rollout.prompts_per_step={10 * workload.PROMPTS_PER_STEP}"
-            yield self.cohort("Ten times the prompts", self.short, 1, more)
 
 
 def main() -> None:
@@ -116,9 +119,11 @@ def main() -> None:
         benchmark = Benchmark(Path(scratch), arguments.questions, arguments.steps)
         header = ["Tokens per second", "By step", "Of the limit", "Peak GiB", "First token, s"]
         print(limit.cpu_name(), "", line("", *header), "|---" * 6 + "|", sep="\n", flush=True)
-        for row in benchmark.rows(arguments.only):
-            print(row, flush=True)
-    print("", *benchmark.splits, "", *benchmark.notes, sep="\n")
+        try:
+            for row in benchmark.rows(arguments.only):
+                print(row, flush=True)
+        finally:
+            print("", *benchmark.splits, "", *benchmark.notes, sep="\n")
 
 
 if __name__ == "__main__":

@@ -67,9 +67,11 @@ def write_qwen(folder: Path) -> Path:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    tokenizer.add_tokens([f"<filler{n}>" for n in range(len(tokenizer), 151_665)])
-    tokenizer.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model_folder()).save_pretrained(folder)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"<filler{token}>": token for token in range(len(vocabulary), 151_665)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     config = Qwen2Config(
         vocab_size=151_936,
         hidden_size=896,

@@ -1,12 +1,14 @@
 """A run's data, tokenizer and rewards together."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from cohort.data.prompts import Prompts, load_tokenizer
 from cohort.data.rows import Rows
@@ -19,6 +21,17 @@ from cohort.user_code import file_of, seed_user_code
 MAX_STEPS = 1_000_000_000
 
 
+@contextlib.contextmanager
+def _without_pytorch() -> Iterator[None]:
+    """transformers then spares the seconds of importing it, and has no models in this process."""
+    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]  # datasets would take the entry for the module
+
+
 class Task:
     def __init__(self, request: Prepare) -> None:
         self._request = request
@@ -28,11 +41,13 @@ class Task:
         folders = [
             str(Path(file_of(reference)).parent) for reference in code if ".py:" in reference
         ]
-        if not folders and not data.map and not any(".py:" in s.path for s in data.eval):
-            # Only users' code could need PyTorch here, and transformers takes seconds to import it.
-            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         self.scorer = Scorer(request.rewards, folders)
-        tokenizer = functools.cache(lambda: load_tokenizer(request.model, data.chat_template))
+        runs_user_code = folders or data.map or any(".py:" in source.path for source in data.eval)
+
+        @functools.cache
+        def tokenizer() -> Any:
+            with contextlib.nullcontext() if runs_user_code else _without_pytorch():
+                return load_tokenizer(request.model, data.chat_template)
 
         def open_rows(is_eval: bool) -> Rows:
             seed_user_code(schedule.seed, *["eval"] * is_eval)

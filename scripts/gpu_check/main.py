@@ -83,7 +83,7 @@ def build(programs: list[Path]) -> str:
 def run_tests(program: Path, pattern: str) -> str:
     output = run(program, f"--gtest_filter={pattern}", "--gtest_brief=1", timeout_s=90)
     [count] = re.findall(r"\[  PASSED  \] ([1-9]\d*) test", output)
-    return f"{count} tests."
+    return f"Tests: {count}."
 
 
 def check(report: Report, is_rehearsal: bool) -> None:
@@ -113,7 +113,13 @@ def refuse(text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
-    parser.add_argument("--report", type=Path, default=Path("gpu-report.md"), metavar="FILE")
+    parser.add_argument(
+        "--report",
+        type=Path,
+        default=Path("gpu-report.md"),
+        metavar="FILE",
+        help="default: %(default)s",
+    )
     parser.add_argument(
         "--pack",
         metavar="PYTHON",
@@ -130,16 +136,16 @@ def main() -> None:
         kit.pack(Path(environment), arguments.pack, KIT)
         return
 
-    if not KIT.exists():
-        version = "{}.{}".format(*sys.version_info)
-        refuse(f"{KIT} is missing. Run gpu-check --pack {version} where there is a network.")
     if not importlib.util.find_spec("torch"):
         refuse(f"{sys.executable} has no PyTorch. Activate the environment that has.")
-    if not shutil.which(os.environ.get("CUDACXX", "nvcc")):
-        refuse("nvcc is missing. Put the CUDA toolkit's on the PATH, or name it in CUDACXX.")
+    if not shutil.which(nvcc := os.environ.get("CUDACXX", "nvcc")):
+        refuse(f"{nvcc} is missing. Install the CUDA toolkit, and set the PATH or CUDACXX.")
     probe = "import torch; print(torch.cuda.is_available())"
     if not arguments.rehearse and kit.output_of(sys.executable, "-c", probe).strip() != "True":
         refuse("PyTorch sees no GPU. Check nvidia-smi, or add --rehearse.")
+    if not KIT.exists():
+        version = "{}.{}".format(*sys.version_info)
+        refuse(f"{KIT} is missing. Run gpu-check --pack {version} where there is a network.")
     try:
         report = Report(arguments.report, arguments.rehearse)
     except OSError as error:

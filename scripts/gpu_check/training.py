@@ -132,7 +132,7 @@ def train_tiny(machine: Machine, name: str, settings: dict[str, Any]) -> str:
         logs = "".join(file.read_text() for file in run.folder.glob("logs/worker-*"))
         run.require(f"version {STEPS - 1} by broadcast" in logs, "gave up on the broadcast")
         run.require("killed" in name or "failed" not in logs, "had a broadcast that failed")
-    return f"| {name} | {distance:.1e} | {gap:.1e} | {first:.2f} to {last:.2f} |"
+    return f"| {name} | {distance:.1e} | {gap:.1e} | {tolerance} | {first:.2f} to {last:.2f} |"
 
 
 def table(machine: Machine, cases: dict[str, dict[str, Any]]) -> str:
@@ -140,7 +140,8 @@ def table(machine: Machine, cases: dict[str, dict[str, Any]]) -> str:
     with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 4)) as pool:
         runs = [pool.submit(train_tiny, machine, *case) for case in cases.items()]
     rows = [run.result() for run in runs if not run.exception()]
-    text = "\n".join(["| Run | To transformers | Gap | Reward |", "|---|---|---|---|", *rows])
+    header = "| Run | Log-probs: to transformers | Sampler to learner | Limit | Reward |"
+    text = "\n".join([header, "|---" * 5 + "|", *rows])
     if errors := [str(run.exception()) for run in runs if run.exception()]:
         raise RuntimeError("\n".join([text, *errors]))
     return text

@@ -124,16 +124,16 @@ Shares share_out(std::vector<comm::Group> groups, const Options& options,
 std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_tokens) {
   std::vector<MicroBatch> batches;
   for (const comm::Group& group : groups) {
-    // Computing a long prompt twice costs more than another pass does.
     int64_t whole = std::ssize(group.prompt.ids);
-    const bool is_long = 8 * whole > max_tokens;
     for (const comm::Completion& completion : group.completions)
       whole += std::ssize(completion.ids) - 1;
+    // Computing a long prompt twice costs more than another pass does.
+    const bool stays_whole = whole <= max_tokens && 8 * std::ssize(group.prompt.ids) > max_tokens;
     std::optional<Span> prompt;  // its rows in the last micro-batch
     for (size_t member = 0; member < group.completions.size(); ++member) {
       const comm::Completion& completion = group.completions[member];
       const int64_t added =
-          member == 0 && is_long
+          member == 0 && stays_whole
               ? whole
               : std::ssize(completion.ids) - 1 + (prompt ? 0 : std::ssize(group.prompt.ids));
       if (batches.empty() || std::ssize(batches.back().ids) + added > max_tokens) {

@@ -36,7 +36,7 @@ Shares share_out(std::vector<comm::Group> groups, const Options& options,
                  int64_t max_completion_length);
 
 /// Cuts a share, in order, into pieces of at most `max_tokens`; a longer sequence goes alone. A
-/// group with a long prompt starts a new piece rather than be cut.
+/// group with a long prompt starts a new piece if that spares it a cut.
 std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_tokens);
 
 }  // namespace cohort::learner

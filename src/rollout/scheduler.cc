@@ -19,15 +19,17 @@ Scheduler::Scheduler(const Options& options, comm::TokenIds eos_ids)
 
 Scheduler::Demand Scheduler::demand() const {
   Demand demand;
-  size_t running = 0;
+  // A prompt stays until its last member ends, so each running sequence may hold one.
+  int64_t members = 0;
+  size_t groups = 0;
   const auto count = [&](const comm::Prompt& prompt) {
-    const int64_t members = options_.members_of(prompt);
-    if (running < kMaxRunning) demand.wanted += std::ssize(prompt.ids) + (members * max_length_);
-    running += members;
+    members += options_.members_of(prompt);
+    if (++groups <= kMaxRunning) demand.wanted += std::ssize(prompt.ids);
     demand.needed = std::max<int64_t>(demand.needed, std::ssize(prompt.ids) + max_length_);
   };
-  std::ranges::for_each(prompts_, count);
   for (const auto& [index, open] : groups_) count(open.group.prompt);
+  std::ranges::for_each(prompts_, count);
+  demand.wanted += std::min<int64_t>(members, kMaxRunning) * max_length_;
   demand.wanted = std::max(demand.wanted, demand.needed);
   return demand;
 }

@@ -56,12 +56,15 @@ bool uses_gpus(Device setting) {
 GpuShare share_gpus(Device setting, const comm::Site& site, int64_t gpus) {
   const int64_t processes = site.ranks + site.workers;
   const int64_t fewest = std::max<int64_t>(1, site.ranks);  // NCCL refuses two ranks on one GPU
-  if (gpus < (setting == Device::kCuda ? fewest : processes)) {
+  if (const int64_t needed = setting == Device::kCuda ? fewest : processes; gpus < needed) {
     throw std::invalid_argument(std::format(
-        "{} has {} visible GPU{}, but its {} of learner.ranks and {} of rollout.workers need one "
-        "each. Lower those, or set {}.",
+        "{} has {} visible GPU{}, but needs {} for its {}. Use fewer, spread them over more "
+        "machines with a launcher, or set {}.",
         site.machine > 0 ? machine_name(site.machine) : "This machine", gpus, gpus == 1 ? "" : "s",
-        site.ranks, site.workers,
+        needed,
+        site.ranks == 0        ? "rollout.workers"
+        : needed == site.ranks ? "learner.ranks"
+                               : "learner.ranks and rollout.workers",
         gpus < fewest ? "device: cpu" : "device: cuda to let workers share GPUs"));
   }
   const int64_t first_shared = gpus > site.ranks ? site.ranks : 0;

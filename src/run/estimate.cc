@@ -37,6 +37,23 @@ Sizes sizes_of(const policy::ModelConfig& model, policy::Precision precision) {
   return sizes;
 }
 
+std::string gib(double bytes) { return std::format("{:.1f}", bytes / 0x1p30); }
+
+/// Only warnings, since the run may be meant for other machines.
+std::string warnings_for_this_machine(const Config& config, double bytes) {
+  std::string text;
+  try {
+    if (!uses_gpus(config.device)) return text;
+    const policy::gpu::Properties gpu = policy::gpu::properties(0);
+    if (const auto room = static_cast<double>(gpu.bytes); bytes > room)
+      text = std::format("Warning: that is over the {} GiB of {}.\n", gib(room), gpu.name);
+    choose_gpu(config, {.ranks = config.learner.ranks, .workers = config.rollout.workers});
+  } catch (const std::invalid_argument& refusal) {
+    text += std::format("Warning: on this machine alone, train would refuse: {}\n", refusal.what());
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string estimate_memory(const Config& config, const policy::ModelConfig& model,
@@ -83,7 +100,6 @@ std::string estimate_memory(const Config& config, const policy::ModelConfig& mod
   const double program = (on_gpu ? 2.5 : 0.4) * 0x1p30;  // the libraries, and the head's chunks
   const double work = rollout.workers == 0 ? std::max(activations, cache) : activations;
 
-  const auto gib = [](double bytes) { return std::format("{:.1f}", bytes / 0x1p30); };
   const char* memory = on_gpu ? "GPU memory" : "Memory";
   std::string text = std::format(
       "Model: {:.0f} million parameters, {} layers\n{} of each rank ({}): about {} GiB, with {} of "
@@ -94,11 +110,11 @@ std::string estimate_memory(const Config& config, const policy::ModelConfig& mod
     text += std::format("{} of each worker ({}): about {} GiB, with up to {} of KV cache\n", memory,
                         rollout.workers, gib(program + worker + cache), gib(cache));
   }
-  if (on_gpu && policy::gpu::count() > 0) {
-    const policy::gpu::Properties gpu = policy::gpu::properties(0);
-    text += std::format("GPUs here: {} of {}, with {} GiB each\n", policy::gpu::count(), gpu.name,
-                        gib(static_cast<double>(gpu.bytes)));
-  }
+  if (shards > 1)
+    text += std::format("That is with {} shards, which learner.shard_size sets\n", shards);
+  const double most =
+      program + std::max(learner + own_sampler + work, rollout.workers > 0 ? worker : 0);
+  if (on_gpu) text += warnings_for_this_machine(config, most);
   return text;
 }
 

@@ -72,10 +72,10 @@ comm::Failure current_failure() {
   } catch (const c10::OutOfMemoryError& error) {
     spdlog::error(error.what());
     return {.text =
-                "The GPU is out of memory. Lower learner.micro_batch_tokens, "
-                "rollout.memory_fraction or rollout.max_completion_length; or set "
-                "learner.activation_checkpointing, model.lora.rank or more learner.ranks. `cohort "
-                "check` estimates the need."};
+                "The GPU is out of memory; `cohort check` estimates the need. For sampling, lower "
+                "rollout.memory_fraction. For training, lower learner.micro_batch_tokens or set "
+                "learner.activation_checkpointing. If the weights do not fit, set model.lora.rank "
+                "or raise learner.ranks."};
   } catch (const c10::Error& error) {
     spdlog::error(error.what());
     return {.text = error.what_without_backtrace()};

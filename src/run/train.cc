@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "run/coordinator.h"
+#include "run/devices.h"
 #include "run/follower.h"
 #include "run/log.h"
 #include "run/loggers.h"
@@ -126,7 +127,8 @@ class Run {
     }
     const std::string folder = folder_.path();
     if (step == 0) {
-      progress_.say(std::format("Training into {} (rows: {})", folder, task_.text.rows));
+      progress_.say(std::format("Training into {} (rows: {}, on {})", folder, task_.text.rows,
+                                uses_gpus(config_.device) ? "GPUs" : "the CPU"));
     } else if (step < config_.steps) {
       progress_.say(std::format("Resuming {} after step {}", folder, step));
     } else {

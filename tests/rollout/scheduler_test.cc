@@ -134,5 +134,13 @@ TEST(Scheduler, WaitingWorkTakesTheSlotsOfASequenceThatEnds) {
   EXPECT_EQ(second.draws[1].key.member, 2);
 }
 
+TEST(Scheduler, WantsNoSlotsForCompletionsThatAPassCannotRun) {
+  Scheduler scheduler({.num_generations = 8, .max_completion_length = 100}, {});
+  for (int64_t group = 1; group <= 50; ++group) {
+    scheduler.add({.group = group, .ids = TokenIds(10)});
+    EXPECT_EQ(scheduler.demand().wanted, (10 * group) + (100 * std::min<int64_t>(8 * group, 256)));
+  }
+}
+
 }  // namespace
 }  // namespace cohort::rollout

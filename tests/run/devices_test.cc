@@ -36,7 +36,8 @@ TEST(ShareGpus, TooFewAreRefusedWithTheRemedy) {
   EXPECT_THAT([] { seats(Device::kAuto, 1, 1, 1); },
               ThrowsMessage<std::invalid_argument>(HasSubstr("device: cuda to let workers share")));
   EXPECT_THAT([] { seats(Device::kCuda, 3, 0, 2); },
-              ThrowsMessage<std::invalid_argument>(HasSubstr("has 2 visible GPUs, but its 3 of")));
+              ThrowsMessage<std::invalid_argument>(
+                  HasSubstr("has 2 visible GPUs, but needs 3 for its learner.ranks.")));
   EXPECT_THROW(seats(Device::kCuda, 0, 1, 0), std::invalid_argument);
 }
 

@@ -27,6 +27,8 @@ def test_the_reference_ops_train_as_on_the_cpu(gpu):
     run = gpu.train(*options)
     on_cpu = gpu.train(*options, "device=cpu", output="cpu")
     assert "GPU 0, Stand-in" in run.log("rank-0")
+    assert "on GPUs)" in run.stderr
+    assert "on the CPU)" in on_cpu.stderr
     assert "GPU" not in on_cpu.log("rank-0")
     assert [s["completion_ids"] for s in run.samples] == [
         s["completion_ids"] for s in on_cpu.samples
@@ -92,7 +94,7 @@ def test_a_mesh_and_a_worker_train_as_one_rank_and_a_cpu_resumes(gpu):
 
 
 def test_a_worker_on_the_ranks_gpu_gets_its_weights_by_the_stream(gpu):
-    assert "has 1 visible GPU, but its 1 of learner.ranks" in gpu.refusal("rollout.workers=1")
+    assert "has 1 visible GPU, but needs 2" in gpu.refusal("rollout.workers=1")
     run = gpu.train("rollout.workers=1", "device=cuda", "steps=3", "optimizer.learning_rate=1e-6")
     assert "by broadcast" not in run.log("worker-0")
     assert "broke off" not in run.stderr
@@ -111,10 +113,11 @@ def test_what_a_gpu_cannot_do_is_refused(gpu):
 
 def test_running_out_of_memory_names_the_keys_to_lower(gpu):
     gpu.environment["STAND_IN_BYTES"] = "700000"
-    assert "Lower learner.micro_batch_tokens" in gpu.train(status=1).stderr
-    stdout, _ = finish(gpu.start("check", gpu.config))
-    assert "GPU memory of each rank (1): about 2.5 GiB" in stdout
-    assert "GPUs here: 1 of Stand-in" in stdout
+    assert "learner.micro_batch_tokens" in gpu.train(status=1).stderr
+    stdout, _ = finish(gpu.start("check", gpu.config, "learner.ranks=2"))
+    assert "GPU memory of each rank (2): about 2.5 GiB" in stdout
+    assert "over the 0.0 GiB of Stand-in" in stdout
+    assert "train would refuse: This machine has 1 visible GPU" in stdout
 
 
 def test_the_version_names_what_the_build_has(project):

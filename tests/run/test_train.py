@@ -186,5 +186,7 @@ def test_the_text_worker_skips_pytorch_only_where_no_code_of_the_user_runs(proje
     project.environment.pop("PYTHONPATH")  # which hides it in other tests
     project.environment["PYTHONPROFILEIMPORTTIME"] = "1"
     assert " torch._C" not in project.train("steps=1").stderr
+    project.write("set/train.jsonl", '{"prompt": "a"}\n')  # which the datasets library loads
+    project.train("steps=1", "data.train={path: set}", output="from-datasets")
     project.write("rows.py", "def same(row):\n    import torch\n    return row\n")
     assert " torch._C" in project.train("steps=1", "data.map=rows.py:same", output="map").stderr
