@@ -166,8 +166,8 @@ const Setting* Setting::find(std::string_view path) const {
 
 void Setting::set(std::string_view path, const Setting& value) {
   if (path.empty()) {
-    const bool is_section =
-        kind == kMap && !(key == "eval" && find("path") != nullptr);  // no data set
+    const bool is_data_set = key == "eval" && find("path") != nullptr;
+    const bool is_section = kind == kMap && !is_data_set;
     if (kind == kMap && value.kind == kMap) {
       for (const Setting& child : value.children) set(child.key, child);
     } else if (!is_section || value.kind != kNull) {  // an empty section changes nothing

@@ -28,7 +28,7 @@ class GpuNccl : public testing::Test {
 // LibTorch reads the time for connecting only once, so on a GPU this needs a process of its own.
 using GpuNcclFault = GpuNccl;
 TEST_F(GpuNcclFault, AMemberThatNeverComesIsAnErrorAndTheProcessLivesOn) {
-  const at::Tensor part = at::arange(8, at::device(device).dtype(at::kByte));
+  at::Tensor part = at::arange(8, at::device(device).dtype(at::kByte));
   const Manifest manifest{0, {{.shard_bytes = 8}}, {{}}};
   Broadcaster broadcaster(site, device);
   const auto began = Clock::now();

@@ -131,11 +131,12 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
 /// LibTorch resizes only results that it is about to write, so the values need not stay.
 const at::Tensor& refit(const at::Tensor& tensor, at::IntArrayRef size,
                         std::optional<at::MemoryFormat> /*format*/) {
-  if (tensor.sizes() == size) return tensor;
-  const at::Tensor fresh = tensor.new_empty(size);
-  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(size, fresh.strides(), 0);
-  return tensor;
+  if (tensor.sizes() != size) {
+    const at::Tensor fresh = tensor.new_empty(size);
+    tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(size, fresh.strides(), 0);
+  }
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): the signature is ATen's
 }
 
 at::Tensor as_host(const at::Tensor& tensor) {
