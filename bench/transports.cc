@@ -4,8 +4,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 #include <future>
 #include <iostream>
 
@@ -45,7 +45,7 @@ int64_t report(
     time = comm::Seconds(comm::Clock::now() - began).count();
   }
   std::sort(seconds.begin() + 1, seconds.end());
-  std::cout << std::format("| {} | {:.1f} | {:.0f} |\n", name, static_cast<double>(bytes) / 1e6,
+  std::cout << fmt::format("| {} | {:.1f} | {:.0f} |\n", name, static_cast<double>(bytes) / 1e6,
                            1e3 * seconds[4]);
   return bytes;
 }

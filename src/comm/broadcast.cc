@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include <format>
+#include <fmt/format.h>
 
 #include "comm/buckets.h"
 
@@ -16,7 +16,7 @@ std::optional<std::string> Broadcaster::run(const Seat& seat, const Manifest& ma
       // NCCL takes seconds to connect, within the time of its first collectives.
       group_ = {};
       group_ = {site_,
-                std::format("weights-{}", seat.group),
+                fmt::format("weights-{}", seat.group),
                 static_cast<int>(seat.rank),
                 static_cast<int>(seat.size),
                 {timeout * (device_.is_cpu() ? 1 : 4), device_, /*may_fail=*/true}};

@@ -1,7 +1,7 @@
 #include "comm/codec.h"
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 #include <msgpack.hpp>
 
 namespace cohort::comm {
@@ -83,7 +83,7 @@ std::string encode(const Message& message) {
   std::visit([&](const auto& body) { write(packer, body); }, message);
   if (buffer.size() > kMaxMessageBytes) {
     throw std::runtime_error(
-        std::format("A {} message is over the limit of 2 GiB. Lower rollout.prompts_per_step.",
+        fmt::format("A {} message is over the limit of 2 GiB. Lower rollout.prompts_per_step.",
                     name_of(message)));
   }
   return {buffer.data(), buffer.size()};
@@ -100,7 +100,7 @@ Message decode(std::string_view bytes) {
     if (used != size || parts.size() != 2) throw msgpack::type_error();
     return read_message(parts[0].as<std::string_view>(), parts[1]);
   } catch (const std::exception& error) {
-    throw std::runtime_error(std::format("A malformed message arrived ({}).", error.what()));
+    throw std::runtime_error(fmt::format("A malformed message arrived ({}).", error.what()));
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <zmq.h>
 
-#include <format>
+#include <fmt/format.h>
 #include <fstream>
 #include <iomanip>
 
@@ -33,7 +33,7 @@ Key Key::generate() {
 
 Key Key::read(const fs::path& file) {
   const auto refuse = [&](std::string_view problem) {
-    return std::invalid_argument(std::format("{} {}.", file.string(), problem));
+    return std::invalid_argument(fmt::format("{} {}.", file.string(), problem));
   };
   std::error_code ignored;
   const fs::file_status status = fs::status(file, ignored);

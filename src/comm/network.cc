@@ -5,10 +5,10 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <fmt/format.h>
 #include <array>
 #include <charconv>
 #include <cstring>
-#include <format>
 #include <stdexcept>
 
 namespace cohort::comm {
@@ -18,7 +18,7 @@ sockaddr_in find_address(const HostPort& place) {
   const addrinfo wanted{.ai_family = AF_INET};
   addrinfo* found = nullptr;
   if (getaddrinfo(place.host.c_str(), nullptr, &wanted, &found) != 0) {
-    throw std::invalid_argument(std::format("The host {} has no IPv4 address.", place.host));
+    throw std::invalid_argument(fmt::format("The host {} has no IPv4 address.", place.host));
   }
   sockaddr_in address{};
   std::memcpy(&address, found->ai_addr, sizeof address);
@@ -82,7 +82,7 @@ std::string resolve(const std::string& host) { return digits_of(find_address({ho
 
 std::string own_address_towards(const std::string& host) {
   const Attempt attempt = try_connecting({host, 1}, SOCK_DGRAM);  // which sends nothing
-  if (attempt.error != 0) throw std::runtime_error(std::format("There is no route to {}.", host));
+  if (attempt.error != 0) throw std::runtime_error(fmt::format("There is no route to {}.", host));
   return digits_of(attempt.own);
 }
 

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/cat.h>
 
-#include <format>
+#include <fmt/format.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -119,8 +119,8 @@ Mesh make_mesh(const Site& site, int rank, int ranks, int shards,
                const ProcessGroup::Options& options) {
   const int replica = rank / shards;
   const int shard = rank % shards;
-  return {{site, std::format("replica-{}", replica), shard, shards, options},
-          {site, std::format("shard-{}", shard), replica, ranks / shards, options}};
+  return {{site, fmt::format("replica-{}", replica), shard, shards, options},
+          {site, fmt::format("shard-{}", shard), replica, ranks / shards, options}};
 }
 
 }  // namespace cohort::comm

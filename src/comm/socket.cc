@@ -1,10 +1,10 @@
 #include "comm/socket.h"
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
-#include <format>
 #include <thread>
 #include <vector>
 #include <zmq_addon.hpp>
@@ -123,9 +123,9 @@ Router::Router(const Listening& listening) : socket_(open(context_, zmq::socket_
   socket_.set(zmq::sockopt::curve_server, true);
   socket_.set(zmq::sockopt::curve_secretkey, key.secret());
   try {
-    socket_.bind(std::format("tcp://{}:{}", resolve(place.host), place.port));
+    socket_.bind(fmt::format("tcp://{}:{}", resolve(place.host), place.port));
   } catch (const zmq::error_t& error) {
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(fmt::format(
         "Could not listen at {} ({}). Set listen to a free port on an address of this machine.",
         place.text(), error.what()));
   }
@@ -169,7 +169,7 @@ Dealer::Dealer(const Endpoint& endpoint, std::optional<Seconds> patience)
       patience_(patience) {
   const Door* door = std::get_if<Door>(&endpoint);
   const std::string address =
-      door != nullptr ? std::format("tcp://{}:{}", resolve(door->place.host), door->place.port)
+      door != nullptr ? fmt::format("tcp://{}:{}", resolve(door->place.host), door->place.port)
                       : "ipc://" + std::get<std::string>(endpoint);
   if (door != nullptr) {
     socket_.set(zmq::sockopt::curve_serverkey, door->key.public_half());

@@ -1,6 +1,6 @@
 #include "comm/store.h"
 
-#include <format>
+#include <fmt/format.h>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -39,7 +39,7 @@ class StoreClient final : public c10d::Store {
 
  private:
   [[noreturn]] static void refuse(std::string_view action) {
-    throw std::logic_error(std::format("The store cannot {}.", action));
+    throw std::logic_error(fmt::format("The store cannot {}.", action));
   }
 
   std::optional<Bytes> ask(const std::string& key, const std::optional<Bytes>& value) {
@@ -54,7 +54,7 @@ class StoreClient final : public c10d::Store {
       if (auto value = ask(key, {})) return std::move(*value);
       std::this_thread::sleep_for(pause);
     }
-    throw std::runtime_error(std::format("A member of the group {} did not come.", prefix_));
+    throw std::runtime_error(fmt::format("A member of the group {} did not come.", prefix_));
   }
 
   Site site_;

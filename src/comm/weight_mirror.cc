@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include <format>
+#include <fmt/format.h>
 #include <random>
 
 #include "comm/buckets.h"
@@ -82,7 +82,7 @@ int64_t WeightMirror::fetch_or_retry(const Manifest& manifest, size_t shard,
     } catch (const std::runtime_error& error) {
       sources_.erase(shard);  // with the answers that are still to come
       if (!is_retry) continue;
-      throw SyncError(std::format("could not fetch version {} of the weights from rank-{} ({})",
+      throw SyncError(fmt::format("could not fetch version {} of the weights from rank-{} ({})",
                                   manifest.version, shard, error.what()));
     }
   }

@@ -2,7 +2,7 @@
 
 #include <ATen/Parallel.h>
 
-#include <format>
+#include <fmt/format.h>
 
 #include "comm/buckets.h"
 #include "comm/delta.h"
@@ -66,7 +66,7 @@ Bucket WeightSource::answer(const Fetch& request) {
   const auto& [version, buffer, index, held] = request;
   if (version < 0 || version != version_ || buffer < 0 || buffer >= std::ssize(parts_) ||
       index < 0 || index >= count_buckets(parts_[buffer].bytes)) {
-    throw std::runtime_error(std::format("Bucket {} of buffer {} of version {} is not published.",
+    throw std::runtime_error(fmt::format("Bucket {} of buffer {} of version {} is not published.",
                                          index, buffer, version));
   }
   const Part& part = parts_[buffer];

@@ -6,7 +6,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 
-#include <format>
+#include <fmt/format.h>
 
 #include "cuda/launch.h"
 
@@ -29,7 +29,7 @@ void queue_after(c10::Stream later, c10::Stream earlier) {
 }  // namespace
 
 std::string toolkit() {
-  return std::format("CUDA {}.{}", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  return fmt::format("CUDA {}.{}", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
 }
 
 int64_t count() { return c10::cuda::device_count(); }
@@ -39,7 +39,7 @@ Properties properties(int64_t index) {
   C10_CUDA_CHECK(cudaGetDeviceProperties(&device, static_cast<int>(index)));
   std::string uuid;
   for (const char byte : device.uuid.bytes)
-    uuid += std::format("{:02x}", static_cast<uint8_t>(byte));
+    uuid += fmt::format("{:02x}", static_cast<uint8_t>(byte));
   return {device.name, uuid, (10 * device.major) + device.minor,
           static_cast<int64_t>(device.totalGlobalMem)};
 }

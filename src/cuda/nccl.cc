@@ -2,8 +2,8 @@
 
 #include <nccl.h>
 
+#include <fmt/format.h>
 #include <cstdlib>
-#include <format>
 
 #include "policy/gpu.h"
 
@@ -42,7 +42,7 @@ void set_variables(const NcclOptions& options) {
 std::string nccl_version() {
   int code = 0;
   ncclGetVersion(&code);
-  return std::format("NCCL {}.{}.{}", code / 10000, code / 100 % 100, code % 100);
+  return fmt::format("NCCL {}.{}.{}", code / 10000, code / 100 % 100, code % 100);
 }
 
 c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank,

@@ -1,8 +1,8 @@
 #include "learner/loss_scaler.h"
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
-#include <format>
 #include <stdexcept>
 
 namespace cohort::learner {
@@ -29,7 +29,7 @@ void LossScaler::record(bool overflowed, const LossScalerOptions& options) {
     scale = std::max(scale / 2, options.min_loss_scale);
   } else {
     throw std::overflow_error(
-        std::format("The gradient overflows fp16 even at a loss scale of {}, which is "
+        fmt::format("The gradient overflows fp16 even at a loss scale of {}, which is "
                     "precision.min_loss_scale. "
                     "Start a new run in bf16-mixed, perhaps from an export of this one.",
                     scale));

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include <format>
+#include <fmt/format.h>
 
 namespace cohort::learner {
 namespace {
@@ -18,7 +18,7 @@ std::array<std::pair<std::string, at::Tensor>, 3> tensors_of(const AdamW::State&
 }  // namespace
 
 fs::path shard_file(const fs::path& folder, int64_t shard) {
-  return folder / std::format("shard_{}.safetensors", shard);
+  return folder / fmt::format("shard_{}.safetensors", shard);
 }
 
 void save_shard(const fs::path& folder, int shard, std::span<const AdamW::State> states) {
@@ -72,7 +72,7 @@ void StateFiles::read(const std::string& prefix, const policy::Parameter& parame
   }
   if (begin != parameter.size()) {
     throw std::invalid_argument(
-        std::format("{} does not fit the model: it holds {} values of {}{}, not {}.",
+        fmt::format("{} does not fit the model: it holds {} values of {}{}, not {}.",
                     folder_.string(), begin, prefix, parameter.name, parameter.size()));
   }
 }

@@ -3,7 +3,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include <format>
+#include <fmt/format.h>
 #include <fstream>
 #include <vector>
 
@@ -21,7 +21,7 @@ std::string checksum_of(const std::filesystem::path& file) {
   while (stream) {
     XXH3_64bits_update(&state, chunk.data(), stream.read(chunk.data(), std::ssize(chunk)).gcount());
   }
-  return stream.eof() ? std::format("{:016x}", XXH3_64bits_digest(&state)) : "";
+  return stream.eof() ? fmt::format("{:016x}", XXH3_64bits_digest(&state)) : "";
 }
 
 }  // namespace cohort::policy

@@ -1,6 +1,6 @@
 #include "policy/json_file.h"
 
-#include <format>
+#include <fmt/format.h>
 #include <fstream>
 
 namespace cohort::policy {
@@ -9,15 +9,15 @@ nlohmann::json read_json_object(const std::filesystem::path& path) {
   constexpr uintmax_t kMaxBytes = 64 << 20;
   std::ifstream file(path);
   if (!file || !std::filesystem::is_regular_file(path)) {
-    throw std::invalid_argument(std::format("{} is missing or cannot be read.", path.string()));
+    throw std::invalid_argument(fmt::format("{} is missing or cannot be read.", path.string()));
   }
   if (std::filesystem::file_size(path) > kMaxBytes) {
-    throw std::invalid_argument(std::format("{} is over the limit of 64 MiB.", path.string()));
+    throw std::invalid_argument(fmt::format("{} is over the limit of 64 MiB.", path.string()));
   }
   auto value = nlohmann::json::parse(file, nullptr, /*allow_exceptions=*/false);
   if (!value.is_object()) {
     throw std::invalid_argument(
-        std::format("{} is truncated or is not a JSON object. Fetch it again.", path.string()));
+        fmt::format("{} is truncated or is not a JSON object. Fetch it again.", path.string()));
   }
   return value;
 }
@@ -25,7 +25,7 @@ nlohmann::json read_json_object(const std::filesystem::path& path) {
 void write_json(const std::filesystem::path& path, const nlohmann::json& value) {
   std::ofstream file(path);
   if (!(file << value.dump(2) << '\n' << std::flush)) {
-    throw std::runtime_error(std::format("Could not write {}. Is the disk full?", path.string()));
+    throw std::runtime_error(fmt::format("Could not write {}. Is the disk full?", path.string()));
   }
 }
 

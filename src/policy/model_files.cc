@@ -3,7 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 
-#include <format>
+#include <fmt/format.h>
 #include <set>
 
 #include "policy/checksum.h"
@@ -22,7 +22,7 @@ std::set<fs::path> weight_files(const fs::path& folder) {
   const nlohmann::json weight_map = read_json_object(index)["weight_map"];
   for (const auto& name : weight_map) {
     if (!name.is_string()) {
-      throw std::invalid_argument(std::format("{} has a malformed weight_map.", index.string()));
+      throw std::invalid_argument(fmt::format("{} has a malformed weight_map.", index.string()));
     }
     files.insert(folder / name.get<std::string>());
   }
@@ -35,7 +35,7 @@ using Tensors = std::map<std::string, StoredTensor>;
 void check_parameters(const fs::path& folder, const ModelConfig& config, bool factors,
                       Tensors unused) {
   const auto refuse = [&](const std::string& problem) {
-    throw std::invalid_argument(std::format("The weights in {} {}.", folder.string(), problem));
+    throw std::invalid_argument(fmt::format("The weights in {} {}.", folder.string(), problem));
   };
   for (const UnitLayout& unit : unit_layouts(config)) {
     for (const BufferLayout& buffer : unit) {
@@ -54,7 +54,7 @@ void check_parameters(const fs::path& folder, const ModelConfig& config, bool fa
   for (const auto& [name, stored] : unused) {
     // Some exports repeat a tied head or store RoPE's frequencies.
     if (factors || (name != "lm_head.weight" && !name.ends_with("rotary_emb.inv_freq"))) {
-      refuse(std::format("hold {}, for which the settings have no place", name));
+      refuse(fmt::format("hold {}, for which the settings have no place", name));
     }
   }
 }
@@ -116,7 +116,7 @@ std::string ModelFiles::fingerprint() const {
     hash =
         hash_of({static_cast<const char*>(start.data_ptr()), start.nbytes()}, hash_of(name, hash));
   }
-  return std::format("{:016x}", hash);
+  return fmt::format("{:016x}", hash);
 }
 
 }  // namespace cohort::policy

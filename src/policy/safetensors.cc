@@ -3,10 +3,10 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/safe_numerics.h>
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <format>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -23,7 +23,7 @@ constexpr std::array<Dtype, 4> kDtypes = {
     {{"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}}};
 
 [[noreturn]] void refuse(const std::filesystem::path& file, const std::string& problem) {
-  throw std::invalid_argument(std::format("{} {}.", file.string(), problem));
+  throw std::invalid_argument(fmt::format("{} {}.", file.string(), problem));
 }
 
 StoredTensor parse_entry(const std::filesystem::path& file, const std::string& name,
@@ -31,12 +31,12 @@ StoredTensor parse_entry(const std::filesystem::path& file, const std::string& n
   const auto dtype_name = entry.at("dtype").get<std::string>();
   const auto* dtype = std::ranges::find(kDtypes, dtype_name, &Dtype::name);
   if (dtype == kDtypes.end()) {
-    refuse(file, std::format("stores {} as {}, but cohort reads only F64, F32, F16 and BF16", name,
+    refuse(file, fmt::format("stores {} as {}, but cohort reads only F64, F32, F16 and BF16", name,
                              dtype_name));
   }
   for (const char* list : {"shape", "data_offsets"}) {
     if (!std::ranges::all_of(entry.at(list), &nlohmann::json::is_number_unsigned)) {
-      refuse(file, std::format("is damaged: the {} of {} must be whole numbers", list, name));
+      refuse(file, fmt::format("is damaged: the {} of {} must be whole numbers", list, name));
     }
   }
   const auto shape = entry.at("shape").get<std::vector<int64_t>>();
@@ -47,10 +47,10 @@ StoredTensor parse_entry(const std::filesystem::path& file, const std::string& n
     overflow |= size < 0 || c10::mul_overflows(bytes, static_cast<uint64_t>(size), &bytes);
   }
   if (overflow || begin > end || end - begin != bytes) {
-    refuse(file, std::format("is damaged: the shape of {} does not match its bytes", name));
+    refuse(file, fmt::format("is damaged: the shape of {} does not match its bytes", name));
   }
   if (end > std::filesystem::file_size(file) - data_start) {
-    refuse(file, std::format("is truncated: it ends before {} does. Fetch it again", name));
+    refuse(file, fmt::format("is truncated: it ends before {} does. Fetch it again", name));
   }
   return {file, static_cast<int64_t>(data_start + begin), dtype->type, shape};
 }
@@ -92,7 +92,7 @@ std::map<std::string, StoredTensor> list_safetensors(const std::filesystem::path
     try {
       tensors[name] = parse_entry(file, name, entry, sizeof header_size + header_size);
     } catch (const nlohmann::json::exception&) {
-      refuse(file, std::format("is damaged: its entry for {} is malformed", name));
+      refuse(file, fmt::format("is damaged: its entry for {} is malformed", name));
     }
   }
   return tensors;
@@ -124,7 +124,7 @@ void write_safetensors(const std::filesystem::path& file,
   }
   stream.close();
   if (!stream) {
-    throw std::runtime_error(std::format("Could not write {}. Is the disk full?", file.string()));
+    throw std::runtime_error(fmt::format("Could not write {}. Is the disk full?", file.string()));
   }
 }
 

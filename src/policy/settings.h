@@ -1,8 +1,8 @@
 #pragma once
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
-#include <format>
 #include <optional>
 #include <string>
 
@@ -18,7 +18,7 @@ struct Settings {
   [[noreturn]] void refuse(const std::string& key, const std::string& reason) const {
     const std::string value = values.contains(key) ? values[key].dump() : "missing";
     throw std::invalid_argument(
-        std::format("{}: {} is {:.200}, but {}.", path.string(), key, value, reason));
+        fmt::format("{}: {} is {:.200}, but {}.", path.string(), key, value, reason));
   }
 
   [[nodiscard]] bool has(const std::string& key) const {
@@ -51,7 +51,7 @@ struct Settings {
   [[nodiscard]] int64_t size(const std::string& key, int64_t limit,
                              std::optional<int64_t> fallback = {}) const {
     const auto value = get<int64_t>(key, fallback);
-    if (value < 1 || value > limit) refuse(key, std::format("it must be from 1 to {}", limit));
+    if (value < 1 || value > limit) refuse(key, fmt::format("it must be from 1 to {}", limit));
     return value;
   }
 

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include <format>
+#include <fmt/format.h>
 
 namespace cohort::policy {
 namespace {
@@ -47,7 +47,7 @@ UnitLayout root_layout(const ModelConfig& config) {
 UnitLayout block_layout(const ModelConfig& config, int64_t layer) {
   UnitLayout unit = empty_unit(config);
   const auto name = [&](std::string_view module, std::string_view field) {
-    return std::format("model.layers.{}.{}.{}", layer, module, field);
+    return fmt::format("model.layers.{}.{}.{}", layer, module, field);
   };
   const auto norm = [&](std::string_view module, Role role, int64_t size) {
     add(unit, name(module, "weight"), role, {size});
@@ -102,7 +102,7 @@ std::vector<UnitLayout> unit_layouts(const ModelConfig& config) {
 }
 
 std::string factor_name(std::string_view matrix, Factor factor) {
-  return std::format("{}.lora_{}.weight", matrix.substr(0, matrix.rfind('.')),
+  return fmt::format("{}.lora_{}.weight", matrix.substr(0, matrix.rfind('.')),
                      factor == Factor::kA ? 'A' : 'B');
 }
 

@@ -2,9 +2,9 @@
 
 #include <ATen/core/grad_mode.h>
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
-#include <format>
 #include <limits>
 #include <utility>
 
@@ -48,7 +48,7 @@ int64_t Sampler::whole_version() const {
 void Sampler::add(const comm::Sample& request) {
   if (whole_version() != request.version) {
     throw std::logic_error(
-        std::format("The sampler does not hold version {} of the weights.", request.version));
+        fmt::format("The sampler does not hold version {} of the weights.", request.version));
   }
   for (const comm::Prompt& prompt : request.prompts) scheduler_.add(prompt);
   fit_cache();
@@ -69,7 +69,7 @@ void Sampler::fit_cache() {
   if (held >= needed && slots <= held + (held / 4)) return;
   if (slots < needed) {
     throw std::runtime_error(
-        std::format("The KV cache has room for {} tokens, but one sequence needs {}. Raise "
+        fmt::format("The KV cache has room for {} tokens, but one sequence needs {}. Raise "
                     "rollout.memory_fraction, or lower rollout.max_completion_length.",
                     slots, needed));
   }
@@ -136,7 +136,7 @@ std::vector<Token> Sampler::draw(const Plan& plan, const policy::Distribution& n
                              ? "Try bf16-mixed, which has more range."
                          : version == 0 ? "Check the model's files."
                                         : "Lower optimizer.learning_rate.";
-    throw std::runtime_error(std::format(
+    throw std::runtime_error(fmt::format(
         "Version {} of the weights gives logits that are not finite. {}", version, remedy));
   }
   return tokens;

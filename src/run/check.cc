@@ -1,5 +1,6 @@
 #include "run/check.h"
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <iostream>
 
@@ -25,9 +26,9 @@ void check(const Config& config) {
   const auto scored = peers.ask<comm::Scored>(kTextWorker, request);
   peers.stop();
 
-  std::cout << std::format("Data: {} rows, {} steps; {} rows to evaluate on\n", task.text.rows,
+  std::cout << fmt::format("Data: {} rows, {} steps; {} rows to evaluate on\n", task.text.rows,
                            task.text.steps, task.text.eval_prompts.size())
-            << std::format("Prompt of row {}, in {} tokens:\n{}", prompt.row, prompt.ids.size(),
+            << fmt::format("Prompt of row {}, in {} tokens:\n{}", prompt.row, prompt.ids.size(),
                            indented(scored.prompt));
   Progress progress(0);
   progress.tell_of_eval_rows(task.text);
@@ -36,10 +37,10 @@ void check(const Config& config) {
   for (size_t i = 0; i < task.text.reward_names.size(); ++i) {
     const auto score = [&](size_t member) {
       const auto& value = scored.rewards.at(member).at(i);
-      return std::format("{} for \"{}\"", value ? std::format("{}", *value) : "None",
+      return fmt::format("{} for \"{}\"", value ? fmt::format("{}", *value) : "None",
                          printable(scored.completions.at(member)));
     };
-    std::cout << std::format("Reward {}: {}, {}\n", printable(task.text.reward_names[i]), score(0),
+    std::cout << fmt::format("Reward {}: {}, {}\n", printable(task.text.reward_names[i]), score(0),
                              score(1));
   }
   std::cout << estimate_memory(config, task.model, std::ssize(prompt.ids));

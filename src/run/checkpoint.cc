@@ -1,7 +1,7 @@
 #include "run/checkpoint.h"
 
+#include <fmt/format.h>
 #include <charconv>
-#include <format>
 #include <fstream>
 
 #include "learner/state_files.h"
@@ -35,12 +35,12 @@ constexpr const char* kAhead = "ahead.jsonl";
 
 std::string own_checksum(json manifest) {
   manifest.erase("checksum");
-  return std::format("{:016x}", policy::hash_of(manifest.dump()));
+  return fmt::format("{:016x}", policy::hash_of(manifest.dump()));
 }
 
 [[noreturn]] void refuse_damaged(const fs::path& file, const fs::path& folder) {
   throw std::invalid_argument(
-      std::format("{} is damaged or missing. Restore it, or move {} away to go back to an earlier "
+      fmt::format("{} is damaged or missing. Restore it, or move {} away to go back to an earlier "
                   "checkpoint, or to the start if there is none.",
                   file.string(), folder.filename().string()));
 }
@@ -56,7 +56,7 @@ json read_manifest(const fs::path& folder) {
   if (const json& version = manifest["format_version"];
       version.is_number() && version > kFormatVersion) {
     throw std::invalid_argument(
-        std::format("{} has format version {}, but this cohort reads up to {}. Use a newer one.",
+        fmt::format("{} has format version {}, but this cohort reads up to {}. Use a newer one.",
                     file.string(), version.dump(), kFormatVersion));
   }
   if (manifest["checksum"] != own_checksum(manifest)) refuse_damaged(file, folder);
@@ -69,7 +69,7 @@ void seal(const Checkpoint& checkpoint) {
   for (int64_t shard = 0; shard < checkpoint.config.learner.shards(); ++shard) {
     if (const fs::path file = learner::shard_file(checkpoint.folder, shard); !fs::exists(file)) {
       throw std::runtime_error(
-          std::format("rank-{} wrote {}, but the first machine does not see it. Put the output on "
+          fmt::format("rank-{} wrote {}, but the first machine does not see it. Put the output on "
                       "shared storage.",
                       shard, file.string()));
     }
@@ -111,7 +111,7 @@ std::map<int64_t, fs::path> list_checkpoints(const fs::path& folder) {
     const std::string name = entry.path().filename();
     int64_t step = 0;
     std::from_chars(name.data() + name.find('_') + 1, name.data() + name.size(), step);
-    if (name == std::format("step_{}", step)) found[step] = entry;
+    if (name == fmt::format("step_{}", step)) found[step] = entry;
   }
   return found;
 }

@@ -5,8 +5,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <fmt/format.h>
 #include <csignal>
-#include <format>
 #include <system_error>
 #include <thread>
 
@@ -21,7 +21,7 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
     const std::string text = *entry;
     if (!variables.contains(text.substr(0, text.find('=')))) entries.push_back(text);
   }
-  for (const auto& [name, value] : variables) entries.push_back(std::format("{}={}", name, value));
+  for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
   return entries;
 }
 
@@ -76,8 +76,8 @@ std::optional<std::string> Child::ending(std::chrono::milliseconds timeout) cons
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (true) {
     if (const siginfo_t info = peek_at(pid_); info.si_pid != 0) {
-      if (info.si_code == CLD_EXITED) return std::format("exited with status {}", info.si_status);
-      return std::format("was killed by signal {}{}", info.si_status,
+      if (info.si_code == CLD_EXITED) return fmt::format("exited with status {}", info.si_status);
+      return fmt::format("was killed by signal {}{}", info.si_status,
                          info.si_status == SIGKILL ? ", perhaps for lack of memory" : "");
     }
     if (std::chrono::steady_clock::now() >= deadline) return {};

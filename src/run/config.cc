@@ -1,7 +1,7 @@
 #include "run/config.h"
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 
 #include "learner/loss_scaler.h"
 #include "run/config_keys.h"
@@ -19,7 +19,7 @@ constexpr size_t kMaxRewards = 100;
 [[noreturn]] void refuse_value(const Setting& setting, const std::string& name,
                                const std::string& expected) {
   const bool is_bare = setting.kind == kScalar && !setting.quoted;
-  throw std::invalid_argument(std::format("{}: {} is {:.200}, but it must be {}.", setting.origin,
+  throw std::invalid_argument(fmt::format("{}: {} is {:.200}, but it must be {}.", setting.origin,
                                           name, is_bare ? setting.text : setting.to_json().dump(),
                                           expected));
 }
@@ -30,16 +30,16 @@ void refuse_unknown_keys(const Setting& setting, const std::string& name,
   const auto inside = std::ranges::find_if(
       known, [&](const std::string& key) { return key.starts_with(name + "."); });
   if (inside != known.end() && setting.kind == kScalar) {
-    refuse_value(setting, name, std::format("a section, with keys such as {}", *inside));
+    refuse_value(setting, name, fmt::format("a section, with keys such as {}", *inside));
   }
   if (inside == known.end() && setting.children.empty()) {
     const auto suggestion = suggest_key(name, known);
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(fmt::format(
         "{}: {:.200} is not a config key; {}", setting.origin, name,
-        suggestion ? std::format("did you mean {}?", *suggestion) : "docs/config.md lists them."));
+        suggestion ? fmt::format("did you mean {}?", *suggestion) : "docs/config.md lists them."));
   }
   for (const Setting& child : setting.children) {
-    refuse_unknown_keys(child, std::format("{}.{}", name, child.key), known);
+    refuse_unknown_keys(child, fmt::format("{}.{}", name, child.key), known);
   }
 }
 
@@ -50,7 +50,7 @@ size_t count_rewards(const Setting& root) {
       rewards->children.size() > kMaxRewards) {
     refuse_value(
         *rewards, "rewards",
-        std::format("a list of 1 to {} items such as `- function: rewards.py:exact`", kMaxRewards));
+        fmt::format("a list of 1 to {} items such as `- function: rewards.py:exact`", kMaxRewards));
   }
   return rewards->children.size();
 }
@@ -68,7 +68,7 @@ void refuse_conflicts(const Setting& root, const Config& config) {
           "auto or true to use data.system_prompt");
 
   if (config.lora.rank == 0 && config.lora != policy::LoraConfig()) {
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(fmt::format(
         "{}: model.lora has settings, but no rank above 0. Set model.lora.rank, or remove them.",
         root.find("model.lora")->origin));
   }
@@ -87,18 +87,18 @@ void refuse_conflicts(const Setting& root, const Config& config) {
   require(!options.shard_size || options.sharding == learner::Sharding::kHybridShard,
           "learner.shard_size", "null unless learner.sharding is hybrid_shard");
   require(options.ranks % options.shards() == 0, "learner.shard_size",
-          std::format("a divisor of learner.ranks, which is {}", options.ranks));
+          fmt::format("a divisor of learner.ranks, which is {}", options.ranks));
 
   const learner::LossScalerOptions& scaler = options.scaler;
   if (config.precision != policy::Precision::kFp16Mixed && scaler != learner::LossScalerOptions()) {
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(fmt::format(
         "{}: precision has settings of the loss scale, which only fp16-mixed uses. Remove them, or "
         "set precision.mode.",
         root.find("precision")->origin));
   }
   const double initial = learner::LossScaler::initial(scaler).scale;
   require(scaler.loss_scale > 0 || scaler.min_loss_scale <= initial, "precision.min_loss_scale",
-          std::format("at most the initial scale of {}", initial));
+          fmt::format("at most the initial scale of {}", initial));
 }
 
 Config read_config(const Setting& root) {
@@ -118,7 +118,7 @@ Config read_config(const Setting& root) {
       }
     } else if (is_required(key.name)) {
       throw std::invalid_argument(
-          std::format("{}: {} is missing, and it has no default.", root.origin, key.name));
+          fmt::format("{}: {} is missing, and it has no default.", root.origin, key.name));
     }
   }
   refuse_conflicts(root, config);
@@ -157,7 +157,7 @@ std::string block_yaml(const Json& map, const std::string& indent) {
   };
   std::string text;
   for (const auto& [key, value] : map.items()) {
-    text += std::format("{}{}:", indent, key);
+    text += fmt::format("{}{}:", indent, key);
     if (is_block(value)) {
       text += "\n" + block_yaml(value, indent + "  ");
     } else if (value.is_array() && !value.empty() && std::ranges::all_of(value, is_block)) {
@@ -166,7 +166,7 @@ std::string block_yaml(const Json& map, const std::string& indent) {
         text += block_yaml(item, indent + "    ").replace(indent.size() + 2, 1, "-");
       }
     } else {
-      text += std::format(" {}\n", flow_yaml(value));
+      text += fmt::format(" {}\n", flow_yaml(value));
     }
   }
   return text;
@@ -190,7 +190,7 @@ Config load_config(const std::filesystem::path& file, const std::vector<std::str
   Config config = read_config(root);
   if (!config.output) {
     config.output = std::filesystem::current_path() / "runs" /
-                    std::format("{}-{:08x}", file.stem().string(), hash_of_run(config));
+                    fmt::format("{}-{:08x}", file.stem().string(), hash_of_run(config));
   }
   return config;
 }

@@ -1,6 +1,6 @@
 #include "run/config_keys.h"
 
-#include <format>
+#include <fmt/format.h>
 
 #include "run/config_rules.h"
 
@@ -60,7 +60,7 @@ std::vector<Key> keys_of(Config& config) {
   };
   for (size_t index = 0; index < config.rewards.size(); ++index) {
     RewardConfig& reward = config.rewards[index];
-    const std::string prefix = std::format("rewards.{}.", index);
+    const std::string prefix = fmt::format("rewards.{}.", index);
     keys.push_back(key(prefix + "function", reward.source.function, Function()));
     keys.push_back(key(prefix + "name", reward.source.name, unless(nullptr, Name())));
     keys.push_back(key(prefix + "weight", reward.weight, real(-1e9, 1e9)));

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 
 #include "run/config_keys.h"
 
@@ -25,7 +25,7 @@ struct Integer : Rule {
     if (value.is_number() && value >= low && value <= high && value == value.get<int64_t>()) {
       return value;
     }
-    throw Expected(std::format("a whole number from {} to {}{}", low, high, reason));
+    throw Expected(fmt::format("a whole number from {} to {}{}", low, high, reason));
   }
 };
 
@@ -38,8 +38,8 @@ struct Real : Rule {
     const Json value = setting.to_json();
     if (value.is_number() && (above_low ? value > low : value >= low) && value <= high)
       return value;
-    throw Expected(above_low ? std::format("a number above {}, up to {}", low, high)
-                             : std::format("a number from {} to {}", low, high));
+    throw Expected(above_low ? fmt::format("a number above {}, up to {}", low, high)
+                             : fmt::format("a number from {} to {}", low, high));
   }
 };
 
@@ -255,7 +255,7 @@ struct Unless {
       return inner.read(setting);
     } catch (const Expected& expected) {
       const std::string name = word.is_null() ? "null" : word.get<std::string>();
-      throw Expected(std::format("{} or {}", name, expected.what()));
+      throw Expected(fmt::format("{} or {}", name, expected.what()));
     }
   }
   [[nodiscard]] Json write(const auto& value) const { return value ? inner.write(*value) : word; }

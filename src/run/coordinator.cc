@@ -1,7 +1,7 @@
 #include "run/coordinator.h"
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 #include <utility>
 
 #include "run/roles.h"
@@ -51,7 +51,7 @@ Coordinator::Actions Coordinator::handle(const comm::Envelope& envelope, double 
     if (const auto* saved = std::get_if<comm::Saved>(&envelope.message)) on(*saved);
   } else if (!std::visit([this](const auto& body) { return this->on(body); }, envelope.message)) {
     if (!is_worker(sender_)) {
-      throw std::runtime_error(std::format("{} sent a {} message that does not fit the step.",
+      throw std::runtime_error(fmt::format("{} sent a {} message that does not fit the step.",
                                            sender_, comm::name_of(envelope.message)));
     }
     actions_.dismisses_sender = true;

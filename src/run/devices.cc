@@ -2,7 +2,7 @@
 
 #include <torch/version.h>
 
-#include <format>
+#include <fmt/format.h>
 
 #include "comm/nccl.h"
 #include "policy/gpu.h"
@@ -19,7 +19,7 @@ void check_capability(const gpu::Properties& properties, policy::Precision preci
   const auto require = [&](int capability, std::string_view who, std::string_view remedy) {
     if (properties.capability >= capability) return;
     throw std::invalid_argument(
-        std::format("{} has compute capability {:.1f}, but {} needs {:.1f}. Set {}.",
+        fmt::format("{} has compute capability {:.1f}, but {} needs {:.1f}. Set {}.",
                     properties.name, properties.capability / 10.0, who, capability / 10.0, remedy));
   };
   require(80, "cohort", "device: cpu");
@@ -32,7 +32,7 @@ std::string choose_instruction_set() {
   std::string asked = environment_variable("COHORT_INSTRUCTION_SET");
   if (asked.empty()) return sets.front();
   if (std::ranges::count(sets, asked) == 0) {
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(fmt::format(
         "COHORT_INSTRUCTION_SET is {:.40}, which is not among those that cohort --version lists.",
         asked));
   }
@@ -57,7 +57,7 @@ GpuShare share_gpus(Device setting, const comm::Site& site, int64_t gpus) {
   const int64_t processes = site.ranks + site.workers;
   const int64_t fewest = std::max<int64_t>(1, site.ranks);  // NCCL refuses two ranks on one GPU
   if (const int64_t needed = setting == Device::kCuda ? fewest : processes; gpus < needed) {
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(fmt::format(
         "{} has {} visible GPU{}, but needs {} for its {}. Use fewer, spread them over more "
         "machines with a launcher, or set {}.",
         site.machine > 0 ? machine_name(site.machine) : "This machine", gpus, gpus == 1 ? "" : "s",
@@ -95,7 +95,7 @@ Workplace open_device(const Config& config, const comm::Site& site) {
   }
   const auto [index, processes] = choose_gpu(config, site);
   const gpu::Properties properties = gpu::properties(index);
-  return {gpu::open(index), std::format("GPU {}, {}", index, properties.name), properties.uuid,
+  return {gpu::open(index), fmt::format("GPU {}, {}", index, properties.name), properties.uuid,
           processes};
 }
 
@@ -103,7 +103,7 @@ std::string describe_build() {
   std::string sets;
   for (const std::string& name : policy::cpu::instruction_sets())
     sets += (sets.empty() ? "" : ", ") + name;
-  return std::format(
+  return fmt::format(
       "PyTorch {}\n{}\nInstruction sets: {}", TORCH_VERSION,
       gpu::toolkit().empty() ? "No CUDA, no NCCL" : gpu::toolkit() + "\n" + comm::nccl_version(),
       sets);

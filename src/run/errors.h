@@ -1,7 +1,7 @@
 #pragma once
 
+#include <fmt/format.h>
 #include <csignal>
-#include <format>
 #include <stdexcept>
 #include <string>
 
@@ -20,7 +20,7 @@ struct Ending : std::runtime_error {
 struct Interrupted : Ending {
   explicit Interrupted(int signal)
       : Ending(128 + signal,
-               signal == SIGINT ? "Interrupted." : std::format("Stopped by signal {}.", signal)) {}
+               signal == SIGINT ? "Interrupted." : fmt::format("Stopped by signal {}.", signal)) {}
 };
 
 /// A peer that the run cannot do without reported a failure, died, or fell silent.

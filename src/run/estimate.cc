@@ -1,7 +1,7 @@
 #include "run/estimate.h"
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 
 #include "policy/gpu.h"
 #include "policy/weights.h"
@@ -37,7 +37,7 @@ Sizes sizes_of(const policy::ModelConfig& model, policy::Precision precision) {
   return sizes;
 }
 
-std::string gib(double bytes) { return std::format("{:.1f}", bytes / 0x1p30); }
+std::string gib(double bytes) { return fmt::format("{:.1f}", bytes / 0x1p30); }
 
 /// Only warnings, since the run may be meant for other machines.
 std::string warnings_for_this_machine(const Config& config, double bytes) {
@@ -46,10 +46,10 @@ std::string warnings_for_this_machine(const Config& config, double bytes) {
     if (!uses_gpus(config.device)) return text;
     const policy::gpu::Properties gpu = policy::gpu::properties(0);
     if (const auto room = static_cast<double>(gpu.bytes); bytes > room)
-      text = std::format("Warning: that is over the {} GiB of {}.\n", gib(room), gpu.name);
+      text = fmt::format("Warning: that is over the {} GiB of {}.\n", gib(room), gpu.name);
     choose_gpu(config, {.ranks = config.learner.ranks, .workers = config.rollout.workers});
   } catch (const std::invalid_argument& refusal) {
-    text += std::format("Warning: on this machine alone, train would refuse: {}\n", refusal.what());
+    text += fmt::format("Warning: on this machine alone, train would refuse: {}\n", refusal.what());
   }
   return text;
 }
@@ -101,17 +101,17 @@ std::string estimate_memory(const Config& config, const policy::ModelConfig& mod
   const double work = rollout.workers == 0 ? std::max(activations, cache) : activations;
 
   const char* memory = on_gpu ? "GPU memory" : "Memory";
-  std::string text = std::format(
+  std::string text = fmt::format(
       "Model: {:.0f} million parameters, {} layers\n{} of each rank ({}): about {} GiB, with {} of "
       "weights and optimizer state and {} of activations or KV cache\n",
       sizes.parameters / 1e6, model.layers, memory, config.learner.ranks,
       gib(program + learner + own_sampler + work), gib(learner + own_sampler), gib(work));
   if (rollout.workers > 0) {
-    text += std::format("{} of each worker ({}): about {} GiB, with up to {} of KV cache\n", memory,
+    text += fmt::format("{} of each worker ({}): about {} GiB, with up to {} of KV cache\n", memory,
                         rollout.workers, gib(program + worker + cache), gib(cache));
   }
   if (shards > 1)
-    text += std::format("That is with {} shards, which learner.shard_size sets\n", shards);
+    text += fmt::format("That is with {} shards, which learner.shard_size sets\n", shards);
   const double most =
       program + std::max(learner + own_sampler + work, rollout.workers > 0 ? worker : 0);
   if (on_gpu) text += warnings_for_this_machine(config, most);

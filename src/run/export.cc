@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include <format>
+#include <fmt/format.h>
 #include <iostream>
 
 #include "learner/state_files.h"
@@ -58,7 +58,7 @@ policy::ModelFiles find_base(const Checkpoint& checkpoint) {
       kTextWorker, comm::FindModel{fs::absolute(checkpoint.settings()), /*weights=*/true});
   policy::ModelFiles base(found.folder);
   if (base.fingerprint() != checkpoint.inputs.model) {
-    throw std::invalid_argument(std::format("{} now holds other weights than {} was trained on.",
+    throw std::invalid_argument(fmt::format("{} now holds other weights than {} was trained on.",
                                             found.base, checkpoint.folder.string()));
   }
   return base;
@@ -98,9 +98,9 @@ fs::path find_checkpoint(const fs::path& source) {
   if (fs::exists(source / "manifest.json") || fs::exists(source / "settings")) return source;
   std::string others;
   for (const auto& [step, folder] : list_checkpoints(source.parent_path())) {
-    others += std::format("{} step_{}", others.empty() ? "; beside it are" : ",", step);
+    others += fmt::format("{} step_{}", others.empty() ? "; beside it are" : ",", step);
   }
-  throw std::invalid_argument(std::format(
+  throw std::invalid_argument(fmt::format(
       "{} is {}{}.", source.string(),
       fs::exists(source) ? "neither a checkpoint nor a run that has one" : "missing", others));
 }
@@ -133,14 +133,14 @@ void export_model(const fs::path& source, const fs::path& out, bool merge) {
   if (!target.has_filename()) target = target.parent_path();
   if (fs::exists(target) && !(fs::is_directory(target) && fs::is_empty(target))) {
     throw std::invalid_argument(
-        std::format("{} exists already. Choose a new or an empty folder.", out.string()));
+        fmt::format("{} exists already. Choose a new or an empty folder.", out.string()));
   }
   const Checkpoint checkpoint = open_checkpoint(find_checkpoint(source));
   fs::create_directories(target.parent_path());
   const Scratch scratch(make_private_folder(target.string() + ".partial-"));
   (merge ? write_merged : write_policy)(checkpoint, scratch.path() / "model");
   move_into_place(scratch.path() / "model", target);
-  std::cout << std::format("The {} of step {} is in {}\n",
+  std::cout << fmt::format("The {} of step {} is in {}\n",
                            has_adapter(checkpoint) && !merge ? "adapter" : "model",
                            checkpoint.position.step, target.string());
 }

@@ -3,8 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <fmt/format.h>
 #include <cstdlib>
-#include <format>
 #include <fstream>
 
 namespace cohort::run {
@@ -13,7 +13,7 @@ namespace {
 namespace fs = std::filesystem;
 
 [[noreturn]] void fail_to_write(const fs::path& file) {
-  throw std::runtime_error(std::format("Could not write {}. Is the disk full?", file.string()));
+  throw std::runtime_error(fmt::format("Could not write {}. Is the disk full?", file.string()));
 }
 
 }  // namespace

@@ -43,7 +43,7 @@ void follow_first_machine(const Config& config, const Launch& launch) {
     const auto [status, text] = serve(socket, machine, signals);
     if (status != 0) throw Ending(static_cast<int>(status), text);
   } catch (const comm::Disconnected&) {
-    throw std::runtime_error(std::format("{} lost the first machine, at {}.",
+    throw std::runtime_error(fmt::format("{} lost the first machine, at {}.",
                                          machine_name(launch.machine), door.place.text()));
   }
 }

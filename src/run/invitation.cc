@@ -1,6 +1,6 @@
 #include "run/invitation.h"
 
-#include <format>
+#include <fmt/format.h>
 #include <fstream>
 #include <thread>
 
@@ -21,7 +21,7 @@ fs::path file_of(const Config& config, const Launch& launch) {
   // The output itself is not looked up, as NFS would remember that it is missing.
   output = fs::weakly_canonical(output.parent_path()) / output.filename();
   return output.parent_path() /
-         std::format(".cohort-invitation-{:016x}", policy::hash_of(launch.id + output.string()));
+         fmt::format(".cohort-invitation-{:016x}", policy::hash_of(launch.id + output.string()));
 }
 
 }  // namespace
@@ -29,7 +29,7 @@ fs::path file_of(const Config& config, const Launch& launch) {
 Invitation::Invitation(const Config& config, const Launch& launch, const comm::Door& door)
     : file_(file_of(config, launch)) {
   fs::create_directories(file_.parent_path());
-  replace_text(file_, std::format("{} {}\n", door.place.text(), door.key.secret()), kOwnerOnly);
+  replace_text(file_, fmt::format("{} {}\n", door.place.text(), door.key.secret()), kOwnerOnly);
 }
 
 Invitation::~Invitation() {
@@ -55,10 +55,10 @@ comm::Door Invitation::await(const Config& config, const Launch& launch) {
   const std::string self = machine_name(launch.machine);
   throw std::invalid_argument(
       place
-          ? std::format(
+          ? fmt::format(
                 "{} cannot reach the first machine at {}. Set listen to an address that it can.",
                 self, place->text())
-          : std::format("{} found no word from the first machine beside {}. The output must be on "
+          : fmt::format("{} found no word from the first machine beside {}. The output must be on "
                         "storage that all machines share, under the same path.",
                         self, config.output.value_or("")));
 }

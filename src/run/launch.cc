@@ -1,10 +1,10 @@
 #include "run/launch.h"
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdlib>
-#include <format>
 #include <numeric>
 #include <stdexcept>
 
@@ -22,7 +22,7 @@ int64_t number_in(const char* name, int64_t low, int64_t high) {
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error != std::errc() || *end != '\0' || number < low || number > high) {
     throw std::invalid_argument(
-        std::format("The launcher's variable {} is \"{:.40}\", but it must be from {} to {}.", name,
+        fmt::format("The launcher's variable {} is \"{:.40}\", but it must be from {} to {}.", name,
                     text, low, high));
   }
   return number;
@@ -75,16 +75,16 @@ Launch read_launch() {
 
 Placement::Placement(int64_t ranks, int64_t workers, int64_t machines)
     : ranks_(ranks), processes_(ranks + workers), machines_(machines) {
-  const std::string sum = std::format("learner.ranks and rollout.workers add up to {}", processes_);
+  const std::string sum = fmt::format("learner.ranks and rollout.workers add up to {}", processes_);
   if (machines > 1 && processes_ < machines) {
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(fmt::format(
         "{}, but the launcher started cohort {} times. Start it once on each machine, and give "
         "each a rank or a worker.",
         sum, machines));
   }
   if (processes_before(1) > kMaxOnOneMachine) {
     throw std::invalid_argument(
-        std::format("{}, but a machine takes at most {}, and the run has {}.", sum,
+        fmt::format("{}, but a machine takes at most {}, and the run has {}.", sum,
                     kMaxOnOneMachine, machines));
   }
 }

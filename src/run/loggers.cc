@@ -1,6 +1,6 @@
 #include "run/loggers.h"
 
-#include <format>
+#include <fmt/format.h>
 #include <fstream>
 #include <iostream>
 
@@ -28,7 +28,7 @@ Loggers::~Loggers() {
   for (const auto& [name, child] : children_) {
     const auto ending = child.ending(comm::in_milliseconds(deadline - comm::Clock::now()));
     if (child.exit_status() == 0) continue;
-    std::cerr << std::format("Warning: the {} logger {}.\n", name,
+    std::cerr << fmt::format("Warning: the {} logger {}.\n", name,
                              ending.value_or("did not finish within a minute"));
   }
   std::error_code ignored;

@@ -1,3 +1,4 @@
+#include <fmt/format.h>
 #include <spdlog/spdlog.h>
 #include <sys/prctl.h>
 
@@ -111,7 +112,7 @@ int run_command(int argc, char** argv) {
                             ? "check|eval CONFIG [key=value ...]"
                             : "train CONFIG [key=value ...] [--fresh]";
     throw std::invalid_argument(
-        std::format("{}. Usage: cohort {}, or see cohort --help.", problem, usage));
+        fmt::format("{}. Usage: cohort {}, or see cohort --help.", problem, usage));
   }
   if (!app.get_subcommands().empty()) return 0;
   std::cerr << app.help();

@@ -1,7 +1,7 @@
 #include "run/metrics.h"
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 #include <map>
 #include <span>
 
@@ -37,8 +37,8 @@ void add_rewards(Json& line, const Texts& texts, const std::vector<std::string>&
       for (const auto& scores : text->scored.rewards) all.push_back(scores[i]);
     }
     const learner::Moments scores = learner::moments(all);
-    line[std::format("rewards/{}/mean", names[i])] = or_null(scores.mean);
-    line[std::format("rewards/{}/std", names[i])] = or_null(scores.std);
+    line[fmt::format("rewards/{}/mean", names[i])] = or_null(scores.mean);
+    line[fmt::format("rewards/{}/std", names[i])] = or_null(scores.std);
   }
 }
 
@@ -80,7 +80,7 @@ void add_passes(Json& line, const Texts& texts, size_t function, const Config& c
         all_fail *= static_cast<double>(failing - i) / static_cast<double>(members - i);
       sum += 1 - all_fail;
     }
-    line[std::format("pass@{}", k)] = sum / static_cast<double>(texts.size());
+    line[fmt::format("pass@{}", k)] = sum / static_cast<double>(texts.size());
     if (k == members) return;
   }
 }
@@ -194,7 +194,7 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& task, const 
   for (const auto& [source, texts] : by_source) {
     const Json scores = scores_of(texts);
     for (const auto& [name, value] : scores.items())
-      line.emplace(std::format("eval/{}/{}", source, name), Json(value));
+      line.emplace(fmt::format("eval/{}/{}", source, name), Json(value));
   }
   return line;
 }

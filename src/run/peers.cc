@@ -1,5 +1,6 @@
 #include "run/peers.h"
 
+#include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
 #include <ranges>
@@ -18,7 +19,7 @@ using comm::Clock;
 constexpr int64_t kMaxLossesInARow = 10;
 
 std::string sentence_of(const comm::Lost& lost) {
-  return std::format("{} {}", lost.name,
+  return fmt::format("{} {}", lost.name,
                      lost.how.empty() ? "has gone, is frozen or is cut off" : lost.how);
 }
 
@@ -54,7 +55,7 @@ void Peers::meet_machines() {
   for (const auto began = Clock::now(); !missing.empty();) {
     if (const auto number = signals_.received()) throw Interrupted(*number);
     if (Clock::now() - began > Invitation::patience(config_)) {
-      throw std::invalid_argument(std::format(
+      throw std::invalid_argument(fmt::format(
           "{:.200} did not come. Each machine must reach {}, and have {} on shared storage under "
           "the same path.",
           listed(std::views::keys(missing)), door.place.text(), config_.output.value_or("")));
@@ -172,11 +173,11 @@ std::optional<comm::Envelope> Peers::sort_out(comm::Envelope envelope) {
     }
   } else if (const auto* failure = std::get_if<comm::Failure>(&message)) {
     if (is_joiner(peer)) {
-      dismiss(peer, std::format("was sent away ({:.500})", failure->text));
+      dismiss(peer, fmt::format("was sent away ({:.500})", failure->text));
     } else if (failure->bad_input || peer == kTextWorker) {
       throw PeerFailure(failure->text, !holds_rank(peer), failure->bad_input ? kBadInput : kFailed);
     } else {
-      blame(peer, std::format("{} failed: {}", peer, failure->text));
+      blame(peer, fmt::format("{} failed: {}", peer, failure->text));
     }
   } else if (!std::holds_alternative<comm::Working>(message)) {
     if (!is_worker(peer)) return envelope;
@@ -200,22 +201,22 @@ void Peers::dismiss(const std::string& worker, const std::string& how) {
     Post next = post.mapped();
     ++next.losses;
     if (next.losses >= kMaxLossesInARow) {
-      throw PeerFailure(std::format("{}. That makes {} workers in a row that were lost before they "
+      throw PeerFailure(fmt::format("{}. That makes {} workers in a row that were lost before they "
                                     "finished a group.",
                                     news, next.losses),
                         true);
     }
     const std::string name = worker_name(workers_started_++);
     start(name, next, worker);
-    news += std::format(". {} takes its place", name);
+    news += fmt::format(". {} takes its place", name);
   }
   from_workers_.push_back({worker, comm::Lost{worker, news + "."}});
 }
 
 void Peers::on_silence(const std::vector<std::string>& awaited) {
-  const std::string how = std::format("gave no answer for {} seconds", config_.timeout_s);
+  const std::string how = fmt::format("gave no answer for {} seconds", config_.timeout_s);
   if (awaited.empty() || !std::ranges::all_of(awaited, is_worker)) {
-    throw PeerFailure(std::format("{:.200} {}. If it is only slow, raise timeout_s.",
+    throw PeerFailure(fmt::format("{:.200} {}. If it is only slow, raise timeout_s.",
                                   awaited.empty() ? "A new worker" : listed(awaited), how),
                       std::ranges::none_of(awaited, is_rank));
   }

@@ -4,9 +4,9 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
-#include <format>
 #include <iostream>
 #include <ranges>
 
@@ -24,7 +24,7 @@ std::string excerpt(std::string_view text) {
 }
 
 std::string failures_of(const nlohmann::ordered_json& count) {
-  return count == 0 ? "" : std::format(" ({} failed)", count.dump());
+  return count == 0 ? "" : fmt::format(" ({} failed)", count.dump());
 }
 
 /// The completion with the step's median reward.
@@ -38,8 +38,8 @@ std::string example(const Step& step, std::string_view title) {
   std::ranges::sort(ranking);
   const auto [reward, group, member] = ranking[ranking.size() / 2];
   const comm::Scored& scored = step.texts[group].scored;
-  return std::format("{} (step {}, reward {})\n  prompt:     {}\n  completion: {}\n", title,
-                     step.position.step, reward ? std::format("{:.3g}", *reward) : "none",
+  return fmt::format("{} (step {}, reward {})\n  prompt:     {}\n  completion: {}\n", title,
+                     step.position.step, reward ? fmt::format("{:.3g}", *reward) : "none",
                      excerpt(scored.question), excerpt(scored.completions[member]));
 }
 
@@ -47,8 +47,8 @@ std::string example(const Step& step, std::string_view title) {
 
 std::string clock_time(double seconds) {
   const int64_t whole = std::llround(seconds);
-  if (whole < 3600) return std::format("{}:{:02}", whole / 60, whole % 60);
-  return std::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
 std::string printable(std::string_view text) {
@@ -56,9 +56,9 @@ std::string printable(std::string_view text) {
   for (size_t i = 0; i < text.size(); ++i) {
     const auto byte = static_cast<unsigned char>(text[i]);
     if (byte == 0xC2 && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80) {  // U+0080 to U+009F
-      line += std::format("\\x{:02x}", static_cast<unsigned char>(text[++i]));
+      line += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[++i]));
     } else if (byte < 0x20 || byte == 0x7F) {
-      line += byte == '\n' ? "\\n" : std::format("\\x{:02x}", byte);
+      line += byte == '\n' ? "\\n" : fmt::format("\\x{:02x}", byte);
     } else {
       line += text[i];
     }
@@ -101,27 +101,27 @@ void Progress::show(const comm::Scored& scored, const comm::Prepared& task) {
     if (!shown_faults_.emplace(fault.reward, fault.traceback.empty()).second) continue;
     if (!fault.traceback.empty())
       std::cerr << (on_terminal_ ? kClearLine : "") << indented(fault.traceback);
-    say(std::format(
+    say(fmt::format(
         "Warning: {} A run counts such failures, and lists them in logs/text-worker.log.",
         fault.summary));
   }
   if (scored.group < 0) {
     const size_t total = task.eval_prompts.size();
-    status(std::format("Evaluating: {} of {} rows", 1 + (evaluated_++ % total), total));
+    status(fmt::format("Evaluating: {} of {} rows", 1 + (evaluated_++ % total), total));
   }
 }
 
 void Progress::show(const Evaluation& evaluation, const nlohmann::ordered_json& metrics) const {
   const auto& reward = metrics["eval/reward"];
-  say(std::format("eval after step {}  reward {}{}  pass@1 {:.3f}", evaluation.step,
-                  reward.is_null() ? "none" : std::format("{:.3f}", reward.get<double>()),
+  say(fmt::format("eval after step {}  reward {}{}  pass@1 {:.3f}", evaluation.step,
+                  reward.is_null() ? "none" : fmt::format("{:.3f}", reward.get<double>()),
                   failures_of(metrics["eval/reward_failures"]),
                   metrics["eval/pass@1"].get<double>()));
 }
 
 void Progress::tell_of_eval_rows(const comm::Prepared& task) const {
   if (task.dropped_eval_rows == 0) return;
-  say(std::format("Warning: {} rows of data.eval are too long, and are left out.",
+  say(fmt::format("Warning: {} rows of data.eval are too long, and are left out.",
                   task.dropped_eval_rows));
 }
 
@@ -134,13 +134,13 @@ void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
   }
   step_seconds_ = std::lerp(step_seconds_.value_or(step.times.step), step.times.step, 0.25);
   const auto& reward = metrics["reward"];
-  const std::string line = std::format(
+  const std::string line = fmt::format(
       "step {}/{}  reward {}{}  {:.0f} tokens/s  {} left", done, steps_,
-      reward.is_null() ? "none" : std::format("{:.3f}", reward.get<double>()),
+      reward.is_null() ? "none" : fmt::format("{:.3f}", reward.get<double>()),
       failures_of(metrics["reward_failures"]), metrics["tokens_per_second"].get<double>(),
       clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
   constexpr int64_t kWidth = 20;
-  bar_ = std::format("[{:.<{}}] {}", std::string(kWidth * done / steps_, '#'), kWidth, line);
+  bar_ = fmt::format("[{:.<{}}] {}", std::string(kWidth * done / steps_, '#'), kWidth, line);
   if (on_terminal_ && done < steps_) {
     spdlog::info(line);
     draw();

@@ -2,8 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
+#include <fmt/format.h>
 #include <deque>
-#include <format>
 
 #include "comm/weight_source.h"
 #include "learner/learner.h"
@@ -23,7 +23,7 @@ policy::ModelFiles open_files(const Config& config, const comm::Load& load) {
   const auto require = [&](bool is_shared, const std::string& folder) {
     if (is_shared) return;
     throw std::invalid_argument(
-        std::format("{} does not see {} as the first machine does. Put it on storage that the "
+        fmt::format("{} does not see {} as the first machine does. Put it on storage that the "
                     "learner's machines share.",
                     machine_name(machine), folder));
   };
@@ -165,7 +165,7 @@ class Rank {
 
   template <typename Other>
   static void on(const Other& /*message*/) {
-    throw std::runtime_error(std::format("A rank cannot answer {}.", Other::kName));
+    throw std::runtime_error(fmt::format("A rank cannot answer {}.", Other::kName));
   }
 
  private:

@@ -1,6 +1,6 @@
 #include "run/report.h"
 
-#include <format>
+#include <fmt/format.h>
 #include <iostream>
 
 #include "run/child.h"
@@ -13,7 +13,7 @@ bool write_report(const std::filesystem::path& run) {
   const Child writer(python_command("cohort.compare.report", {run}), python_variables());
   const auto ending = writer.ending(2min);
   if (writer.exit_status() == 0) return true;
-  std::cerr << std::format("Warning: report.html was not written, as its writer {}.\n",
+  std::cerr << fmt::format("Warning: report.html was not written, as its writer {}.\n",
                            ending.value_or("took too long"));
   return false;
 }

@@ -1,6 +1,6 @@
 #include "run/resume.h"
 
-#include <format>
+#include <fmt/format.h>
 
 #include "run/config_keys.h"
 
@@ -28,7 +28,7 @@ std::optional<std::string> changed_setting(const Config& earlier, const Config& 
   // As plain JSON, in which a map's order does not count.
   const auto words = [&](const std::string& key, const nlohmann::json& was,
                          const nlohmann::json& is) {
-    return std::format("{} is {:.200}, but the run in {} has {:.200}, which a resume cannot change",
+    return fmt::format("{} is {:.200}, but the run in {} has {:.200}, which a resume cannot change",
                        key, is.dump(), run.string(), was.dump());
   };
   if (earlier.rewards.size() != now.rewards.size())
@@ -48,12 +48,12 @@ std::optional<std::string> changed_setting(const Config& earlier, const Config& 
 void refuse_changed_settings(const Config& earlier, const Config& now,
                              const std::filesystem::path& run) {
   if (const auto change = changed_setting(earlier, now, run))
-    throw std::invalid_argument(std::format("{}; restore it, {}.", *change, kRemedy));
+    throw std::invalid_argument(fmt::format("{}; restore it, {}.", *change, kRemedy));
 }
 
 std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs& now) {
   const auto refuse = [&](std::string_view change) {
-    throw std::invalid_argument(std::format("{} than {} was trained with; restore them, {}.",
+    throw std::invalid_argument(fmt::format("{} than {} was trained with; restore them, {}.",
                                             change, earlier.folder.string(), kRemedy));
   };
   const Inputs& before = earlier.inputs;
@@ -67,7 +67,7 @@ std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs&
   for (size_t i = 0; i < now.rewards.size(); ++i) {
     if (before.rewards.at(i) == now.rewards[i]) continue;
     warnings.push_back(
-        std::format("Warning: the file of rewards.{}.function has changed since step {}.", i,
+        fmt::format("Warning: the file of rewards.{}.function has changed since step {}.", i,
                     earlier.position.step));
   }
   return warnings;

@@ -4,8 +4,8 @@
 #include <malloc.h>
 #include <spdlog/spdlog.h>
 
+#include <fmt/format.h>
 #include <csignal>
-#include <format>
 #include <iostream>
 
 #include "run/log.h"
@@ -19,7 +19,7 @@ comm::Endpoint read_endpoint(const std::string& address, const std::string& key_
   const auto place = comm::HostPort::parse(address);
   if (!place || place->port == 0) {
     throw std::invalid_argument(
-        std::format("--join is {:.200}, but it must be HOST:PORT, as in the file `address` of the "
+        fmt::format("--join is {:.200}, but it must be HOST:PORT, as in the file `address` of the "
                     "run's folder.",
                     address));
   }
@@ -60,7 +60,7 @@ void try_open_log(const comm::OpenLog& request) {
   try {
     open_log(request.file);
   } catch (const spdlog::spdlog_ex& error) {
-    std::cerr << std::format("Warning: a process goes without its log ({}).\n", error.what());
+    std::cerr << fmt::format("Warning: a process goes without its log ({}).\n", error.what());
   }
 }
 

@@ -4,8 +4,8 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 #include <fstream>
 
 #include "run/export.h"
@@ -33,7 +33,7 @@ void refuse_inputs_inside(const Config& config, const fs::path& folder) {
   for (const std::string& input : inputs) {
     if (input.starts_with('/') && is_inside(input, folder)) {
       throw std::invalid_argument(
-          std::format("The run needs {}, which would move with the earlier run in that folder. "
+          fmt::format("The run needs {}, which would move with the earlier run in that folder. "
                       "Choose another output.",
                       input));
     }
@@ -51,7 +51,7 @@ bool is_unused(const fs::path& folder) {
 
 fs::path unused_name(const fs::path& path) {
   for (int count = 1;; ++count) {
-    fs::path candidate = std::format("{}.old-{}", path.string(), count);
+    fs::path candidate = fmt::format("{}.old-{}", path.string(), count);
     if (!fs::exists(candidate)) return candidate;
   }
 }
@@ -75,7 +75,7 @@ RunFolder::Lock::Lock(const fs::path& folder)
   // Some network file systems have no locks, which is no reason to refuse them.
   if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     close(descriptor_);
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(fmt::format(
         "Another run is using {}. Wait for it, or choose another output.", folder.string()));
   }
 }
@@ -88,7 +88,7 @@ RunFolder::RunFolder(const Config& config, bool fresh)
   lock_.emplace(path_);
   if (is_unused(path_)) return;
   if (!fs::exists(path_ / "config.yaml") || !fs::exists(path_ / "metrics.jsonl")) {
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(fmt::format(
         "output is {}, which holds something other than a run. Choose a new or an empty folder.",
         path_.string()));
   }
@@ -110,7 +110,7 @@ void RunFolder::prepare_resume() {
   }
   if (!checkpoint_ && fs::exists(path_ / "model")) {
     throw std::invalid_argument(
-        std::format("{} holds a finished run without checkpoints. Add --fresh to set it aside, or "
+        fmt::format("{} holds a finished run without checkpoints. Add --fresh to set it aside, or "
                     "choose another output.",
                     path_.string()));
   }
@@ -120,7 +120,7 @@ void RunFolder::prepare_resume() {
 void RunFolder::refuse_fewer_steps() const {
   if (checkpoint_ && checkpoint_->position.step > config_.steps) {
     throw std::invalid_argument(
-        std::format("steps is {}, but the run in {} has taken {}. Raise it, or add --fresh.",
+        fmt::format("steps is {}, but the run in {} has taken {}. Raise it, or add --fresh.",
                     config_.steps, path_.string(), checkpoint_->position.step));
   }
 }
@@ -132,11 +132,11 @@ std::optional<fs::path> RunFolder::create() {
     fs::create_directories(path_);
   } catch (const fs::filesystem_error& error) {
     throw std::invalid_argument(
-        std::format("Could not make the output {} ({}).", path_.string(), error.code().message()));
+        fmt::format("Could not make the output {} ({}).", path_.string(), error.code().message()));
   }
   lock_.emplace(path_);
   if (!is_unused(path_)) {
-    throw std::invalid_argument(std::format("Another run has taken {}.", path_.string()));
+    throw std::invalid_argument(fmt::format("Another run has taken {}.", path_.string()));
   }
   append_text(path_ / "metrics.jsonl", "");
   return earlier;
@@ -193,7 +193,7 @@ fs::path RunFolder::settings_folder() const { return scratch_folder() / "setting
 fs::path RunFolder::saving_folder(int64_t step) const {
   // No name serves twice: on NFS, another machine may still take it for the folder that was
   // renamed.
-  return scratch_folder() / std::format("saving_{}", step);
+  return scratch_folder() / fmt::format("saving_{}", step);
 }
 
 void RunFolder::append(const std::string& file,
@@ -211,7 +211,7 @@ void RunFolder::commit(const Position& position, const Inputs& inputs,
   for (const char* file : kLineFiles) {
     if (fs::exists(path_ / file)) sync(path_ / file);
   }
-  saved.folder = path_ / "checkpoints" / std::format("step_{}", position.step);
+  saved.folder = path_ / "checkpoints" / fmt::format("step_{}", position.step);
   move_into_place(saving_folder(position.step), saved.folder);
   checkpoint_ = std::move(saved);
 

@@ -1,7 +1,7 @@
 #include "run/scores.h"
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 
 namespace cohort::run {
 namespace {
@@ -48,7 +48,7 @@ std::optional<GroupText> read_scores(comm::Scored scored, size_t members,
       score = worst_of(scored, fault.reward, weight);
     } else if (std::get<OnError>(on_error) == OnError::kStop) {
       throw RewardFailure(
-          std::format("{} Mend it, or change rewards.{}.on_error.", fault.summary, fault.reward));
+          fmt::format("{} Mend it, or change rewards.{}.on_error.", fault.summary, fault.reward));
     }
     for (size_t member = fault.first; member < fault.end; ++member) {
       scored.rewards[member][fault.reward] = score;
@@ -79,7 +79,7 @@ void refuse_total_failure(std::span<const GroupText> texts, std::span<const Rewa
   for (const comm::RewardFault& fault : texts.front().scored.faults) {
     if (failures[fault.reward] < completions) continue;
     throw RewardFailure(
-        std::format("{} It failed on all {} completions, which no on_error allows. Mend it, and "
+        fmt::format("{} It failed on all {} completions, which no on_error allows. Mend it, and "
                     "run the same command again.",
                     fault.summary, completions));
   }

@@ -2,10 +2,10 @@
 
 #include <yaml-cpp/yaml.h>
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
-#include <format>
 #include <fstream>
 #include <functional>
 
@@ -21,7 +21,7 @@ constexpr int kMaxDepth = 32;
 constexpr int kMaxExtends = 16;
 
 [[noreturn]] void refuse(const std::string& place, const std::string& problem) {
-  throw std::invalid_argument(std::format("{}: {}", place, problem));
+  throw std::invalid_argument(fmt::format("{}: {}", place, problem));
 }
 
 std::pair<std::string_view, std::string_view> split_first(std::string_view path) {
@@ -61,7 +61,7 @@ class Parser {
       const bool has_odd_spaces =
           yaml.find('\t') != std::string::npos || yaml.find("\u00a0") != std::string::npos;
       refuse(place(error.mark),
-             std::format("this is not valid YAML ({}){}.", error.msg,
+             fmt::format("this is not valid YAML ({}){}.", error.msg,
                          has_odd_spaces ? "; use plain spaces, not tabs or no-break spaces" : ""));
     }
   }
@@ -74,7 +74,7 @@ class Parser {
   Setting convert(const YAML::Node& node, const std::string& origin, int depth) {
     if (++values_ > kMaxValues || depth > kMaxDepth) {
       refuse(origin,
-             std::format("a config may hold {} values, nested {} deep.", kMaxValues, kMaxDepth));
+             fmt::format("a config may hold {} values, nested {} deep.", kMaxValues, kMaxDepth));
     }
     Setting setting{.origin = origin, .folder = folder_};
     if (node.IsScalar()) {
@@ -100,7 +100,7 @@ class Parser {
     child.key = convert(key, child.origin, depth).text;
     if (child.key.empty()) refuse(child.origin, "a key must be a name.");
     if (std::ranges::count(map.children, child.key, &Setting::key) > 0) {
-      refuse(child.origin, std::format("{} is set twice. Keep one.", child.key));
+      refuse(child.origin, fmt::format("{} is set twice. Keep one.", child.key));
     }
     map.children.push_back(std::move(child));
   }
@@ -113,7 +113,7 @@ class Parser {
 void refuse_overlap(const Setting* earlier, const Setting& later) {
   if (earlier == nullptr) return;
   if (earlier->kind != kMap || later.kind != kMap) {
-    refuse(later.origin, std::format("{} is set twice. Keep one.", later.key));
+    refuse(later.origin, fmt::format("{} is set twice. Keep one.", later.key));
   }
   for (const Setting& child : later.children) refuse_overlap(earlier->find(child.key), child);
 }
@@ -122,7 +122,7 @@ std::string read_text(const fs::path& file) {
   std::ifstream stream(file, std::ios::binary);
   if (!stream || fs::is_directory(file)) {
     throw std::invalid_argument(
-        std::format("The config {} is missing or cannot be read.", file.string()));
+        fmt::format("The config {} is missing or cannot be read.", file.string()));
   }
   std::string text(kMaxFileBytes + 1, '\0');
   text.resize(stream.read(text.data(), std::ssize(text)).gcount());
@@ -145,7 +145,7 @@ Setting read_with_bases(const fs::path& file, int depth) {
   if (extends != nullptr && extends->kind != kNull) {
     if (extends->kind != kScalar) refuse(extends->origin, "extends must name one file.");
     if (depth == kMaxExtends) {
-      refuse(extends->origin, std::format("extends loops, or goes over {} files.", kMaxExtends));
+      refuse(extends->origin, fmt::format("extends loops, or goes over {} files.", kMaxExtends));
     }
     merged = read_with_bases(extends->to_path(), depth + 1);
   }
@@ -187,7 +187,7 @@ void Setting::set(std::string_view path, const Setting& value) {
   auto child = std::ranges::find(children, first, &Setting::key);
   if (child == children.end()) {
     if (kind == kList && first != std::to_string(children.size())) {
-      refuse(value.origin, std::format("{} is a list, so an index from 0 to {} must follow it.",
+      refuse(value.origin, fmt::format("{} is a list, so an index from 0 to {} must follow it.",
                                        key, children.size()));
     }
     child = children.insert(child, {.key = std::string(first)});
@@ -225,7 +225,7 @@ fs::path Setting::to_path() const {
 }
 
 Setting parse_settings(const std::string& yaml, const std::string& source, const fs::path& folder) {
-  const auto place = [&](int line) { return std::format("{}:{}", source, line); };
+  const auto place = [&](int line) { return fmt::format("{}:{}", source, line); };
   const Setting parsed = Parser(place, folder).parse(yaml);
   if (parsed.kind != kMap) refuse(source, "a config must be lines of `key: value`.");
   Setting root{.kind = kMap, .origin = source};
@@ -247,14 +247,14 @@ void apply_override(Setting& root, const std::string& assignment) {
   const size_t equals = assignment.find('=');
   const std::string key = assignment.substr(0, equals);
   if (equals == std::string::npos || key.empty() || std::ranges::count(key, '.') > kMaxDepth) {
-    refuse(place, std::format("{:.200} is not of the form key=value.", assignment));
+    refuse(place, fmt::format("{:.200} is not of the form key=value.", assignment));
   }
   if (key == "extends") refuse(place, "extends works only in a file.");
   Parser parser([&](int /*line*/) { return std::string(place); }, fs::current_path());
   const std::string yaml = assignment.substr(equals + 1);
   const Setting value = parser.parse(yaml);
   if (!value.quoted && value.children.empty() && (" " + yaml).find(" #") != std::string::npos) {
-    refuse(place, std::format("YAML would cut {0} at its #. Quote it twice: {0}=\"'text'\".", key));
+    refuse(place, fmt::format("YAML would cut {0} at its #. Quote it twice: {0}=\"'text'\".", key));
   }
   if (key == "steps") drop_epochs(root);
   root.set(key, value);

@@ -1,6 +1,6 @@
 #include "run/start_up.h"
 
-#include <format>
+#include <fmt/format.h>
 #include <set>
 
 #include "policy/checksum.h"
@@ -17,16 +17,16 @@ void limit_prompts(comm::Prepare& request, const Config& config, const policy::M
   const int64_t completion = config.rollout.max_completion_length;
   const int64_t room = model.context_length() - completion;
   const std::string context =
-      std::format("the model's {} of {} tokens",
+      fmt::format("the model's {} of {} tokens",
                   model.sliding_window ? "sliding window" : "context", model.context_length());
   const std::optional<int64_t> asked = config.data.max_prompt_tokens;
   if (room < 1) {
     throw std::invalid_argument(
-        std::format("rollout.max_completion_length is {}, which leaves no room for a prompt in {}.",
+        fmt::format("rollout.max_completion_length is {}, which leaves no room for a prompt in {}.",
                     completion, context));
   }
   if (asked > room) {
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(fmt::format(
         "data.max_prompt_tokens and rollout.max_completion_length add up to {}, which is over {}.",
         asked.value_or(0) + completion, context));
   }
@@ -43,7 +43,7 @@ Inputs inputs_of(const Task& task) {
           source.revision,
           source.adapter ? policy::checksum_of(fs::path(*source.adapter) / policy::kAdapterWeights)
                          : "",
-          std::format("{:016x}", policy::hash_of(settings.dump())),
+          fmt::format("{:016x}", policy::hash_of(settings.dump())),
           task.text.data_digest,
           task.text.reward_digests};
 }
@@ -72,7 +72,7 @@ Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>
   task.text = peers.ask<comm::Prepared>(kTextWorker, request);
   if (const auto& judge = config.eval.pass_reward;
       judge && std::ranges::count(task.text.reward_names, *judge) == 0) {
-    throw std::invalid_argument(std::format("eval.pass_reward is {}, but the rewards are named {}.",
+    throw std::invalid_argument(fmt::format("eval.pass_reward is {}, but the rewards are named {}.",
                                             *judge, nlohmann::json(task.text.reward_names).dump()));
   }
 
@@ -80,7 +80,7 @@ Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>
   const auto& adapter = task.source.adapter;
   task.model = policy::ModelFiles(task.source.folder, {adapter, config.lora}).config();
   if (config.lora.rank > 0 && config.lora != task.model.lora) {
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(fmt::format(
         "model.lora differs from the rank, alpha or targets of the adapter in {}. Leave it out, to "
         "use the adapter's.",
         config.model_path));

@@ -1,7 +1,7 @@
 #include "run/sweep.h"
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 #include <iostream>
 
 #include "run/child.h"
@@ -35,13 +35,13 @@ int await(const Child& child, const Signals& signals) {
 void make_output(const fs::path& output) {
   if (fs::exists(output / "metrics.jsonl")) {
     throw std::invalid_argument(
-        std::format("--output is {}, which is a run. Choose another folder.", output.string()));
+        fmt::format("--output is {}, which is a run. Choose another folder.", output.string()));
   }
   std::error_code error;
   fs::create_directories(output, error);
   if (error) {
     throw std::invalid_argument(
-        std::format("Could not make the output {} ({}).", output.string(), error.message()));
+        fmt::format("Could not make the output {} ({}).", output.string(), error.message()));
   }
 }
 
@@ -54,14 +54,14 @@ std::vector<std::string> train_all(const fs::path& config, const std::vector<Tri
   const auto began = Clock::now();
   for (size_t index = 0; index < trials.size(); ++index) {
     const Trial& trial = trials[index];
-    std::string line = std::format("Run {} of {}: {}", index + 1, trials.size(), trial.name);
+    std::string line = fmt::format("Run {} of {}: {}", index + 1, trials.size(), trial.name);
     if (trial.is_finished) {
       std::cerr << line << " has finished.\n";
       continue;
     }
     if (trained > 0) {
       const std::chrono::duration<double> each = (Clock::now() - began) / trained;
-      line += std::format(", about {} left in all", clock_time((each * left).count()));
+      line += fmt::format(", about {} left in all", clock_time((each * left).count()));
     }
     std::cerr << '\n' << line << '\n';
     std::vector<std::string> command = {Child::own_program(), "train", fs::absolute(config)};
@@ -104,7 +104,7 @@ void sweep(const fs::path& config, const std::vector<std::string>& settings, int
     std::string names;
     for (const std::string& name : failed) names += (names.empty() ? "" : ", ") + name;
     throw std::runtime_error(
-        std::format("{} of {} runs failed: {:.1000}. The same command tries them again.",
+        fmt::format("{} of {} runs failed: {:.1000}. The same command tries them again.",
                     failed.size(), trials.size(), names));
   }
   if (status != 0) throw std::runtime_error("The runs have finished, but could not be compared.");

@@ -1,7 +1,7 @@
 #include "run/sweep_plan.h"
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -53,7 +53,7 @@ std::string folder_name(const std::string& text) {
            std::string_view("=,.+-_").find(static_cast<char>(letter)) == std::string_view::npos;
   };
   std::ranges::replace_if(name, is_odd, '_');
-  return name == text ? name : std::format("{}-{:08x}", name, stable_hash(text));
+  return name == text ? name : fmt::format("{}-{:08x}", name, stable_hash(text));
 }
 
 /// A combination's name holds the keys that have several values.
@@ -62,7 +62,7 @@ std::vector<Trial> combine(const std::vector<std::string>& settings, int64_t see
   std::set<std::string> keys;
   for (const std::string& setting : settings) {
     const auto require = [&](bool holds, std::string_view problem) {
-      if (!holds) throw std::invalid_argument(std::format("{:.200} {}.", setting, problem));
+      if (!holds) throw std::invalid_argument(fmt::format("{:.200} {}.", setting, problem));
     };
     const size_t equals = setting.find('=');
     require(equals != std::string::npos, "is not of the form key=a,b");
@@ -73,12 +73,12 @@ std::vector<Trial> combine(const std::vector<std::string>& settings, int64_t see
     require(key != "seed" || values.size() == 1, "does not fit a sweep. Use --seeds");
     require(std::ranges::count(values, "") == 0, "has an empty value. Write null if you mean that");
     require(all.size() * values.size() * seeds <= kMaxTrials,
-            std::format("takes the sweep past {} runs", kMaxTrials));
+            fmt::format("takes the sweep past {} runs", kMaxTrials));
     std::vector<Trial> wider;
     for (const Trial& narrow : all) {
       for (const std::string& value : values) {
         Trial& trial = wider.emplace_back(narrow);
-        trial.overrides.push_back(std::format("{}={}", key, value));
+        trial.overrides.push_back(fmt::format("{}={}", key, value));
         if (values.size() > 1)
           trial.name += (trial.name.empty() ? "" : ",") + trial.overrides.back();
       }
@@ -144,12 +144,12 @@ std::vector<Trial> plan_sweep(const fs::path& config, const std::vector<std::str
     Config resolved = load_config(config, combination.overrides);
     if (!seen.insert(to_yaml(resolved)).second) {
       throw std::invalid_argument(
-          std::format("{:.200} is the same as an earlier combination. Give each value once.",
+          fmt::format("{:.200} is the same as an earlier combination. Give each value once.",
                       combination.name));
     }
     for (int64_t round = 0; round < seeds; ++round, ++resolved.seed) {
       Trial& trial = trials[(round * combinations.size()) + index] = combination;
-      const std::string seed = std::format("seed={}", resolved.seed);
+      const std::string seed = fmt::format("seed={}", resolved.seed);
       trial.name = fs::path(folder_name(combination.name)) / seed;
       trial.combination = index;
       earlier.match(trial, resolved);

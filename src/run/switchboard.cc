@@ -2,7 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
-#include <format>
+#include <fmt/format.h>
 
 #include "run/roles.h"
 
@@ -72,7 +72,7 @@ std::optional<comm::Envelope> Switchboard::greet(const comm::Envelope& stranger)
   };
   const auto* hello = std::get_if<comm::Hello>(&stranger.message);
   if (hello == nullptr || hello->protocol != comm::kProtocol) {
-    return refuse(std::format(
+    return refuse(fmt::format(
         "The run expects a greeting in protocol {}. Use the same release of cohort everywhere.",
         comm::kProtocol));
   }
@@ -82,7 +82,7 @@ std::optional<comm::Envelope> Switchboard::greet(const comm::Envelope& stranger)
   } else if (!takes_joiners_) {
     return refuse("The run takes no workers. Start it with rollout.workers or listen.");
   } else if (connections_.size() >= kMaxPeers) {
-    return refuse(std::format("The run has {} processes, which is the limit.", kMaxPeers));
+    return refuse(fmt::format("The run has {} processes, which is the limit.", kMaxPeers));
   } else {
     name = joiner_name(joiners_++);
   }

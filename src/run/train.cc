@@ -2,7 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
-#include <format>
+#include <fmt/format.h>
 #include <iostream>
 
 #include "run/coordinator.h"
@@ -72,7 +72,7 @@ class Run {
       news.push_back("The earlier run is now " + earlier->string());
     if (!launch.id.empty()) folder_.note_job(launch.job());
     if (launch.machines > 1) {
-      news.push_back(std::format("Machines: {}, workers: {}, replicas × shards: {} × {}",
+      news.push_back(fmt::format("Machines: {}, workers: {}, replicas × shards: {} × {}",
                                  launch.machines, config.rollout.workers,
                                  config.learner.ranks / config.learner.shards(),
                                  config.learner.shards()));
@@ -127,21 +127,21 @@ class Run {
     }
     const std::string folder = folder_.path();
     if (step == 0) {
-      progress_.say(std::format("Training into {} (rows: {}, on {})", folder, task_.text.rows,
+      progress_.say(fmt::format("Training into {} (rows: {}, on {})", folder, task_.text.rows,
                                 uses_gpus(config_.device) ? "GPUs" : "the CPU"));
     } else if (step < config_.steps) {
-      progress_.say(std::format("Resuming {} after step {}", folder, step));
+      progress_.say(fmt::format("Resuming {} after step {}", folder, step));
     } else {
-      progress_.say(std::format(
+      progress_.say(fmt::format(
           "{} has finished its {} steps. Raise steps to extend it, or add --fresh to start again.",
           folder, step));
     }
     if (const auto& door = peers_.door(); door && config_.takes_workers() && step < config_.steps) {
       folder_.advertise(*door);
-      progress_.say(std::format("To add a worker: cohort rollout --join {} --key {}/key",
+      progress_.say(fmt::format("To add a worker: cohort rollout --join {} --key {}/key",
                                 door->place.text(), folder));
     }
-    progress_.status(std::format("step {}/{}", step, config_.steps));
+    progress_.status(fmt::format("step {}/{}", step, config_.steps));
   }
 
   void follow(Coordinator::Actions actions) {
@@ -155,7 +155,7 @@ class Run {
       notice(envelope);
       actions = coordinator_.handle(envelope, seconds_now());
       if (actions.dismisses_sender) {
-        peers_.dismiss(envelope.peer, std::format("sent a {} message that does not fit the run",
+        peers_.dismiss(envelope.peer, fmt::format("sent a {} message that does not fit the run",
                                                   comm::name_of(envelope.message)));
       }
     }
@@ -174,7 +174,7 @@ class Run {
     } else if (const auto* synced = std::get_if<comm::Synced>(&message);
                synced != nullptr && synced->broadcast_error &&
                std::exchange(failed_version_, synced->version) != synced->version) {
-      progress_.say(std::format("The broadcast of version {} broke off, so it comes by the stream.",
+      progress_.say(fmt::format("The broadcast of version {} broke off, so it comes by the stream.",
                                 synced->version));
     }
   }
@@ -185,7 +185,7 @@ class Run {
     follow(coordinator_.interrupt(seconds_now()));
     if (const int64_t step = coordinator_.saved_step(); step > 0) {
       progress_.say(
-          std::format("Step {} is saved, and the same command resumes from there.", step));
+          fmt::format("Step {} is saved, and the same command resumes from there.", step));
     }
   }
 
@@ -208,7 +208,7 @@ class Run {
 
   void tell_of(const Step& step, const nlohmann::ordered_json& metrics) {
     if (step.learned.skipped()) {
-      progress_.say(std::format("Step {} skipped an update, as its gradient is not finite.",
+      progress_.say(fmt::format("Step {} skipped an update, as its gradient is not finite.",
                                 step.position.step));
     }
     if (step.position.cursor > step.position.groups && !std::exchange(told_of_drops_, true)) {
@@ -225,7 +225,7 @@ class Run {
     const bool whole_run = step == config_.steps && flat_steps_ == step;
     if (flat_steps_ == kPatience || (whole_run && flat_steps_ < kPatience)) {
       progress_.say(
-          std::format("Warning: since step {} the rewards have not differed within any group, so "
+          fmt::format("Warning: since step {} the rewards have not differed within any group, so "
                       "they teach nothing.",
                       step - flat_steps_ + 1));
     }
@@ -288,7 +288,7 @@ void train(Config config, bool fresh) {
     lead(config, launch, folder.emplace(config, fresh), peers);
     peers.say_farewell({});
   } catch (const std::exception& error) {
-    peers.say_farewell({exit_status_of(error), std::format("The run has ended: {}", error.what())});
+    peers.say_farewell({exit_status_of(error), fmt::format("The run has ended: {}", error.what())});
     throw;
   }
 }

@@ -1,8 +1,8 @@
 #include "run/update.h"
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
-#include <format>
 
 #include "learner/schedule.h"
 
@@ -53,7 +53,7 @@ std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank
   if (is_fp16 && config.learner.scaler.loss_scale == 0) {
     position.scaler.record(skipped, config.learner.scaler);
   } else if (position.skipped_in_a_row >= kMaxSkippedInARow) {
-    throw std::overflow_error(std::format(
+    throw std::overflow_error(fmt::format(
         "The gradient was not finite in {} updates in a row. Start a new run with a lower {}, "
         "perhaps from an export of this one.",
         kMaxSkippedInARow, is_fp16 ? "precision.loss_scale" : "optimizer.learning_rate"));

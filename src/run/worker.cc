@@ -2,7 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
-#include <format>
+#include <fmt/format.h>
 #include <iostream>
 #include <thread>
 
@@ -73,7 +73,7 @@ class Worker {
 
   template <typename Other>
   static void on(const Other& /*message*/) {
-    throw std::runtime_error(std::format("A worker cannot answer {}.", Other::kName));
+    throw std::runtime_error(fmt::format("A worker cannot answer {}.", Other::kName));
   }
 
  private:
@@ -128,10 +128,10 @@ void await_network(const comm::HostPort& place) {
     const comm::Port port = comm::try_port(place);
     if (port == comm::Port::kOpen) return;
     if (port == comm::Port::kClosed)
-      throw std::runtime_error(std::format("The run at {} has gone.", place.text()));
+      throw std::runtime_error(fmt::format("The run at {} has gone.", place.text()));
     if (comm::Clock::now() - began > kLongestPartition) {
       throw std::runtime_error(
-          std::format("{} has been out of reach for 30 minutes.", place.text()));
+          fmt::format("{} has been out of reach for 30 minutes.", place.text()));
     }
   }
 }
@@ -160,7 +160,7 @@ void join_run(const comm::Door& named) {
   door.place.host = comm::resolve(named.place.host);
   if (comm::try_port(door.place) != comm::Port::kOpen) {
     throw std::invalid_argument(
-        std::format("No run answers at {}. Its folder's file `address` says where it listens; for "
+        fmt::format("No run answers at {}. Its folder's file `address` says where it listens; for "
                     "other machines "
                     "it needs the setting listen.",
                     run));
@@ -170,20 +170,20 @@ void join_run(const comm::Door& named) {
     try {
       comm::Dealer socket(door, kJoinersPatience);
       socket.send(comm::Hello{});
-      std::cerr << std::format("Joining the run at {}. Ctrl-C leaves it.\n", run);
+      std::cerr << fmt::format("Joining the run at {}. Ctrl-C leaves it.\n", run);
       const auto [status, text] = serve(socket, door, groups);
       if (status != kBadInput)
-        std::cerr << std::format("This worker is done. It sampled {} groups.\n", groups);
+        std::cerr << fmt::format("This worker is done. It sampled {} groups.\n", groups);
       if (status != 0) throw Ending(static_cast<int>(status), text);
       return;
     } catch (const comm::Disconnected& error) {
       if (error.rejected) {
         throw Ending(
             is_first ? kBadInput : kFailed,
-            std::format("The run at {} refused the key. Use the file `key` of its folder.", run));
+            fmt::format("The run at {} refused the key. Use the file `key` of its folder.", run));
       }
     }
-    std::cerr << std::format("This worker lost its connection. It sampled {} groups.\n", groups);
+    std::cerr << fmt::format("This worker lost its connection. It sampled {} groups.\n", groups);
     std::this_thread::sleep_for(200ms);  // a run that was killed closes its port a moment later
     await_network(door.place);
   }

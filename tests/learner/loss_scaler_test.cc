@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include <format>
+#include <fmt/format.h>
 
 namespace cohort::learner {
 namespace {
@@ -14,7 +14,7 @@ TEST(LossScaler, FollowsDeepSpeedsTrace) {
   std::string trace;
   for (const char step : std::string("X.XX.....XX")) {
     scaler.record(step == 'X', options);
-    trace += std::format("{}/{} ", scaler.scale, scaler.hysteresis);
+    trace += fmt::format("{}/{} ", scaler.scale, scaler.hysteresis);
   }
   EXPECT_EQ(trace, "16/1 16/1 8/1 4/1 4/1 4/1 8/2 8/2 16/2 16/1 8/1 ");
 }

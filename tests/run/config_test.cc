@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include <format>
+#include <fmt/format.h>
 #include <regex>
 
 #include "run/config_keys.h"
@@ -76,7 +76,7 @@ TEST_F(ConfigTest, NullTakesAHubDatasetAway) {
 
 TEST(Configs, ThoseForGpusFillWholeMachines) {
   for (const auto& [name, gpus] : {std::pair{"one_gpu", 1}, {"one_node", 8}, {"many_nodes", 32}}) {
-    const Config config = load_config(std::format("{}/configs/{}.yaml", COHORT_ROOT, name), {});
+    const Config config = load_config(fmt::format("{}/configs/{}.yaml", COHORT_ROOT, name), {});
     EXPECT_EQ(config.learner.ranks + config.rollout.workers, gpus);
     EXPECT_EQ(config.device, Device::kCuda);
   }

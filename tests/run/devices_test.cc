@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include <format>
+#include <fmt/format.h>
 
 namespace cohort::run {
 namespace {
@@ -16,7 +16,7 @@ std::string seats(Device setting, int64_t ranks, int64_t workers, int64_t gpus) 
   for (int64_t place = 0; place < ranks + workers; ++place) {
     const auto [index, processes] =
         share_gpus(setting, {.ranks = ranks, .workers = workers, .place = place}, gpus);
-    text += std::format("{}/{} ", index, processes);
+    text += fmt::format("{}/{} ", index, processes);
   }
   return text;
 }

@@ -53,7 +53,8 @@ void pack_panel(const Factor& factor, int64_t first, int64_t words, Word* HWY_RE
   const auto* data = static_cast<const Bits*>(factor.data);
   const auto widen = [](uint32_t bits) HWY_ATTR -> Word {
     if constexpr (std::is_same_v<T, F16> && sizeof(Word) == 4) {
-      return std::bit_cast<Word>(hwy::F32FromF16(hwy::BitCastScalar<F16>(static_cast<Bits>(bits))));
+      return std::bit_cast<Word>(
+          static_cast<float>(std::bit_cast<_Float16>(static_cast<Bits>(bits))));
     }
     return bits << (8 * (sizeof(Word) - sizeof(T)));
   };

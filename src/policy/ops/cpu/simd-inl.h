@@ -1,4 +1,5 @@
 // Vector helpers for the kernels. Highway includes this file once per instruction set.
+// The kernels keep to the operations of Highway 1.0.3, which Debian 12 has.
 #if defined(COHORT_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef COHORT_SIMD_INL_H
 #undef COHORT_SIMD_INL_H
@@ -11,6 +12,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 
@@ -30,26 +32,51 @@ constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vector zeros() { return hn::Zero(kFloats); }
-HWY_INLINE float total(Vector sums) { return hn::ReduceSum(kFloats, sums); }
+HWY_INLINE float total(Vector sums) { return hn::GetLane(hn::SumOfLanes(kFloats, sums)); }
+
+template <typename T>
+HWY_INLINE Vector load_whole(const T* from) {
+  const auto elements = hn::LoadU(hn::Rebind<T, Floats>(), from);
+  if constexpr (std::is_same_v<T, float>) {
+    return elements;
+  } else {
+    return hn::PromoteTo(kFloats, elements);
+  }
+}
+
+HWY_INLINE void store_whole(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
+HWY_INLINE void store_whole(Vector value, F16* to) {
+  constexpr hn::Rebind<F16, Floats> kHalves;
+  hn::StoreU(hn::DemoteTo(kHalves, value), kHalves, to);
+}
+/// Rounds to the nearest, and ties to even. Highway's own conversion truncates before 1.1.
+HWY_INLINE void store_whole(Vector value, Bf16* to) {
+  constexpr hn::RebindToUnsigned<Floats> kWords;
+  constexpr hn::RebindToSigned<Floats> kSigned;
+  constexpr hn::Rebind<uint16_t, Floats> kHalves;
+  const auto bits = hn::BitCast(kWords, value);
+  const auto is_odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kWords, 1));
+  const auto rounded = hn::ShiftRight<16>(hn::Add(bits, hn::Add(is_odd, hn::Set(kWords, 0x7FFF))));
+  const auto result =
+      hn::IfThenElse(hn::RebindMask(kWords, hn::IsNaN(value)), hn::Set(kWords, 0x7FC0), rounded);
+  hn::StoreU(hn::DemoteTo(kHalves, hn::BitCast(kSigned, result)), kHalves,
+             reinterpret_cast<uint16_t*>(to));
+}
 
 // Loads and stores of the first `count` lanes. The other lanes load as 0.
-HWY_INLINE Vector load(const float* from, int64_t count = kLanes) {
-  return count == kLanes ? hn::LoadU(kFloats, from) : hn::LoadN(kFloats, from, count);
+template <typename T>
+HWY_INLINE Vector load(const T* from, int64_t count = kLanes) {
+  if (count == kLanes) return load_whole(from);
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return load_whole(padded);
 }
-template <typename Half>
-HWY_INLINE Vector load(const Half* from, int64_t count = kLanes) {
-  constexpr hn::Rebind<Half, Floats> kHalves;
-  return hn::PromoteTo(
-      kFloats, count == kLanes ? hn::LoadU(kHalves, from) : hn::LoadN(kHalves, from, count));
-}
-HWY_INLINE void store(Vector value, float* to, int64_t count = kLanes) {
-  count == kLanes ? hn::StoreU(value, kFloats, to) : hn::StoreN(value, kFloats, to, count);
-}
-template <typename Half>
-HWY_INLINE void store(Vector value, Half* to, int64_t count = kLanes) {
-  constexpr hn::Rebind<Half, Floats> kHalves;
-  const auto rounded = hn::DemoteTo(kHalves, value);
-  count == kLanes ? hn::StoreU(rounded, kHalves, to) : hn::StoreN(rounded, kHalves, to, count);
+template <typename T>
+HWY_INLINE void store(Vector value, T* to, int64_t count = kLanes) {
+  if (count == kLanes) return store_whole(value, to);
+  T padded[kLanes];
+  store_whole(value, padded);
+  std::memcpy(to, padded, count * sizeof(T));
 }
 
 /// Calls body(offset, count) for each vector of a row. The last may be partial, and runs the same
@@ -88,9 +115,10 @@ HWY_INLINE Vector decay(Vector x) {
 HWY_INLINE float softmax(const float* row, int64_t size, float scale, float* probs) {
   Vector highest = splat(-std::numeric_limits<float>::infinity());
   for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
-    highest = hn::MaskedMaxOr(highest, hn::FirstN(kFloats, count), highest, load(row + at, count));
+    highest = hn::Max(highest,
+                      hn::IfThenElse(hn::FirstN(kFloats, count), load(row + at, count), highest));
   });
-  const float peak = hn::ReduceMax(kFloats, highest) * scale;
+  const float peak = hn::GetLane(hn::MaxOfLanes(kFloats, highest)) * scale;
   Vector sums = zeros();
   for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
     const Vector shifted = hn::Sub(hn::Mul(load(row + at, count), splat(scale)), splat(peak));

@@ -3,8 +3,8 @@
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
 
+#include <fmt/format.h>
 #include <cmath>
-#include <format>
 
 namespace cohort::policy::gpu::flash {
 namespace {
@@ -28,7 +28,7 @@ void check(const Qkv& qkv, const Sequences& sequences) {
   const at::Tensor& query = qkv.query;
   if (query.size(2) % 8 != 0 || query.size(2) > 256) {
     throw std::invalid_argument(
-        std::format("The model's heads have size {}, but flash attention takes multiples of 8 up "
+        fmt::format("The model's heads have size {}, but flash attention takes multiples of 8 up "
                     "to 256. Set kernels: reference.",
                     query.size(2)));
   }
@@ -37,7 +37,7 @@ void check(const Qkv& qkv, const Sequences& sequences) {
   if (count > 65535 ||
       (query.size(0) + (128 * count)) * query.size(1) * query.size(2) >= 1L << 31) {
     throw std::runtime_error(
-        std::format("{} sequences of {} tokens in all are too many for flash attention. Lower "
+        fmt::format("{} sequences of {} tokens in all are too many for flash attention. Lower "
                     "learner.micro_batch_tokens.",
                     count, query.size(0)));
   }
