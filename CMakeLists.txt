@@ -1,8 +1,7 @@
-cmake_minimum_required(VERSION 3.25)
-project(cohort VERSION 0.1.0 LANGUAGES CXX)
+cmake_minimum_required(VERSION 3.26)
+project(cohort VERSION 0.1.0 LANGUAGES NONE)
 
 option(COHORT_TESTS "Build the tests and the benchmarks" OFF)
-option(COHORT_CUDA "Build for GPUs too, which needs nvcc and a LibTorch with CUDA" OFF)
 # Most of a file's time goes to its headers and their templates, which a batch of files shares.
 option(CMAKE_UNITY_BUILD "Compile source files in batches" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
@@ -17,24 +16,10 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 
-if(COHORT_CUDA)
-  # Later GPUs compile the PTX of sm_90 when they first load it.
-  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "")
-  set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # src/cuda names it
-  enable_language(CUDA)
-endif()
-
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+include(cmake/requirements.cmake)
 include(cmake/libtorch.cmake)
-find_package(CLI11 REQUIRED)
-find_package(cppzmq REQUIRED)
-find_package(hwy 1.2 REQUIRED)
-# msgpack's own package file demands Boost, which its headers do without.
-find_path(MSGPACK_INCLUDE_DIR msgpack.hpp REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
-find_package(spdlog REQUIRED)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-find_package(yaml-cpp 0.8 REQUIRED)
+include(cmake/cuda.cmake)
 
 # A sum must round the same way wherever it is inlined, so the compiler may not fuse operations.
 add_compile_options(
@@ -49,7 +34,10 @@ add_subdirectory(src/cuda)
 add_subdirectory(src/run)
 if(COHORT_TESTS)
   add_subdirectory(tests)
-  if(NOT COHORT_CUDA)  # they measure CPUs
+  if(why_no_cuda)  # they measure CPUs
     add_subdirectory(bench)
   endif()
+endif()
+if(SKBUILD)
+  include(cmake/package.cmake)
 endif()

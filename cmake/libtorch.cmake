@@ -1,33 +1,49 @@
-# Defines the target `libtorch` from CMAKE_PREFIX_PATH, or else from the interpreter's PyTorch.
+# Defines the target `libtorch` from the PyTorch of the user's Python environment, and sets
+# torch_folder, torch_libraries, torch_version and torch_cuda_version.
 # find_package(Torch) would demand a CUDA toolkit for pip's build, which the CPU path never uses.
-execute_process(
-  COMMAND ${Python3_EXECUTABLE} -c "import sysconfig; print(sysconfig.get_path('platlib'))"
-  OUTPUT_VARIABLE site_packages OUTPUT_STRIP_TRAILING_WHITESPACE)
 
-find_library(TORCH_CPU_LIBRARY torch_cpu HINTS ${site_packages}/torch/lib REQUIRED)
-get_filename_component(torch_libraries ${TORCH_CPU_LIBRARY} DIRECTORY)
-find_library(C10_LIBRARY c10 PATHS ${torch_libraries} NO_DEFAULT_PATH REQUIRED)
-find_path(TORCH_INCLUDE_DIR ATen/ATen.h PATHS ${torch_libraries}/../include NO_DEFAULT_PATH REQUIRED)
+# pip's isolated build hides the environment through the two variables. Other installers build in an
+# environment of their own, and leave only the activated one to go by.
+set(unhidden ${CMAKE_COMMAND} -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE ${Python3_EXECUTABLE})
+set(activated $ENV{VIRTUAL_ENV} $ENV{CONDA_PREFIX} "${Python3_EXECUTABLE}/none")
+list(GET activated 0 activated)
+string(APPEND activated /bin/python)
+foreach(python Python3_EXECUTABLE unhidden activated)
+  execute_process(COMMAND ${${python}} -P ${PROJECT_SOURCE_DIR}/python/cohort/pytorch.py
+                  OUTPUT_VARIABLE pytorch RESULT_VARIABLE failed ERROR_QUIET)
+  if(NOT failed)
+    break()
+  endif()
+endforeach()
+if(failed)
+  message(FATAL_ERROR " cohort is built against your PyTorch, but ${Python3_EXECUTABLE} has none.\n"
+                      " Install it first:\n   pip install torch\n")
+endif()
+string(JSON torch_folder GET "${pytorch}" folder)
+string(JSON torch_libraries GET "${pytorch}" libraries)
+string(JSON torch_version GET "${pytorch}" version)
+string(JSON torch_cuda_version GET "${pytorch}" cuda)
+if(torch_version VERSION_LESS 2.10)
+  message(FATAL_ERROR " cohort needs PyTorch 2.10 or later, but ${torch_folder} is ${torch_version}.\n"
+                      " Upgrade it first:\n   pip install --upgrade torch\n")
+endif()
+
+find_library(TORCH_CPU_LIBRARY torch_cpu PATHS ${torch_libraries} NO_DEFAULT_PATH NO_CACHE REQUIRED)
+find_library(C10_LIBRARY c10 PATHS ${torch_libraries} NO_DEFAULT_PATH NO_CACHE REQUIRED)
 # at::parallel_for is inlined into our code, which must then share LibTorch's OpenMP runtime.
-find_library(TORCH_OPENMP_LIBRARY NAMES libgomp.so.1 gomp HINTS ${torch_libraries} NAMES_PER_DIR)
+find_library(TORCH_OPENMP_LIBRARY NAMES libgomp.so.1 gomp HINTS ${torch_libraries} NAMES_PER_DIR NO_CACHE)
 if(NOT TORCH_OPENMP_LIBRARY)
   set(TORCH_OPENMP_LIBRARY gomp)
 endif()
 
-set(torch_api ${TORCH_INCLUDE_DIR}/torch/csrc/api/include)
-file(GLOB version_headers ${torch_api}/torch/version.h ${TORCH_INCLUDE_DIR}/torch/headeronly/version.h)
-foreach(header IN LISTS version_headers)
-  file(READ ${header} text)
-  if(text MATCHES "TORCH_VERSION_MAJOR ([0-9]+).*TORCH_VERSION_MINOR ([0-9]+)")
-    set(torch_version ${CMAKE_MATCH_1}.${CMAKE_MATCH_2})
-  endif()
+# pip's PyTorch holds other libraries' headers too, and its fmt would hide the one that spdlog needs.
+set(torch_headers ${PROJECT_BINARY_DIR}/libtorch)
+file(MAKE_DIRECTORY ${torch_headers})
+foreach(folder ATen c10 caffe2 torch)
+  file(CREATE_LINK ${torch_libraries}/../include/${folder} ${torch_headers}/${folder} SYMBOLIC)
 endforeach()
-if(NOT torch_version VERSION_GREATER_EQUAL 2.10)
-  message(FATAL_ERROR "cohort needs LibTorch 2.10 or later, but ${torch_libraries} holds "
-                      "${torch_version}. Name another with -DCMAKE_PREFIX_PATH.")
-endif()
 
 add_library(libtorch INTERFACE IMPORTED)
-target_include_directories(libtorch INTERFACE ${TORCH_INCLUDE_DIR} ${torch_api})
-target_link_libraries(libtorch INTERFACE ${TORCH_CPU_LIBRARY} ${C10_LIBRARY} ${TORCH_OPENMP_LIBRARY})
+target_include_directories(libtorch INTERFACE ${torch_headers} ${torch_headers}/torch/csrc/api/include)
+target_link_libraries(libtorch INTERFACE ${TORCH_CPU_LIBRARY} ${C10_LIBRARY} ${TORCH_OPENMP_LIBRARY} fmt::fmt)
 target_compile_options(libtorch INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-fopenmp>)

@@ -182,11 +182,14 @@ def build(prefix: Path, kind: str, targets: list[str]) -> None:
     folder = ROOT / ".build" / kind
     tools = prefix / "bin"
     # A user's own flags and search paths would mix other libraries into the build.
-    variables = dict.fromkeys(["CXXFLAGS", "LDFLAGS", "CPATH", "CMAKE_PREFIX_PATH"], "")
+    variables = dict.fromkeys(
+        ["CXXFLAGS", "LDFLAGS", "CPATH", "CMAKE_PREFIX_PATH", "PYTHONPATH"], ""
+    )
+    variables["PYTHONNOUSERSITE"] = "1"
     variables["PATH"] = f"{tools}{os.pathsep}{os.environ.get('PATH', '')}"
     with locked(folder):
         stamp = folder / ".configured"
-        places = f"{ROOT}\n{prefix}\n"
+        places = f"{ROOT}\n{prefix}\n{kind}\n"
         if not stamp.exists() or stamp.read_text() != places:
             shutil.rmtree(folder, ignore_errors=True)
             compiler = tools / "x86_64-conda-linux-gnu-g++"
@@ -196,11 +199,11 @@ def build(prefix: Path, kind: str, targets: list[str]) -> None:
                 f"-DPython3_EXECUTABLE={tools}/python",
                 "-DCMAKE_LINKER_TYPE=MOLD",
                 "-DCOHORT_TESTS=ON",
+                f"-DCOHORT_BUILD={kind}",
                 "--log-level=WARNING",
             ]
             if kind == "cuda":
                 settings += [
-                    "-DCOHORT_CUDA=ON",
                     f"-DCMAKE_CUDA_COMPILER={tools}/nvcc",
                     f"-DCMAKE_CUDA_HOST_COMPILER={compiler}",
                 ]

@@ -10,7 +10,7 @@ set -u
 
 # Slurm runs a copy of this file, so it is asked where the original lies.
 script=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=\(.*\)slurm\.sbatch.*/\1/p')
-cohort=${COHORT:-${script}cohort}
+cohort=${COHORT:-$(command -v "${script}cohort" || echo cohort)}  # a checkout's, or else pip's
 "$cohort" --version || exit  # builds once, before the machines start
 
 # When Slurm ends the job it signals this shell too, and itself decides about a requeue.

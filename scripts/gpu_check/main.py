@@ -67,7 +67,17 @@ def build(programs: list[Path]) -> str:
     os.environ |= {"PYTHONPATH": str(packages), "HF_HUB_OFFLINE": "1"}
     cmake = packages / "cmake/data/bin/cmake"
     run(
-        *(cmake, "-S", ROOT, "-B", BUILD, "-G", "Ninja", "-DCOHORT_CUDA=ON", "-DCOHORT_TESTS=ON"),
+        *(
+            cmake,
+            "-S",
+            ROOT,
+            "-B",
+            BUILD,
+            "-G",
+            "Ninja",
+            "-DCOHORT_BUILD=cuda",
+            "-DCOHORT_TESTS=ON",
+        ),
         f"-DCMAKE_MAKE_PROGRAM={packages}/bin/ninja",
         f"-DCMAKE_PREFIX_PATH={prefix}",
         f"-DCMAKE_EXE_LINKER_FLAGS='-L{prefix}/lib'",

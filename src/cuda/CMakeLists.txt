@@ -1,5 +1,5 @@
 # Defines policy/gpu.h and comm/nccl.h. A program links this, or the tests' stand-in.
-if(NOT COHORT_CUDA)
+if(why_no_cuda)
   add_library(cohort_cuda OBJECT absent.cc)
   target_link_libraries(cohort_cuda PUBLIC libtorch)
   return()
@@ -9,7 +9,7 @@ find_package(CUDAToolkit 12 REQUIRED)
 find_library(TORCH_CUDA_LIBRARY torch_cuda PATHS ${torch_libraries} NO_DEFAULT_PATH REQUIRED)
 find_library(C10_CUDA_LIBRARY c10_cuda PATHS ${torch_libraries} NO_DEFAULT_PATH REQUIRED)
 # pip's PyTorch brings its own NCCL and CUDA runtime, and a process must have only one of each.
-file(GLOB from_pip ${site_packages}/nvidia/*)
+file(GLOB from_pip ${torch_folder}/../nvidia/*)
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${from_pip} PATH_SUFFIXES include REQUIRED)
 find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${from_pip} PATH_SUFFIXES lib REQUIRED)
 find_library(CUDA_RUNTIME_LIBRARY libcudart.so.${CUDAToolkit_VERSION_MAJOR}

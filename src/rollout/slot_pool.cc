@@ -3,7 +3,7 @@
 namespace cohort::rollout {
 
 std::optional<policy::Span> SlotPool::take(int32_t length) {
-  for (const auto [begin, end] : free_) {
+  for (const auto& [begin, end] : free_) {
     if (end - begin < length) continue;
     free_.erase(begin);
     if (begin + length < end) free_[begin + length] = end;

@@ -42,11 +42,10 @@ add_library(cohort_run STATIC
   train.cc
   update.cc
   worker.cc)
-# spdlog comes first, so that it finds its own fmt and not the one among PyTorch's headers.
 target_link_libraries(cohort_run PUBLIC spdlog::spdlog cohort_learner cohort_rollout
                                  PRIVATE yaml-cpp::yaml-cpp)
 set_source_files_properties(python.cc PROPERTIES COMPILE_DEFINITIONS
-  "COHORT_PYTHON=\"${Python3_EXECUTABLE}\";COHORT_PYTHON_PATH=\"${PROJECT_SOURCE_DIR}/python\"")
+  "BUILD_PYTHON=\"${Python3_EXECUTABLE}\";CHECKOUT_PACKAGES=\"${PROJECT_SOURCE_DIR}/python\"")
 
 # Apart, so that the tests can link it with their stand-in for a GPU.
 add_library(cohort_main OBJECT main.cc)

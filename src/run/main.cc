@@ -25,6 +25,119 @@
 namespace cohort::run {
 namespace {
 
+/// What the command line held. The commands share it, since only one of them runs.
+struct Arguments {
+  std::string config;
+  std::vector<std::string> overrides;
+  std::string folder;
+  std::string checkpoint;
+  std::string address;
+  std::string key;
+  std::string name;
+  int64_t seeds = 3;
+  bool examples = false;
+  bool fresh = false;
+  bool merge = false;
+};
+
+CLI::App* add_command(CLI::App& app, const std::string& name, const std::string& purpose,
+                      std::string_view example) {
+  return app.add_subcommand(name, purpose)
+      ->footer(fmt::format("Example: cohort {} {}", name, example));
+}
+
+void add_config(
+    CLI::App& command, Arguments& given,
+    const std::string& overrides = "key=value, in place of the file's, such as seed=1") {
+  command.add_option("CONFIG", given.config, "The YAML file; see docs/config.md")->required();
+  command.add_option("SETTINGS", given.overrides, overrides);
+}
+
+void add_init(CLI::App& app, Arguments& given) {
+  CLI::App* command =
+      add_command(app, "init", "Write a small project: a config, rewards and rows", "my-task");
+  command->add_option("DIR", given.folder, "Its folder; no file there is replaced")->required();
+  command->add_flag("--examples", given.examples,
+                    "Add the example configs, the C reward header and a Slurm script");
+  command->callback([&] {
+    become(python_command("cohort.init", {given.folder, given.examples ? "--examples" : ""}),
+           python_variables());
+  });
+}
+
+void add_runs(CLI::App& app, Arguments& given) {
+  CLI::App* command = add_command(
+      app, "check", "Check the config, model, data and rewards, without training", "run.yaml");
+  add_config(*command, given);
+  command->callback([&] { check(load_config(given.config, given.overrides)); });
+
+  command = add_command(app, "train", "Train a model as a YAML file says, or resume that run",
+                        "run.yaml steps=20 output=runs/first");
+  add_config(*command, given);
+  command->add_flag("--fresh", given.fresh, "Set an earlier run in the output folder aside");
+  command->callback([&] { train(load_config(given.config, given.overrides), given.fresh); });
+
+  command = add_command(app, "eval", "Score model.path on data.eval, and print JSON",
+                        "run.yaml model.path=runs/first/model");
+  add_config(*command, given);
+  command->callback(
+      [&] { evaluate(load_config(given.config, given.overrides, /*needs_training_data=*/false)); });
+}
+
+void add_comparisons(CLI::App& app, Arguments& given) {
+  CLI::App* command =
+      add_command(app, "sweep", "Train every combination of settings, and compare them",
+                  "run.yaml rollout.temperature=0.7,1 --output runs/heat");
+  add_config(*command, given, "key=a,b for each key to vary; a is the baseline");
+  command->add_option("--seeds", given.seeds, "Runs of each combination")
+      ->check(CLI::Range(1, 1000))
+      ->capture_default_str();
+  command->add_option("--output", given.folder, "The folder for all the runs")->required();
+  command->callback([&] { sweep(given.config, given.overrides, given.seeds, given.folder); });
+
+  app.add_subcommand("compare", "Compare the convergence of runs, offline");  // for --help
+}
+
+void add_export(CLI::App& app, Arguments& given) {
+  CLI::App* command = add_command(app, "export", "Write a checkpoint as a model or a PEFT adapter",
+                                  "runs/first first-fp32 --merge");
+  command
+      ->add_option("CHECKPOINT", given.checkpoint, "RUN/checkpoints/step_N, or RUN for its newest")
+      ->required();
+  command->add_option("OUT", given.folder, "A new folder")->required();
+  command->add_flag("--merge", given.merge,
+                    "Write a whole model in fp32, with any adapter merged in");
+  command->callback([&] { export_model(given.checkpoint, given.folder, given.merge); });
+}
+
+void add_roles(CLI::App& app, Arguments& given) {
+  CLI::App* rollout = add_command(app, "rollout", "Add a rollout worker to a run in progress",
+                                  "--join first-host:29600 --key runs/first/key");
+  CLI::App* rank =
+      app.add_subcommand("rank")->group("");  // hidden, like --name: `train` starts these
+  for (CLI::App* role : {rollout, rank}) {
+    role->add_option("--join", given.address,
+                     "HOST:PORT, as in the file `address` of the run's folder")
+        ->required();
+    role->add_option("--key", given.key,
+                     "The file `key` of the run's folder, or a copy that only you can read");
+    role->add_option("--name", given.name)->group("")->required(role == rank);
+  }
+  rank->callback([&] { run_rank(read_endpoint(given.address, given.key), given.name); });
+  rollout->callback([&] {
+    if (!given.name.empty()) return run_worker(read_endpoint(given.address, given.key), given.name);
+    if (given.key.empty()) throw CLI::RequiredError("--key");
+    join_run(std::get<comm::Door>(read_endpoint(given.address, given.key)));
+  });
+}
+
+std::string explain(const CLI::App& app, const CLI::ParseError& error) {
+  std::string problem = error.what();
+  if (problem.starts_with("cohort: ")) problem.erase(0, problem.find(' ') + 1);
+  if (app.get_subcommands().empty()) return problem + ". See cohort --help.";
+  return fmt::format("{}. See cohort {} --help.", problem, app.get_subcommands()[0]->get_name());
+}
+
 int run_command(int argc, char** argv) {
   if (argc > 1 && std::string_view(argv[1]) == "compare") {
     become(python_command("cohort.compare", {argv + 2, argv + argc}), python_variables());
@@ -33,86 +146,17 @@ int run_command(int argc, char** argv) {
   CLI::App app("GRPO post-training of language models.", "cohort");
   app.require_subcommand(0, 1);
   app.set_version_flag("--version", [] { return COHORT_VERSION "\n" + describe_build(); });
-
-  std::string config;
-  std::vector<std::string> overrides;
-  bool fresh = false;
-  CLI::App* training =
-      app.add_subcommand("train", "Train a model as a YAML file says, or resume that run");
-  CLI::App* checking =
-      app.add_subcommand("check", "Check the config, model, data and rewards, without training");
-  CLI::App* evaluating =
-      app.add_subcommand("eval", "Score model.path on data.eval, and print JSON");
-  for (CLI::App* command : {training, checking, evaluating}) {
-    command->add_option("CONFIG", config, "The YAML file; see docs/config.md")->required();
-    command->add_option("OVERRIDES", overrides,
-                        "key=value, in place of the file's, such as seed=1");
-  }
-  checking->callback([&] { check(load_config(config, overrides)); });
-  evaluating->callback(
-      [&] { evaluate(load_config(config, overrides, /*needs_training_data=*/false)); });
-  training->add_flag("--fresh", fresh, "Set an earlier run in the output folder aside");
-  training->callback([&] { train(load_config(config, overrides), fresh); });
-
-  int64_t seeds = 3;
-  std::string out;
-  CLI::App* sweeping =
-      app.add_subcommand("sweep", "Train every combination of settings, and compare them");
-  sweeping->add_option("CONFIG", config, "The YAML file; see docs/config.md")->required();
-  sweeping->add_option("SETTINGS", overrides,
-                       "key=a,b, such as optimizer.learning_rate=1e-6,1e-5; a is the baseline");
-  sweeping->add_option("--seeds", seeds, "Runs of each combination")
-      ->check(CLI::Range(1, 1000))
-      ->capture_default_str();
-  sweeping->add_option("--output", out, "The folder for all the runs")->required();
-  sweeping->callback([&] { sweep(config, overrides, seeds, out); });
-  app.add_subcommand("compare", "Compare the convergence of runs, offline");  // for --help
-
-  std::string checkpoint;
-  bool merge = false;
-  CLI::App* exporting =
-      app.add_subcommand("export", "Write a checkpoint as a model or a PEFT adapter");
-  exporting->add_option("CHECKPOINT", checkpoint, "RUN/checkpoints/step_N, or RUN for its newest")
-      ->required();
-  exporting->add_option("OUT", out, "A new folder")->required();
-  exporting->add_flag("--merge", merge, "Write a whole model in fp32, with any adapter merged in");
-  exporting->callback([&] { export_model(checkpoint, out, merge); });
-
-  std::string address;
-  std::string key;
-  std::string name;
-  CLI::App* rollout = app.add_subcommand("rollout", "Add a rollout worker to a run in progress");
-  CLI::App* rank =
-      app.add_subcommand("rank")->group("");  // hidden, like --name: `train` starts these
-  for (CLI::App* role : {rollout, rank}) {
-    role->add_option("--join", address, "HOST:PORT, as in the file `address` of the run's folder")
-        ->required();
-    role->add_option("--key", key,
-                     "The file `key` of the run's folder, or a copy that only you can read");
-    role->add_option("--name", name)->group("")->required(role == rank);
-  }
-  rank->callback([&] { run_rank(read_endpoint(address, key), name); });
-  rollout->callback([&] {
-    if (!name.empty()) return run_worker(read_endpoint(address, key), name);
-    if (key.empty()) throw CLI::RequiredError("--key");
-    join_run(std::get<comm::Door>(read_endpoint(address, key)));
-  });
+  Arguments given;
+  for (const auto add : {add_init, add_runs, add_comparisons, add_export, add_roles})
+    add(app, given);
+  app.footer("Example: cohort init my-task && cohort train my-task/run.yaml");
 
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    std::string problem = error.what();
-    if (problem.starts_with("cohort: ")) problem.erase(0, problem.find(' ') + 1);
-    const char* usage = rollout->parsed()     ? "rollout --join ADDRESS --key FILE"
-                        : exporting->parsed() ? "export CHECKPOINT OUT [--merge]"
-                        : sweeping->parsed()  ? "sweep CONFIG key=a,b ... --seeds N --output DIR"
-                        : checking->parsed() || evaluating->parsed()
-                            ? "check|eval CONFIG [key=value ...]"
-                            : "train CONFIG [key=value ...] [--fresh]";
-    throw std::invalid_argument(
-        fmt::format("{}. Usage: cohort {}, or see cohort --help.", problem, usage));
+    throw std::invalid_argument(explain(app, error));
   }
   if (!app.get_subcommands().empty()) return 0;
   std::cerr << app.help();

@@ -3,19 +3,32 @@
 #include "run/launch.h"
 
 namespace cohort::run {
+namespace {
+
+/// python/cohort/launcher.py names it. A program that was built in a checkout has no launcher.
+std::string installed_python() { return environment_variable("COHORT_PYTHON"); }
+
+}  // namespace
 
 std::vector<std::string> python_command(const std::string& module,
                                         std::vector<std::string> arguments) {
-  arguments.insert(arguments.begin(), {COHORT_PYTHON, "-P", "-m", module});
+  const std::string python = installed_python().empty() ? BUILD_PYTHON : installed_python();
+  arguments.insert(arguments.begin(), {python, "-P", "-m", module});
   return arguments;
 }
 
 std::map<std::string, std::string> python_variables() {
-  const std::string users_path = environment_variable("PYTHONPATH");
-  return {{"PYTHONPATH", COHORT_PYTHON_PATH + (users_path.empty() ? "" : ":" + users_path)},
-          {"PYTHONHASHSEED", "0"},  // the order of a set of strings is then the same in every run
-          {"PYTHONUNBUFFERED", "1"},
-          {"PYTHONUTF8", "1"}};
+  std::map<std::string, std::string> variables = {
+      {"PYTHONHASHSEED", "0"},  // the order of a set of strings is then the same in every run
+      {"PYTHONUNBUFFERED", "1"},
+      {"PYTHONUTF8", "1"}};
+  if (installed_python().empty()) {
+    const std::string users_path = environment_variable("PYTHONPATH");
+    variables["PYTHONPATH"] = CHECKOUT_PACKAGES + (users_path.empty() ? "" : ":" + users_path);
+  } else {  // reward_python may have another PyTorch, which must not load our libraries
+    variables["LD_LIBRARY_PATH"] = environment_variable("COHORT_PYTHON_LIBRARY_PATH");
+  }
+  return variables;
 }
 
 }  // namespace cohort::run

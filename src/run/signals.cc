@@ -23,7 +23,7 @@ Signals::Signals(bool needs_parent) {
 
 Signals::~Signals() {
   if (received_signal != 0) return;  // the process is on its way out, with a message to print
-  for (const auto [number, handler] : previous_) std::ignore = std::signal(number, handler);
+  for (const auto& [number, handler] : previous_) std::ignore = std::signal(number, handler);
 }
 
 std::optional<int> Signals::received() const {

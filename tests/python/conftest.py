@@ -1,18 +1,15 @@
 import json
-import os
 
 import pytest
 
 from cohort import messages
 from cohort.task import Task
-from runs import ROOT
 from tiny_models import TOKENS
 
 
 @pytest.fixture
-def make_task(tmp_path, tiny_model, monkeypatch):
+def make_task(tmp_path, tiny_model):
     """`rows` are written as JSONL, or as they are if they are bytes. `reward` is in `code`."""
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"), prepend=os.pathsep)
     tasks = []
 
     def make(

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import cohort
 from cohort.errors import InputError
 from cohort.messages import RewardOptions
 from cohort.rewards.results import Report
@@ -24,9 +25,15 @@ MAX_ASYNC_CALLS = 256  # in one process
 GRACE_S = 1.0  # in which a process can cancel an async call by itself
 
 # The current folder is not on the path, where a user's random.py would hide the library's.
-_START = (
-    "import sys; sys.path[:] = filter(None, sys.path); import cohort.rewards.process as p; p.main()"
-)
+# The package is loaded by its file: reward_python lacks it, and must not see what lies beside it.
+_START = f"""
+import importlib.util, sys
+sys.path[:] = filter(None, sys.path)
+spec = importlib.util.spec_from_file_location("cohort", {cohort.__file__!a})
+sys.modules["cohort"] = importlib.util.module_from_spec(spec)
+import cohort.rewards.process
+cohort.rewards.process.main()
+"""
 
 
 @dataclass

@@ -25,7 +25,11 @@ namespace cohort::policy::cpu::HWY_NAMESPACE {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = HWY_ARCH_X86 && kLanes < 16 ? 2 : 4;  // 16 or 32 registers
 constexpr int64_t kPanelWidth = kTileVectors * kLanes;
+#ifdef HWY_NATIVE_DOT_BF16
 constexpr bool kNativeBf16 = HWY_NATIVE_DOT_BF16;
+#else  // before Highway 1.1
+constexpr bool kNativeBf16 = false;
+#endif
 
 // A block of the product is summed in fp32 scratch, with its slice of the left factor in L2.
 constexpr int64_t kBlockRows = 12L * kTileRows;

@@ -1,0 +1,50 @@
+"""The `cohort` command that pip installs. It checks the PyTorch, then becomes the C++ program."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from cohort.pytorch import find_pytorch
+
+PROGRAM = Path(__file__).parent / "program"
+NVIDIA_DEVICE = Path("/dev/nvidiactl")
+REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir, and cohort's folder or URL"
+
+
+def refuse(text: str) -> NoReturn:
+    print(f"cohort: {text}", file=sys.stderr)
+    sys.exit(2)
+
+
+def warn_of_idle_gpus(arguments: list[str]) -> None:
+    """pip hides what a build prints, so this is where most users hear that it left CUDA out."""
+    why = (PROGRAM / "why_no_cuda").read_text().strip()
+    has_gpu = NVIDIA_DEVICE.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    computes = arguments[:1] not in (["compare"], ["export"], ["init"])
+    if why and (arguments == ["--version"] or (has_gpu and computes)):
+        print(f"cohort: this build is for CPUs only, as {why}.", file=sys.stderr)
+
+
+def main() -> NoReturn:
+    if not PROGRAM.exists():
+        refuse(
+            "This install is editable, and so has no program. In a checkout, use scripts/cohort."
+        )
+    built_for = (PROGRAM / "torch_version").read_text().strip()
+    pytorch = find_pytorch()
+    if pytorch is None or pytorch.version != built_for:
+        refuse(
+            f"This cohort was built for PyTorch {built_for}, but {sys.executable} has "
+            f"{pytorch.version if pytorch else 'none'}. Install that version, or build again "
+            f"with {REBUILD}."
+        )
+    warn_of_idle_gpus(sys.argv[1:])
+    users_path = os.environ.get("LD_LIBRARY_PATH", "")
+    folders = [pytorch.libraries, *sorted(pytorch.folder.parent.glob("nvidia/*/lib")), users_path]
+    variables = {
+        "COHORT_PYTHON": sys.executable,
+        "COHORT_PYTHON_LIBRARY_PATH": users_path,
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, map(str, folders))),
+    }
+    os.execve(PROGRAM / "cohort", ["cohort", *sys.argv[1:]], os.environ | variables)

@@ -1,0 +1,31 @@
+"""Finds this Python's PyTorch without importing it, for the build and for the launcher."""
+
+import importlib.util
+import json
+import runpy
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+
+class PyTorch(NamedTuple):
+    folder: Path
+    libraries: Path
+    version: str  # with its flavour, as in 2.10.0+cpu
+    cuda: str
+
+
+def find_pytorch() -> PyTorch | None:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    folder = Path(spec.origin).parent
+    # conda's package holds links to the libraries, which lie with the environment's others.
+    library = folder / "lib/libtorch_cpu.so"
+    libraries = (library.parent / library.readlink() if library.is_symlink() else library).parent
+    facts = runpy.run_path(str(folder / "version.py"))
+    return PyTorch(folder, libraries.resolve(), facts["__version__"], facts["cuda"] or "")
+
+
+if __name__ == "__main__":
+    print(json.dumps((find_pytorch() or sys.exit(1))._asdict(), default=str))
