@@ -5,6 +5,7 @@
 
 #include "policy/gpu.h"
 #include "policy/weights.h"
+#include "rollout/scheduler.h"
 #include "run/devices.h"
 
 namespace cohort::run {
@@ -35,6 +36,19 @@ Sizes sizes_of(const policy::ModelConfig& model, policy::Precision precision) {
     sizes.largest_unit = std::max(sizes.largest_unit, bytes);
   }
   return sizes;
+}
+
+/// Asks the scheduler, which runs only so many sequences at once.
+int64_t cache_slots(const rollout::Options& options, int64_t groups, int64_t prompt_tokens) {
+  rollout::Scheduler scheduler(options, /*eos_ids=*/{});
+  int64_t slots = 0;
+  for (int64_t group = 0; group < groups; ++group) {
+    scheduler.add({.group = group, .ids = comm::TokenIds(prompt_tokens)});
+    const int64_t wanted = scheduler.demand().wanted;
+    if (wanted == slots) break;  // further groups only wait
+    slots = wanted;
+  }
+  return slots;
 }
 
 std::string gib(double bytes) { return fmt::format("{:.1f}", bytes / 0x1p30); }
@@ -68,8 +82,8 @@ std::string estimate_memory(const Config& config, const policy::ModelConfig& mod
   const int64_t keys = 2 * model.kv_heads * model.head_dim;
   const int64_t samplers = rollout.workers > 0 ? rollout.workers : config.learner.ranks;
   const int64_t groups = (rollout.prompts_per_step + samplers - 1) / samplers;
-  const double cache =
-      static_cast<double>(groups * group_tokens) * static_cast<double>(model.layers * keys * width);
+  const double cache = static_cast<double>(cache_slots(rollout, groups, prompt_tokens)) *
+                       static_cast<double>(model.layers * keys * width);
 
   const int64_t tokens = std::max(
       prompt_tokens + rollout.max_completion_length,
