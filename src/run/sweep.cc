@@ -26,8 +26,8 @@ int await(const Child& child, const Signals& signals) {
   if (const auto signal = signals.received()) {
     child.signal(*signal);
     std::ignore = child.ending(1h);
-    std::cerr << "The same command goes on with the sweep.\n";
-    throw Interrupted(*signal);
+    // The run has said why it stopped.
+    throw Ending(Interrupted(*signal).status, "The same command goes on with the sweep.");
   }
   return child.exit_status().value_or(kFailed);
 }
@@ -104,8 +104,9 @@ void sweep(const fs::path& config, const std::vector<std::string>& settings, int
     std::string names;
     for (const std::string& name : failed) names += (names.empty() ? "" : ", ") + name;
     throw std::runtime_error(
-        fmt::format("{} of {} runs failed: {:.1000}. The same command tries them again.",
-                    failed.size(), trials.size(), names));
+        fmt::format("{} of {} runs failed: {:.1000}. The same command tries them again. A sweep "
+                    "has no --fresh: to start a run anew, move its folder out of {}.",
+                    failed.size(), trials.size(), names, output.string()));
   }
   if (status != 0) throw std::runtime_error("The runs have finished, but could not be compared.");
 }
