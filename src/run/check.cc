@@ -12,9 +12,8 @@
 namespace cohort::run {
 
 void check(const Config& config) {
-  const Config text_worker_alone{
-      .device = Device::kCpu, .timeout_s = config.timeout_s, .learner = {.ranks = 0}};
-  Peers peers(text_worker_alone, Launch(), /*key=*/{});
+  const Config alone = text_worker_alone(config);
+  Peers peers(alone, Launch(), /*key=*/{});
   peers.start();
   const Task task = prepare(peers, config, {});
   const comm::Prompt prompt =

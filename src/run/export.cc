@@ -51,8 +51,8 @@ void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
 
 /// The base of a LoRA run, which its checkpoints leave out.
 policy::ModelFiles find_base(const Checkpoint& checkpoint) {
-  const Config text_worker_alone{.timeout_s = checkpoint.config.timeout_s, .learner = {.ranks = 0}};
-  Peers peers(text_worker_alone, Launch(), /*key=*/{});
+  const Config alone = text_worker_alone(checkpoint.config);
+  Peers peers(alone, Launch(), /*key=*/{});
   peers.start();
   const auto found = peers.ask<comm::ModelFound>(
       kTextWorker, comm::FindModel{fs::absolute(checkpoint.settings()), /*weights=*/true});

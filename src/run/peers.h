@@ -107,4 +107,9 @@ class Peers {
   bool winding_down_ = false;
 };
 
+/// For Peers that are only the text worker, and so need no GPU.
+inline Config text_worker_alone(const Config& config) {
+  return {.device = Device::kCpu, .timeout_s = config.timeout_s, .learner = {.ranks = 0}};
+}
+
 }  // namespace cohort::run
