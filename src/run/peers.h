@@ -36,6 +36,8 @@ class Peers {
   /// Starts the text worker, the ranks and the rollout workers, and waits for all but the last.
   void start();
 
+  [[nodiscard]] bool on_gpus() const { return on_gpus_; }
+
   /// Where workers join, if the run has a key.
   [[nodiscard]] const std::optional<comm::Door>& door() const { return door_; }
   [[nodiscard]] comm::Site site_of(const std::string& name) const;

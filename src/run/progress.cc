@@ -23,8 +23,10 @@ std::string excerpt(std::string_view text) {
   return printable(text.substr(0, end)) + "...";
 }
 
-std::string failures_of(const nlohmann::ordered_json& count) {
-  return count == 0 ? "" : fmt::format(" ({} failed)", count.dump());
+std::string reward_text(const nlohmann::ordered_json& mean,
+                        const nlohmann::ordered_json& failures) {
+  return (mean.is_null() ? "none" : fmt::format("{:.3f}", mean.get<double>())) +
+         (failures == 0 ? "" : fmt::format(" ({} failed)", failures.dump()));
 }
 
 /// The completion with the step's median reward.
@@ -112,10 +114,8 @@ void Progress::show(const comm::Scored& scored, const comm::Prepared& task) {
 }
 
 void Progress::show(const Evaluation& evaluation, const nlohmann::ordered_json& metrics) const {
-  const auto& reward = metrics["eval/reward"];
-  say(fmt::format("eval after step {}  reward {}{}  pass@1 {:.3f}", evaluation.step,
-                  reward.is_null() ? "none" : fmt::format("{:.3f}", reward.get<double>()),
-                  failures_of(metrics["eval/reward_failures"]),
+  say(fmt::format("eval after step {}  reward {}  pass@1 {:.3f}", evaluation.step,
+                  reward_text(metrics["eval/reward"], metrics["eval/reward_failures"]),
                   metrics["eval/pass@1"].get<double>()));
 }
 
@@ -127,18 +127,21 @@ void Progress::tell_of_eval_rows(const comm::Prepared& task) const {
 
 void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
   const int64_t done = step.position.step;
+  if (step.learned.skipped())
+    say(fmt::format("Step {} skipped an update, as its gradient is not finite.", done));
+  if (step.position.cursor > step.position.groups && !std::exchange(told_of_drops_, true))
+    say("Some prompts are too long or unusable, and are left out. See logs/text-worker.log.");
   if (first_example_.empty()) {
     first_example_ = example(step, done == 1 ? "Before" : "On resuming");
   } else {
     last_example_ = example(step, "After");
   }
   step_seconds_ = std::lerp(step_seconds_.value_or(step.times.step), step.times.step, 0.25);
-  const auto& reward = metrics["reward"];
-  const std::string line = fmt::format(
-      "step {}/{}  reward {}{}  {:.0f} tokens/s  {} left", done, steps_,
-      reward.is_null() ? "none" : fmt::format("{:.3f}", reward.get<double>()),
-      failures_of(metrics["reward_failures"]), metrics["tokens_per_second"].get<double>(),
-      clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
+  const std::string line =
+      fmt::format("step {}/{}  reward {}  {:.0f} tokens/s  {} left", done, steps_,
+                  reward_text(metrics["reward"], metrics["reward_failures"]),
+                  metrics["tokens_per_second"].get<double>(),
+                  clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
   constexpr int64_t kWidth = 20;
   bar_ = fmt::format("[{:.<{}}] {}", std::string(kWidth * done / steps_, '#'), kWidth, line);
   if (on_terminal_ && done < steps_) {
@@ -146,6 +149,19 @@ void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
     draw();
   } else {
     say(on_terminal_ ? std::exchange(bar_, "") : line);
+  }
+  warn_of_flat_rewards(done, metrics["frac_reward_zero_std"] == 1);
+}
+
+void Progress::warn_of_flat_rewards(int64_t step, bool is_flat) {
+  constexpr int64_t kPatience = 10;
+  flat_steps_ = is_flat ? flat_steps_ + 1 : 0;
+  const bool whole_run = step == steps_ && flat_steps_ == step;
+  if (flat_steps_ == kPatience || (whole_run && flat_steps_ < kPatience)) {
+    say(
+        fmt::format("Warning: since step {} the rewards have not differed within any group, so "
+                    "they teach nothing.",
+                    step - flat_steps_ + 1));
   }
 }
 

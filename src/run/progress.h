@@ -24,6 +24,7 @@ class Progress {
   /// Says what is going on until the next step ends. Only a terminal shows it.
   void status(const std::string& text);
 
+  /// With warnings of skipped updates, dropped rows and rewards that teach nothing.
   void show(const Step& step, const nlohmann::ordered_json& metrics);
 
   void show(const Evaluation& evaluation, const nlohmann::ordered_json& metrics) const;
@@ -37,6 +38,7 @@ class Progress {
 
  private:
   void draw() const;
+  void warn_of_flat_rewards(int64_t step, bool is_flat);
 
   int64_t steps_;
   bool on_terminal_;
@@ -44,6 +46,8 @@ class Progress {
   std::optional<double> step_seconds_;              // a running mean
   std::set<std::pair<size_t, bool>> shown_faults_;  // by reward, with and without a traceback
   size_t evaluated_ = 0;
+  bool told_of_drops_ = false;
+  int64_t flat_steps_ = 0;  // in a row
   std::string first_example_;
   std::string last_example_;
 };

@@ -6,7 +6,6 @@
 #include <iostream>
 
 #include "run/coordinator.h"
-#include "run/devices.h"
 #include "run/follower.h"
 #include "run/log.h"
 #include "run/loggers.h"
@@ -128,7 +127,7 @@ class Run {
     const std::string folder = folder_.path();
     if (step == 0) {
       progress_.say(fmt::format("Training into {} (rows: {}, on {})", folder, task_.text.rows,
-                                uses_gpus(config_.device) ? "GPUs" : "the CPU"));
+                                peers_.on_gpus() ? "GPUs" : "the CPU"));
     } else if (step < config_.steps) {
       progress_.say(fmt::format("Resuming {} after step {}", folder, step));
     } else {
@@ -202,33 +201,8 @@ class Run {
       folder_.append("eval_samples.jsonl", samples_of(*evaluation, task_.text));
     }
     folder_.append("metrics.jsonl", std::span(&metrics, 1));
-    if (step) tell_of(*step, metrics);
+    if (step) progress_.show(*step, metrics);
     if (evaluation) progress_.show(*evaluation, metrics);
-  }
-
-  void tell_of(const Step& step, const nlohmann::ordered_json& metrics) {
-    if (step.learned.skipped()) {
-      progress_.say(fmt::format("Step {} skipped an update, as its gradient is not finite.",
-                                step.position.step));
-    }
-    if (step.position.cursor > step.position.groups && !std::exchange(told_of_drops_, true)) {
-      progress_.say(
-          "Some prompts are too long or unusable, and are left out. See logs/text-worker.log.");
-    }
-    progress_.show(step, metrics);
-    warn_of_flat_rewards(step.position.step, metrics["frac_reward_zero_std"] == 1);
-  }
-
-  void warn_of_flat_rewards(int64_t step, bool is_flat) {
-    constexpr int64_t kPatience = 10;
-    flat_steps_ = is_flat ? flat_steps_ + 1 : 0;
-    const bool whole_run = step == config_.steps && flat_steps_ == step;
-    if (flat_steps_ == kPatience || (whole_run && flat_steps_ < kPatience)) {
-      progress_.say(
-          fmt::format("Warning: since step {} the rewards have not differed within any group, so "
-                      "they teach nothing.",
-                      step - flat_steps_ + 1));
-    }
   }
 
   const Config& config_;
@@ -239,8 +213,6 @@ class Run {
   Coordinator coordinator_;
   std::optional<Loggers> loggers_;
   int64_t failed_version_ = -1;
-  bool told_of_drops_ = false;
-  int64_t flat_steps_ = 0;
 };
 
 Task load_task(const Config& config, const RunFolder& folder, Peers& peers) {
