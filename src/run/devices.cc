@@ -3,6 +3,7 @@
 #include <torch/version.h>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "comm/nccl.h"
 #include "policy/gpu.h"
@@ -100,13 +101,10 @@ Workplace open_device(const Config& config, const comm::Site& site) {
 }
 
 std::string describe_build() {
-  std::string sets;
-  for (const std::string& name : policy::cpu::instruction_sets())
-    sets += (sets.empty() ? "" : ", ") + name;
   return fmt::format(
       "PyTorch {}\n{}\nInstruction sets: {}", TORCH_VERSION,
       gpu::toolkit().empty() ? "No CUDA, no NCCL" : gpu::toolkit() + "\n" + comm::nccl_version(),
-      sets);
+      fmt::join(policy::cpu::instruction_sets(), ", "));
 }
 
 }  // namespace cohort::run

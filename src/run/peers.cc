@@ -1,6 +1,7 @@
 #include "run/peers.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <spdlog/spdlog.h>
 
 #include <ranges>
@@ -23,11 +24,7 @@ std::string sentence_of(const comm::Lost& lost) {
                      lost.how.empty() ? "has gone, is frozen or is cut off" : lost.how);
 }
 
-std::string listed(const auto& names) {
-  std::string text;
-  for (const std::string& name : names) text += (text.empty() ? "" : " and ") + name;
-  return text;
-}
+std::string listed(const auto& names) { return fmt::format("{}", fmt::join(names, " and ")); }
 
 }  // namespace
 

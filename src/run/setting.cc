@@ -166,6 +166,7 @@ const Setting* Setting::find(std::string_view path) const {
 
 void Setting::set(std::string_view path, const Setting& value) {
   if (path.empty()) {
+    // data.eval may be a map, {path, name, split}, which is one value that null takes away.
     const bool is_data_set = key == "eval" && find("path") != nullptr;
     const bool is_section = kind == kMap && !is_data_set;
     if (kind == kMap && value.kind == kMap) {

@@ -1,6 +1,7 @@
 #include "run/sweep.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <iostream>
 
@@ -101,8 +102,7 @@ void sweep(const fs::path& config, const std::vector<std::string>& settings, int
   const std::vector<std::string> failed = train_all(config, trials, signals);
   const int status = compare_all(trials, output, signals);
   if (!failed.empty()) {
-    std::string names;
-    for (const std::string& name : failed) names += (names.empty() ? "" : ", ") + name;
+    const std::string names = fmt::format("{}", fmt::join(failed, ", "));
     throw std::runtime_error(
         fmt::format("{} of {} runs failed: {:.1000}. The same command tries them again. A sweep "
                     "has no --fresh: to start a run anew, move its folder out of {}.",

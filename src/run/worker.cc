@@ -161,8 +161,7 @@ void join_run(const comm::Door& named) {
   if (comm::try_port(door.place) != comm::Port::kOpen) {
     throw std::invalid_argument(
         fmt::format("No run answers at {}. Its folder's file `address` says where it listens; for "
-                    "other machines "
-                    "it needs the setting listen.",
+                    "other machines it needs the setting listen.",
                     run));
   }
   for (bool is_first = true;; is_first = false) {
