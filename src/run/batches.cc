@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "run/roles.h"
+#include "run/peer_names.h"
 #include "run/scores.h"
 
 namespace cohort::run {

@@ -5,8 +5,8 @@
 #include <iostream>
 
 #include "run/estimate.h"
+#include "run/peer_names.h"
 #include "run/progress.h"
-#include "run/roles.h"
 #include "run/start_up.h"
 
 namespace cohort::run {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "run/roles.h"
+#include "run/peer_names.h"
 #include "run/update.h"
 
 namespace cohort::run {

@@ -9,7 +9,7 @@
 #include "policy/gpu.h"
 #include "policy/ops/cpu/instruction_sets.h"
 #include "run/launch.h"
-#include "run/roles.h"
+#include "run/peer_names.h"
 
 namespace cohort::run {
 namespace {

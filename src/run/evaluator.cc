@@ -1,6 +1,6 @@
 #include "run/evaluator.h"
 
-#include "run/roles.h"
+#include "run/peer_names.h"
 #include "run/scores.h"
 
 namespace cohort::run {

@@ -9,8 +9,8 @@
 #include "policy/json_file.h"
 #include "policy/model_files.h"
 #include "run/files.h"
+#include "run/peer_names.h"
 #include "run/peers.h"
-#include "run/roles.h"
 
 namespace cohort::run {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "policy/checksum.h"
 #include "run/files.h"
-#include "run/roles.h"
+#include "run/peer_names.h"
 
 namespace cohort::run {
 namespace {

@@ -3,8 +3,8 @@
 #include <spdlog/spdlog.h>
 
 #include "run/launch.h"
+#include "run/peer_names.h"
 #include "run/python.h"
-#include "run/roles.h"
 
 namespace cohort::run {
 namespace {

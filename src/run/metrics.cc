@@ -12,7 +12,7 @@ using Json = nlohmann::ordered_json;
 
 using Texts = std::vector<const GroupText*>;
 
-Texts pointers_to(std::initializer_list<std::span<const GroupText>> lists) {
+Texts texts_in(std::initializer_list<std::span<const GroupText>> lists) {
   Texts texts;
   for (const auto list : lists) {
     for (const GroupText& text : list) texts.push_back(&text);
@@ -112,7 +112,7 @@ CompletionTotals total_completions(std::span<const comm::Group> groups) {
 
 }  // namespace
 
-Json metrics_of(const Step& step, const comm::Prepared& task, const Config& config) {
+Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& config) {
   const Position& position = step.position;
   const Learned& learned = step.learned;
   const comm::Trained& sums = learned.sums;
@@ -123,12 +123,12 @@ Json metrics_of(const Step& step, const comm::Prepared& task, const Config& conf
       static_cast<double>(std::max<int64_t>(1, learned.loss_tokens * grpo.num_iterations));
   const auto flat_groups =
       std::ssize(step.texts) - std::ranges::count_if(step.texts, &GroupText::teaches);
-  const Texts sampled = pointers_to({step.texts, step.replaced});
+  const Texts sampled = texts_in({step.texts, step.replaced});
   Json line = {{"step", position.step},
                {"updates", position.updates},
-               {"epoch", static_cast<double>(position.cursor) / static_cast<double>(task.rows)},
+               {"epoch", static_cast<double>(position.cursor) / static_cast<double>(prepared.rows)},
                {"num_tokens", position.tokens}};
-  add_rewards(line, pointers_to({step.texts}), task.reward_names);
+  add_rewards(line, texts_in({step.texts}), prepared.reward_names);
   line.update(Json{
       {"frac_reward_zero_std",
        static_cast<double>(flat_groups) / static_cast<double>(step.texts.size())},
@@ -166,9 +166,10 @@ Json metrics_of(const Step& step, const comm::Prepared& task, const Config& conf
   return line;
 }
 
-Json metrics_of(const Evaluation& evaluation, const comm::Prepared& task, const Config& config) {
+Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
+                const Config& config) {
   constexpr size_t kMaxSources = 100;  // a column with more holds ids, not sources
-  const auto& names = task.reward_names;
+  const auto& names = prepared.reward_names;
   const size_t judge =
       std::ranges::find(names, config.eval.pass_reward.value_or(names.front())) - names.begin();
   const auto scores_of = [&](const Texts& texts) {
@@ -178,7 +179,7 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& task, const 
     add_reports(scores, texts);
     return scores;
   };
-  const Texts all = pointers_to({evaluation.texts});
+  const Texts all = texts_in({evaluation.texts});
   const CompletionTotals completions = total_completions(evaluation.groups);
   Json whole = scores_of(all);
   whole["completions/mean_length"] = completions.tokens / completions.count;

@@ -13,11 +13,11 @@ inline nlohmann::ordered_json or_null(const std::optional<double>& value) {
   return value ? nlohmann::ordered_json(*value) : nlohmann::ordered_json();
 }
 
-nlohmann::ordered_json metrics_of(const Step& step, const comm::Prepared& task,
+nlohmann::ordered_json metrics_of(const Step& step, const comm::Prepared& prepared,
                                   const Config& config);
 
 /// Each name begins with `eval/`.
-nlohmann::ordered_json metrics_of(const Evaluation& evaluation, const comm::Prepared& task,
+nlohmann::ordered_json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
                                   const Config& config);
 
 }  // namespace cohort::run

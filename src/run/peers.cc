@@ -9,7 +9,7 @@
 
 #include "run/devices.h"
 #include "run/invitation.h"
-#include "run/roles.h"
+#include "run/peer_names.h"
 
 namespace cohort::run {
 namespace {

@@ -98,7 +98,7 @@ void Progress::status(const std::string& text) {
   if (on_terminal_) draw();
 }
 
-void Progress::show(const comm::Scored& scored, const comm::Prepared& task) {
+void Progress::show(const comm::Scored& scored, const comm::Prepared& prepared) {
   for (const comm::RewardFault& fault : scored.faults) {
     if (!shown_faults_.emplace(fault.reward, fault.traceback.empty()).second) continue;
     if (!fault.traceback.empty())
@@ -108,7 +108,7 @@ void Progress::show(const comm::Scored& scored, const comm::Prepared& task) {
         fault.summary));
   }
   if (scored.group < 0) {
-    const size_t total = task.eval_prompts.size();
+    const size_t total = prepared.eval_prompts.size();
     status(fmt::format("Evaluating: {} of {} rows", 1 + (evaluated_++ % total), total));
   }
 }
@@ -119,10 +119,10 @@ void Progress::show(const Evaluation& evaluation, const nlohmann::ordered_json& 
                   metrics["eval/pass@1"].get<double>()));
 }
 
-void Progress::tell_of_eval_rows(const comm::Prepared& task) const {
-  if (task.dropped_eval_rows == 0) return;
+void Progress::tell_of_eval_rows(const comm::Prepared& prepared) const {
+  if (prepared.dropped_eval_rows == 0) return;
   say(fmt::format("Warning: {} rows of data.eval are too long, and are left out.",
-                  task.dropped_eval_rows));
+                  prepared.dropped_eval_rows));
 }
 
 void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {

@@ -30,8 +30,8 @@ class Progress {
   void show(const Evaluation& evaluation, const nlohmann::ordered_json& metrics) const;
 
   /// Shows each reward's first failure and first traceback, and how far an evaluation has come.
-  void show(const comm::Scored& scored, const comm::Prepared& task);
-  void tell_of_eval_rows(const comm::Prepared& task) const;
+  void show(const comm::Scored& scored, const comm::Prepared& prepared);
+  void tell_of_eval_rows(const comm::Prepared& prepared) const;
 
   /// A typical completion from the first step shown, and one from the last.
   [[nodiscard]] std::string before_and_after() const { return first_example_ + last_example_; }

@@ -9,8 +9,8 @@
 #include "learner/learner.h"
 #include "learner/state_files.h"
 #include "policy/stopwatch.h"
+#include "run/peer_names.h"
 #include "run/role.h"
-#include "run/roles.h"
 
 namespace cohort::run {
 namespace {

@@ -10,13 +10,13 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 void add_lines(std::vector<Json>& lines, int64_t step, const comm::Group& group,
-               const GroupText& text, const comm::Prepared& task) {
+               const GroupText& text, const comm::Prepared& prepared) {
   const bool is_eval = group.prompt.is_eval();
   for (size_t member = 0; member < group.completions.size(); ++member) {
     const comm::Completion& completion = group.completions[member];
     Json rewards;
-    for (size_t i = 0; i < task.reward_names.size(); ++i) {
-      rewards[task.reward_names[i]] = or_null(text.scored.rewards[member][i]);
+    for (size_t i = 0; i < prepared.reward_names.size(); ++i) {
+      rewards[prepared.reward_names[i]] = or_null(text.scored.rewards[member][i]);
     }
     Json line = {
         {"step", step},
@@ -43,18 +43,18 @@ void add_lines(std::vector<Json>& lines, int64_t step, const comm::Group& group,
 
 }  // namespace
 
-std::vector<Json> samples_of(const Step& step, const comm::Prepared& task, size_t groups) {
+std::vector<Json> samples_of(const Step& step, const comm::Prepared& prepared, size_t groups) {
   std::vector<Json> lines;
   for (size_t index = 0; index < std::min(groups, step.groups.size()); ++index) {
-    add_lines(lines, step.position.step, step.groups[index], step.texts[index], task);
+    add_lines(lines, step.position.step, step.groups[index], step.texts[index], prepared);
   }
   return lines;
 }
 
-std::vector<Json> samples_of(const Evaluation& evaluation, const comm::Prepared& task) {
+std::vector<Json> samples_of(const Evaluation& evaluation, const comm::Prepared& prepared) {
   std::vector<Json> lines;
   for (size_t index = 0; index < evaluation.groups.size(); ++index) {
-    add_lines(lines, evaluation.step, evaluation.groups[index], evaluation.texts[index], task);
+    add_lines(lines, evaluation.step, evaluation.groups[index], evaluation.texts[index], prepared);
   }
   return lines;
 }

@@ -5,7 +5,7 @@
 
 #include "policy/checksum.h"
 #include "policy/json_file.h"
-#include "run/roles.h"
+#include "run/peer_names.h"
 
 namespace cohort::run {
 namespace {

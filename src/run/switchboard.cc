@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "run/roles.h"
+#include "run/peer_names.h"
 
 namespace cohort::run {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "run/roles.h"
+#include "run/peer_names.h"
 
 namespace cohort::run {
 

@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "run/coordinator.h"
-#include "run/roles.h"
+#include "run/peer_names.h"
 
 namespace cohort::run {
 
