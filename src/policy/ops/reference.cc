@@ -51,7 +51,7 @@ class AutocastGuard {
 at::Tensor tracked(const Weight& weight, const at::Tensor& input) {
   return with_backward(weight.value.detach(), {input}, [&weight](const at::Tensor& grad) {
     if (weight.grad.defined()) weight.grad.add_(grad);
-    return std::vector<at::Tensor>(1);
+    return Grads(1);
   });
 }
 
@@ -112,7 +112,7 @@ class ReferenceOps final : public Ops {
     const at::Tensor x = input.detach();
     const auto backward = [x, &weight, operands](const at::Tensor& grad) {
       if (weight.grad.defined()) weight.grad.add_(product(grad.t(), x.t(), operands));
-      return std::vector{product(grad, weight.value.t(), operands)};
+      return Grads{product(grad, weight.value.t(), operands)};
     };
     const at::Tensor output = with_backward(product(x, weight.value, operands), {input}, backward);
     // Added apart, since autocast would round the bias.
@@ -174,7 +174,7 @@ class ReferenceOps final : public Ops {
       picked.push_back(log_softmax(chunks[i], matrix, options.temperature).gather(1, chosen[i]));
     }
     // Autograd would keep every chunk's logits, so each chunk is recomputed in its turn.
-    const auto backward = [=, &head](const at::Tensor& grad) -> std::vector<at::Tensor> {
+    const auto backward = [=, &head](const at::Tensor& grad) -> Grads {
       const c10::AutoGradMode recording(true);
       const at::Tensor matrix = widened_head(head, options).detach().requires_grad_();
       const auto grads = grad.unsqueeze(1).split(kHeadChunk);

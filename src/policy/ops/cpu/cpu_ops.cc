@@ -22,7 +22,6 @@ namespace {
 using cpu::ceil_div;
 using cpu::kTile;
 using cpu::rowwise;
-using Grads = std::vector<at::Tensor>;
 
 constexpr int64_t kHeadRows = 72;          // of logits at a time, forward
 constexpr int64_t kHeadVocabulary = 1536;  // of logits at a time, backward
@@ -43,9 +42,6 @@ cpu::Matrix matrix(const at::Tensor& tensor) {
 float* floats(const at::Tensor& tensor) {
   return tensor.defined() ? tensor.data_ptr<float>() : nullptr;
 }
-
-/// The values alone: contiguous, and outside the graph.
-at::Tensor plain(const at::Tensor& tensor) { return tensor.detach().contiguous(); }
 
 /// A matrix as one side of a product, which sums along its dimension `depth`.
 class Side {

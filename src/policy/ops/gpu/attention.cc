@@ -95,13 +95,13 @@ at::Tensor attention(const Qkv& qkv, const Segments& segments) {
       segments.most_keys,
       /*is_causal=*/true};
   const at::Tensor slots = index.slots(2);
-  const Qkv x{qkv.query.detach(), qkv.key.detach(), qkv.value.detach().contiguous()};
+  const Qkv x{qkv.query.detach(), qkv.key.detach(), plain(qkv.value)};
   const auto gathered = [x, slots] {
     return Qkv{x.query, x.key.index_select(0, slots), x.value.index_select(0, slots)};
   };
   const flash::Attended attended = flash::forward(gathered(), sequences);
   return with_backward(attended.output.detach(), {qkv.query, qkv.key, qkv.value},
-                       [=](const at::Tensor& grad) -> std::vector<at::Tensor> {
+                       [=](const at::Tensor& grad) -> Grads {
                          const auto [query, key, value] =
                              flash::backward(grad.contiguous(), gathered(), attended, sequences);
                          return {query, scatter(key, slots, x.key), scatter(value, slots, x.value)};

@@ -13,13 +13,8 @@
 namespace cohort::policy::gpu {
 namespace {
 
-using Grads = std::vector<at::Tensor>;
-
 constexpr int64_t kHeadRows = 512;         // of logits at a time, forward
 constexpr int64_t kHeadVocabulary = 8192;  // of logits at a time, backward
-
-/// The values alone: contiguous, and outside the graph.
-at::Tensor plain(const at::Tensor& tensor) { return tensor.detach().contiguous(); }
 
 /// With the last dimension as the columns.
 Rows lines_of(const at::Tensor& tensor) { return rows_of(tensor.view({-1, tensor.size(-1)})); }
