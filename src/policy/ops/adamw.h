@@ -5,6 +5,18 @@
 
 namespace cohort::policy {
 
+/// What the tuned kernels apply to each weight.
+struct AdamWConstants {
+  float grad_scale;
+  float new_share1;  // 1 - beta1
+  float new_share2;
+  float beta2;
+  float eps;
+  float step_size;
+  float unbias2;
+  float shrink;
+};
+
 /// The numbers of one AdamW update.
 struct AdamWStep {
   int64_t number = 1;  // from 1
@@ -15,7 +27,18 @@ struct AdamWStep {
   double weight_decay = 0;
   double grad_scale = 1;  // which clips
 
-  [[nodiscard]] double bias_correction(double beta) const { return 1 - std::pow(beta, number); }
+  [[nodiscard]] AdamWConstants constants() const {
+    const auto narrow = [](double value) { return static_cast<float>(value); };
+    const auto bias_correction = [&](double beta) { return 1 - std::pow(beta, number); };
+    return {.grad_scale = narrow(grad_scale),
+            .new_share1 = narrow(1 - beta1),
+            .new_share2 = narrow(1 - beta2),
+            .beta2 = narrow(beta2),
+            .eps = narrow(eps),
+            .step_size = narrow(learning_rate / bias_correction(beta1)),
+            .unbias2 = narrow(1 / std::sqrt(bias_correction(beta2))),
+            .shrink = narrow(learning_rate * weight_decay)};
+  }
 };
 
 }  // namespace cohort::policy

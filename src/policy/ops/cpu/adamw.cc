@@ -15,16 +15,15 @@ HWY_BEFORE_NAMESPACE();
 namespace cohort::policy::cpu::HWY_NAMESPACE {
 
 template <typename Master, typename Value>
-Moved update_range(const AdamWRows& rows, const AdamWStep& step, int64_t begin, int64_t end) {
-  const auto constant = [](double value) HWY_ATTR { return splat(static_cast<float>(value)); };
-  const Vector grad_scale = constant(step.grad_scale);
-  const Vector new_share1 = constant(1 - step.beta1);
-  const Vector new_share2 = constant(1 - step.beta2);
-  const Vector beta2 = constant(step.beta2);
-  const Vector eps = constant(step.eps);
-  const Vector step_size = constant(step.learning_rate / step.bias_correction(step.beta1));
-  const Vector unbias2 = constant(1 / std::sqrt(step.bias_correction(step.beta2)));
-  const Vector shrink = constant(step.learning_rate * step.weight_decay);
+Moved update_range(const AdamWRows& rows, const AdamWConstants& step, int64_t begin, int64_t end) {
+  const Vector grad_scale = splat(step.grad_scale);
+  const Vector new_share1 = splat(step.new_share1);
+  const Vector new_share2 = splat(step.new_share2);
+  const Vector beta2 = splat(step.beta2);
+  const Vector eps = splat(step.eps);
+  const Vector step_size = splat(step.step_size);
+  const Vector unbias2 = splat(step.unbias2);
+  const Vector shrink = splat(step.shrink);
   Master* masters = rows.master.row<Master>(0) + begin;
   const Master* grads = rows.grad.row<Master>(0) + begin;
   Master* means = rows.exp_avg.row<Master>(0) + begin;
@@ -54,7 +53,7 @@ Moved update_range(const AdamWRows& rows, const AdamWStep& step, int64_t begin, 
   return moved;
 }
 
-Moved update(const AdamWRows& rows, const AdamWStep& step, int64_t begin, int64_t end) {
+Moved update(const AdamWRows& rows, const AdamWConstants& step, int64_t begin, int64_t end) {
   Moved moved;
   with_type(rows.value.dtype, [&]<typename Value>(Value) HWY_ATTR {
     moved = rows.master.dtype == Dtype::kF32 ? update_range<float, Value>(rows, step, begin, end)
@@ -73,10 +72,11 @@ HWY_EXPORT(update);
 
 Moved adamw(const AdamWRows& rows, const AdamWStep& step) {
   constexpr int64_t kGrain = 1 << 16;
+  const AdamWConstants constants = step.constants();
   std::atomic<int64_t> meant = 0;
   std::atomic<int64_t> lost = 0;
   parallel(rows.master.columns, kGrain, [&](int64_t begin, int64_t end) {
-    const Moved moved = HWY_DYNAMIC_DISPATCH(update)(rows, step, begin, end);
+    const Moved moved = HWY_DYNAMIC_DISPATCH(update)(rows, constants, begin, end);
     meant += moved.meant;
     lost += moved.lost;
   });

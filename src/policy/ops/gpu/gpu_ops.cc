@@ -219,21 +219,8 @@ class GpuOps final : public Ops {
                                  const AdamWStep& step) const override {
     const auto& [master, grad, exp_avg, exp_avg_sq, value] = tensors;
     const at::Tensor counts = master.new_empty({count_chunks(master), 2}, at::kLong);
-    const auto narrow = [](double number) { return static_cast<float>(number); };
-    launch(AdamW{.master = lines_of(master),
-                 .grad = lines_of(grad),
-                 .exp_avg = lines_of(exp_avg),
-                 .exp_avg_sq = lines_of(exp_avg_sq),
-                 .value = lines_of(value),
-                 .grad_scale = narrow(step.grad_scale),
-                 .new_share1 = narrow(1 - step.beta1),
-                 .new_share2 = narrow(1 - step.beta2),
-                 .beta2 = narrow(step.beta2),
-                 .eps = narrow(step.eps),
-                 .step_size = narrow(step.learning_rate / step.bias_correction(step.beta1)),
-                 .unbias2 = narrow(1 / std::sqrt(step.bias_correction(step.beta2))),
-                 .shrink = narrow(step.learning_rate * step.weight_decay),
-                 .counts = pointer_to<int64_t>(counts)},
+    launch(AdamW{lines_of(master), lines_of(grad), lines_of(exp_avg), lines_of(exp_avg_sq),
+                 lines_of(value), step.constants(), pointer_to<int64_t>(counts)},
            counts.size(0), kChunk);
     return counts.sum(0);
   }

@@ -10,6 +10,8 @@
 #include <cstring>
 #include <variant>
 
+#include "policy/ops/adamw.h"
+
 /// The arithmetic of cohort's own GPU kernels, which compiles for the host too. A team of threads
 /// computes one row. It offers, each ending in a barrier:
 ///   team.each(n, f)   calls f(i) for every i below n, in any order
@@ -395,14 +397,7 @@ struct AdamW {
   Rows exp_avg;
   Rows exp_avg_sq;
   Rows value;
-  float grad_scale;
-  float new_share1;  // 1 - beta1
-  float new_share2;
-  float beta2;
-  float eps;
-  float step_size;
-  float unbias2;
-  float shrink;
+  AdamWConstants step;
   int64_t* counts;  // [rows, 2], as Ops::adamw gives them
 
   template <typename Team>
@@ -410,12 +405,13 @@ struct AdamW {
     constexpr int32_t kLost = 2 * kChunk;  // so that one sum holds both counts
     const int32_t both = team.sum(chunk_size(master.width, row), [&](int64_t i) {
       const int64_t at = (row * kChunk) + i;
-      const float gradient = grad.get(0, at) * grad_scale;
-      const float mean = exp_avg.get(0, at) + ((gradient - exp_avg.get(0, at)) * new_share1);
-      const float square = (gradient * new_share2 * gradient) + (exp_avg_sq.get(0, at) * beta2);
+      const float gradient = grad.get(0, at) * step.grad_scale;
+      const float mean = exp_avg.get(0, at) + ((gradient - exp_avg.get(0, at)) * step.new_share1);
+      const float square =
+          (gradient * step.new_share2 * gradient) + (exp_avg_sq.get(0, at) * step.beta2);
       const float before = master.get(0, at);
-      const float change =
-          (mean / ((sqrtf(square) * unbias2) + eps) * step_size) + (before * shrink);
+      const float change = (mean / ((sqrtf(square) * step.unbias2) + step.eps) * step.step_size) +
+                           (before * step.shrink);
       exp_avg.set(0, at, mean);
       exp_avg_sq.set(0, at, square);
       master.set(0, at, before - change);
