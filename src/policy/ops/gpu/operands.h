@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "policy/ops/gpu/kernels.h"
+#include "policy/ops/gpu/kernels/rows.h"
 
 /// Tensors as the kernels take them. A kernel is queued on the stream that its operands were made
 /// on, so they may be freed as soon as it is launched.
