@@ -11,7 +11,7 @@ namespace cohort::comm {
 std::optional<std::string> Broadcaster::run(const Seat& seat, const Manifest& manifest,
                                             const Parts& parts) {
   try {
-    const std::chrono::duration<double> timeout(site_.heartbeat_timeout_s);
+    const Seconds timeout(site_.heartbeat_timeout_s);
     if (group_id_ != seat.group) {
       // NCCL takes seconds to connect, within the time of its first collectives.
       group_ = {};

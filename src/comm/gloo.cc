@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "comm/network.h"
+
 // What ProcessGroupGloo.hpp mentions of Gloo. Nothing here calls or creates any of it.
 // NOLINTBEGIN(readability-identifier-naming)
 namespace gloo {
@@ -43,8 +45,7 @@ c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store
   using Gloo = c10d::ProcessGroupGloo;
   const auto options = Gloo::Options::create(timeout);
   const char* name = std::getenv("GLOO_SOCKET_IFNAME");  // NOLINT(concurrency-mt-unsafe)
-  const bool stays_local = host.starts_with("127.");
-  options->devices.push_back(name != nullptr && *name != '\0' && !stays_local
+  options->devices.push_back(name != nullptr && *name != '\0' && !is_loopback(host)
                                  ? Gloo::createDeviceForInterface(name)
                                  : Gloo::createDeviceForHostname(host));
   return c10::make_intrusive<Gloo>(store, rank, size, options);

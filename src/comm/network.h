@@ -20,6 +20,9 @@ struct HostPort {
   [[nodiscard]] std::string text() const { return host + ":" + std::to_string(port); }
 };
 
+/// Of an address in digits.
+inline bool is_loopback(std::string_view address) { return address.starts_with("127."); }
+
 std::string own_host_name();
 
 /// Returns the address in digits. Throws std::invalid_argument for a name that has none.

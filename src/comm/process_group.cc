@@ -8,6 +8,7 @@
 
 #include "comm/gloo.h"
 #include "comm/nccl.h"
+#include "comm/network.h"
 #include "comm/store.h"
 
 namespace cohort::comm {
@@ -42,7 +43,7 @@ ProcessGroup::ProcessGroup(const Site& site, const std::string& name, int rank, 
       device_.is_cpu()
           ? make_gloo(store, rank, size, site.host, timeout)
           : make_nccl(store, rank, size,
-                      {name, device_, timeout, site.host.starts_with("127."), options.may_fail});
+                      {name, device_, timeout, is_loopback(site.host), options.may_fail});
 }
 
 at::Tensor ProcessGroup::checked(at::Tensor flat) const {

@@ -2,12 +2,12 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <chrono>
 #include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "comm/clock.h"
 #include "comm/messages.h"
 
 namespace cohort::comm {
@@ -28,7 +28,7 @@ class ProcessGroup {
   };
 
   struct Options {
-    std::chrono::duration<double> timeout;
+    Seconds timeout;
     at::Device device = at::kCPU;  // of all its tensors: Gloo serves a CPU, and NCCL a GPU
     bool may_fail = false;         // as in NcclOptions; Gloo always throws
   };
@@ -42,7 +42,7 @@ class ProcessGroup {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] Traffic traffic() const;
-  void set_timeout(std::chrono::duration<double> timeout) const;
+  void set_timeout(Seconds timeout) const;
 
   /// Returns each tensor joined over the ranks. They travel as bytes, so one all-gather carries
   /// them all, whatever their dtypes.

@@ -16,6 +16,7 @@ using namespace std::chrono_literals;
 using Frames = std::vector<zmq::message_t>;
 
 constexpr const char* kMonitor = "inproc://monitor";
+constexpr int kLingerMs = 1000;
 
 /// ZeroMQ's calls fail when a signal arrives, having done nothing.
 auto despite_signals(const auto& call) {
@@ -28,10 +29,14 @@ auto despite_signals(const auto& call) {
   }
 }
 
+std::string tcp_address(const HostPort& place) {
+  return fmt::format("tcp://{}:{}", resolve(place.host), place.port);
+}
+
 zmq::socket_t open(zmq::context_t& context, zmq::socket_type type) {
   zmq::socket_t socket(context, type);
   socket.set(zmq::sockopt::maxmsgsize, kMaxMessageBytes);
-  socket.set(zmq::sockopt::linger, 1000);
+  socket.set(zmq::sockopt::linger, kLingerMs);
   // With no limits a send never waits, and a busy peer still reads heartbeats. The schedule bounds
   // the queues.
   socket.set(zmq::sockopt::sndhwm, 0);
@@ -123,7 +128,7 @@ Router::Router(const Listening& listening) : socket_(open(context_, zmq::socket_
   socket_.set(zmq::sockopt::curve_server, true);
   socket_.set(zmq::sockopt::curve_secretkey, key.secret());
   try {
-    socket_.bind(fmt::format("tcp://{}:{}", resolve(place.host), place.port));
+    socket_.bind(tcp_address(place));
   } catch (const zmq::error_t& error) {
     throw std::invalid_argument(fmt::format(
         "Could not listen at {} ({}). Set listen to a free port on an address of this machine.",
@@ -169,8 +174,7 @@ Dealer::Dealer(const Endpoint& endpoint, std::optional<Seconds> patience)
       patience_(patience) {
   const Door* door = std::get_if<Door>(&endpoint);
   const std::string address =
-      door != nullptr ? fmt::format("tcp://{}:{}", resolve(door->place.host), door->place.port)
-                      : "ipc://" + std::get<std::string>(endpoint);
+      door != nullptr ? tcp_address(door->place) : "ipc://" + std::get<std::string>(endpoint);
   if (door != nullptr) {
     socket_.set(zmq::sockopt::curve_serverkey, door->key.public_half());
     socket_.set(zmq::sockopt::curve_publickey, door->key.public_half());
@@ -185,7 +189,7 @@ Dealer::Dealer(const Endpoint& endpoint, std::optional<Seconds> patience)
 
 Dealer::~Dealer() {
   zmq_socket_monitor(socket_.handle(), nullptr, 0);  // an event that nobody reads would block
-  const int linger = admitted_ && !ended_ ? 1000 : 0;
+  const int linger = admitted_ && !ended_ ? kLingerMs : 0;
   zmq_setsockopt(socket_.handle(), ZMQ_LINGER, &linger, sizeof linger);
 }
 

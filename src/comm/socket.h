@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -8,19 +7,13 @@
 #include <string>
 #include <zmq.hpp>
 
+#include "comm/clock.h"
 #include "comm/codec.h"
 #include "comm/key.h"
 #include "comm/messages.h"
 #include "comm/network.h"
 
 namespace cohort::comm {
-
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
-
-inline std::chrono::milliseconds in_milliseconds(Seconds time) {
-  return std::chrono::ceil<std::chrono::milliseconds>(time);
-}
 
 /// A TCP port. None is opened or dialled without a key.
 struct Door {
