@@ -7,9 +7,13 @@
 
 namespace cohort::comm {
 
-at::Tensor on_host(const at::Tensor& part) {
+at::Tensor room_on_host(const at::Tensor& part) {
   if (part.is_cpu()) return part;
-  return at::empty(part.sizes(), part.options().device(at::kCPU).pinned_memory(true)).copy_(part);
+  return at::empty(part.sizes(), part.options().device(at::kCPU).pinned_memory(true));
+}
+
+at::Tensor on_host(const at::Tensor& part) {
+  return part.is_cpu() ? part : room_on_host(part).copy_(part);
 }
 
 uint64_t checksum_of(const at::Tensor& part) { return XXH3_64bits(part.data_ptr(), part.nbytes()); }

@@ -16,6 +16,9 @@ constexpr int64_t kNcclBucketBytes = 256 << 20;  // a blocking wait sleeps for m
 /// Returns the part itself, or a copy of one that is on a GPU. The functions below read only these.
 at::Tensor on_host(const at::Tensor& part);
 
+/// The same without the copying, for a part that will be written whole.
+at::Tensor room_on_host(const at::Tensor& part);
+
 inline std::span<uint8_t> bytes_of(const at::Tensor& flat) {
   return {static_cast<uint8_t*>(flat.data_ptr()), flat.nbytes()};
 }

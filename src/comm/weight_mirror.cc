@@ -94,12 +94,12 @@ int64_t WeightMirror::fetch(const Manifest& manifest, size_t shard,
   const auto part = [&](size_t buffer) {
     return buffers_[buffer].parts[static_cast<int64_t>(shard)];
   };
-  std::vector<size_t> stale;
+  std::vector<std::pair<size_t, bool>> stale;  // a buffer, and whether a delta may come for it
   std::vector<Fetch> requests;
   for (size_t i = 0; i < buffers_.size(); ++i) {
     std::optional<uint64_t>& held = buffers_[i].held.at(shard);
     if (held == source.checksums.at(i)) continue;
-    stale.push_back(i);
+    stale.emplace_back(i, held.has_value());
     for (int64_t index = 0; index < count_buckets(part(i)); ++index) {
       requests.push_back({manifest.version, static_cast<int64_t>(i), index, held});
     }
@@ -112,8 +112,8 @@ int64_t WeightMirror::fetch(const Manifest& manifest, size_t shard,
   int64_t bytes = 0;
   size_t sent = 0;
   size_t answered = 0;
-  for (const size_t i : stale) {
-    const at::Tensor host = on_host(part(i));
+  for (const auto& [i, is_held] : stale) {
+    const at::Tensor host = is_held ? on_host(part(i)) : room_on_host(part(i));
     for (int64_t index = 0; index < count_buckets(host); ++index, ++answered) {
       while (sent < std::min(requests.size(), answered + kBucketsInFlight))
         socket.send(requests[sent++]);
