@@ -62,35 +62,36 @@ Learner::Learner(const policy::Decoder& decoder, const policy::ModelFiles& files
     reference_.emplace(decoder, frozen_copy(policy_.units()), mesh, options);
 }
 
-Pass::Input Learner::input_of(const MicroBatch& piece) const {
-  return {decoder_.make_batch(piece.ids, piece.segments, piece.outputs, policy::Keys::kInBatch),
-          policy::index_tensor(piece.targets, decoder_.ops().device())};
+Pass::Input Learner::input_of(const MicroBatch& micro_batch) const {
+  return {decoder_.make_batch(micro_batch.ids, micro_batch.segments, micro_batch.outputs,
+                              policy::Keys::kInBatch),
+          policy::index_tensor(micro_batch.targets, decoder_.ops().device())};
 }
 
 void Learner::observe(const comm::Train& request, const Pulse& pulse) {
-  const std::vector<MicroBatch> pieces = pack(request.groups, options_.micro_batch_tokens);
+  const std::vector<MicroBatch> micro_batches = pack(request.groups, options_.micro_batch_tokens);
   for (int64_t index = 0; index < request.passes; ++index) {
     Pass pass{.pulse = pulse};
-    if (index < std::ssize(pieces)) pass.input = input_of(pieces[index]);
+    if (index < std::ssize(micro_batches)) pass.input = input_of(micro_batches[index]);
     old_logprobs_[{request.minibatch, index}] = policy_.logprobs(pass);
   }
 }
 
 comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) {
   for (const AdamW::State& state : optimizer_.states()) state.buffer.grad.zero_();
-  const std::vector<MicroBatch> pieces = pack(request.groups, options_.micro_batch_tokens);
+  const std::vector<MicroBatch> micro_batches = pack(request.groups, options_.micro_batch_tokens);
   const at::Device device = decoder_.ops().device();
   Totals totals(device);
   policy::Stopwatch stopwatch;
   for (int64_t index = 0; index < request.passes; ++index) {
     Pass pass{.is_last = index + 1 == request.passes, .pulse = pulse};
     LossInputs inputs;
-    if (index < std::ssize(pieces)) {
-      const MicroBatch& piece = pieces[index];
-      pass.input = input_of(piece);
-      inputs.sampler_logprobs = policy::upload(at::tensor(piece.sampler_logprobs), device);
-      inputs.advantages = policy::upload(at::tensor(piece.advantages), device);
-      inputs.completions = policy::index_tensor(piece.completions, device);
+    if (index < std::ssize(micro_batches)) {
+      const MicroBatch& micro_batch = micro_batches[index];
+      pass.input = input_of(micro_batch);
+      inputs.sampler_logprobs = policy::upload(at::tensor(micro_batch.sampler_logprobs), device);
+      inputs.advantages = policy::upload(at::tensor(micro_batch.advantages), device);
+      inputs.completions = policy::index_tensor(micro_batch.completions, device);
     }
     const at::Tensor reference = reference_ ? reference_->logprobs(pass) : at::Tensor();
     policy_.accumulate_gradient(pass, [&](const at::Tensor& logprobs) {

@@ -34,7 +34,7 @@ class Learner {
   [[nodiscard]] Seconds seconds() const { return seconds_; }
 
  private:
-  [[nodiscard]] Pass::Input input_of(const MicroBatch& piece) const;
+  [[nodiscard]] Pass::Input input_of(const MicroBatch& micro_batch) const;
 
   policy::Decoder decoder_;
   Options options_;

@@ -35,8 +35,8 @@ struct Shares {
 Shares share_out(std::vector<comm::Group> groups, const Options& options,
                  int64_t max_completion_length);
 
-/// Cuts a share, in order, into pieces of at most `max_tokens`; a longer sequence goes alone. A
-/// group with a long prompt starts a new piece if that spares it a cut.
+/// Cuts a share, in order, into micro-batches of at most `max_tokens`; a longer sequence goes
+/// alone. A group with a long prompt starts a new one if that spares it a cut.
 std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_tokens);
 
 }  // namespace cohort::learner

@@ -232,9 +232,12 @@ class GpuOps final : public Ops {
 };
 
 }  // namespace
+}  // namespace cohort::policy::gpu
 
-std::shared_ptr<const Ops> make_ops(Precision precision, at::Device device) {
-  return std::make_shared<GpuOps>(precision, device);
+namespace cohort::policy {
+
+std::shared_ptr<const Ops> make_gpu_ops(Precision precision, at::Device device) {
+  return std::make_shared<gpu::GpuOps>(precision, device);
 }
 
-}  // namespace cohort::policy::gpu
+}  // namespace cohort::policy

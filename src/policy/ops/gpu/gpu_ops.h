@@ -4,9 +4,9 @@
 
 #include "policy/ops/ops.h"
 
-namespace cohort::policy::gpu {
+namespace cohort::policy {
 
 /// cuBLAS, flash attention and the kernels of kernels.h. None of them makes the host wait.
-std::shared_ptr<const Ops> make_ops(Precision precision, at::Device device);
+std::shared_ptr<const Ops> make_gpu_ops(Precision precision, at::Device device);
 
-}  // namespace cohort::policy::gpu
+}  // namespace cohort::policy
