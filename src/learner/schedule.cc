@@ -6,8 +6,8 @@
 
 namespace cohort::learner {
 
-double learning_rate(const OptimizerOptions& options, int64_t updates, int64_t steps) {
-  const auto done = static_cast<double>(updates);
+double learning_rate(const OptimizerOptions& options, int64_t steps_done, int64_t steps) {
+  const auto done = static_cast<double>(steps_done);
   const auto total = static_cast<double>(steps);
   const double warmup = options.warmup_steps < 1 ? std::ceil(options.warmup_steps * total)
                                                  : std::floor(options.warmup_steps);

@@ -6,8 +6,8 @@
 
 namespace cohort::learner {
 
-/// The rate of the update that follows `updates` earlier ones, in a run of `steps`. As in
+/// The rate of the step that follows `steps_done` earlier ones, in a run of `steps`. As in
 /// transformers, a warm-up starts from 0.
-double learning_rate(const OptimizerOptions& options, int64_t updates, int64_t steps);
+double learning_rate(const OptimizerOptions& options, int64_t steps_done, int64_t steps);
 
 }  // namespace cohort::learner
