@@ -36,6 +36,8 @@ class Peers {
   /// Starts the text worker, the ranks and the rollout workers, and waits for all but the last.
   void start();
 
+  [[nodiscard]] bool on_gpus() const { return on_gpus_; }
+
   /// Where workers join, if the run has a key.
   [[nodiscard]] const std::optional<comm::Door>& door() const { return door_; }
   [[nodiscard]] comm::Site site_of(const std::string& name) const;
@@ -106,5 +108,10 @@ class Peers {
   bool admits_workers_ = false;
   bool winding_down_ = false;
 };
+
+/// For Peers that are only the text worker, and so need no GPU.
+inline Config text_worker_alone(const Config& config) {
+  return {.device = Device::kCpu, .timeout_s = config.timeout_s, .learner = {.ranks = 0}};
+}
 
 }  // namespace cohort::run

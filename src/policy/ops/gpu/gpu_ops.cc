@@ -13,13 +13,8 @@
 namespace cohort::policy::gpu {
 namespace {
 
-using Grads = std::vector<at::Tensor>;
-
 constexpr int64_t kHeadRows = 512;         // of logits at a time, forward
 constexpr int64_t kHeadVocabulary = 8192;  // of logits at a time, backward
-
-/// The values alone: contiguous, and outside the graph.
-at::Tensor plain(const at::Tensor& tensor) { return tensor.detach().contiguous(); }
 
 /// With the last dimension as the columns.
 Rows lines_of(const at::Tensor& tensor) { return rows_of(tensor.view({-1, tensor.size(-1)})); }
@@ -224,21 +219,8 @@ class GpuOps final : public Ops {
                                  const AdamWStep& step) const override {
     const auto& [master, grad, exp_avg, exp_avg_sq, value] = tensors;
     const at::Tensor counts = master.new_empty({count_chunks(master), 2}, at::kLong);
-    const auto narrow = [](double number) { return static_cast<float>(number); };
-    launch(AdamW{.master = lines_of(master),
-                 .grad = lines_of(grad),
-                 .exp_avg = lines_of(exp_avg),
-                 .exp_avg_sq = lines_of(exp_avg_sq),
-                 .value = lines_of(value),
-                 .grad_scale = narrow(step.grad_scale),
-                 .new_share1 = narrow(1 - step.beta1),
-                 .new_share2 = narrow(1 - step.beta2),
-                 .beta2 = narrow(step.beta2),
-                 .eps = narrow(step.eps),
-                 .step_size = narrow(step.learning_rate / step.bias_correction(step.beta1)),
-                 .unbias2 = narrow(1 / std::sqrt(step.bias_correction(step.beta2))),
-                 .shrink = narrow(step.learning_rate * step.weight_decay),
-                 .counts = pointer_to<int64_t>(counts)},
+    launch(AdamW{lines_of(master), lines_of(grad), lines_of(exp_avg), lines_of(exp_avg_sq),
+                 lines_of(value), step.constants(), pointer_to<int64_t>(counts)},
            counts.size(0), kChunk);
     return counts.sum(0);
   }
@@ -250,9 +232,12 @@ class GpuOps final : public Ops {
 };
 
 }  // namespace
+}  // namespace cohort::policy::gpu
 
-std::shared_ptr<const Ops> make_ops(Precision precision, at::Device device) {
-  return std::make_shared<GpuOps>(precision, device);
+namespace cohort::policy {
+
+std::shared_ptr<const Ops> make_gpu_ops(Precision precision, at::Device device) {
+  return std::make_shared<gpu::GpuOps>(precision, device);
 }
 
-}  // namespace cohort::policy::gpu
+}  // namespace cohort::policy
