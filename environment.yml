@@ -5,7 +5,7 @@ channels:
 dependencies:
   # Toolchain
   - gxx_linux-64=15
-  - cmake>=3.25
+  - cmake>=3.26
   - ninja
   - mold
   # C++ libraries
@@ -13,6 +13,7 @@ dependencies:
   - zeromq=4.3
   - cppzmq
   - msgpack-cxx
+  - fmt
   - spdlog
   - yaml-cpp
   - nlohmann_json
@@ -48,3 +49,4 @@ dependencies:
   - clang-tools=22
   - ruff
   - mypy
+  - actionlint

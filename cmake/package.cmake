@@ -7,6 +7,6 @@ file(CONFIGURE OUTPUT torch_version CONTENT "@torch_version@")
 file(CONFIGURE OUTPUT why_no_cuda CONTENT "@why_no_cuda@")
 install(FILES ${PROJECT_BINARY_DIR}/torch_version ${PROJECT_BINARY_DIR}/why_no_cuda DESTINATION cohort/program)
 
-install(DIRECTORY configs examples include DESTINATION cohort
+install(DIRECTORY configs docs examples include DESTINATION cohort
         PATTERN studies EXCLUDE PATTERN __pycache__ EXCLUDE)
 install(FILES scripts/slurm.sbatch DESTINATION cohort/scripts)

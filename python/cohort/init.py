@@ -8,7 +8,13 @@ from cohort.errors import InputError
 
 PACKAGE = Path(__file__).parent
 STARTER = ["run.yaml", "rewards.py", "train.csv", "eval.csv"]
-EXAMPLES = ["configs/*.yaml", "examples/*.*", "include/cohort/*.h", "scripts/slurm.sbatch"]
+EXAMPLES = [
+    "configs/*.yaml",
+    "docs/**/*.*",
+    "examples/*.*",
+    "include/cohort/*.h",
+    "scripts/slurm.sbatch",
+]
 
 
 def files_to_copy(with_examples: bool) -> dict[Path, Path]:

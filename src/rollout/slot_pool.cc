@@ -3,7 +3,8 @@
 namespace cohort::rollout {
 
 std::optional<policy::Span> SlotPool::take(int32_t length) {
-  for (const auto& [begin, end] : free_) {
+  for (const auto& run : free_) {
+    const auto [begin, end] = run;  // a copy, which outlives the erase
     if (end - begin < length) continue;
     free_.erase(begin);
     if (begin + length < end) free_[begin + length] = end;

@@ -163,7 +163,9 @@ std::string block_yaml(const Json& map, const std::string& indent) {
     } else if (value.is_array() && !value.empty() && std::ranges::all_of(value, is_block)) {
       text += "\n";
       for (const Json& item : value) {
-        text += block_yaml(item, indent + "    ").replace(indent.size() + 2, 1, "-");
+        std::string entry = block_yaml(item, indent + "    ");
+        entry.at(indent.size() + 2) = '-';
+        text += entry;
       }
     } else {
       text += fmt::format(" {}\n", flow_yaml(value));

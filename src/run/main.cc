@@ -58,7 +58,7 @@ void add_init(CLI::App& app, Arguments& given) {
       add_command(app, "init", "Write a small project: a config, rewards and rows", "my-task");
   command->add_option("DIR", given.folder, "Its folder; no file there is replaced")->required();
   command->add_flag("--examples", given.examples,
-                    "Add the example configs, the C reward header and a Slurm script");
+                    "Add the manual, example configs, the C reward header and a Slurm script");
   command->callback([&] {
     become(python_command("cohort.init", {given.folder, given.examples ? "--examples" : ""}),
            python_variables());
@@ -149,7 +149,9 @@ int run_command(int argc, char** argv) {
   Arguments given;
   for (const auto add : {add_init, add_runs, add_comparisons, add_export, add_roles})
     add(app, given);
-  app.footer("Example: cohort init my-task && cohort train my-task/run.yaml");
+  app.footer(
+      "Example: cohort init my-task && cohort train my-task/run.yaml\n"
+      "The manual is docs/, which init --examples copies.");
 
   try {
     app.parse(argc, argv);

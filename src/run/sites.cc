@@ -5,8 +5,8 @@
 namespace cohort::run {
 namespace {
 
-bool is_loopback(const std::string& host) {
-  return host == "localhost" || host.starts_with("127.");
+bool is_this_machine(const std::string& host) {
+  return host == "localhost" || comm::is_loopback(host);
 }
 
 }  // namespace
@@ -17,7 +17,7 @@ Sites::Sites(const Config& config, const Launch& launch, const std::optional<com
   comm::Site first{.folder = folder, .heartbeat_timeout_s = config.heartbeat_timeout_s};
   if (key) {
     // Not the machine's own name, which it may know as a loopback address.
-    const bool is_local = launch.machines == 1 || is_loopback(launch.first_host);
+    const bool is_local = launch.machines == 1 || is_this_machine(launch.first_host);
     door_.emplace(
         config.listen.value_or(comm::HostPort{is_local ? comm::kLoopback : comm::kEveryInterface}),
         *key);
@@ -47,7 +47,7 @@ void Sites::add(int64_t machine, const comm::Arrived& arrived) {
   site.folder = arrived.folder;
   site.host = site.listen_host = arrived.host;
   site.first_host = arrived.first_host;
-  if (!is_loopback(arrived.first_host)) sites_.front().host = arrived.first_host;
+  if (!is_this_machine(arrived.first_host)) sites_.front().host = arrived.first_host;
 }
 
 comm::Site Sites::of(int64_t machine) const {

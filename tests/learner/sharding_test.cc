@@ -89,7 +89,7 @@ TEST_P(MeshTest, AnOverflowOnOneRankSkipsTheUpdateOnAll) {
 }
 
 TEST_F(ShardingTest, OnlyShardGradOpKeepsParametersUntilBackward) {
-  for (const auto [sharding, gathers] : {std::pair{kShardGradOp, 4}, {kFullShard, 4 + 2}}) {
+  for (const auto& [sharding, gathers] : {std::pair{kShardGradOp, 4}, {kFullShard, 4 + 2}}) {
     Options options = mesh(1, 2, sharding);
     options.micro_batch_tokens = 1000;
     Cluster cluster(model.files(), options);

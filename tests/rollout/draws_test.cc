@@ -24,7 +24,7 @@ std::vector<Token> draw(const at::Tensor& logits, at::Device device, const Optio
 
 TEST(GpuDraws, AreTheCpusWithoutTruncation) {
   const at::Tensor logits = at::randn({3, 1237}, at::detail::createCPUGenerator(1)).mul(3);
-  for (const auto [group, temperature] : {std::pair{0, 1.0}, {-1, 0.6}, {-1, 0.0}}) {
+  for (const auto& [group, temperature] : {std::pair{0, 1.0}, {-1, 0.6}, {-1, 0.0}}) {
     const Options options{.eval_temperature = temperature};
     const auto expected = draw(logits, at::kCPU, options, 60, group);
     const auto actual = draw(logits, policy::gpu::open(0), options, 60, group);

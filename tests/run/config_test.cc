@@ -158,18 +158,32 @@ TEST_F(ConfigTest, TheDefaultOutputFollowsOnlyWhatDefinesTheRun) {
   EXPECT_NE(load("").output, load("seed: 1").output);
 }
 
-TEST(ConfigDocs, DescribeExactlyTheKeysThatExist) {
-  Config config{.rewards = {{}}};
-  std::vector<std::string> keys = {"extends"};
-  for (const Key& key : keys_of(config)) {
-    keys.push_back(std::regex_replace(key.name, std::regex("\\.0\\."), ".N."));
-  }
-  std::vector<std::string> documented;
+/// From the first two cells of each row of the reference.
+std::map<std::string, std::string> documented_defaults() {
+  std::map<std::string, std::string> defaults;
+  const std::regex row(R"(\| `([^`]+)` \| ([^|]+) \| .*)");
   std::ifstream page(COHORT_ROOT "/docs/config.md");
   for (std::string line; std::getline(page, line);) {
-    if (line.starts_with("| `")) documented.push_back(line.substr(3, line.find('`', 3) - 3));
+    if (std::smatch cells; std::regex_match(line, cells, row)) defaults[cells[1]] = cells[2];
   }
-  EXPECT_THAT(documented, testing::UnorderedElementsAreArray(keys));
+  return defaults;
+}
+
+TEST(ConfigDocs, GiveExactlyTheKeysThatExistAndTheirDefaults) {
+  Config config{.rewards = {{}}};
+  auto documented = documented_defaults();
+  for (const Key& key : keys_of(config)) {
+    const auto row = documented.extract(std::regex_replace(key.name, std::regex("\\.0\\."), ".N."));
+    ASSERT_FALSE(row.empty()) << key.name << " is not documented";
+    if (row.mapped() == "required") continue;
+    const std::string text =  // YAML's bare words are quoted in JSON
+        std::regex_replace(row.mapped(), std::regex(R"(\b(?!null|true|false|e-)[a-z][\w-]*)"),
+                           "\"$&\"");
+    nlohmann::ordered_json actual = key.write();
+    if (actual == "") actual = nullptr;
+    EXPECT_EQ(nlohmann::ordered_json::parse(text), actual) << key.name;
+  }
+  EXPECT_THAT(documented, testing::ElementsAre(testing::Key("extends")));
 }
 
 TEST(Printable, DisarmsControlCharacters) {

@@ -1,0 +1,45 @@
+"""`init`, and each command's help."""
+
+import json
+import re
+
+import pytest
+
+from runs import ROOT, finish
+
+COMMANDS = ["init", "check", "train", "eval", "sweep", "compare", "export", "rollout"]
+
+
+def test_the_help_lists_every_command(project):
+    listing = finish(project.start("--help"))[0]
+    assert re.findall(r"^  ([a-z]+)  ", listing, re.MULTILINE) == COMMANDS
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_commands_help_has_an_example(project, command):
+    assert f"Example: cohort {command} " in finish(project.start(command, "--help"))[0]
+
+
+def test_a_new_project_trains_as_it_is(project, tiny_model):
+    advice = finish(project.start("init", "new/my task"))[0]
+    assert "cohort train 'new/my task/run.yaml'" in advice
+    project.config = "new/my task/run.yaml"
+    run = project.train(f"model.path={tiny_model}", "steps=1", "log.to=[]", "reward_workers=1")
+    assert [line["eval/rows"] for line in run.metrics] == [8, 8]
+    assert run.metrics[1]["reward_failures"] == 0
+    assert "capital of" in json.dumps(run.samples[0])
+
+
+def test_init_replaces_no_file(project):
+    names = sorted(project.folder.iterdir())
+    rewards = (project.folder / "rewards.py").read_text()
+    assert "run.yaml exists already" in finish(project.start("init", "."), 2)[1]
+    assert "Could not write run.yaml" in finish(project.start("init", "run.yaml"), 2)[1]
+    assert sorted(project.folder.iterdir()) == names
+
+    edited = project.write("configs/lora.yaml", "mine")
+    finish(project.start("init", ".", "--examples"))
+    assert (edited.read_text(), (project.folder / "rewards.py").read_text()) == ("mine", rewards)
+    assert not (project.folder / "train.csv").exists()
+    for name in ["configs/dapo.yaml", "docs/config.md", "include/cohort/reward.h"]:
+        assert (project.folder / name).read_bytes() == (ROOT / name).read_bytes()

@@ -1,0 +1,105 @@
+"""What the build and the launcher tell a user. scripts/check-install makes whole installs."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from runs import BUILD, ROOT, TIMEOUT_S
+
+PREFIX = Path(sys.prefix)
+
+
+def call(*command, **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_S
+    )
+
+
+def fake_pytorch(folder, version, cuda=None):
+    """The real libraries, under another version."""
+    (folder / "torch").mkdir(parents=True)
+    (folder / "torch/__init__.py").touch()
+    (folder / "torch/version.py").write_text(f"__version__ = {version!r}\ncuda = {cuda!r}")
+    (folder / "torch/lib").mkdir()
+    (folder / "torch/lib/libtorch_cpu.so").symlink_to(PREFIX / "lib/libtorch_cpu.so")
+    return folder
+
+
+@pytest.fixture
+def configure(tmp_path):
+    def run(*options, **variables):
+        defaults = {"CXX": PREFIX / "bin/x86_64-conda-linux-gnu-g++", "COHORT_BUILD": ""}
+        result = call(
+            *(PREFIX / "bin/cmake", "-S", ROOT, "-B", tmp_path / "build", "-G", "Ninja", *options),
+            f"-DCMAKE_MAKE_PROGRAM={PREFIX}/bin/ninja",
+            f"-DCMAKE_PREFIX_PATH={PREFIX}",
+            f"-DPython3_EXECUTABLE={sys.executable}",
+            **defaults | variables,
+        )
+        return result.returncode, " ".join((result.stdout + result.stderr).split())
+
+    return run
+
+
+def test_missing_libraries_are_named_together_with_the_commands(configure):
+    status, text = configure(*(f"-DCMAKE_DISABLE_FIND_PACKAGE_{n}=ON" for n in ("hwy", "spdlog")))
+    assert status == 1 and "hwy 1.0.3, spdlog 1.10." in text
+    assert "sudo apt install g++ " in text and "conda install -c conda-forge cxx-compiler " in text
+
+
+def test_a_missing_compiler_gives_the_commands(configure):
+    status, text = configure(CXX="/nowhere/g++")
+    assert status == 1 and "needs a C++ compiler" in text and "sudo apt install g++ " in text
+
+
+def test_an_old_pytorch_is_refused(configure, tmp_path):
+    status, text = configure(PYTHONPATH=fake_pytorch(tmp_path / "site", "2.9.1+cpu"))
+    assert status == 1 and "needs PyTorch 2.10 or later" in text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "status", "words"),
+    [("", 0, "built for CPUs only, as"), ("cuda", 1, "COHORT_BUILD is cuda, but")],
+)
+def test_without_a_toolkit_that_fits(configure, tmp_path, kind, status, words):
+    site = fake_pytorch(tmp_path / "site", "2.14.1+cu990", cuda="99.0")
+    result = configure(PYTHONPATH=site, COHORT_BUILD=kind)
+    assert result[0] == status and words in result[1]
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Lays the package out as pip does, around this build's program."""
+    package = shutil.copytree(ROOT / "python/cohort", tmp_path / "site/cohort")
+    (package / "program").mkdir()
+    (package / "program/cohort").symlink_to(BUILD / "cohort")
+    (package / "program/torch_version").write_text(torch.__version__)
+    (package / "program/why_no_cuda").write_text("no CUDA toolkit was found")
+    start = [sys.executable, "-c", "import cohort.launcher; cohort.launcher.main()"]
+    return lambda *arguments, **more: call(*start, *arguments, PYTHONPATH=package.parent, **more)
+
+
+def test_the_launcher_tells_of_a_build_without_cuda(launch):
+    result = launch("--version")
+    assert result.returncode == 0 and "Instruction sets" in result.stdout
+    assert "for CPUs only, as no CUDA toolkit was found." in result.stderr
+
+
+def test_the_launcher_refuses_another_pytorch(launch, tmp_path):
+    fake_pytorch(tmp_path / "site", "2.99.0")
+    result = launch("--version")
+    assert result.returncode == 2 and result.stderr.count("\n") == 1
+    assert f"built for PyTorch {torch.__version__}" in result.stderr and "2.99.0" in result.stderr
+
+
+def test_python_gets_the_users_library_path_and_the_installed_package(launch, tmp_path):
+    shown = "import os; print(os.environ['LD_LIBRARY_PATH'])"
+    (tmp_path / "site/cohort/init.py").write_text(shown)
+    assert launch("init", tmp_path / "new", LD_LIBRARY_PATH="/mine").stdout == "/mine\n"
