@@ -48,6 +48,7 @@ def test_a_name_holds_only_a_few_of_many_differences(tmp_path):
 def test_the_same_settings_before_and_after_a_change_of_code(tmp_path):
     old, new = write_group(tmp_path / "old"), write_group(tmp_path / "new", 0.5)
     assert sizes(compared(old, new)) == {"old": 3, "new": 3}
+    assert sizes(compared(old / "seed=1")) == {"old/seed=1": 1}
     other_seeds = write_group(tmp_path / "more", seeds=[7, 8])
     assert sizes(compared(old, other_seeds)) == {tmp_path.name: 5}
     assert sizes(compared(other_seeds, baseline=old)) == {"old": 3, "more": 2}

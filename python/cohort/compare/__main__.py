@@ -58,8 +58,6 @@ def parse_arguments() -> argparse.Namespace:
     for file in filter(None, (arguments.html, arguments.plot)):
         if file.is_dir():
             parser.error(f"the result needs a file's name, but {file} is a folder")
-    if arguments.baseline and not arguments.baseline.exists():
-        parser.error(f"the baseline {arguments.baseline} does not exist. Give its folder's path")
     if arguments.fail_if_worse and not arguments.baseline and len(arguments.runs) == 1:
         parser.error("name the --baseline that --fail-if-worse is to judge against")
     return arguments
@@ -97,7 +95,7 @@ def main() -> str | None:
     names = (field.name for field in dataclasses.fields(Options))
     comparison = compare(groups, Options(*(getattr(arguments, name) for name in names)))
     if arguments.html:
-        replace_file(arguments.html, page.render(groups, comparison, comparison.notes))
+        replace_file(arguments.html, page.render(groups, comparison))
     if arguments.plot:
         from cohort.compare import image  # Matplotlib is slow to import
 
@@ -106,7 +104,7 @@ def main() -> str | None:
     if arguments.json:
         print(json.dumps(dataclasses.asdict(comparison), indent=2, default=str))
     else:
-        print(terminal.render(comparison, groups))
+        print(terminal.render(groups, comparison))
         for file in filter(None, (arguments.html, arguments.plot)):
             print(f"The curves are in {terminal.printable(str(file))}", file=sys.stderr)
     return objection_to(comparison) if arguments.fail_if_worse else None

@@ -22,7 +22,7 @@ Reader = Callable[[Collection[str]], Run]
 def find_runs(path: Path) -> dict[Path, Reader]:
     """Returns a reader for each run at or under `path`, by the run's own path."""
     if not path.exists():
-        raise InputError(f"{path} does not exist.")
+        raise InputError(f"{path} does not exist. Give a folder's path.")
     path = path.resolve()
     found = _in_file(path) if path.is_file() else _under(path)
     if not found:

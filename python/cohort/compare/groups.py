@@ -88,10 +88,8 @@ def _name(groups: list[Group]) -> None:
     differing = [key for key in keys if len({text_of(each.get(key)) for each in configs}) > 1]
     shown = differing if len(differing) <= MAX_KEYS_IN_NAME else _telling(differing, configs)
     places = [group.runs[0].family or _common_folder(group.runs) for group in groups]
-    top = os.path.commonpath(places)
-    folders = [
-        place.name if place == Path(top) else str(place.relative_to(top)) for place in places
-    ]
+    top = Path(os.path.commonpath(places))
+    folders = [_folder_name(place, top) for place in places]
     for group, folder in zip(groups, folders, strict=True):
         if settings := group.runs[0].settings:
             group.settings = {key: settings.get(key) for key in differing}
@@ -108,6 +106,13 @@ def _name(groups: list[Group]) -> None:
     for number, group in enumerate(groups, 1):
         if counts[group.name] > 1:
             group.name += f" #{number}"
+
+
+def _folder_name(place: Path, top: Path) -> str:
+    if place != top:
+        return str(place.relative_to(top))
+    is_trial = place.name.startswith("seed=")  # of a sweep, whose settings are in the folder above
+    return f"{place.parent.name}/{place.name}" if is_trial else place.name
 
 
 def _telling(keys: list[str], configs: list[dict[str, Any]]) -> list[str]:

@@ -47,7 +47,7 @@ def _settings_table(groups: list[Group]) -> dict[str, list[str]]:
     }
 
 
-def render(groups: list[Group], comparison: Comparison | None, notes: list[str]) -> bytes:
+def render(groups: list[Group], comparison: Comparison | None) -> bytes:
     metrics = dict.fromkeys([comparison.metric if comparison else "reward", *PLOTTED])
     charts = [chart for metric in metrics if (chart := _chart(groups, metric))["bands"]]
     differing = _settings_table(groups)
@@ -59,7 +59,7 @@ def render(groups: list[Group], comparison: Comparison | None, notes: list[str])
         groups=groups,
         comparison=comparison,
         wording=wording,
-        notes=notes,
+        notes=comparison.notes if comparison else ["The run has no final reward."],
         axes=AXES,
         colours=COLOURS,
         charts=charts,

@@ -15,15 +15,11 @@ from cohort.user_code import leave_signals_to_the_supervisor
 
 def write_report(folder: Path) -> None:
     groups = group_runs([read_cohort(folder, PLOTTED)])
-    if folder.name.startswith("seed="):  # of a sweep, whose settings are in the folder above
-        groups[0].name = f"{folder.parent.name}/{folder.name}"
     try:
         comparison = compare(groups, Options())
     except InputError:
-        content = page.render(groups, None, ["The run has no final reward."])
-    else:
-        content = page.render(groups, comparison, comparison.notes)
-    replace_file(folder / "report.html", content)
+        comparison = None
+    replace_file(folder / "report.html", page.render(groups, comparison))
 
 
 if __name__ == "__main__":

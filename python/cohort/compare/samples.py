@@ -9,7 +9,7 @@ from cohort.compare.run import Run
 
 READ_BYTES = 4 << 20  # at each end of the file
 MAX_COMPLETIONS = 4
-MAX_LETTERS = 4000
+MAX_CHARACTERS = 4000
 
 
 @dataclass(frozen=True)
@@ -60,5 +60,5 @@ def _reward_text(sample: dict[str, Any]) -> str:
 
 def _excerpt(value: Any) -> str:
     text = str(value)
-    half = MAX_LETTERS // 2
-    return text if len(text) <= MAX_LETTERS else f"{text[:half]} […] {text[-half:]}"
+    half = MAX_CHARACTERS // 2
+    return text if len(text) <= MAX_CHARACTERS else f"{text[:half]} […] {text[-half:]}"

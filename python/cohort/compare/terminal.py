@@ -14,10 +14,12 @@ CURVE_WIDTH = 20
 
 def printable(text: str) -> str:
     """Without control characters, which could command a terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return "".join(
+        character if character.isprintable() else ascii(character)[1:-1] for character in text
+    )
 
 
-def _small_curves(comparison: Comparison, groups: list[Group]) -> list[str]:
+def _small_curves(groups: list[Group], comparison: Comparison) -> list[str]:
     """All have one scale, and span the steps that were compared."""
     first, last = comparison.steps.first, comparison.steps.last
     by_name = {group.name: group for group in groups}
@@ -33,8 +35,8 @@ def _small_curves(comparison: Comparison, groups: list[Group]) -> list[str]:
     return ["".join(BARS[level] for level in row) for row in levels]
 
 
-def render(comparison: Comparison, groups: list[Group]) -> str:
-    curves = ["Curve", *_small_curves(comparison, groups)]
+def render(groups: list[Group], comparison: Comparison) -> str:
+    curves = ["Curve", *_small_curves(groups, comparison)]
     table = wording.table(comparison)
     rows = [[*map(printable, row), curve] for row, curve in zip(table, curves, strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
