@@ -8,7 +8,8 @@ import marshal
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cohort.data.spool import MAX_ROW_BYTES, Spool, read_text
+from cohort.data.spool import MAX_ROW_BYTES, Spool
+from cohort.data.text_files import read_text
 from cohort.errors import InputError
 
 RECORDS_SEARCHED = 50  # for the header

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from cohort.data.spool import MAX_ROW_BYTES, TOO_LARGE, Spool, read_text
+from cohort.data.spool import MAX_ROW_BYTES, TOO_LARGE, Spool
+from cohort.data.text_files import read_text
 from cohort.errors import InputError
 
 _CHUNK = 1 << 20
