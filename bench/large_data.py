@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import workload
-from measure import cohort_command, role_of
+from measure import cohort_command, peak_bytes, role_of
 
 SIZES = [1000, 1_000_000]
 
@@ -30,9 +30,9 @@ def start(file: Path) -> str:
         next(line for line in run.stderr or () if line.startswith("Training into"))
         seconds = time.monotonic() - began
         [worker] = (p for p in psutil.Process(run.pid).children() if role_of(p) == "text-worker")
-        peak_kib = Path(f"/proc/{worker.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+        peak = peak_bytes(worker)
         run.terminate()
-    return f"{seconds:.1f} s, {int(peak_kib) / 1024:.0f} MiB"
+    return f"{seconds:.1f} s, {peak / 2**20:.0f} MiB"
 
 
 def main() -> None:

@@ -56,13 +56,17 @@ def measure(command: Sequence[str | Path], output: Path, **variables: str) -> Re
             time.sleep(0.2)
             with contextlib.suppress(psutil.Error, OSError, IndexError):  # a process has just ended
                 for process in [root, *root.children(recursive=True)]:
-                    status = Path(f"/proc/{process.pid}/status").read_text()
-                    peak_kib = int(status.split("VmHWM:")[1].split()[0])
+                    peak = peak_bytes(process) / 2**30
                     name = " ".join(process.cmdline())
-                    peaks[name] = max(peaks.get(name, 0), peak_kib / 2**20)
+                    peaks[name] = max(peaks.get(name, 0), peak)
     if trainer.returncode != 0:
         sys.exit(f"{command[0]} failed with status {trainer.returncode}.")
     return Result(read_lines(output / "metrics.jsonl"), peaks, began)
+
+
+def peak_bytes(process: psutil.Process) -> int:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * int(status.split("VmHWM:")[1].split()[0])
 
 
 def output_of(*command: str | Path) -> str:

@@ -9,12 +9,16 @@ from measure import run_cohort
 
 STEPS = 12
 SETTLED = slice(2, 7)  # past the start, and before the workers run out of steps to sample for
-SETUPS = {
-    "No worker": ("rollout.workers=0", {}),
-    "Staleness 0": ("rollout.workers=1", {}),
-    "Staleness 0, one core for each role": ("rollout.workers=1", {"OMP_NUM_THREADS": "1"}),
-    "Staleness 1": ("rollout={workers: 1, max_staleness: 1}", {}),
-    "Staleness 4": ("rollout={workers: 1, max_staleness: 4}", {}),
+SETUPS = {  # the setting, the steps to run, and variables
+    "No worker": ("rollout.workers=0", SETTLED.stop, {}),
+    "Staleness 0": ("rollout.workers=1", SETTLED.stop, {}),
+    "Staleness 0, one core for each role": (
+        "rollout.workers=1",
+        SETTLED.stop,
+        {"OMP_NUM_THREADS": "1"},
+    ),
+    "Staleness 1": ("rollout={workers: 1, max_staleness: 1}", SETTLED.stop, {}),
+    "Staleness 4": ("rollout={workers: 1, max_staleness: 4}", STEPS, {}),
 }
 
 
@@ -23,8 +27,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         rows = Path(scratch) / "rows.jsonl"
         workload.write_rows(rows, STEPS * workload.PROMPTS_PER_STEP, None)
-        for name, (setting, variables) in SETUPS.items():
-            steps = STEPS if "4" in name else SETTLED.stop
+        for name, (setting, steps, variables) in SETUPS.items():
             result = run_cohort(
                 rows, steps, setting, "rollout.max_completion_length=24", **variables
             )

@@ -10,6 +10,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,15 @@ def read_lines(file: Path) -> list[dict[str, Any]]:
     return [
         json.loads(line) for line in (file.read_text() if file.exists() else "").split("\n")[:-1]
     ]
+
+
+@dataclass
+class Case:
+    name: str
+    settings: dict[str, Any]
+    gpus: int = 1  # that it needs
+    broadcasts: bool = False
+    kills_worker: bool = False
 
 
 class Run:
@@ -105,16 +115,17 @@ def distance_to_transformers(machine: Machine, sample: dict[str, Any]) -> float:
     return float((expected - torch.tensor(sample["logprobs"])).abs().max())
 
 
-def train_tiny(machine: Machine, name: str, settings: dict[str, Any]) -> str:
+def train_tiny(machine: Machine, case: Case) -> str:
+    name = case.name
     settings = {
         "steps": STEPS,
         "rollout.prompts_per_step": 2,
         "rollout.max_completion_length": 8,
         "optimizer.learning_rate": 3e-3,
-        **settings,
+        **case.settings,
     }
     with machine.train(name, "tiny", "low_ids", settings) as run:
-        if "killed" in name:
+        if case.kills_worker:
             run.await_step(1)
             run.kill_worker()
         run.await_step(STEPS)
@@ -128,17 +139,17 @@ def train_tiny(machine: Machine, name: str, settings: dict[str, Any]) -> str:
     run.require(distance < tolerance, f"is {distance} away from transformers")
     run.require(gap < tolerance, f"has a log-prob gap of {gap}")
     run.require(last > first + 0.2, f"went only from a reward of {first} to {last}")
-    if "broadcast" in name:
+    if case.broadcasts:
         logs = "".join(file.read_text() for file in run.folder.glob("logs/worker-*"))
         run.require(f"version {STEPS - 1} by broadcast" in logs, "gave up on the broadcast")
-        run.require("killed" in name or "failed" not in logs, "had a broadcast that failed")
+        run.require(case.kills_worker or "failed" not in logs, "had a broadcast that failed")
     return f"| {name} | {distance:.1e} | {gap:.1e} | {tolerance} | {first:.2f} to {last:.2f} |"
 
 
-def table(machine: Machine, cases: dict[str, dict[str, Any]]) -> str:
+def table(machine: Machine, cases: list[Case]) -> str:
     """Most of a tiny run is its start, so several run at once."""
     with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 4)) as pool:
-        runs = [pool.submit(train_tiny, machine, *case) for case in cases.items()]
+        runs = [pool.submit(train_tiny, machine, case) for case in cases]
     rows = [run.result() for run in runs if not run.exception()]
     header = "| Run | Log-probs: to transformers | Sampler to learner | Limit | Reward |"
     text = "\n".join([header, "|---" * 5 + "|", *rows])
@@ -149,27 +160,26 @@ def table(machine: Machine, cases: dict[str, dict[str, Any]]) -> str:
 
 def each_mode(machine: Machine) -> str:
     modes = ["bf16-mixed", "fp16-mixed", "fp32", "bf16-pure"] + ["fp8-mixed"] * machine.has_fp8
-    cases: dict[str, dict[str, Any]] = {mode: {"precision.mode": mode} for mode in modes}
-    cases["reference ops"] = {"kernels": "reference"}
-    cases["LoRA, KL and top-p"] = {
+    lora = {
         "model.lora.rank": 8,
         "optimizer.learning_rate": 1e-2,
         "grpo.beta": 0.01,
         "rollout.top_p": 0.95,
     }
+    cases = [Case(mode, {"precision.mode": mode}) for mode in modes]
+    cases += [Case("reference ops", {"kernels": "reference"}), Case("LoRA, KL and top-p", lora)]
     return table(machine, cases) + ("" if machine.has_fp8 else "\n\nThis GPU has no FP8.")
 
 
 def each_placement(machine: Machine) -> str:
-    needs_and_cases: list[tuple[int, str, dict[str, Any]]] = [
-        (1, "workers that share a GPU", {"rollout.workers": machine.gpus}),
-        (2, "two shards", {"learner.ranks": 2}),
-        (2, "a broadcast", {"rollout.workers": 1}),
-        (2, "a broadcast and a killed worker", {"rollout.workers": 1}),
-        (4, "two replicas of two shards", {"learner": {"ranks": 4, "shard_size": 2}}),
+    worker = {"rollout.workers": 1}
+    cases = [
+        Case("workers that share a GPU", {"rollout.workers": machine.gpus}),
+        Case("two shards", {"learner.ranks": 2}, gpus=2),
+        Case("a broadcast", worker, gpus=2, broadcasts=True),
+        Case("a broadcast and a killed worker", worker, gpus=2, broadcasts=True, kills_worker=True),
+        Case("two replicas of two shards", {"learner": {"ranks": 4, "shard_size": 2}}, gpus=4),
     ]
-    text = table(
-        machine, {name: case for need, name, case in needs_and_cases if need <= machine.gpus}
-    )
-    left_out = [name for need, name, _ in needs_and_cases if need > machine.gpus]
+    text = table(machine, [case for case in cases if case.gpus <= machine.gpus])
+    left_out = [case.name for case in cases if case.gpus > machine.gpus]
     return text + (f"\n\nToo few GPUs for: {'; '.join(left_out)}." if left_out else "")
