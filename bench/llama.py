@@ -37,10 +37,10 @@ def install() -> None:
     tools = Path(sys.executable).parent
     variables = {
         "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}",
-        "CC": f"{tools}/x86_64-conda-linux-gnu-gcc",
-        "CXX": f"{tools}/x86_64-conda-linux-gnu-g++",
         "CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF",
     }
+    if (gcc := tools / "x86_64-conda-linux-gnu-gcc").exists():
+        variables |= {"CC": str(gcc), "CXX": f"{tools}/x86_64-conda-linux-gnu-g++"}
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={PACKAGES}"]
     packages = ["llama-cpp-python==0.3.38", "--no-binary=llama-cpp-python", "gguf", "diskcache"]
     subprocess.run([*pip, *packages], env=os.environ | variables, timeout=TIMEOUT_S, check=True)

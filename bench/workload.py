@@ -30,9 +30,7 @@ def write_rows(file: Path, count: int, questions_file: Path | None) -> None:
 
 
 def write_long_rows(file: Path, count: int) -> None:
-    seeds = itertools.batched(
-        range(count * LONG_PROMPT_PROBLEMS), LONG_PROMPT_PROBLEMS, strict=True
-    )
+    seeds = (range(n * LONG_PROMPT_PROBLEMS, (n + 1) * LONG_PROMPT_PROBLEMS) for n in range(count))
     write_questions(file, [" ".join(map(word_problem, some)) for some in seeds])
 
 
@@ -54,9 +52,7 @@ def word_problem(seed: int) -> str:
 
 
 def model_folder() -> Path:
-    from huggingface_hub import (
-        snapshot_download,
-    )  # not at the top, since the rewards load this file
+    from huggingface_hub import snapshot_download  # here, since the rewards load this file
 
     patterns = ["*.json", "merges.txt", "model.safetensors"]
     return Path(snapshot_download(MODEL, allow_patterns=patterns, ignore_patterns=["*/*"]))

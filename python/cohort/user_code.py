@@ -8,12 +8,13 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import random
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -94,6 +95,15 @@ def load_function(reference: str) -> Callable[..., Any]:
     if not callable(function):
         raise InputError(f"{source} has no function named {name}.")
     return function
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    options: dict[str, Any] = {}
+    if sys.version_info >= (3, 14):  # an annotation may name what only a type checker imports
+        import annotationlib
+
+        options["annotation_format"] = annotationlib.Format.FORWARDREF
+    return inspect.signature(function, **options).parameters
 
 
 def digest_of(reference: str) -> str:

@@ -43,6 +43,11 @@ def save(tmp_path):
     return save
 
 
+@pytest.fixture
+def save_map(save):
+    return lambda name, code: f"{save(name, code)}:f"
+
+
 def as_csv(delimiter=","):
     text = io.StringIO()
     writer = csv.DictWriter(text, ROWS[0], delimiter=delimiter, lineterminator="\n")
@@ -80,9 +85,9 @@ def test_any_way_of_saving_gives_the_same_rows(save, name):
 
 
 @pytest.mark.parametrize("top", ["My questions, v2\n", "sep=;\n", "Questions;;\n;;\n"])
-def test_a_title_above_the_header(save, top):
+def test_a_title_above_the_header(save, save_map, top):
     assert read(save("rows.csv", top + as_csv(";"))) == ROWS
-    mapping = f"{save('m.py', 'def f(row): return dict(prompt=row["q"])')}:f"
+    mapping = save_map("m.py", "def f(row): return dict(prompt=row['q'])")
     rows = read(save("rows.csv", top + as_csv(";").replace("prompt", "q")), mapping=mapping)
     assert [row["prompt"] for row in rows] == [row["prompt"] for row in ROWS]
 
@@ -163,19 +168,19 @@ def test_several_files_join_and_a_column_that_some_lack_is_none(save, tmp_path):
     ]
 
 
-def test_a_map_adds_to_the_row_gets_the_tokenizer_and_always_gives_one_result(save):
+def test_a_map_adds_to_the_row_gets_the_tokenizer_and_always_gives_one_result(save, save_map):
     code = "import random\ndef f(row, tokenizer): return dict(prompt=tokenizer, n=random.random())"
-    rows = open_rows(save("a.jsonl", '{"q": 1}\n{"q": 2}'), mapping=f"{save('chance.py', code)}:f")
+    rows = open_rows(save("a.jsonl", '{"q": 1}\n{"q": 2}'), mapping=save_map("chance.py", code))
     assert rows[0] == rows[0] and rows[0]["n"] != rows[1]["n"]
     assert (rows[1]["q"], rows[1]["prompt"]) == (2, "the tokenizer")
     with pytest.raises(InputError, match=r"a.jsonl:1: data.map failed on this row \(KeyError: 'x'"):
-        read(save("a.jsonl", "{}"), mapping=f"{save('bad.py', 'def f(row): row["x"]')}:f")
+        read(save("a.jsonl", "{}"), mapping=save_map("bad.py", "def f(row): row['x']"))
 
 
-def test_columns_are_filled_in_before_a_map_and_whatever_their_case(save, tmp_path):
+def test_columns_are_filled_in_before_a_map_and_whatever_their_case(save, save_map, tmp_path):
     files = save("1.csv", "prompt,Answer\na,1"), save("2.csv", "prompt,answer,hint\nb,2,h")
     assert [row["answer"] for row in read(*files)] == ["1", "2"]
-    mapping = f"{save('hints.py', 'def f(row): return dict(seen=row["hint"])')}:f"
+    mapping = save_map("hints.py", "def f(row): return dict(seen=row['hint'])")
     assert [row["seen"] for row in read(*files, mapping=mapping)] == [None, "h"]
     with pytest.raises(InputError, match="a folder of CSV files"):  # datasets would guess types
         read(tmp_path)

@@ -307,6 +307,12 @@ def test_what_is_refused_at_the_start(make_task, code, cause):
         make_task(code=code)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_annotations_may_name_what_is_not_imported(make_task):
+    code = "def mapping(row: Row): return row\ndef reward(completions: list[Text]): return [1, 2]"
+    assert score(make_task(code=code)) == [1, 2]
+
+
 def test_a_training_script_with_a_main_guard_is_fine(make_task):
     code = "def reward(completions): return [1, 2]\nif __name__ == '__main__': GRPOTrainer()"
     assert score(make_task(code=code)) == [1, 2]

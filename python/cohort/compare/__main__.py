@@ -16,7 +16,7 @@ from cohort.compare.discovery import find_runs
 from cohort.compare.files import replace_file
 from cohort.compare.groups import Group, group_runs
 from cohort.compare.verdict import TELLTALES, WORSE
-from cohort.errors import InputError
+from cohort.errors import InputError, describe
 
 MAX_RUNS = 10_000
 FAILED, BAD_INPUT = 1, 2
@@ -123,3 +123,7 @@ if __name__ == "__main__":
             end(FAILED, objection)
     except (InputError, OSError) as error:
         end(BAD_INPUT, error)
+    except (
+        ModuleNotFoundError
+    ) as error:  # some are imported only when an input or a flag needs them
+        end(BAD_INPUT, describe(error))

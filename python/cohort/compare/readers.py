@@ -20,6 +20,7 @@ MAX_RECORD_BYTES = 64 << 20  # of a line, an event or a config
 MAX_STATE_BYTES = 1 << 30
 HUGE = 1e100  # counts as infinite, so that sums of squares do not overflow
 TOKENS_IN_STEP = "tokens_in_step"
+YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may be built without libyaml
 
 # Other trainers' names for cohort's metrics, once "train/" is cut off. Most of TRL's are the same.
 ALIASES = {
@@ -122,9 +123,9 @@ def _flatten(value: Any, key: str = "", depth: int = 0) -> dict[str, Any]:
 
 
 def _parse_config(text: bytes) -> dict[str, Any]:
-    if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text, yaml.CSafeLoader)):
+    if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text, YAML_LOADER)):
         raise ValueError("a run's config has no aliases")  # which could expand without bound
-    config = yaml.load(text, yaml.CSafeLoader)
+    config = yaml.load(text, YAML_LOADER)
     if not isinstance(config, dict):
         raise ValueError("it holds no settings")
     return _flatten(config)

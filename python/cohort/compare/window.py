@@ -37,7 +37,8 @@ class Window:
         heights = np.interp(steps, known.steps, known.values)
         if self.first == self.last:
             return float(heights[0])
-        return float(np.trapezoid(heights, steps)) / (self.last - self.first)
+        trapezoids = np.diff(steps) * (heights[1:] + heights[:-1]) / 2
+        return float(trapezoids.sum()) / (self.last - self.first)
 
     def arrival(self, run: Run, metric: str, level: float, sign: int) -> tuple[float, float] | None:
         """The step and the seconds at which a run reaches a level."""

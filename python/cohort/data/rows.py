@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import hashlib
-import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from cohort.data.sources import canonical, open_source
 from cohort.data.spool import Table
 from cohort.errors import InputError, describe
 from cohort.messages import DataOptions
-from cohort.user_code import file_of, find_column, load_function, seed_user_code
+from cohort.user_code import file_of, find_column, load_function, parameters_of, seed_user_code
 
 MAX_DEPTH = 64
 ROWS_CHECKED_AT_THE_START = 10_000
@@ -83,7 +82,7 @@ class Rows:
         return self._tables[number], index - self._starts[number]
 
     def _mapped(self, function: Callable[..., Any], row: Row, index: int) -> Mapping[str, Any]:
-        asks = "tokenizer" in inspect.signature(function).parameters
+        asks = "tokenizer" in parameters_of(function)
         arguments = {"tokenizer": self._tokenizer()} if asks else {}
         seed_user_code(self._seed, "map", index)  # the prompt and the reward must see one result
         try:

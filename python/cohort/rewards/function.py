@@ -13,7 +13,14 @@ from typing import Any
 from cohort.errors import InputError, describe
 from cohort.rewards.native import load_native
 from cohort.rewards.results import Report
-from cohort.user_code import digest_of, file_of, find_column, is_library, load_function
+from cohort.user_code import (
+    digest_of,
+    file_of,
+    find_column,
+    is_library,
+    load_function,
+    parameters_of,
+)
 
 TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -116,7 +123,7 @@ def _trl_arguments(case: Case, report: Report) -> dict[str, Any]:
 
 def _parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
     """The named ones, and whether there is **kwargs."""
-    every = inspect.signature(function).parameters.values()
+    every = parameters_of(function).values()
     named = {p.name: p for p in every if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     return named, any(p.kind is p.VAR_KEYWORD for p in every)
 
