@@ -1,7 +1,7 @@
 // A reward in C++: 1 for a completion of one line, and less for each further line.
 //
 //   c++ -std=c++17 -shared -fPIC -Iinclude examples/one_line.cc -o one_line.so
-//   scripts/cohort train configs/quickstart.yaml rewards.2.function=one_line.so:one_line
+//   cohort train configs/quickstart.yaml rewards.2.function=one_line.so:one_line
 #include <cohort/reward.h>
 
 #include <algorithm>

@@ -224,7 +224,7 @@ def main() -> None:
     parser.add_argument("--kind", action="store_true")
     arguments = parser.parse_args()
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        raise SetupError("This script sets up x86-64 Linux only. See docs/building.md.")
+        raise SetupError("This script sets up x86-64 Linux only. See docs/installing.md.")
     kind = choose_kind()
     prefix = make_environment(kind, arguments.test_packages)
     if arguments.targets:

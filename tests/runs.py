@@ -128,7 +128,7 @@ class Run:
         return read_so_far(self.folder / "logs" / f"{name}.log")
 
     def state(self, step):
-        """A checkpoint's flat tensors, joined as docs/checkpoints.md says."""
+        """A checkpoint's flat tensors, joined as docs/file-formats.md says."""
         pieces = {}
         for file in sorted(self.folder.glob(f"checkpoints/step_{step}/shard_*")):
             for name, piece in load_file(file).items():

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from cohort.errors import describe
-from cohort.user_code import Lifeline, leave_signals_to_the_supervisor
+from cohort.lifetime import Lifeline, leave_signals_to_the_supervisor
 
 COLUMNS = ["step", "prompt", "completion", "reward", "advantage"]
 MAX_FAILURES_IN_A_ROW = 20

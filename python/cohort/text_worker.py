@@ -10,8 +10,8 @@ import zmq
 from cohort import messages
 from cohort.errors import InputError, describe
 from cohort.hub import find_model
+from cohort.lifetime import Lifeline, leave_signals_to_the_supervisor
 from cohort.task import Task
-from cohort.user_code import Lifeline, leave_signals_to_the_supervisor
 
 NAME = "text-worker"
 

@@ -1,18 +1,14 @@
-"""Imports the functions that a config names, and makes a process fit to run them."""
+"""Imports the functions that a config names, and gives them their arguments and seeds."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import hashlib
 import importlib
 import importlib.util
 import inspect
-import os
 import random
-import signal
-import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -44,39 +40,6 @@ def seed_user_code(*key: object) -> None:
     numpy_seed = random.getrandbits(32)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(numpy_seed)
-
-
-def leave_signals_to_the_supervisor() -> None:
-    # A handler, since SIG_IGN would pass to the programs that rewards start and later terminate.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-
-
-class Lifeline:
-    """Kills a process group when it is cut, or when this process has ended, however it did."""
-
-    def __init__(self, group: int) -> None:
-        ended, alive = os.pipe()
-        self._alive = [alive]  # a bare descriptor, which outlasts Python's exit handlers
-        self._watcher = subprocess.Popen(
-            ["/bin/sh", "-c", f"trap '' INT TERM; read _; kill -9 -{group}"],
-            stdin=ended,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            process_group=group,
-        )
-        os.close(ended)
-        os.register_at_fork(after_in_child=self._let_go)
-
-    def _let_go(self) -> None:
-        while self._alive:
-            os.close(self._alive.pop())
-
-    def cut(self) -> None:
-        self._let_go()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._watcher.wait(5)
 
 
 def load_function(reference: str) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ struct Inputs {
   std::vector<std::string> rewards;
 };
 
-/// What a resume needs besides the ranks' shards. docs/checkpoints.md describes the files.
+/// What a resume needs besides the ranks' shards. docs/file-formats.md describes the files.
 struct Checkpoint {
   std::filesystem::path folder;
   Config config;

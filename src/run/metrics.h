@@ -6,7 +6,7 @@
 #include "run/config.h"
 #include "run/step.h"
 
-/// The fields of metrics.jsonl, which docs/run-folder.md describes.
+/// The fields of metrics.jsonl, which docs/metrics.md describes.
 namespace cohort::run {
 
 inline nlohmann::ordered_json or_null(const std::optional<double>& value) {

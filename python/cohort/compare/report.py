@@ -10,7 +10,7 @@ from cohort.compare.files import replace_file
 from cohort.compare.groups import group_runs
 from cohort.compare.readers import read_cohort
 from cohort.errors import InputError
-from cohort.user_code import leave_signals_to_the_supervisor
+from cohort.lifetime import leave_signals_to_the_supervisor
 
 
 def write_report(folder: Path) -> None:

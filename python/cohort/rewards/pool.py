@@ -17,9 +17,9 @@ from typing import Any
 
 import cohort
 from cohort.errors import InputError
+from cohort.lifetime import Lifeline
 from cohort.messages import RewardOptions
 from cohort.rewards.results import Report
-from cohort.user_code import Lifeline
 
 MAX_ASYNC_CALLS = 256  # in one process
 GRACE_S = 1.0  # in which a process can cancel an async call by itself

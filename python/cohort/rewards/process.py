@@ -21,9 +21,10 @@ from collections.abc import Awaitable, Iterator
 from typing import Any
 
 from cohort.errors import InputError, describe
+from cohort.lifetime import leave_signals_to_the_supervisor
 from cohort.rewards.function import Case, Reward
 from cohort.rewards.results import Report
-from cohort.user_code import file_of, leave_signals_to_the_supervisor, seed_user_code
+from cohort.user_code import file_of, seed_user_code
 
 MAX_TRACEBACK = 8000
 
@@ -138,7 +139,3 @@ def main() -> None:
     leave_signals_to_the_supervisor()
     faulthandler.enable()
     RewardProcess(socket.socket(fileno=descriptor)).serve()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,34 @@
+"""The manual's links, and the commands that it repeats from the build."""
+
+import re
+
+from runs import ROOT
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            assert not anchor or anchor in anchors_of(target), (page.name, name, anchor)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(
+        r"^\| \[.+?\]\(docs/(.+?)\)", (ROOT / "README.md").read_text(), re.MULTILINE
+    )
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
+
+
+def test_the_install_commands_are_the_builds():
+    page = (ROOT / "docs/installing.md").read_text()
+    assert f"apt install {' '.join((ROOT / 'apt-packages.txt').read_text().split())}\n" in page
+    [conda] = re.findall(r"^conda install .+", page, re.MULTILINE)
+    assert f"{conda}\\n" in re.sub(r'"\s+"', "", (ROOT / "cmake/requirements.cmake").read_text())
