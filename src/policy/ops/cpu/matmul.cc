@@ -27,7 +27,7 @@ constexpr int kTileVectors = HWY_ARCH_X86 && kLanes < 16 ? 2 : 4;  // 16 or 32 r
 constexpr int64_t kPanelWidth = kTileVectors * kLanes;
 #ifdef HWY_NATIVE_DOT_BF16
 constexpr bool kNativeBf16 = HWY_NATIVE_DOT_BF16;
-#else  // before Highway 1.1
+#else  // before Highway 1.2
 constexpr bool kNativeBf16 = false;
 #endif
 

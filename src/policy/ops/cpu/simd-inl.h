@@ -11,6 +11,7 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -34,22 +35,35 @@ HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vector zeros() { return hn::Zero(kFloats); }
 HWY_INLINE float total(Vector sums) { return hn::GetLane(hn::SumOfLanes(kFloats, sums)); }
 
-template <typename T>
-HWY_INLINE Vector load_whole(const T* from) {
-  const auto elements = hn::LoadU(hn::Rebind<T, Floats>(), from);
-  if constexpr (std::is_same_v<T, float>) {
-    return elements;
-  } else {
-    return hn::PromoteTo(kFloats, elements);
-  }
-}
-
+HWY_INLINE Vector load_whole(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void store_whole(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
+
+#if HWY_ARCH_X86 && HWY_TARGET > HWY_AVX2
+// Without F16C the compiler converts, as the emulation of an older Highway truncates.
+HWY_INLINE Vector load_whole(const F16* from) {
+  float wide[kLanes];
+  for (int64_t i = 0; i < kLanes; ++i) wide[i] = std::bit_cast<_Float16>(from[i]);
+  return load_whole(wide);
+}
+HWY_INLINE void store_whole(Vector value, F16* to) {
+  float wide[kLanes];
+  store_whole(value, wide);
+  for (int64_t i = 0; i < kLanes; ++i) to[i] = std::bit_cast<F16>(static_cast<_Float16>(wide[i]));
+}
+#else
+HWY_INLINE Vector load_whole(const F16* from) {
+  return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<F16, Floats>(), from));
+}
 HWY_INLINE void store_whole(Vector value, F16* to) {
   constexpr hn::Rebind<F16, Floats> kHalves;
   hn::StoreU(hn::DemoteTo(kHalves, value), kHalves, to);
 }
-/// Rounds to the nearest, and ties to even. Highway's own conversion truncates before 1.1.
+#endif
+
+HWY_INLINE Vector load_whole(const Bf16* from) {
+  return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<Bf16, Floats>(), from));
+}
+/// Rounds to the nearest, and ties to even. The conversion of an older Highway truncates.
 HWY_INLINE void store_whole(Vector value, Bf16* to) {
   constexpr hn::RebindToUnsigned<Floats> kWords;
   constexpr hn::RebindToSigned<Floats> kSigned;
