@@ -13,20 +13,23 @@ function(find_obstacle_to_cuda result)
     return()
   endif()
   string(REGEX MATCH "^[0-9]+" major ${torch_cuda_version})
-  find_program(nvcc NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME
-               PATHS /usr/local/cuda-${major} /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
+  find_program(nvcc NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc
+               HINTS ENV CUDA_HOME ${conda_prefix} /usr/local/cuda-${major} PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
   if(NOT nvcc)
     set(${result} "no CUDA toolkit was found, and PyTorch needs one of version ${major}" PARENT_SCOPE)
     return()
   endif()
   set(host_compiler ${CMAKE_CUDA_HOST_COMPILER} $ENV{CUDAHOSTCXX} ${CMAKE_CXX_COMPILER})
   list(GET host_compiler 0 host_compiler)
-  file(CONFIGURE OUTPUT probe.cu CONTENT "#include <cuda_runtime.h>
+  # LibTorch's headers include these.
+  file(CONFIGURE OUTPUT probe.cu CONTENT "#include <cublas_v2.h>
+#include <cusolverDn.h>
+#include <cusparse.h>
 static_assert(__CUDACC_VER_MAJOR__ == ${major}, \"PyTorch needs version ${major} of the toolkit\");\n")
   execute_process(COMMAND ${nvcc} -ccbin ${host_compiler} -std=c++20 -c probe.cu TIMEOUT 300
                   WORKING_DIRECTORY ${PROJECT_BINARY_DIR} RESULT_VARIABLE failed ERROR_VARIABLE errors)
   if(failed)
-    string(REGEX MATCH "error[^\n;]*" error "${errors}")
+    string(REGEX MATCH "(error|fatal)[^\n;]*" error "${errors}")
     set(${result} "${nvcc} cannot be used (${error})" PARENT_SCOPE)
     return()
   endif()

@@ -11,7 +11,7 @@ function(refuse_build problem)
     "   sudo apt install ${packages}\n \n"
     " In a conda environment, which must then be activated again:\n"
     "   conda install -c conda-forge cxx-compiler cli11 cppzmq fmt libhwy msgpack-cxx"
-    " nlohmann_json spdlog xxhash yaml-cpp\n")
+    " nlohmann_json 'spdlog>=1.12' xxhash yaml-cpp\n")
 endfunction()
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
@@ -41,6 +41,13 @@ macro(require_header variable header)
   endif()
 endmacro()
 
+# conda's compilers lie in the environment that has the libraries, and do not always say so.
+cmake_path(GET CMAKE_CXX_COMPILER PARENT_PATH tools)
+if(EXISTS ${tools}/../conda-meta)
+  cmake_path(GET tools PARENT_PATH conda_prefix)
+  list(APPEND CMAKE_PREFIX_PATH ${conda_prefix})
+endif()
+
 require(CLI11 2.1)
 require(cppzmq 4.9)
 require(fmt 9)
@@ -51,6 +58,9 @@ require(yaml-cpp 0.7)
 # msgpack's own package file demands Boost, which its headers do without.
 require_header(MSGPACK_INCLUDE_DIR msgpack.hpp)
 require_header(XXHASH_INCLUDE_DIR xxhash.h)
+if(spdlog_FOUND AND NOT SPDLOG_FMT_EXTERNAL)  # two versions of fmt cannot share a file
+  list(APPEND missing "a spdlog without a copy of fmt inside")
+endif()
 if(missing)
   list(JOIN missing ", " missing)
   refuse_build("cohort needs these C++ libraries, or later versions of them: ${missing}.")

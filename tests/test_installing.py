@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from cohort.pytorch import find_pytorch
 from runs import BUILD, ROOT, TIMEOUT_S
 
 PREFIX = Path(sys.prefix)
@@ -80,7 +81,7 @@ def launch(tmp_path):
     package = shutil.copytree(ROOT / "python/cohort", tmp_path / "site/cohort")
     (package / "program").mkdir()
     (package / "program/cohort").symlink_to(BUILD / "cohort")
-    (package / "program/torch_version").write_text(torch.__version__)
+    (package / "program/torch_flavour").write_text(find_pytorch().flavour)
     (package / "program/why_no_cuda").write_text("no CUDA toolkit was found")
     start = [sys.executable, "-c", "import cohort.launcher; cohort.launcher.main()"]
     return lambda *arguments, **more: call(*start, *arguments, PYTHONPATH=package.parent, **more)
@@ -92,8 +93,9 @@ def test_the_launcher_tells_of_a_build_without_cuda(launch):
     assert "for CPUs only, as no CUDA toolkit was found." in result.stderr
 
 
-def test_the_launcher_refuses_another_pytorch(launch, tmp_path):
-    fake_pytorch(tmp_path / "site", "2.99.0")
+@pytest.mark.parametrize(("version", "cuda"), [("2.99.0", None), (torch.__version__, "2.99.0")])
+def test_the_launcher_refuses_another_pytorch(launch, tmp_path, version, cuda):
+    fake_pytorch(tmp_path / "site", version, cuda)
     result = launch("--version")
     assert result.returncode == 2 and result.stderr.count("\n") == 1
     assert f"built for PyTorch {torch.__version__}" in result.stderr and "2.99.0" in result.stderr

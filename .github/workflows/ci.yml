@@ -24,5 +24,7 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+      - name: Make room for two copies of PyTorch
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
       - run: sudo apt-get update && xargs -a apt-packages.txt sudo apt-get install -y python3-venv
       - run: scripts/check-install

@@ -1,5 +1,6 @@
 """`cohort init`: writes a small project that trains as it is."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -17,25 +18,22 @@ EXAMPLES = [
 ]
 
 
-def files_to_copy(with_examples: bool) -> dict[Path, Path]:
+def examples() -> dict[Path, Path]:
     """Maps each name in the project to its source."""
-    files = {Path(name): PACKAGE / "starter" / name for name in STARTER}
     # pip puts the examples into the package. In a checkout they lie at the top.
     top = PACKAGE if (PACKAGE / "configs").exists() else PACKAGE.parent.parent
-    for pattern in EXAMPLES if with_examples else []:
-        files |= {source.relative_to(top): source for source in sorted(top.glob(pattern))}
-    return files
+    return {file.relative_to(top): file for each in EXAMPLES for file in sorted(top.glob(each))}
 
 
 def write_project(folder: Path, with_examples: bool) -> None:
     """Adds what is missing, and replaces nothing."""
-    files = files_to_copy(with_examples)
-    present = [name for name in files if (folder / name).exists() or (folder / name).is_symlink()]
-    if with_examples and Path("run.yaml") in present:  # a project that wants only the examples
-        present = [*present, *map(Path, STARTER)]
-    elif clashes := [name for name in present if str(name) in STARTER]:
-        raise InputError(f"{folder / clashes[0]} exists already. Name another folder.")
-    written = [name for name in files if name not in present]
+    wants_only_examples = with_examples and (folder / "run.yaml").exists()
+    files = {Path(name): PACKAGE / "starter" / name for name in STARTER if not wants_only_examples}
+    for name in files:
+        if os.path.lexists(folder / name):
+            raise InputError(f"{folder / name} exists already. Name another folder.")
+    files |= examples() if with_examples else {}
+    written = [name for name in files if not os.path.lexists(folder / name)]
     for name in written:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with (folder / name).open("xb") as file:

@@ -9,7 +9,7 @@ from cohort.pytorch import find_pytorch
 
 PROGRAM = Path(__file__).parent / "program"
 NVIDIA_DEVICE = Path("/dev/nvidiactl")
-REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir, and cohort's folder or URL"
+REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir SOURCE"
 
 
 def refuse(text: str) -> NoReturn:
@@ -31,13 +31,13 @@ def main() -> NoReturn:
         refuse(
             "This install is editable, and so has no program. In a checkout, use scripts/cohort."
         )
-    built_for = (PROGRAM / "torch_version").read_text().strip()
+    built_for = (PROGRAM / "torch_flavour").read_text().strip()
     pytorch = find_pytorch()
-    if pytorch is None or pytorch.version != built_for:
+    if pytorch is None or pytorch.flavour != built_for:
         refuse(
             f"This cohort was built for PyTorch {built_for}, but {sys.executable} has "
-            f"{pytorch.version if pytorch else 'none'}. Install that version, or build again "
-            f"with {REBUILD}."
+            f"{pytorch.flavour if pytorch else 'none'}. Install that version, or build again "
+            f"from cohort's folder or URL: {REBUILD}"
         )
     warn_of_idle_gpus(sys.argv[1:])
     users_path = os.environ.get("LD_LIBRARY_PATH", "")

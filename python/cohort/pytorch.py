@@ -11,8 +11,9 @@ from typing import NamedTuple
 class PyTorch(NamedTuple):
     folder: Path
     libraries: Path
-    version: str  # with its flavour, as in 2.10.0+cpu
+    version: str
     cuda: str
+    flavour: str  # tells builds apart, also conda's, whose versions have no suffix such as +cpu
 
 
 def find_pytorch() -> PyTorch | None:
@@ -24,7 +25,9 @@ def find_pytorch() -> PyTorch | None:
     library = folder / "lib/libtorch_cpu.so"
     libraries = (library.parent / library.readlink() if library.is_symlink() else library).parent
     facts = runpy.run_path(str(folder / "version.py"))
-    return PyTorch(folder, libraries.resolve(), facts["__version__"], facts["cuda"] or "")
+    version, cuda = facts["__version__"], facts["cuda"] or ""
+    flavour = f"{version} (CUDA {cuda})" if cuda and "+" not in version else version
+    return PyTorch(folder, libraries.resolve(), version, cuda, flavour)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ find_library(TORCH_CUDA_LIBRARY torch_cuda PATHS ${torch_libraries} NO_DEFAULT_P
 find_library(C10_CUDA_LIBRARY c10_cuda PATHS ${torch_libraries} NO_DEFAULT_PATH REQUIRED)
 # pip's PyTorch brings its own NCCL and CUDA runtime, and a process must have only one of each.
 file(GLOB from_pip ${torch_folder}/../nvidia/*)
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${from_pip} PATH_SUFFIXES include REQUIRED)
-find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${from_pip} PATH_SUFFIXES lib REQUIRED)
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${from_pip} ${torch_libraries}/.. PATH_SUFFIXES include REQUIRED)
+find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${from_pip} ${torch_libraries}/.. PATH_SUFFIXES lib REQUIRED)
 find_library(CUDA_RUNTIME_LIBRARY libcudart.so.${CUDAToolkit_VERSION_MAJOR}
              HINTS ${from_pip} ${CUDAToolkit_LIBRARY_DIR} PATH_SUFFIXES lib REQUIRED)
 

@@ -1,6 +1,6 @@
 """A reward gets the completions of one prompt, and returns a score for each.
 
-It also gets any column of the data that it names, here `answer`. See docs/rewards.md.
+It also gets any column of the data that it names, here `answer`.
 """
 
 Messages = list[dict[str, str]]
@@ -14,7 +14,7 @@ def exact(completions: list[Messages], answer: list[str]) -> list[float]:
 def part_marks(completions: list[Messages], answer: list[str]) -> list[float]:
     """The answer's share of the text. Learning starts only once some completions beat others."""
     return [
-        len(wanted) / len(text) if wanted in text else 0.0
+        len(wanted) / len(text) if text and wanted in text else 0.0
         for text, wanted in _pairs(completions, answer)
     ]
 

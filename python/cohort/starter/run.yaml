@@ -1,4 +1,5 @@
-# A chat model learns to answer a question with the answer alone. docs/config.md has every key.
+# A chat model learns to answer a question with the answer alone.
+# `cohort init . --examples` adds the manual, where docs/config.md has every key.
 steps: 15
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct   # a hub id, or a folder
