@@ -155,6 +155,15 @@ def install_environment(prefix: Path, kind: str) -> None:
         run("install the environment", tool, "create", *options, *specs)
 
 
+def escape_prefix_for_gcc(prefix: Path) -> None:
+    """conda writes its prefix bare into g++'s specs, where a space would split it."""
+    escaped = re.sub(r"([^\w/.-])", r"\\\1", str(prefix))
+    for specs in prefix.glob("lib/gcc/*/*/specs"):
+        text = specs.read_text()
+        specs.unlink()  # it may be a hard link into the package cache
+        specs.write_text(text.replace(str(prefix), escaped))
+
+
 def make_environment(kind: str, with_test_packages: bool) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     home = Path(os.environ.get("COHORT_HOME") or cache / "cohort").resolve()
@@ -166,6 +175,7 @@ def make_environment(kind: str, with_test_packages: bool) -> Path:
             say(f"installing the compiler and libraries in {prefix} (about {size_gb} GB, once)")
             shutil.rmtree(prefix, ignore_errors=True)
             install_environment(prefix, kind)
+            escape_prefix_for_gcc(prefix)
             stamp.touch()
         for file in [REQUIREMENTS, TEST_REQUIREMENTS] if with_test_packages else [REQUIREMENTS]:
             stamp = prefix / f".complete-{digest(file)}"

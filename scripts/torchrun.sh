@@ -8,8 +8,10 @@ fi
 machines=$1 index=$2 first=$3
 shift 3
 root=$(dirname "$(dirname "$(readlink -f "$0")")")
-# Builds first, so that no machine keeps the others waiting.
-torchrun=${TORCHRUN:-$(python3 "$root/scripts/bootstrap.py" cohort)/bin/torchrun}
-exec "$torchrun" --nnodes="$machines" --node-rank="$index" --nproc-per-node=1 \
+set -- --nnodes="$machines" --node-rank="$index" --nproc-per-node=1 \
   --master-addr="${first%:*}" --master-port="${first##*:}" \
   --no-python "${COHORT:-$root/scripts/cohort}" train "$@"
+if [ -n "${TORCHRUN:-}" ]; then exec "$TORCHRUN" "$@"; fi
+# Builds first, so that no machine keeps the others waiting.
+environment=$(python3 "$root/scripts/bootstrap.py" cohort)
+exec "$environment/bin/python" -m torch.distributed.run "$@"
