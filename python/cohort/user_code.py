@@ -26,11 +26,15 @@ def is_library(reference: str) -> bool:
     return reference.startswith("/") and not file_of(reference).endswith(".py")
 
 
+def _as_argument(name: str) -> str:
+    return "_".join(name.replace("-", " ").casefold().split())
+
+
 def find_column(name: str, columns: Iterable[Any]) -> Any:
-    """`name`, or else the only column that differs from it in case or in spaces around it."""
+    """`name`, or else the only column that is spelt like it: `Ship City` for `ship_city`."""
     if name in columns:
         return name
-    alike = [column for column in columns if str(column).strip().casefold() == name.casefold()]
+    alike = [column for column in columns if _as_argument(str(column)) == _as_argument(name)]
     return alike[0] if len(alike) == 1 else None
 
 

@@ -27,16 +27,20 @@ void check(const Config& config) {
 
   std::cout << fmt::format("Data: {} rows, {} steps; {} rows to evaluate on\n", task.text.rows,
                            task.text.steps, task.text.eval_prompts.size())
-            << fmt::format("Prompt of row {}, in {} tokens:\n{}", prompt.row, prompt.ids.size(),
-                           indented(scored.prompt));
-  Progress progress(0);
-  progress.tell_of_eval_rows(task.text);
-  progress.show(scored, task.text);
-  if (!scored.faults.empty()) throw std::invalid_argument(scored.faults.front().summary);
+            << fmt::format("Prompt of row {} (from 0), in {} tokens:\n{}", prompt.row,
+                           prompt.ids.size(), indented(scored.prompt));
+  Progress(0).tell_of_eval_rows(task.text);
+  if (!scored.faults.empty()) {
+    const comm::RewardFault& fault = scored.faults.front();
+    if (!fault.traceback.empty()) std::cerr << indented(fault.traceback);
+    throw std::invalid_argument(fault.summary);
+  }
+  std::cout << "No model has run. The rewards got two made-up completions: the prompt's end, and "
+               "one token.\n";
   for (size_t i = 0; i < task.text.reward_names.size(); ++i) {
     const auto score = [&](size_t member) {
       const auto& value = scored.rewards.at(member).at(i);
-      return fmt::format("{} for \"{}\"", value ? fmt::format("{}", *value) : "None",
+      return fmt::format("{} for \"{}\"", value ? fmt::format("{:.4g}", *value) : "None",
                          printable(scored.completions.at(member)));
     };
     std::cout << fmt::format("Reward {}: {}, {}\n", printable(task.text.reward_names[i]), score(0),

@@ -19,9 +19,11 @@ constexpr size_t kMaxRewards = 100;
 [[noreturn]] void refuse_value(const Setting& setting, const std::string& name,
                                const std::string& expected) {
   const bool is_bare = setting.kind == kScalar && !setting.quoted;
-  throw std::invalid_argument(fmt::format("{}: {} is {:.200}, but it must be {}.", setting.origin,
-                                          name, is_bare ? setting.text : setting.to_json().dump(),
-                                          expected));
+  const bool is_several = is_bare && setting.text.find(',') != std::string::npos;
+  throw std::invalid_argument(
+      fmt::format("{}: {} is {:.200}, but it must be {}.{}", setting.origin, name,
+                  is_bare ? setting.text : setting.to_json().dump(), expected,
+                  is_several ? " To try several values, use cohort sweep." : ""));
 }
 
 void refuse_unknown_keys(const Setting& setting, const std::string& name,

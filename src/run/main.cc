@@ -49,7 +49,7 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
 void add_config(
     CLI::App& command, Arguments& given,
     const std::string& overrides = "key=value, in place of the file's, such as seed=1") {
-  command.add_option("CONFIG", given.config, "The YAML file; see docs/config.md")->required();
+  command.add_option("CONFIG", given.config, "The YAML file, such as init writes")->required();
   command.add_option("SETTINGS", given.overrides, overrides);
 }
 
@@ -89,8 +89,8 @@ void add_comparisons(CLI::App& app, Arguments& given) {
       add_command(app, "sweep", "Train every combination of settings, and compare them",
                   "run.yaml rollout.temperature=0.7,1 --output runs/heat");
   add_config(*command, given, "key=a,b for each key to vary; a is the baseline");
-  command->add_option("--seeds", given.seeds, "Runs of each combination")
-      ->check(CLI::Range(1, 1000))
+  command->add_option("--seeds", given.seeds, "Runs of each combination, up to 1000")
+      ->check(CLI::Range(1, 1000).description(""))
       ->capture_default_str();
   command->add_option("--output", given.folder, "The folder for all the runs")->required();
   command->callback([&] { sweep(given.config, given.overrides, given.seeds, given.folder); });
@@ -135,7 +135,10 @@ std::string explain(const CLI::App& app, const CLI::ParseError& error) {
   std::string problem = error.what();
   if (problem.starts_with("cohort: ")) problem.erase(0, problem.find(' ') + 1);
   if (app.get_subcommands().empty()) return problem + ". See cohort --help.";
-  return fmt::format("{}. See cohort {} --help.", problem, app.get_subcommands()[0]->get_name());
+  const CLI::App& command = *app.get_subcommands()[0];
+  if (error.get_name() == "ExtrasError" && command.get_option_no_throw("SETTINGS") != nullptr)
+    problem += ". Write a setting as key=value, such as steps=3";
+  return fmt::format("{}. See cohort {} --help.", problem, command.get_name());
 }
 
 int run_command(int argc, char** argv) {

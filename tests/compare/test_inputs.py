@@ -170,3 +170,12 @@ def test_length_sets_runs_apart_only_through_the_schedule(tmp_path, schedule, wa
     for seed, steps in enumerate((40, 50)):
         write_run(tmp_path / str(seed), rising(steps), seed, optimizer | {"steps": steps})
     assert len(compared(tmp_path).groups) == groups
+
+
+def test_short_runs_and_a_flat_baseline_come_with_advice(tmp_path):
+    for steps, rewards, count in (5, [1.0] * 5, 3), (50, rising(), 1):
+        for rate in 1, 2:
+            folder = tmp_path / str(steps) / str(rate)
+            write_run(folder, rewards, settings={"rate": rate}, **{"eval/reward": rewards})
+        notes = compared(tmp_path / str(steps)).notes
+        assert len(notes) == count and "--metric eval/reward" in "".join(notes)

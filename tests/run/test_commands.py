@@ -22,7 +22,7 @@ def test_a_commands_help_has_an_example(project, command):
 
 def test_a_new_project_trains_as_it_is(project, tiny_model):
     advice = finish(project.start("init", "new/my task"))[0]
-    assert "cohort train 'new/my task/run.yaml'" in advice
+    assert "cd 'new/my task'" in advice
     project.config = "new/my task/run.yaml"
     run = project.train(f"model.path={tiny_model}", "steps=1", "log.to=[]", "reward_workers=1")
     assert [line["eval/rows"] for line in run.metrics] == [8, 8]
@@ -43,3 +43,11 @@ def test_init_replaces_no_file(project):
     assert not (project.folder / "train.csv").exists()
     for name in ["configs/dapo.yaml", "docs/config.md", "include/cohort/reward.h"]:
         assert (project.folder / name).read_bytes() == (ROOT / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [(["--steps", "3"], "such as steps=3"), (["rollout.temperature=1,2"], "use cohort sweep")],
+)
+def test_a_habit_from_elsewhere_gets_advice(project, arguments, advice):
+    assert advice in finish(project.start("train", "run.yaml", *arguments), 2)[1]

@@ -86,8 +86,8 @@ def test_check_shows_a_prompt_rewards_and_memory_and_refuses_a_reward_that_fails
     ):
         assert text in stdout
     assert not (project.folder / "runs").exists()
-    project.write("rewards.py", "def spread(completions):\n  return 1 / 0")
-    assert (
-        "ZeroDivisionError: division by zero, at line 2"
-        in finish(project.start("check", "run.yaml"), 2)[1]
-    )
+    project.write("rows.jsonl", '{"prompt": "a", "Ship - City": "x"}')
+    project.write("rewards.py", "def spread(completions, ship_city):\n  completions[0].strip()")
+    stderr = finish(project.start("check", "run.yaml", "data.chat=true"), 2)[1]
+    assert "no attribute 'strip', at line 2" in stderr and "Warning" not in stderr
+    assert 'its text is [0]["content"]' in stderr

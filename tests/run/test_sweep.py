@@ -31,7 +31,7 @@ def test_a_sweep_goes_on_after_a_failure_and_after_a_signal(project):
     table, errors = finish(project.start(*command))
     assert errors.count("has finished.") == errors.count("Training into") == 1
     assert "not enough seeds to tell" in table
-    assert "never part" in table
+    assert "never differ" in table
     assert interrupted.samples[0]["prompt"] in (output / "report.html").read_text()
 
 

@@ -1,6 +1,7 @@
 """The figures of each group, and its verdict against the first."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,9 +102,25 @@ def compare(groups: list[Group], options: Options) -> Comparison:
         )
         if min(ends[run] for run in baseline) > window.last:
             doubts.append(notes[-1])
+    if len(kept) > 1:
+        notes += _advice(options, window, list(curves), improved=judge.sign * change > 0)
     return Comparison(
         metric, goal, options.by, window, level, margin, confidence, summaries, doubts, notes
     )
+
+
+def _advice(options: Options, window: Window, runs: list[Run], improved: bool) -> Iterator[str]:
+    """Where the default figures mislead."""
+    if options.metric == "reward":
+        if options.by == "final" and window.final_from == window.last:
+            yield "In runs this short, Final is the reward of one batch. --by area uses them all."
+        if all("eval/reward" in run.metrics for run in runs):
+            yield "--metric eval/reward compares the scores on held-out rows."
+    if options.threshold is None and not improved:
+        yield (
+            "The baseline did not improve, so its level says little of speed. "
+            "--threshold names a level to count steps and seconds to."
+        )
 
 
 def _summarise(

@@ -70,6 +70,6 @@ def _grounds(verdict: Verdict) -> str:
 def _parting(partings: list[Parting]) -> str:
     parted = [parting for parting in partings if parting.step is not None]
     if not parted:
-        return "Runs with the same seed never part." if partings else ""
+        return "Runs with the same seed never differ." if partings else ""
     first = min(parted, key=lambda parting: parting.step or 0)
-    return f"Runs with the same seed part at step {first.step} (seed {first.seed}, {first.metric})."
+    return f"Runs of seed {first.seed} first differ at step {first.step}, in {first.metric}."

@@ -37,9 +37,9 @@ class Scorer:
                 )
             if missing:
                 raise InputError(
-                    f"{source.function} needs the argument {missing[0]}, but it gets only its "
-                    f"kwargs, {', '.join(summary['given'])}, and the columns of {key} "
-                    f"({', '.join(map(str, columns))[:300]})."
+                    f"{source.function} needs the argument {missing[0]}, but {key} has no such "
+                    f"column (it has: {', '.join(map(str, columns))[:300]}). Add one, or give it "
+                    f"under the reward's kwargs. It can also ask for {', '.join(summary['given'])}."
                 )
 
     def score(
@@ -101,6 +101,8 @@ class Scorer:
                 summary = f"On {place}, the reward {name} {what}."
                 if "string indices" in what and not is_chat:
                     summary += " Completions are text here; for messages, set data.chat: true."
+                if "'list'" in what and is_chat:
+                    summary += ' A completion is a list here; its text is [0]["content"].'
                 log.warning("%s", f"{summary}\n{traceback}".strip())
                 scored.faults.append(
                     RewardFault(reward, first + begin, first + end, summary, traceback)
