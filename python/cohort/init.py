@@ -39,8 +39,9 @@ def write_project(folder: Path, with_examples: bool) -> None:
         with (folder / name).open("xb") as file:
             file.write(files[name].read_bytes())
     tops = dict.fromkeys(name.parts[0] + "/" * (len(name.parts) > 1) for name in written)
-    print(f"Wrote {', '.join(tops) or 'nothing new'} in {folder}. Next:")
-    print(f"  cd {shlex.quote(str(folder))}")
+    print(f"Wrote {', '.join(tops) or 'nothing new'}. Next:")
+    if not folder.samefile("."):
+        print(f"  cd {shlex.quote(str(folder))}")
     print("  cohort check run.yaml\n  cohort train run.yaml output=runs/first")
 
 

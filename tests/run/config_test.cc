@@ -180,7 +180,7 @@ TEST(ConfigDocs, GiveExactlyTheKeysThatExistAndTheirDefaults) {
         std::regex_replace(row.mapped(), std::regex(R"(\b(?!null|true|false|e-)[a-z][\w-]*)"),
                            "\"$&\"");
     nlohmann::ordered_json actual = key.write();
-    if (actual == "") actual = nullptr;
+    if (actual.dump() == R"("")") actual = nullptr;  // the page calls an empty path null
     EXPECT_EQ(nlohmann::ordered_json::parse(text), actual) << key.name;
   }
   EXPECT_THAT(documented, testing::ElementsAre(testing::Key("extends")));

@@ -38,7 +38,7 @@ def test_init_replaces_no_file(project):
     assert sorted(project.folder.iterdir()) == names
 
     edited = project.write("configs/lora.yaml", "mine")
-    finish(project.start("init", ".", "--examples"))
+    assert "cd " not in finish(project.start("init", ".", "--examples"))[0]
     assert (edited.read_text(), (project.folder / "rewards.py").read_text()) == ("mine", rewards)
     assert not (project.folder / "train.csv").exists()
     for name in ["configs/dapo.yaml", "docs/config.md", "include/cohort/reward.h"]:
