@@ -1,6 +1,6 @@
-# A chat model learns to answer a question with the answer alone.
+# A chat model learns to give the city that a sentence names, and nothing else.
 # `cohort init . --examples` adds the manual, where docs/config.md has every key.
-steps: 15
+steps: 25
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct   # a hub id, or a folder
 data:
