@@ -59,6 +59,11 @@ def test_a_missing_compiler_gives_the_commands(configure):
     assert status == 1 and "needs a C++ compiler" in text and "sudo apt install g++ " in text
 
 
+def test_no_step_reads_the_linkers_list_of_inputs_which_breaks_at_spaces(configure, tmp_path):
+    assert configure(COHORT_BUILD="cpu")[0] == 0
+    assert "--dependency-file" not in (tmp_path / "build/build.ninja").read_text()
+
+
 def test_an_old_pytorch_is_refused(configure, tmp_path):
     status, text = configure(PYTHONPATH=fake_pytorch(tmp_path / "site", "2.9.1+cpu"))
     assert status == 1 and "needs PyTorch 2.10 or later" in text
