@@ -36,6 +36,12 @@ def test_groups_are_named_by_the_settings_that_differ(tmp_path):
         compared(tmp_path, baseline=tmp_path)
 
 
+def test_a_small_number_is_named_as_people_write_it(tmp_path):
+    for number, rate in enumerate([2.5e-6, 1.5e-10]):
+        write_run(tmp_path / str(number), rising(), 0, {"rate": rate})
+    assert list(sizes(compared(tmp_path))) == ["rate=2.5e-6", "rate=1.5e-10"]
+
+
 def test_a_name_holds_only_a_few_of_many_differences(tmp_path):
     for number in range(3):
         settings = {f"key{n}": number > 0 for n in range(9)} | {"telling": number}

@@ -46,6 +46,12 @@ def test_intervals_are_scipys(seed):
     assert (ours.low, ours.high) == pytest.approx(test.confidence_interval(0.99))
 
 
+def test_equal_values_have_no_spread():
+    for value in np.random.default_rng(0).random(50):
+        for estimate in (mean_of([value] * 3), difference_of([value] * 3, [value] * 7)):
+            assert estimate.low == estimate.high
+
+
 def test_a_paired_difference_is_scipys():
     a, b = (simulate(np.random.default_rng(seed), 4) for seed in (1, 2))
     shuffled = group_of(b)

@@ -39,6 +39,8 @@ def settings_of(run: Run) -> dict[str, Any]:
 
 
 def text_of(value: Any) -> str:
+    if isinstance(value, float):
+        return json.dumps(value).replace("e-0", "e-")  # 1e-6, as people write it
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 CONFIDENCE = 0.95
 
@@ -23,6 +23,11 @@ def _around(mean: float, error: float, freedom: float, confidence: float) -> Est
     return Estimate(mean, mean - reach, mean + reach)
 
 
+def _deviation(sample: NDArray[np.float64], least: float) -> float:
+    # The shift makes that of equal values exactly 0, which their rounded mean would not.
+    return max(float((sample - sample[0]).std(ddof=1)), least)
+
+
 def mean_of(
     values: ArrayLike, confidence: float = CONFIDENCE, least_deviation: float = 0
 ) -> Estimate:
@@ -30,7 +35,7 @@ def mean_of(
     mean = float(sample.mean())
     if sample.size < 2:
         return Estimate(mean)
-    error = max(float(sample.std(ddof=1)), least_deviation) / math.sqrt(sample.size)
+    error = _deviation(sample, least_deviation) / math.sqrt(sample.size)
     return _around(mean, error, sample.size - 1, confidence)
 
 
@@ -43,7 +48,7 @@ def difference_of(
     sizes = np.array([sample.size for sample in samples])
     if sizes.min() < 2:
         return Estimate(mean)
-    errors = [max(sample.std(ddof=1), least_deviation) for sample in samples] / np.sqrt(sizes)
+    errors = [_deviation(sample, least_deviation) for sample in samples] / np.sqrt(sizes)
     if (error := float(np.hypot(*errors))) == 0:
         return Estimate(mean, mean, mean)
     freedom = 1 / float(((errors / error) ** 4 / (sizes - 1)).sum())
