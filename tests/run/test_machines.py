@@ -3,7 +3,6 @@
 import re
 import signal
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -69,8 +68,12 @@ def test_torchrun_on_four_hosts_with_a_joiner_that_is_cut_off_and_comes_back(pro
     project.write("rewards.py", GATED_REWARD)
     options = ["learner.ranks=4", STALE, "heartbeat_timeout_s=5"]
     run = Run(project.folder / "out")
+    # conda's own torchrun cannot start from a path with a space.
+    torchrun = project.write(
+        "torchrun", f'#!/bin/sh\nexec "{sys.executable}" -m torch.distributed.run "$@"'
+    )
+    torchrun.chmod(0o755)
     with make_hosts(5) as hosts:
-        torchrun = Path(sys.executable).with_name("torchrun")
         script = ["env", "PYTHONPATH=", f"TORCHRUN={torchrun}", f"COHORT={BUILD}/cohort"]
         agents = [
             project.start(
