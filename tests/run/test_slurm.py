@@ -35,7 +35,7 @@ PartitionName=high Nodes=localhost PriorityTier=2 State=UP
 # A real save takes seconds, in which nothing may kill the tasks.
 LINGERING = f"""#!/bin/sh
 trap : TERM
-{BUILD}/cohort "$@"
+"{BUILD}/cohort" "$@"
 status=$?
 [ $status = 143 ] && sleep 3 && echo >>lingered
 exit $status
