@@ -67,7 +67,8 @@ def pack(environment: Path, python_version: str, archive: Path) -> None:
 def unpack(archive: Path, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     with tarfile.open(archive) as tar:
-        tar.extractall(folder, filter="data")
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
+        tar.extractall(folder)
     own = "{}.{}".format(*sys.version_info)
     if (packed := (folder / "python-version").read_text()) != own:
         raise RuntimeError(f"The kit is for Python {packed}. Make another with --pack {own}.")
