@@ -80,7 +80,7 @@ def build(programs: list[Path]) -> str:
         ),
         f"-DCMAKE_MAKE_PROGRAM={packages}/bin/ninja",
         f"-DCMAKE_PREFIX_PATH={prefix}",
-        f"-DCMAKE_EXE_LINKER_FLAGS='-L{prefix}/lib'",
+        f'-DCMAKE_EXE_LINKER_FLAGS=-L"{prefix}/lib"',  # CMake strips quotes around a whole value
         f"-DPython3_EXECUTABLE={sys.executable}",
         timeout_s=300,
     )
