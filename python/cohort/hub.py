@@ -56,13 +56,19 @@ def _find(path: str, key: str, revision: str, weights: bool) -> str:
 def _download(
     hub_id: str, key: str, patterns: list[str], revision: str | None, show_progress: bool
 ) -> str:
-    from huggingface_hub import snapshot_download, utils  # here, as a local model need not wait
+    # Imported here, as a local model need not wait for it.
+    from huggingface_hub import constants, snapshot_download, utils
 
     (utils.enable_progress_bars if show_progress else utils.disable_progress_bars)()
     try:
         return str(
             snapshot_download(
-                hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                hub_id,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],
+                # Given a commit, it would ask the hub for a listing that older caches lack.
+                local_files_only=constants.HF_HUB_OFFLINE,
             )
         )
     except Exception as error:
