@@ -1,6 +1,7 @@
 """One archive with all that the check needs besides PyTorch, g++ and nvcc."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -34,6 +35,10 @@ def copy_libraries(environment: Path, prefix: Path) -> None:
         (prefix / file).parent.mkdir(parents=True, exist_ok=True)
         if not (prefix / file).exists():
             shutil.copy2(environment / file, prefix / file)
+    for file in prefix.rglob("*.cmake"):  # ZeroMQ's names the folder where conda put it
+        to_prefix = os.path.relpath(prefix, file.parent)
+        text = file.read_text()
+        file.write_text(text.replace(str(environment), f"${{CMAKE_CURRENT_LIST_DIR}}/{to_prefix}"))
     # They may need a newer libstdc++ than the machine's compiler would link.
     (prefix / "lib/libstdc++.so").symlink_to("libstdc++.so.6")
 
