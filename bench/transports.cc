@@ -22,9 +22,9 @@ namespace {
 using Values = std::vector<comm::WeightSource::Value>;
 
 Values read_values(const std::filesystem::path& folder) {
-  const auto units =
-      learner::load_units(policy::ModelFiles(folder),
-                          *make_ops(policy::Kernels::kTuned, policy::Precision::kBf16Mixed), {});
+  const auto units = learner::load_units(
+      policy::ModelFiles(folder), *make_ops(policy::Kernels::kTuned, policy::Precision::kBf16Mixed),
+      {}, {});
   Values values;
   for (int64_t unit = 0; unit < std::ssize(units); ++unit) {
     for (const learner::Buffer& buffer : units[unit]) values.push_back({unit, true, buffer.value});

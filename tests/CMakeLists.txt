@@ -31,6 +31,7 @@ add_executable(cohort_tests
   learner/sharding_test.cc
   policy/decoder_test.cc
   policy/fp8_test.cc
+  policy/rounding_test.cc
   policy/safetensors_test.cc
   rollout/scheduler_test.cc
   rollout/token_sampling_test.cc

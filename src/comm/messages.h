@@ -473,11 +473,13 @@ struct Update {
   COHORT_MESSAGE(Update, number, learning_rate, grad_norm)
 };
 
-/// Counts over one rank's shard.
+/// Sums over one rank's shard.
 struct Updated {
-  double meant = 0;  // weights whose update was not 0
-  double lost = 0;   // of those, which rounding left as they were
-  COHORT_MESSAGE(Updated, meant, lost)
+  double meant = 0;    // weights whose update was not 0
+  double lost = 0;     // of those, the ones whose master was rounded back to where it was
+  double moved = 0;    // Σ (the master's change)²
+  double visible = 0;  // Σ the value's change · the master's change
+  COHORT_MESSAGE(Updated, meant, lost, moved, visible)
 };
 
 using Message =

@@ -8,6 +8,17 @@ namespace {
 constexpr int kWarp = 32;
 constexpr int kMostThreads = 1024;
 
+/// Returns the value of the lane whose number differs by `distance`.
+template <typename Number>
+__device__ Number exchange(Number value, int distance) {
+  return __shfl_xor_sync(0xFFFFFFFF, value, distance);
+}
+
+__device__ UpdateSums<float> exchange(const UpdateSums<float>& sums, int distance) {
+  return {exchange(sums.meant, distance), exchange(sums.lost, distance),
+          exchange(sums.moved, distance), exchange(sums.visible, distance)};
+}
+
 /// A team is one block of whole warps.
 struct Block {
   template <typename Body>
@@ -20,7 +31,7 @@ struct Block {
   template <typename Term>
   __device__ auto sum(int64_t size, const Term& term) const {
     using Value = decltype(term(size));
-    return reduce(size, term, Value{0}, [](Value a, Value b) { return a + b; });
+    return reduce(size, term, Value{}, [](Value a, Value b) { return a + b; });
   }
 
   template <typename Term>
@@ -34,7 +45,7 @@ struct Block {
     __shared__ Value by_warp[kMostThreads / kWarp];
     const auto over_warp = [&](Value value) {
       for (int distance = kWarp / 2; distance > 0; distance /= 2)
-        value = join(value, __shfl_xor_sync(0xFFFFFFFF, value, distance));
+        value = join(value, exchange(value, distance));
       return value;
     };
     Value own = neutral;

@@ -1,13 +1,16 @@
 #include "learner/buffer.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
-#include <ATen/ops/zeros_like.h>
+
+#include "policy/rounding.h"
 
 namespace cohort::learner {
 namespace {
 
 Buffer load_buffer(const policy::ModelFiles& files, const policy::BufferLayout& layout,
-                   const policy::Ops& ops, const comm::ProcessGroup& shards) {
+                   const policy::Ops& ops, const comm::ProcessGroup& shards,
+                   policy::Rounding rounding) {
   // Weights are widened only on arrival, and what is never read is not kept: a frozen fp32 matrix
   // is held as the decoder rounds it.
   const at::ScalarType stored =
@@ -16,16 +19,23 @@ Buffer load_buffer(const policy::ModelFiles& files, const policy::BufferLayout& 
   const at::ScalarType travelling = at::elementSize(stored) < at::elementSize(read) ? stored : read;
 
   const int64_t size = (layout.size + shards.size() - 1) / shards.size();
-  const at::Tensor shard =
-      at::zeros({size}, at::device(ops.device()).dtype(layout.trains ? stored : travelling));
-  Buffer buffer{layout, size * shards.rank(), shard};
-  for (const Piece& piece : buffer.pieces()) {
-    files.read(*piece.parameter, piece.first, piece.of(shard));
-  }
+  const auto zeros = [&](at::ScalarType dtype) {
+    return at::zeros({size}, at::device(ops.device()).dtype(dtype));
+  };
+  Buffer buffer{layout, size * shards.rank(), zeros(travelling), {}, {}, rounding};
   if (layout.trains) {
-    buffer.value = shard.to(travelling);
-    buffer.master = shard;
-    buffer.grad = at::zeros_like(shard);
+    buffer.master = stored == travelling ? buffer.value : zeros(stored);
+    buffer.grad = zeros(stored);
+  }
+  for (const Piece& piece : buffer.pieces()) {
+    if (stored == travelling) {
+      files.read(*piece.parameter, piece.first, piece.of(buffer.value));
+      continue;
+    }
+    const at::Tensor wide =
+        layout.trains ? piece.of(buffer.master) : at::empty({piece.size}, stored);
+    files.read(*piece.parameter, piece.first, wide);
+    policy::round_masters(wide, buffer.dither(piece), piece.of(buffer.value));
   }
   return buffer;
 }
@@ -42,14 +52,25 @@ std::vector<Piece> Buffer::pieces() const {
   return all;
 }
 
+policy::Dither Buffer::dither(const Piece& piece) const {
+  return policy::dither_for(rounding, value.scalar_type(), piece.parameter->name, piece.first);
+}
+
+void Buffer::round_masters() const {
+  for (const Piece& piece : pieces()) {
+    policy::round_masters(piece.of(master), dither(piece), piece.of(value));
+  }
+}
+
 std::vector<Unit> load_units(const policy::ModelFiles& files, const policy::Ops& ops,
-                             const comm::ProcessGroup& shards, bool all_frozen) {
+                             const comm::ProcessGroup& shards, const Options& options) {
+  const auto rounding = policy::rounding_in(ops.precision(), options.rounding_or_default());
   std::vector<Unit> units;
   for (const policy::UnitLayout& layouts : policy::unit_layouts(files.config())) {
     Unit& unit = units.emplace_back();
     for (policy::BufferLayout layout : layouts) {
-      layout.trains = layout.trains && !all_frozen;
-      unit.push_back(load_buffer(files, layout, ops, shards));
+      layout.trains = layout.trains && !options.is_frozen;
+      unit.push_back(load_buffer(files, layout, ops, shards, rounding));
     }
   }
   return units;

@@ -55,8 +55,7 @@ Learner::Learner(const policy::Decoder& decoder, const policy::ModelFiles& files
                  const comm::Mesh& mesh, const Options& options)
     : decoder_(decoder),
       options_(options),
-      policy_(decoder, load_units(files, decoder.ops(), mesh.shards, options.is_frozen), mesh,
-              options),
+      policy_(decoder, load_units(files, decoder.ops(), mesh.shards, options), mesh, options),
       optimizer_(decoder_.ops(), policy_.units(), options.optimizer) {
   if (options.grpo.beta != 0)
     reference_.emplace(decoder, frozen_copy(policy_.units()), mesh, options);

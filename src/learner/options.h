@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "policy/precision.h"
+
 namespace cohort::learner {
 
 enum class LossType : uint8_t { kGrpo, kDapo, kDrGrpo, kCispo, kSapo };
@@ -76,6 +78,7 @@ struct Options {
   GrpoOptions grpo;
   OptimizerOptions optimizer;
   LossScalerOptions scaler;
+  std::optional<policy::Rounding> rounding;  // unset: a resumed run's own, and otherwise dither
   ReduceDtype reduce_dtype = ReduceDtype::kFp32;
   int64_t ranks = 1;
   Sharding sharding = Sharding::kHybridShard;
@@ -83,6 +86,10 @@ struct Options {
   int64_t micro_batch_tokens = 2048;
   bool activation_checkpointing = false;
   bool is_frozen = false;  // for an evaluation, which needs no masters
+
+  [[nodiscard]] policy::Rounding rounding_or_default() const {
+    return rounding.value_or(policy::Rounding::kDither);
+  }
 
   /// The ranks that hold one replica between them.
   [[nodiscard]] int64_t shards() const {

@@ -48,7 +48,7 @@ void StateFiles::restore(std::span<const AdamW::State> states) const {
         read(prefix, *piece.parameter, piece.first, piece.of(tensor));
       }
     }
-    state.buffer.value.copy_(state.buffer.master);
+    state.buffer.round_masters();
   }
 }
 

@@ -6,6 +6,7 @@ add_library(cohort_policy STATIC
   model_config.cc
   model_files.cc
   rope.cc
+  rounding.cc
   safetensors.cc
   upload.cc
   weights.cc

@@ -8,6 +8,9 @@ namespace cohort::policy {
 
 enum class Precision : uint8_t { kBf16Mixed, kFp16Mixed, kFp8Mixed, kFp32, kBf16Pure };
 
+/// How fp32 weights become 16-bit values. policy/ops/dither.h explains the first.
+enum class Rounding : uint8_t { kDither, kNearest };
+
 enum class Kernels : uint8_t { kTuned, kReference };
 
 /// Of matrices and activations.
@@ -19,6 +22,11 @@ constexpr c10::ScalarType compute_dtype(Precision precision) {
 /// Of the weights that train, their gradients and Adam's state.
 constexpr c10::ScalarType master_dtype(Precision precision) {
   return precision == Precision::kBf16Pure ? c10::kBFloat16 : c10::kFloat;
+}
+
+/// Only the mixed modes have a choice: bf16-pure is there to show what plain rounding loses.
+constexpr Rounding rounding_in(Precision precision, Rounding chosen) {
+  return master_dtype(precision) == compute_dtype(precision) ? Rounding::kNearest : chosen;
 }
 
 }  // namespace cohort::policy

@@ -95,8 +95,8 @@ Checkpoint open_checkpoint(const fs::path& folder) {
   for (const auto& [name, checksum] : manifest.at("files").items()) {
     if (checksum != policy::checksum_of(folder / name)) refuse_damaged(folder / name, folder);
   }
-  Config config = load_config(folder / "config.yaml", {});
-  Checkpoint checkpoint{folder, std::move(config), manifest.at("position"), manifest.at("inputs")};
+  Checkpoint checkpoint{folder, load_stored_config(folder), manifest.at("position"),
+                        manifest.at("inputs")};
   std::ifstream ahead(folder / kAhead);
   for (std::string line; manifest.at("files").contains(kAhead) && std::getline(ahead, line);) {
     checkpoint.ahead.push_back(json::parse(line));

@@ -199,6 +199,13 @@ Config load_config(const std::filesystem::path& file, const std::vector<std::str
   return config;
 }
 
+Config load_stored_config(const std::filesystem::path& folder) {
+  Config config = load_config(folder / "config.yaml", {});
+  // Runs from before there was a choice rounded to the nearest.
+  config.learner.rounding = config.learner.rounding.value_or(policy::Rounding::kNearest);
+  return config;
+}
+
 std::string to_yaml(const Config& config) {
   Config copy = config;
   Json tree;

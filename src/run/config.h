@@ -76,6 +76,9 @@ struct Config {
 Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides,
                    bool needs_training_data = true);
 
+/// Reads the config.yaml that a run or a checkpoint stored in `folder`.
+Config load_stored_config(const std::filesystem::path& folder);
+
 /// For the names of folders: std::hash may change with the compiler.
 uint32_t stable_hash(std::string_view text);
 

@@ -119,6 +119,8 @@ std::vector<Key> keys_of(Config& config) {
           key("precision.mode", config.precision,
               Choice<policy::Precision>{
                   {"bf16-mixed", "fp16-mixed", "fp8-mixed", "fp32", "bf16-pure"}}),
+          key("precision.rounding", config.learner.rounding,
+              unless(nullptr, Choice<policy::Rounding>{{"dither", "nearest"}})),
           key("precision.reduce_dtype", config.learner.reduce_dtype,
               Choice<learner::ReduceDtype>{{"fp32", "bf16"}}),
           key("precision.loss_scale", scaler.loss_scale, real(0, 0x1p64)),

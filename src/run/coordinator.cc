@@ -261,9 +261,10 @@ void Coordinator::update_if_free() {
 
 bool Coordinator::on(const comm::Updated& updated) {
   if (!answered(Phase::kUpdating)) return false;
-  step_.learned.weights.meant += updated.meant;
-  step_.learned.weights.lost += updated.lost;
-  if (owing_.empty()) after_update();
+  update_reports_[sender_] = updated;
+  if (!owing_.empty()) return true;
+  record_update(in_rank_order(update_reports_), step_);
+  after_update();
   return true;
 }
 

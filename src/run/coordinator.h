@@ -128,10 +128,11 @@ class Coordinator {
   int64_t gradients_ = 0;     // asked for in this step
   bool has_updated_ = false;  // in this step
   std::optional<comm::Update> update_;
-  std::set<std::string> owing_;                   // ranks
-  std::string sender_;                            // of the message in hand
-  std::map<std::string, comm::Trained> reports_;  // by rank, as is the next
-  std::map<std::string, comm::Offer> offers_;
+  std::set<std::string> owing_;                          // ranks
+  std::string sender_;                                   // of the message in hand
+  std::map<std::string, comm::Trained> reports_;         // by rank
+  std::map<std::string, comm::Updated> update_reports_;  // by rank
+  std::map<std::string, comm::Offer> offers_;            // by rank
   double now_ = 0;
 };
 

@@ -17,7 +17,7 @@ void evaluate(Config config) {
   config.epochs.reset();
   config.listen.reset();
   config.lora = {};
-  config.learner = {.is_frozen = true};
+  config.learner = {.rounding = config.learner.rounding, .is_frozen = true};
   config.rollout.workers = config.rollout.max_staleness = 0;
   Progress progress(0);
   progress.status("Loading the model, the data and the rewards");

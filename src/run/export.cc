@@ -8,6 +8,7 @@
 #include "learner/state_files.h"
 #include "policy/json_file.h"
 #include "policy/model_files.h"
+#include "policy/rounding.h"
 #include "run/files.h"
 #include "run/peer_names.h"
 #include "run/peers.h"
@@ -49,6 +50,14 @@ void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
   policy::write_safetensors(folder / "model.safetensors", tensors);
 }
 
+void write_adapter(const Checkpoint& checkpoint, const fs::path& folder,
+                   std::vector<TensorSource> tensors) {
+  fs::copy(checkpoint.settings(), folder, fs::copy_options::recursive);
+  for (const char* name : {"config.json", "generation_config.json"}) fs::remove(folder / name);
+  for (TensorSource& tensor : tensors) tensor.name.insert(0, policy::kPeftPrefix);
+  policy::write_safetensors(folder / policy::kAdapterWeights, tensors);
+}
+
 /// The base of a LoRA run, which its checkpoints leave out.
 policy::ModelFiles find_base(const Checkpoint& checkpoint) {
   const Config alone = text_worker_alone(checkpoint.config);
@@ -64,32 +73,45 @@ policy::ModelFiles find_base(const Checkpoint& checkpoint) {
   return base;
 }
 
-void write_merged(const Checkpoint& checkpoint, const fs::path& folder) {
-  const learner::StateFiles state(checkpoint.folder);
-  const policy::ModelConfig model = model_of(checkpoint);
-  const auto base = has_adapter(checkpoint) ? std::optional(find_base(checkpoint)) : std::nullopt;
-  std::map<std::string, Parameter> factors;
-  const auto merged = [&](const Parameter& parameter) {
-    if (!base) return state.master(parameter);
-    at::Tensor whole = at::empty(parameter.shape, at::kFloat);
-    base->read(parameter, 0, whole.view(-1));
-    const auto a = factors.find(policy::factor_name(parameter.name, policy::Factor::kA));
-    if (whole.dim() == 1 || a == factors.end()) return whole;
-    const Parameter& b = factors.at(policy::factor_name(parameter.name, policy::Factor::kB));
-    return whole.addmm_(state.master(b), state.master(a->second), 1, model.lora.scale());
-  };
-  std::vector<TensorSource> tensors;
-  for (const policy::BufferLayout& buffer : buffers_of(model)) {
-    for (const Parameter& parameter : buffer.parameters) {
-      if (buffer.kind == policy::Kind::kFactor) {
-        factors.emplace(parameter.name, parameter);
-      } else {
-        tensors.emplace_back(parameter.name, at::kFloat, parameter.shape,
-                             [&merged, parameter] { return merged(parameter); });
-      }
+/// A checkpoint's parameters in fp32, with its adapter merged into the base's matrices if asked.
+class Masters {
+ public:
+  Masters(const Checkpoint& checkpoint, bool merges_adapter)
+      : state_(checkpoint.folder), model_(model_of(checkpoint)) {
+    if (merges_adapter) base_ = find_base(checkpoint);
+    for (const policy::BufferLayout& buffer : buffers_of(model_)) {
+      if (buffer.kind != policy::Kind::kFactor) continue;
+      for (const Parameter& factor : buffer.parameters) factors_.emplace(factor.name, factor);
     }
   }
-  write_whole_model(checkpoint, folder, tensors);
+
+  [[nodiscard]] bool has(const policy::BufferLayout& buffer) const {
+    return base_ ? buffer.kind != policy::Kind::kFactor : buffer.trains;
+  }
+
+  [[nodiscard]] at::Tensor read(const Parameter& parameter) const {
+    if (!base_) return state_.master(parameter);
+    at::Tensor whole = at::empty(parameter.shape, at::kFloat);
+    base_->read(parameter, 0, whole.view(-1));
+    const auto a = factors_.find(policy::factor_name(parameter.name, policy::Factor::kA));
+    if (whole.dim() == 1 || a == factors_.end()) return whole;
+    const Parameter& b = factors_.at(policy::factor_name(parameter.name, policy::Factor::kB));
+    return whole.addmm_(state_.master(b), state_.master(a->second), 1, model_.lora.scale());
+  }
+
+ private:
+  learner::StateFiles state_;
+  policy::ModelConfig model_;
+  std::optional<policy::ModelFiles> base_;
+  std::map<std::string, Parameter> factors_;
+};
+
+at::ScalarType written_dtype(const policy::BufferLayout& buffer, const Checkpoint& checkpoint,
+                             const ExportOptions& options) {
+  if (options.to_bf16) return at::kBFloat16;
+  // Factors are small, so they keep all their bits for further training.
+  if (options.merge || buffer.kind == policy::Kind::kFactor) return at::kFloat;
+  return buffer.dtype(checkpoint.config.precision);
 }
 
 fs::path find_checkpoint(const fs::path& source) {
@@ -107,28 +129,42 @@ fs::path find_checkpoint(const fs::path& source) {
 
 }  // namespace
 
-void write_policy(const Checkpoint& checkpoint, const fs::path& folder) {
-  const learner::StateFiles state(checkpoint.folder);
-  const std::string prefix = has_adapter(checkpoint) ? policy::kPeftPrefix : "";
+void write_policy(const Checkpoint& checkpoint, const fs::path& folder,
+                  const ExportOptions& options) {
+  const Masters masters(checkpoint, options.merge && has_adapter(checkpoint));
+  const policy::Rounding rounding =
+      options.to_bf16 ? policy::Rounding::kDither : checkpoint.config.learner.rounding_or_default();
   std::vector<TensorSource> tensors;
   for (const policy::BufferLayout& buffer : buffers_of(model_of(checkpoint))) {
-    if (!buffer.trains) continue;
-    // Factors are small, so they keep all their bits for further training.
-    const bool is_exact = buffer.kind == policy::Kind::kFactor;
+    if (!masters.has(buffer)) continue;
+    const at::ScalarType dtype = written_dtype(buffer, checkpoint, options);
     for (const Parameter& parameter : buffer.parameters) {
-      tensors.emplace_back(prefix + parameter.name,
-                           is_exact ? at::kFloat : buffer.dtype(checkpoint.config.precision),
-                           parameter.shape,
-                           [&state, parameter] { return state.master(parameter); });
+      tensors.emplace_back(parameter.name, dtype, parameter.shape, [=, &masters] {
+        at::Tensor weights = masters.read(parameter);
+        policy::round_masters(weights, policy::dither_for(rounding, dtype, parameter.name),
+                              weights);
+        return weights;
+      });
     }
   }
-  if (!has_adapter(checkpoint)) return write_whole_model(checkpoint, folder, tensors);
-  fs::copy(checkpoint.settings(), folder, fs::copy_options::recursive);
-  for (const char* name : {"config.json", "generation_config.json"}) fs::remove(folder / name);
-  policy::write_safetensors(folder / policy::kAdapterWeights, tensors);
+  if (has_adapter(checkpoint) && !options.merge) {
+    write_adapter(checkpoint, folder, tensors);
+  } else {
+    write_whole_model(checkpoint, folder, tensors);
+  }
 }
 
-void export_model(const fs::path& source, const fs::path& out, bool merge) {
+void warn_of_casting(const Checkpoint& checkpoint, const ExportOptions& options) {
+  const bool is_adapter = has_adapter(checkpoint) && !options.merge;
+  if (!is_adapter && written_dtype({policy::Kind::kMatrix}, checkpoint, options) == at::kBFloat16)
+    return;
+  std::cerr << fmt::format(
+      "{} bf16 yourself can undo the training. `cohort export{} --dtype bf16` keeps it.\n",
+      is_adapter ? "Merging this adapter into" : "Casting this model to",
+      has_adapter(checkpoint) ? " --merge" : "");
+}
+
+void export_model(const fs::path& source, const fs::path& out, const ExportOptions& options) {
   fs::path target = fs::weakly_canonical(fs::absolute(out));
   if (!target.has_filename()) target = target.parent_path();
   if (fs::exists(target) && !(fs::is_directory(target) && fs::is_empty(target))) {
@@ -138,11 +174,12 @@ void export_model(const fs::path& source, const fs::path& out, bool merge) {
   const Checkpoint checkpoint = open_checkpoint(find_checkpoint(source));
   fs::create_directories(target.parent_path());
   const Scratch scratch(make_private_folder(target.string() + ".partial-"));
-  (merge ? write_merged : write_policy)(checkpoint, scratch.path() / "model");
+  write_policy(checkpoint, scratch.path() / "model", options);
   move_into_place(scratch.path() / "model", target);
   std::cout << fmt::format("The {} of step {} is in {}\n",
-                           has_adapter(checkpoint) && !merge ? "adapter" : "model",
+                           has_adapter(checkpoint) && !options.merge ? "adapter" : "model",
                            checkpoint.position.step, target.string());
+  warn_of_casting(checkpoint, options);
 }
 
 }  // namespace cohort::run

@@ -34,6 +34,7 @@ struct Arguments {
   std::string address;
   std::string key;
   std::string name;
+  std::string dtype;
   int64_t seeds = 3;
   bool examples = false;
   bool fresh = false;
@@ -100,14 +101,21 @@ void add_comparisons(CLI::App& app, Arguments& given) {
 
 void add_export(CLI::App& app, Arguments& given) {
   CLI::App* command = add_command(app, "export", "Write a checkpoint as a model or a PEFT adapter",
-                                  "runs/first first-fp32 --merge");
+                                  "runs/first first-bf16 --merge --dtype bf16");
   command
       ->add_option("CHECKPOINT", given.checkpoint, "RUN/checkpoints/step_N, or RUN for its newest")
       ->required();
   command->add_option("OUT", given.folder, "A new folder")->required();
   command->add_flag("--merge", given.merge,
-                    "Write a whole model in fp32, with any adapter merged in");
-  command->callback([&] { export_model(given.checkpoint, given.folder, given.merge); });
+                    "Write a whole model, with any adapter merged in; fp32 without --dtype");
+  command
+      ->add_option("--dtype", given.dtype,
+                   "Round to this with dither, after any merge. A plain cast can undo the training")
+      ->check(CLI::IsMember({"bf16"}));
+  command->callback([&] {
+    export_model(given.checkpoint, given.folder,
+                 {.merge = given.merge, .to_bf16 = given.dtype == "bf16"});
+  });
 }
 
 void add_roles(CLI::App& app, Arguments& given) {

@@ -149,6 +149,8 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& 
       {"skipped_updates", position.skipped_updates},
       {"lost_updates",
        only_if(learned.weights.meant > 0, learned.weights.lost / learned.weights.meant)},
+      {"visible_updates",
+       only_if(learned.weights.moved > 0, learned.weights.visible / learned.weights.moved)},
       {"dropped_rows", position.cursor - position.groups},
       {"sync/bytes", step.sync_bytes},
       {"step_time", step.times.step},

@@ -145,7 +145,7 @@ class Rank {
 
   void on(const comm::Update& request) {
     policy::Stopwatch stopwatch;
-    const comm::Updated counts = learner_.optimizer().step(request);
+    const comm::Updated sums = learner_.optimizer().step(request);
     optimizer_seconds_ += stopwatch.lap();
     const auto [prefill, decode] = sampler_ ? sampler_->seconds() : rollout::Sampler::Seconds();
     const auto [forward, backward] = learner_.seconds();
@@ -154,7 +154,7 @@ class Rank {
         "{:.3f}",
         prefill, decode, forward, backward, optimizer_seconds_);
     equipment_.workplace.make_room_for_others();
-    socket_.send(counts);
+    socket_.send(sums);
   }
 
   void on(const comm::Save& request) {

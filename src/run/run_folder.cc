@@ -83,7 +83,9 @@ RunFolder::Lock::Lock(const fs::path& folder)
 RunFolder::Lock::~Lock() { close(descriptor_); }
 
 RunFolder::RunFolder(const Config& config, bool fresh)
-    : config_(config), path_(fs::weakly_canonical(config.output.value_or(""))) {
+    : config_(config),
+      path_(fs::weakly_canonical(config.output.value_or(""))),
+      rounding_(config.learner.rounding_or_default()) {
   if (!fs::exists(path_)) return;
   lock_.emplace(path_);
   if (is_unused(path_)) return;
@@ -105,8 +107,9 @@ void RunFolder::prepare_resume() {
   const bool has_steps = checkpoint_ || size_up_to(metrics, 0) < fs::file_size(metrics);
   resumes_ = checkpoint_ || !has_steps;
   if (has_steps) {
-    refuse_changed_settings(
-        checkpoint_ ? checkpoint_->config : load_config(path_ / "config.yaml", {}), config_, path_);
+    const Config stored = checkpoint_ ? checkpoint_->config : load_stored_config(path_);
+    refuse_changed_settings(stored, config_, path_);
+    rounding_ = stored.learner.rounding_or_default();
   }
   if (!checkpoint_ && fs::exists(path_ / "model")) {
     throw std::invalid_argument(

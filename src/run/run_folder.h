@@ -23,6 +23,9 @@ class RunFolder {
   /// The newest, which was checked or written by this object.
   [[nodiscard]] const std::optional<Checkpoint>& checkpoint() const { return checkpoint_; }
 
+  /// That of the run which goes on here, or else the config's.
+  [[nodiscard]] policy::Rounding rounding() const { return rounding_; }
+
   /// Makes the folder, or takes it back to its checkpoint. Returns where an earlier run went.
   std::optional<std::filesystem::path> open();
 
@@ -67,6 +70,7 @@ class RunFolder {
 
   const Config& config_;
   std::filesystem::path path_;
+  policy::Rounding rounding_;
   std::optional<Lock> lock_;
   bool resumes_ = false;
   std::optional<Checkpoint> checkpoint_;

@@ -105,13 +105,19 @@ class EarlierRuns {
       if (is_run || entry.depth() > 0) entry.disable_recursion_pending();
       if (!is_run || !fs::exists(folder / "config.yaml")) continue;
       const std::string name = folder.lexically_relative(output_);
-      configs_[name] = load_config(folder / "config.yaml", {});
+      configs_[name] = load_stored_config(folder);
       names_[identity_of(configs_[name])] = name;
+      roundings_.insert(configs_[name].learner.rounding);
     }
   }
 
   /// Points a trial at the run that it continues.
-  void match(Trial& trial, const Config& config) const {
+  void match(Trial& trial, Config config) const {
+    if (!config.learner.rounding) {
+      config.learner.rounding = rounding_of(trial);
+      if (config.learner.rounding == policy::Rounding::kNearest)
+        trial.overrides.emplace_back("precision.rounding=nearest");
+    }
     const std::string identity = identity_of(config);
     const auto same = names_.find(identity);
     if (same != names_.end() && !configs_.contains(trial.name)) trial.name = same->second;
@@ -126,9 +132,16 @@ class EarlierRuns {
   }
 
  private:
+  /// A new run rounds as all the earlier ones did, or it could not be compared with them.
+  [[nodiscard]] std::optional<policy::Rounding> rounding_of(const Trial& trial) const {
+    if (configs_.contains(trial.name)) return configs_.at(trial.name).learner.rounding;
+    return roundings_.size() == 1 ? *roundings_.begin() : policy::Rounding::kDither;
+  }
+
   fs::path output_;
   std::map<std::string, Config> configs_;     // by name
   std::map<std::string, std::string> names_;  // by identity
+  std::set<std::optional<policy::Rounding>> roundings_;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "run/coordinator.h"
+#include "run/export.h"
 #include "run/follower.h"
 #include "run/log.h"
 #include "run/loggers.h"
@@ -113,6 +114,7 @@ class Run {
     if (write_report(folder_.path()))
       std::cout << "The curves are in " << (folder_.path() / "report.html").string() << '\n';
     std::cout << "The model is in " << model.string() << '\n';
+    if (const auto& checkpoint = folder_.checkpoint()) warn_of_casting(*checkpoint, {});
   }
 
  private:
@@ -223,6 +225,7 @@ Task load_task(const Config& config, const RunFolder& folder, Peers& peers) {
 }
 
 void lead(Config& config, const Launch& launch, RunFolder& folder, Peers& peers) {
+  config.learner.rounding = folder.rounding();
   Task task = load_task(config, folder, peers);
   config.steps = task.text.steps;
   Run run(config, launch, std::move(task), folder, peers);

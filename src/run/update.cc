@@ -62,4 +62,14 @@ std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank
   return comm::Update{position.updates, learned.learning_rate, norm};
 }
 
+void record_update(std::span<const comm::Updated> by_rank, Step& step) {
+  comm::Updated& sums = step.learned.weights;
+  for (const comm::Updated& report : by_rank) {
+    sums.meant += report.meant;
+    sums.lost += report.lost;
+    sums.moved += report.moved;
+    sums.visible += report.visible;
+  }
+}
+
 }  // namespace cohort::run

@@ -18,4 +18,7 @@ Position first_position(const Config& config);
 std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank,
                                           const Config& config, Step& step);
 
+/// Adds the ranks' reports of one update to `step`.
+void record_update(std::span<const comm::Updated> by_rank, Step& step);
+
 }  // namespace cohort::run

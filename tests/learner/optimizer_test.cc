@@ -1,13 +1,16 @@
 #include "learner/optimizer.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/randn.h>
 #include <gtest/gtest.h>
 
 namespace cohort::learner {
 namespace {
 
 Buffer ones(policy::Kind kind, at::ScalarType master = at::kFloat) {
-  return {{kind}, 0, at::ones({1}, at::kBFloat16), at::ones({1}, master), at::ones({1}, master)};
+  const policy::BufferLayout layout{kind, true, {{"weight", {}, {1}, 0}}, 1};
+  return {layout, 0, at::ones({1}, at::kBFloat16), at::ones({1}, master), at::ones({1}, master)};
 }
 
 class AdamWTest : public testing::TestWithParam<policy::Kernels> {
@@ -33,6 +36,37 @@ TEST_P(AdamWTest, UpdatesTooSmallForBf16AddUpOnlyInAnFp32Master) {
   }
   EXPECT_NEAR(unit[0].master.item<float>(), 0.999, 3e-6);
   EXPECT_EQ(unit[1].master.item<float>(), 1);
+}
+
+TEST_P(AdamWTest, DitheredValuesFollowSmallUpdatesWhichTheNearestHide) {
+  constexpr int64_t kSize = 1 << 20;
+  const auto generator = at::detail::createCPUGenerator(1);
+  const at::Tensor stored = at::randn({kSize}, generator).mul(0.05).to(at::kBFloat16);
+  const policy::BufferLayout layout{
+      policy::Kind::kMatrix, true, {{"weight", {}, {kSize}, 0}}, kSize};
+  for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
+    for (const auto rounding : {policy::Rounding::kDither, policy::Rounding::kNearest}) {
+      const Unit unit = {{layout, 0, stored.to(dtype).clone(), stored.to(at::kFloat),
+                          at::randn({kSize}, generator), rounding}};
+      const AdamW optimizer = optimizer_of(unit, {.max_grad_norm = 0});
+      double visible = 0;
+      double moved = 0;
+      for (int number = 1; number <= 3; ++number) {
+        const comm::Updated sums = optimizer.step({number, 2e-6, 1});
+        visible += sums.visible;
+        moved += sums.moved;
+      }
+      const at::Tensor movement = unit[0].master.to(at::kDouble).sub(stored);
+      const at::Tensor shown = unit[0].value.to(at::kDouble).sub(stored);
+      const auto share = shown.dot(movement).div(movement.dot(movement)).item<double>();
+      EXPECT_NEAR(visible / moved, share, 0.01);
+      if (rounding == policy::Rounding::kDither) {
+        EXPECT_NEAR(share, 1, 0.1);
+      } else {
+        EXPECT_LT(share, dtype == at::kHalf ? 0.5 : 0.1);
+      }
+    }
+  }
 }
 
 TEST_P(AdamWTest, WeightDecaySparesNormsAndBiases) {

@@ -3,6 +3,8 @@
 #include "learner/cluster.h"
 #include "learner/state_files.h"
 #include "peak_memory.h"
+#include "policy/checksum.h"
+#include "policy/dither_oracle.h"
 #include "run/update.h"
 
 namespace cohort::learner {
@@ -75,6 +77,31 @@ TEST_P(MeshTest, AnySharesGiveOneRanksGradientAndReplicasStayBitEqual) {
       many.update(number, 0.05);
       for (int64_t replica = 1; replica < options.ranks / options.shards(); ++replica) {
         EXPECT_TRUE(many.whole(&Buffer::master, replica).equal(many.whole(&Buffer::master)));
+      }
+    }
+  }
+}
+
+TEST_P(MeshTest, ValuesStartAsStoredAndDependOnlyOnEachMasterAndItsPlace) {
+  for (const int64_t lora_rank : {0, 3}) {
+    const policy::ModelFiles files = model.files(lora_rank);
+    Cluster cluster(files, GetParam(), Precision::kBf16Mixed);
+    if (lora_rank == 0) {
+      EXPECT_TRUE(cluster.whole(&Buffer::value).equal(cluster.whole(&Buffer::master)));
+    }
+    for (int64_t number = 1; number <= 2; ++number) {
+      cluster.train();
+      cluster.update(number, 1e-3);
+    }
+    for (const auto& rank : cluster.ranks) {
+      for (const auto& [buffer, exp_avg, exp_avg_sq] : rank->optimizer().states()) {
+        if (buffer.layout.kind == policy::Kind::kVector) continue;
+        for (const Piece& piece : buffer.pieces()) {
+          const uint32_t place = policy::hash_of(piece.parameter->name) + piece.first;
+          EXPECT_TRUE(
+              piece.of(buffer.value)
+                  .equal(policy::dither_in_fp64(piece.of(buffer.master), at::kBFloat16, place)));
+        }
       }
     }
   }

@@ -5,7 +5,9 @@
 #include <ATen/ops/tensor.h>
 
 #include "peak_memory.h"
+#include "policy/dither_oracle.h"
 #include "policy/ops_fixture.h"
+#include "policy/rounding.h"
 
 namespace cohort::policy {
 namespace {
@@ -74,9 +76,10 @@ INSTANTIATE_TEST_SUITE_P(Gpu, OpsTest, TunedTest::on({kGpu}), TunedTest::name);
 
 TEST_P(OpsTest, AdamW) {
   const at::Tensor initial = normal({70'001});
+  const at::Tensor initial_value = initial.to(tuned->dtype());
   const auto tensors = [&](at::Device place) {
     const at::Tensor master = initial.to(place).clone();
-    return AdamWTensors{master, {}, master.mul(0), master.mul(0), operand({70'001}).to(place)};
+    return AdamWTensors{master, {}, master.mul(0), master.mul(0), initial_value.to(place).clone()};
   };
   AdamWTensors actual = tensors(device);
   AdamWTensors expected = tensors(at::kCPU);
@@ -84,8 +87,10 @@ TEST_P(OpsTest, AdamW) {
     const AdamWStep step{number, 0.01, 0.8, 0.95, 1e-3, 0.1, 0.5};
     expected.grad = normal({70'001});
     actual.grad = expected.grad.to(device);
-    EXPECT_EQ(tuned->adamw(actual, step)[0].item<int64_t>(),
-              reference->adamw(expected, step)[0].item<int64_t>());
+    const at::Tensor sums = tuned->adamw(actual, step).cpu();
+    const at::Tensor expected_sums = reference->adamw(expected, step);
+    EXPECT_TRUE(sums[0].equal(expected_sums[0]));
+    EXPECT_TRUE(sums.slice(0, 2).allclose(expected_sums.slice(0, 2), 1e-4));
     EXPECT_TRUE(actual.master.cpu().allclose(expected.master, 1e-6, 1e-7));
     EXPECT_TRUE(actual.exp_avg.cpu().allclose(expected.exp_avg, 1e-6, 1e-7));
     EXPECT_TRUE(actual.exp_avg_sq.cpu().allclose(expected.exp_avg_sq, 1e-6, 1e-7));
@@ -101,7 +106,47 @@ TEST_P(OpsTest, AdamWCountsWhatBf16Loses) {
   const at::Tensor master = cycle(2);
   const at::Tensor counts = tuned->adamw({master, cycle(3), master.mul(0), master.mul(0), master},
                                          {1, 1e-5, 0.9, 0.999, 1e-8});
-  EXPECT_TRUE(counts.cpu().equal(at::tensor({int64_t{6000}, int64_t{3000}})));
+  EXPECT_TRUE(counts.cpu().slice(0, 0, 2).equal(at::tensor({6000.0, 3000.0})));
+}
+
+TEST_P(OpsTest, AdamWDithersAsLoadingDoesAndSumsWhatShows) {
+  // From below fp16's smallest value to near its largest.
+  const at::Tensor before = normal({70'001}).mul(at::arange(70'001).remainder(41).sub(28).exp2());
+  const at::ScalarType dtype = tuned->dtype();
+  const Dither dither = dither_for(Rounding::kDither, dtype, "weight", 12'345);
+  const auto values_of = [&](const at::Tensor& masters) {
+    return dtype == at::kFloat ? masters.clone() : dither_in_fp64(masters, dtype, dither.place);
+  };
+  for (const auto& ops : {tuned, make_ops(Kernels::kReference, precision, device)}) {
+    const at::Tensor master = before.to(device).clone();
+    const at::Tensor value = master.new_empty(master.sizes(), dtype);
+    round_masters(master, dither, value);
+    EXPECT_TRUE(value.cpu().equal(values_of(before)));
+
+    const at::Tensor sums = ops->adamw(
+        {master, normal({70'001}).to(device), master.mul(0), master.mul(0), value, dither},
+        {1, 1e-6, 0.9, 0.999, 1e-8});
+    EXPECT_TRUE(value.cpu().equal(values_of(master.cpu())));
+    const at::Tensor movement = master.cpu().to(at::kDouble).sub(before);
+    const at::Tensor shown = value.cpu().to(at::kDouble).sub(values_of(before));
+    EXPECT_TRUE(sums[2].cpu().allclose(movement.dot(movement), 1e-4, 0));
+    EXPECT_TRUE(sums[3].cpu().allclose(shown.dot(movement), 1e-4, 0));
+  }
+}
+
+TEST_P(OpsTest, AdamWDithersNoFiniteMasterToInfinityAndKeepsWhatIsNotFinite) {
+  const float largest = tuned->dtype() == at::kHalf ? 65504 : 0x1.FEp127F;
+  const at::Tensor edges = at::tensor({largest, std::nextafter(largest, INFINITY), INFINITY, NAN,
+                                       std::bit_cast<float>(0x7FFFFFFF), 0.0F});
+  const at::Tensor master =
+      edges.repeat(200).mul(at::arange(1200).ge(600).mul(2).sub(1)).to(device);
+  const at::Tensor value = master.new_zeros(master.sizes(), tuned->dtype());
+  const auto zeros = [&] { return master.new_zeros(master.sizes()); };
+  const Dither dither = dither_for(Rounding::kDither, tuned->dtype(), "weight");
+  std::ignore =
+      tuned->adamw({master, zeros(), zeros(), zeros(), value, dither}, {1, 1e-6, 0.9, 0.999, 1e-8});
+  EXPECT_EQ(value.cpu().isfinite().sum().item<int64_t>(), 600);
+  EXPECT_TRUE(value.cpu().allclose(master.cpu().to(tuned->dtype()), 0, 0, /*equal_nan=*/true));
 }
 
 TEST_P(OpsTest, Linear) {

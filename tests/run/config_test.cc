@@ -50,6 +50,15 @@ TEST_F(ConfigTest, PathsStartAtTheirFileOrAtTheCurrentDirectory) {
   EXPECT_EQ(config.data.train.at(1).path, std::filesystem::current_path() / "b.py:rows");
 }
 
+TEST_F(ConfigTest, AReleasedRunsCommandStillLeadsToItsFolder) {
+  const std::filesystem::path released = COHORT_ROOT "/tests/released";
+  for (const char* file : {"whole.yaml", "lora.yaml"}) {
+    const std::filesystem::path output =
+        load_config(released / "project" / file, {}).output.value_or("");
+    EXPECT_TRUE(std::filesystem::exists(released / "4846df3" / output.filename() / "config.yaml"));
+  }
+}
+
 TEST_F(ConfigTest, LinesMayEndInACarriageReturnAlone) {
   load("");
   EXPECT_EQ(load_config(folder.write("mac.yaml", "extends: run.yaml\rsteps: 9\r"), {}).steps, 9);

@@ -85,6 +85,23 @@ TEST_F(SweepPlanTest, FindsAnEarlierRunWhenAKeyGainsValues) {
   EXPECT_THAT(refusal({"grpo.beta=3"}), HasSubstr("grpo.beta"));
 }
 
+TEST_F(SweepPlanTest, ARunThatStoresNoRoundingUsedTheNearestAndNewRunsJoinIt) {
+  finish_run("seed=0", {});
+  const auto more_seeds = plan({}, 2);
+  EXPECT_TRUE(more_seeds[0].is_finished);
+  EXPECT_THAT(more_seeds[1].overrides, testing::Contains("precision.rounding=nearest"));
+  const auto both = plan({"precision.rounding=dither,nearest"});
+  EXPECT_FALSE(both[0].is_finished);
+  EXPECT_EQ(both[1].name, "seed=0");
+  EXPECT_THAT(refusal({"precision.rounding=dither"}), HasSubstr("precision.rounding"));
+}
+
+TEST_F(SweepPlanTest, ARunThatDitheredHasFinishedWithoutTheKey) {
+  finish_run("seed=0", {"precision.rounding=dither"});
+  EXPECT_TRUE(plan({})[0].is_finished);
+  EXPECT_THAT(plan({}, 2)[1].overrides, ElementsAre("seed=1", HasSubstr("output=")));
+}
+
 TEST_F(SweepPlanTest, ARunOfEpochsHasFinishedWhateverStepsTheyMade) {
   finish_run("seed=0", {"steps=7", "epochs=1"});
   EXPECT_TRUE(plan({"epochs=1"})[0].is_finished);

@@ -16,9 +16,11 @@ struct Team {
     while (size-- > 0) body(size);
   }
   static auto sum(int64_t size, const auto& term) {
-    double total = 0;  // as near as a GPU's tree of sums comes
-    each(size, [&](int64_t i) { total += term(i); });
-    return static_cast<decltype(term(size))>(total);
+    using Value = decltype(term(size));
+    // Numbers are added in fp64, which is as near as a GPU's tree of sums comes.
+    std::conditional_t<std::is_arithmetic_v<Value>, double, Value> total{};
+    each(size, [&](int64_t i) { total = total + term(i); });
+    return static_cast<Value>(total);
   }
   static float max(int64_t size, const auto& term) {
     float peak = -INFINITY;

@@ -16,6 +16,7 @@ PLOTTED = {
     "completions/mean_length": "Completion length",
     "logprob_gap/mean": "Log-prob gap",
     "lost_updates": "Lost updates",
+    "visible_updates": "Visible updates",
     "eval/reward": "Held-out reward",
 }
 AXES = {"step": "Step", "tokens": "Tokens", "time": "Seconds"}

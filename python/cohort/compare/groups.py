@@ -14,6 +14,7 @@ from cohort.errors import InputError
 # Settings that change neither a run's numbers nor its speed.
 BOOKKEEPING_SECTIONS = ("log.", "checkpoint.")
 BOOKKEEPING_ENDINGS = ("timeout_s", "listen")
+MODES_WITHOUT_ROUNDING = ("fp32", "bf16-pure")
 MAX_KEYS_IN_NAME = 4
 
 
@@ -48,8 +49,15 @@ def group_runs(runs: Sequence[Run], baseline: Collection[Run] = ()) -> list[Grou
     """The baseline's group comes first. One run of a group stands for all of it."""
 
     def identity(run: Run) -> Hashable:
-        settings = sorted((key, text_of(value)) for key, value in settings_of(run).items())
-        return run.source, run.family, tuple(settings), len(baseline) > 1 and run in baseline
+        settings = {key: text_of(value) for key, value in settings_of(run).items()}
+        if settings.get("precision.mode") in MODES_WITHOUT_ROUNDING:
+            del settings["precision.rounding"]
+        return (
+            run.source,
+            run.family,
+            frozenset(settings.items()),
+            len(baseline) > 1 and run in baseline,
+        )
 
     groups = [Group(part) for alike in _split(runs, identity) for part in _without_repeats(alike)]
     _name(groups)

@@ -148,6 +148,7 @@ def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
         )
     if (folder / "config.yaml").is_file():
         run.settings = _read_whole(folder / "config.yaml", MAX_RECORD_BYTES, _parse_config)
+        run.settings.setdefault("precision.rounding", "nearest")  # before there was a choice
         seed = run.settings.pop("seed", 0)
         run.seed = seed if isinstance(seed, int) else None
     return run

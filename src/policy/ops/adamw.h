@@ -3,6 +3,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "policy/ops/dither.h"
+
 namespace cohort::policy {
 
 /// What the tuned kernels apply to each weight.
@@ -15,6 +17,19 @@ struct AdamWConstants {
   float step_size;
   float unbias2;
   float shrink;
+};
+
+/// What an update did to some weights. A GPU keeps these in shared memory, which forbids defaults.
+template <typename Number>
+struct UpdateSums {
+  Number meant;    // weights whose update was not 0
+  Number lost;     // of those, the ones whose master was rounded back to where it was
+  Number moved;    // Σ (the master's change)²
+  Number visible;  // Σ the value's change · the master's change
+
+  C10_HOST_DEVICE UpdateSums operator+(const UpdateSums& other) const {
+    return {meant + other.meant, lost + other.lost, moved + other.moved, visible + other.visible};
+  }
 };
 
 /// The numbers of one AdamW update.

@@ -65,6 +65,7 @@ struct AdamWTensors {
   at::Tensor exp_avg;
   at::Tensor exp_avg_sq;
   at::Tensor value;
+  Dither dither;  // from the master to the value
 };
 
 /// The operations that the decoder is written in. Each computes in fp32 from operands in the
@@ -133,8 +134,8 @@ class Ops {
   /// that the caller waits once for all buffers.
   [[nodiscard]] virtual at::Tensor sum_of_squares(const at::Tensor& values) const = 0;
 
-  /// Updates the master and the moments, and rounds the master to the value. Returns two int64
-  /// counts: of the weights whose update was not 0, and of those that rounding left as they were.
+  /// Updates the master and the moments, and rounds the master to the value. Returns the four
+  /// UpdateSums in their order, in fp64.
   [[nodiscard]] virtual at::Tensor adamw(const AdamWTensors& tensors,
                                          const AdamWStep& step) const = 0;
 

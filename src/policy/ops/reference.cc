@@ -18,6 +18,7 @@
 
 #include "policy/ops/autograd.h"
 #include "policy/ops/fp8.h"
+#include "policy/rounding.h"
 
 namespace cohort::policy {
 namespace {
@@ -204,16 +205,20 @@ class ReferenceOps final : public Ops {
 
   [[nodiscard]] at::Tensor adamw(const AdamWTensors& tensors,
                                  const AdamWStep& step) const override {
-    const auto& [master, grad, exp_avg, exp_avg_sq, value] = tensors;
+    const auto& [master, grad, exp_avg, exp_avg_sq, value, dither] = tensors;
     const at::Tensor before = master.clone();
+    const at::Tensor old_value = value.clone();
     at::_fused_adamw_(master, grad * step.grad_scale, exp_avg, exp_avg_sq, {},
                       at::scalar_tensor(step.number, master.options().dtype(at::kFloat)),
                       step.learning_rate, step.beta1, step.beta2, step.weight_decay, step.eps,
                       /*amsgrad=*/false, /*maximize=*/false);
-    value.copy_(master);
-    if (step.learning_rate == 0) return master.new_zeros({2}, at::kLong);
+    round_masters(master, dither, value);
+    if (step.learning_rate == 0) return master.new_zeros({4}, at::kDouble);
     const at::Tensor meant = step.weight_decay == 0 ? exp_avg != 0 : (exp_avg != 0) | (before != 0);
-    return at::stack({meant.sum(), (meant & (master == before)).sum()});
+    const at::Tensor movement = master.to(at::kDouble) - before;
+    return at::stack({meant.sum(at::kDouble), (meant & (master == before)).sum(at::kDouble),
+                      movement.square().sum(),
+                      ((value.to(at::kDouble) - old_value) * movement).sum()});
   }
 };
 

@@ -1,6 +1,7 @@
 #include "policy/ops/cpu/adamw.h"
 
-#include <atomic>
+#include <numeric>
+#include <vector>
 
 #include "policy/ops/cpu/parallel.h"
 #include "policy/ops/cpu/targets.h"
@@ -14,8 +15,17 @@
 HWY_BEFORE_NAMESPACE();
 namespace cohort::policy::cpu::HWY_NAMESPACE {
 
+HWY_INLINE Vector dithered(Vector masters, Dither dither, int64_t first) {
+  float lanes[kLanes];
+  store(masters, lanes);
+#pragma omp simd
+  for (int32_t i = 0; i < kLanes; ++i) lanes[i] = dither(lanes[i], first + i);
+  return load(lanes);
+}
+
 template <typename Master, typename Value>
-Moved update_range(const AdamWRows& rows, const AdamWConstants& step, int64_t begin, int64_t end) {
+UpdateSums<double> update_range(const AdamWRows& rows, const AdamWConstants& step, int64_t begin,
+                                int64_t end) {
   const Vector grad_scale = splat(step.grad_scale);
   const Vector new_share1 = splat(step.new_share1);
   const Vector new_share2 = splat(step.new_share2);
@@ -30,7 +40,12 @@ Moved update_range(const AdamWRows& rows, const AdamWConstants& step, int64_t be
   Master* squares = rows.exp_avg_sq.row<Master>(0) + begin;
   Value* values = rows.value.row<Value>(0) + begin;
 
-  Moved moved;
+  const Dither dither = rows.dither;
+
+  Vector meant = zeros();
+  Vector lost = zeros();
+  Vector moved = zeros();
+  Vector visible = zeros();
   for_each_vector(end - begin, [&](int64_t at, int64_t count) HWY_ATTR {
     const Vector grad = hn::Mul(load(grads + at, count), grad_scale);
     const Vector old_mean = load(means + at, count);
@@ -39,27 +54,32 @@ Moved update_range(const AdamWRows& rows, const AdamWConstants& step, int64_t be
         hn::MulAdd(hn::Mul(grad, new_share2), grad, hn::Mul(load(squares + at, count), beta2));
     const Vector direction = hn::Div(mean, hn::MulAdd(hn::Sqrt(square), unbias2, eps));
     const Vector before = load(masters + at, count);
+    const Vector old_value = load(values + at, count);
     const Vector change = hn::MulAdd(direction, step_size, hn::Mul(before, shrink));
     store(mean, means + at, count);
     store(square, squares + at, count);
     store(hn::Sub(before, change), masters + at, count);
     const Vector after = load(masters + at, count);
-    store(after, values + at, count);
-    const auto meant = hn::Ne(change, zeros());
-    moved.meant += static_cast<int64_t>(hn::CountTrue(kFloats, meant));
-    moved.lost +=
-        static_cast<int64_t>(hn::CountTrue(kFloats, hn::And(meant, hn::Eq(after, before))));
+    store(dithered(after, dither, begin + at), values + at, count);
+
+    const Vector is_meant = hn::IfThenElseZero(hn::Ne(change, zeros()), splat(1));
+    const Vector movement = hn::Sub(after, before);
+    meant = hn::Add(meant, is_meant);
+    lost = hn::Add(lost, hn::IfThenElseZero(hn::Eq(after, before), is_meant));
+    moved = hn::MulAdd(movement, movement, moved);
+    visible = hn::MulAdd(hn::Sub(load(values + at, count), old_value), movement, visible);
   });
-  return moved;
+  return {total(meant), total(lost), total(moved), total(visible)};
 }
 
-Moved update(const AdamWRows& rows, const AdamWConstants& step, int64_t begin, int64_t end) {
-  Moved moved;
+UpdateSums<double> update(const AdamWRows& rows, const AdamWConstants& step, int64_t begin,
+                          int64_t end) {
+  UpdateSums<double> sums{};
   with_type(rows.value.dtype, [&]<typename Value>(Value) HWY_ATTR {
-    moved = rows.master.dtype == Dtype::kF32 ? update_range<float, Value>(rows, step, begin, end)
-                                             : update_range<Bf16, Value>(rows, step, begin, end);
+    sums = rows.master.dtype == Dtype::kF32 ? update_range<float, Value>(rows, step, begin, end)
+                                            : update_range<Bf16, Value>(rows, step, begin, end);
   });
-  return moved;
+  return sums;
 }
 
 }  // namespace cohort::policy::cpu::HWY_NAMESPACE
@@ -70,17 +90,15 @@ namespace cohort::policy::cpu {
 
 HWY_EXPORT(update);
 
-Moved adamw(const AdamWRows& rows, const AdamWStep& step) {
+UpdateSums<double> adamw(const AdamWRows& rows, const AdamWStep& step) {
   constexpr int64_t kGrain = 1 << 16;
   const AdamWConstants constants = step.constants();
-  std::atomic<int64_t> meant = 0;
-  std::atomic<int64_t> lost = 0;
+  // Added up in order afterwards, so that the threads' timing changes no bit.
+  std::vector<UpdateSums<double>> sums(ceil_div(rows.master.columns, kGrain));
   parallel(rows.master.columns, kGrain, [&](int64_t begin, int64_t end) {
-    const Moved moved = HWY_DYNAMIC_DISPATCH(update)(rows, constants, begin, end);
-    meant += moved.meant;
-    lost += moved.lost;
+    sums[begin / kGrain] = HWY_DYNAMIC_DISPATCH(update)(rows, constants, begin, end);
   });
-  return {meant, lost};
+  return std::accumulate(sums.begin(), sums.end(), UpdateSums<double>{});
 }
 
 }  // namespace cohort::policy::cpu

@@ -5,12 +5,6 @@
 
 namespace cohort::policy::cpu {
 
-/// Counts of weights.
-struct Moved {
-  int64_t meant = 0;  // whose update was not 0
-  int64_t lost = 0;   // of those, which rounding left as they were
-};
-
 /// Each is one row. All but `value` have the master's dtype.
 struct AdamWRows {
   Matrix master;
@@ -18,9 +12,10 @@ struct AdamWRows {
   Matrix exp_avg;
   Matrix exp_avg_sq;
   Matrix value;  // it may be the master itself
+  Dither dither;
 };
 
-/// Clips, updates, rounds and counts in one pass over the memory.
-Moved adamw(const AdamWRows& rows, const AdamWStep& step);
+/// Clips, updates, rounds and sums in one pass over the memory.
+UpdateSums<double> adamw(const AdamWRows& rows, const AdamWStep& step);
 
 }  // namespace cohort::policy::cpu

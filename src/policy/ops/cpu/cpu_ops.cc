@@ -244,10 +244,11 @@ class CpuOps final : public Ops {
 
   [[nodiscard]] at::Tensor adamw(const AdamWTensors& tensors,
                                  const AdamWStep& step) const override {
-    const auto& [master, grad, exp_avg, exp_avg_sq, value] = tensors;
-    const auto [meant, lost] = cpu::adamw(
-        {matrix(master), matrix(grad), matrix(exp_avg), matrix(exp_avg_sq), matrix(value)}, step);
-    return at::tensor({meant, lost});
+    const auto& [master, grad, exp_avg, exp_avg_sq, value, dither] = tensors;
+    const auto [meant, lost, moved, visible] = cpu::adamw(
+        {matrix(master), matrix(grad), matrix(exp_avg), matrix(exp_avg_sq), matrix(value), dither},
+        step);
+    return at::tensor({meant, lost, moved, visible});
   }
 
  private:

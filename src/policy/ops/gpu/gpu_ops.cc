@@ -217,12 +217,13 @@ class GpuOps final : public Ops {
 
   [[nodiscard]] at::Tensor adamw(const AdamWTensors& tensors,
                                  const AdamWStep& step) const override {
-    const auto& [master, grad, exp_avg, exp_avg_sq, value] = tensors;
-    const at::Tensor counts = master.new_empty({count_chunks(master), 2}, at::kLong);
+    const auto& [master, grad, exp_avg, exp_avg_sq, value, dither] = tensors;
+    const at::Tensor sums = master.new_empty({count_chunks(master), 4}, at::kFloat);
     launch(AdamW{lines_of(master), lines_of(grad), lines_of(exp_avg), lines_of(exp_avg_sq),
-                 lines_of(value), step.constants(), pointer_to<int64_t>(counts)},
-           counts.size(0), kChunk);
-    return counts.sum(0);
+                 lines_of(value), dither, step.constants(),
+                 static_cast<UpdateSums<float>*>(sums.data_ptr())},
+           sums.size(0), kChunk);
+    return sums.sum(0, /*keepdim=*/false, at::kDouble);
   }
 
  private:

@@ -31,36 +31,40 @@ struct SumSquares {
   }
 };
 
-/// Unlike ATen's, it also clips, rounds the master to the value and counts, all in one pass.
+/// Unlike ATen's, it also clips, rounds the master to the value and sums, all in one pass.
 struct AdamW {
   Rows master;
   Rows grad;
   Rows exp_avg;
   Rows exp_avg_sq;
   Rows value;
+  Dither dither;
   AdamWConstants step;
-  int64_t* counts;  // [rows, 2], as Ops::adamw gives them
+  UpdateSums<float>* sums;  // by row
 
   template <typename Team>
   C10_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
-    constexpr int32_t kLost = 2 * kChunk;  // so that one sum holds both counts
-    const int32_t both = team.sum(chunk_size(master.width, row), [&](int64_t i) {
+    const UpdateSums<float> sum = team.sum(chunk_size(master.width, row), [&](int64_t i) {
       const int64_t at = (row * kChunk) + i;
       const float gradient = grad.get(0, at) * step.grad_scale;
       const float mean = exp_avg.get(0, at) + ((gradient - exp_avg.get(0, at)) * step.new_share1);
       const float square =
           (gradient * step.new_share2 * gradient) + (exp_avg_sq.get(0, at) * step.beta2);
       const float before = master.get(0, at);
+      const float old_value = value.get(0, at);
       const float change = (mean / ((sqrtf(square) * step.unbias2) + step.eps) * step.step_size) +
                            (before * step.shrink);
       exp_avg.set(0, at, mean);
       exp_avg_sq.set(0, at, square);
       master.set(0, at, before - change);
       const float after = master.get(0, at);
-      value.set(0, at, after);
-      return change == 0 ? 0 : 1 + (after == before ? kLost : 0);
+      value.set(0, at, dither(after, at));
+      const float is_meant = change == 0 ? 0 : 1;
+      const float movement = after - before;
+      return UpdateSums<float>{is_meant, after == before ? is_meant : 0, movement * movement,
+                               (value.get(0, at) - old_value) * movement};
     });
-    team.each(2, [&](int64_t i) { counts[(2 * row) + i] = i == 0 ? both % kLost : both / kLost; });
+    team.each(1, [&](int64_t) { sums[row] = sum; });
   }
 };
 

@@ -1,0 +1,2 @@
+extends: whole.yaml
+model.lora.rank: 2
