@@ -83,7 +83,7 @@ class Working:
 @dataclass
 class Hello:
     name: str
-    protocol: int = 2
+    protocol: int = 3
 
 
 @dataclass

@@ -23,7 +23,7 @@
 namespace cohort::comm {
 
 /// Raised with any change to this file.
-constexpr int64_t kProtocol = 2;
+constexpr int64_t kProtocol = 3;
 
 using TokenIds = std::vector<int32_t>;
 using Bytes = std::vector<uint8_t>;

@@ -8,6 +8,20 @@
 namespace cohort::learner {
 namespace {
 
+/// Fills a frozen buffer's piece from wider weights, holding few of those at a time.
+void read_rounded(const policy::ModelFiles& files, const Piece& piece, const Buffer& buffer) {
+  int64_t first = piece.first;
+  for (const at::Tensor& values : piece.of(buffer.value).split(1 << 20)) {
+    const at::Tensor wide = at::empty({values.numel()}, at::kFloat);
+    files.read(*piece.parameter, first, wide);
+    policy::round_masters(
+        wide,
+        policy::dither_for(buffer.rounding, values.scalar_type(), piece.parameter->name, first),
+        values);
+    first += values.numel();
+  }
+}
+
 Buffer load_buffer(const policy::ModelFiles& files, const policy::BufferLayout& layout,
                    const policy::Ops& ops, const comm::ProcessGroup& shards,
                    policy::Rounding rounding) {
@@ -28,15 +42,15 @@ Buffer load_buffer(const policy::ModelFiles& files, const policy::BufferLayout& 
     buffer.grad = zeros(stored);
   }
   for (const Piece& piece : buffer.pieces()) {
-    if (stored == travelling) {
+    if (layout.trains) {
+      files.read(*piece.parameter, piece.first, piece.of(buffer.master));
+    } else if (stored == travelling) {
       files.read(*piece.parameter, piece.first, piece.of(buffer.value));
-      continue;
+    } else {
+      read_rounded(files, piece, buffer);
     }
-    const at::Tensor wide =
-        layout.trains ? piece.of(buffer.master) : at::empty({piece.size}, stored);
-    files.read(*piece.parameter, piece.first, wide);
-    policy::round_masters(wide, buffer.dither(piece), piece.of(buffer.value));
   }
+  if (layout.trains) buffer.round_masters();
   return buffer;
 }
 
@@ -64,7 +78,9 @@ void Buffer::round_masters() const {
 
 std::vector<Unit> load_units(const policy::ModelFiles& files, const policy::Ops& ops,
                              const comm::ProcessGroup& shards, const Options& options) {
-  const auto rounding = policy::rounding_in(ops.precision(), options.rounding_or_default());
+  const policy::Rounding rounding = policy::is_mixed(ops.precision())
+                                        ? options.rounding_or_default()
+                                        : policy::Rounding::kNearest;
   std::vector<Unit> units;
   for (const policy::UnitLayout& layouts : policy::unit_layouts(files.config())) {
     Unit& unit = units.emplace_back();

@@ -1,6 +1,6 @@
 #include "learner/optimizer.h"
 
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros_like.h>
 
 namespace cohort::learner {
@@ -23,16 +23,18 @@ comm::Updated AdamW::step(const comm::Update& update) const {
                          .beta2 = options_.betas[1],
                          .eps = options_.eps,
                          .grad_scale = options_.max_grad_norm > 0 && clip < 1 ? clip : 1};
-  const at::Tensor sums = at::zeros({4}, at::device(ops_.device()).dtype(at::kDouble));
+  std::vector<at::Tensor> sums;
   for (const auto& [buffer, exp_avg, exp_avg_sq] : states_) {
     step.weight_decay = buffer.layout.kind == policy::Kind::kVector ? 0 : options_.weight_decay;
     for (const Piece& piece : buffer.pieces()) {
-      sums.add_(ops_.adamw({piece.of(buffer.master), piece.of(buffer.grad), piece.of(exp_avg),
-                            piece.of(exp_avg_sq), piece.of(buffer.value), buffer.dither(piece)},
-                           step));
+      sums.push_back(
+          ops_.adamw({piece.of(buffer.master), piece.of(buffer.grad), piece.of(exp_avg),
+                      piece.of(exp_avg_sq), piece.of(buffer.value), buffer.dither(piece)},
+                     step));
     }
   }
-  const at::Tensor on_host = sums.cpu();
+  if (sums.empty()) return {};  // a shard that holds only padding
+  const at::Tensor on_host = at::stack(sums).sum(0).cpu();
   const auto* of = on_host.const_data_ptr<double>();
   return {.meant = of[0], .lost = of[1], .moved = of[2], .visible = of[3]};
 }

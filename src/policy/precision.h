@@ -24,9 +24,9 @@ constexpr c10::ScalarType master_dtype(Precision precision) {
   return precision == Precision::kBf16Pure ? c10::kBFloat16 : c10::kFloat;
 }
 
-/// Only the mixed modes have a choice: bf16-pure is there to show what plain rounding loses.
-constexpr Rounding rounding_in(Precision precision, Rounding chosen) {
-  return master_dtype(precision) == compute_dtype(precision) ? Rounding::kNearest : chosen;
+/// Only the mixed modes choose a Rounding. bf16-pure is there to show what plain rounding loses.
+constexpr bool is_mixed(Precision precision) {
+  return master_dtype(precision) != compute_dtype(precision);
 }
 
 }  // namespace cohort::policy

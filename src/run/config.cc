@@ -129,6 +129,7 @@ Config read_config(const Setting& root) {
 
 /// Defaults are left out, so that a key added in a later version moves no run.
 uint32_t hash_of_run(Config config) {
+  if (config.learner.rounding == policy::Rounding::kDither) config.learner.rounding.reset();
   Config defaults;
   defaults.rewards.resize(config.rewards.size());
   const std::vector<Key> keys = keys_of(config);

@@ -141,9 +141,10 @@ void write_policy(const Checkpoint& checkpoint, const fs::path& folder,
     for (const Parameter& parameter : buffer.parameters) {
       tensors.emplace_back(parameter.name, dtype, parameter.shape, [=, &masters] {
         at::Tensor weights = masters.read(parameter);
-        policy::round_masters(weights, policy::dither_for(rounding, dtype, parameter.name),
-                              weights);
-        return weights;
+        if (weights.scalar_type() == dtype) return weights;
+        at::Tensor values = at::empty(weights.sizes(), dtype);
+        policy::round_masters(weights, policy::dither_for(rounding, dtype, parameter.name), values);
+        return values;
       });
     }
   }
@@ -159,7 +160,7 @@ void warn_of_casting(const Checkpoint& checkpoint, const ExportOptions& options)
   if (!is_adapter && written_dtype({policy::Kind::kMatrix}, checkpoint, options) == at::kBFloat16)
     return;
   std::cerr << fmt::format(
-      "{} bf16 yourself can undo the training. `cohort export{} --dtype bf16` keeps it.\n",
+      "{} bf16 yourself can undo the training. `cohort export RUN OUT{} --dtype bf16` keeps it.\n",
       is_adapter ? "Merging this adapter into" : "Casting this model to",
       has_adapter(checkpoint) ? " --merge" : "");
 }

@@ -35,7 +35,8 @@ std::optional<std::string> changed_setting(const Config& earlier, const Config& 
     return words("The number of rewards", earlier.rewards.size(), now.rewards.size());
   Config before = without_places(earlier);
   Config after = without_places(now);
-  if (!after.learner.rounding) after.learner.rounding = before.learner.rounding;
+  if (!after.learner.rounding || !policy::is_mixed(after.precision))
+    after.learner.rounding = before.learner.rounding;
   const std::vector<Key> old_keys = keys_of(before);
   const std::vector<Key> new_keys = keys_of(after);
   for (size_t i = 0; i < new_keys.size(); ++i) {

@@ -65,6 +65,8 @@ std::vector<std::string> train_all(const fs::path& config, const std::vector<Tri
       line += fmt::format(", about {} left in all", clock_time((each * left).count()));
     }
     std::cerr << '\n' << line << '\n';
+    if (trial.inherits_nearest)
+      std::cerr << "It uses precision.rounding=nearest, as this sweep's earlier runs did.\n";
     std::vector<std::string> command = {Child::own_program(), "train", fs::absolute(config)};
     command.insert(command.end(), trial.overrides.begin(), trial.overrides.end());
     // Standard output is kept for the comparison.

@@ -107,7 +107,6 @@ class EarlierRuns {
       const std::string name = folder.lexically_relative(output_);
       configs_[name] = load_stored_config(folder);
       names_[identity_of(configs_[name])] = name;
-      roundings_.insert(configs_[name].learner.rounding);
     }
   }
 
@@ -115,8 +114,8 @@ class EarlierRuns {
   void match(Trial& trial, Config config) const {
     if (!config.learner.rounding) {
       config.learner.rounding = rounding_of(trial);
-      if (config.learner.rounding == policy::Rounding::kNearest)
-        trial.overrides.emplace_back("precision.rounding=nearest");
+      trial.inherits_nearest = config.learner.rounding == policy::Rounding::kNearest;
+      if (trial.inherits_nearest) trial.overrides.emplace_back("precision.rounding=nearest");
     }
     const std::string identity = identity_of(config);
     const auto same = names_.find(identity);
@@ -125,23 +124,35 @@ class EarlierRuns {
     if (stored == configs_.end()) return;
     const fs::path folder = output_ / trial.name;
     if (const auto change = changed_setting(stored->second, config, folder);
-        change && !fs::is_empty(folder / "metrics.jsonl")) {
+        change && has_steps(trial.name)) {
       throw std::invalid_argument(*change + "; restore it, or choose another --output.");
     }
     trial.is_finished = fs::exists(folder / "model") && identity_of(stored->second) == identity;
   }
 
  private:
-  /// A new run rounds as all the earlier ones did, or it could not be compared with them.
-  [[nodiscard]] std::optional<policy::Rounding> rounding_of(const Trial& trial) const {
-    if (configs_.contains(trial.name)) return configs_.at(trial.name).learner.rounding;
-    return roundings_.size() == 1 ? *roundings_.begin() : policy::Rounding::kDither;
+  [[nodiscard]] bool has_steps(const std::string& name) const {
+    return !fs::is_empty(output_ / name / "metrics.jsonl");
+  }
+
+  /// A new run rounds as the earlier seeds of its combination did, or else as all earlier runs did.
+  /// Otherwise it could not be compared with them.
+  [[nodiscard]] policy::Rounding rounding_of(const Trial& trial) const {
+    if (configs_.contains(trial.name) && has_steps(trial.name))
+      return configs_.at(trial.name).learner.rounding_or_default();
+    std::set<policy::Rounding> used;
+    for (const auto& [name, stored] : configs_) {
+      if (!policy::is_mixed(stored.precision) || !has_steps(name)) continue;
+      const policy::Rounding rounding = stored.learner.rounding_or_default();
+      if (fs::path(name).parent_path() == fs::path(trial.name).parent_path()) return rounding;
+      used.insert(rounding);
+    }
+    return used.size() == 1 ? *used.begin() : policy::Rounding::kDither;
   }
 
   fs::path output_;
   std::map<std::string, Config> configs_;     // by name
   std::map<std::string, std::string> names_;  // by identity
-  std::set<std::optional<policy::Rounding>> roundings_;
 };
 
 }  // namespace

@@ -13,6 +13,7 @@ struct Trial {
   std::vector<std::string> overrides;  // for `cohort train`
   size_t combination = 0;
   bool is_finished = false;
+  bool inherits_nearest = false;  // from the sweep's earlier runs, with precision.rounding unset
 };
 
 /// Every combination of `key=a,b` settings with the first seed, then each with the second, and so

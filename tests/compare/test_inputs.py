@@ -36,6 +36,22 @@ def test_groups_are_named_by_the_settings_that_differ(tmp_path):
         compared(tmp_path, baseline=tmp_path)
 
 
+def test_rounding_counts_only_in_the_modes_that_round(tmp_path):
+    def write(seed, mode, **more):
+        write_run(tmp_path / str(seed), rising(), seed, {"precision": {"mode": mode, **more}})
+
+    write(0, "fp32")
+    write(1, "fp32", rounding="dither")
+    write(2, "bf16-mixed", rounding="dither")
+    assert sizes(compared(tmp_path)) == {"precision.mode=fp32": 2, "precision.mode=bf16-mixed": 1}
+    write(3, "bf16-mixed")
+    assert list(sizes(compared(tmp_path))) == [
+        "precision.mode=fp32",
+        "precision.mode=bf16-mixed precision.rounding=dither",
+        "precision.mode=bf16-mixed precision.rounding=nearest",
+    ]
+
+
 def test_a_small_number_is_named_as_people_write_it(tmp_path):
     for number, rate in enumerate([2.5e-6, 1.5e-10]):
         write_run(tmp_path / str(number), rising(), 0, {"rate": rate})

@@ -74,12 +74,12 @@ def test_values_follow_small_updates_and_the_metric_says_so(project, mode, dtype
     assert nearest.metrics[0]["visible_updates"] < 0.3
 
 
-def test_an_fp32_run_keeps_its_training_in_bf16_and_eval_rounds_alike(project):
+def test_an_fp32_run_keeps_its_training_in_bf16(project):
     model = make_model(project.folder / "m", dtype=torch.bfloat16, **WIDE)
     options = ["model.path=m", "precision.mode=fp32", "optimizer.learning_rate=2e-6", "steps=4"]
     run = project.train(*options)
     assert run.column("visible_updates") == pytest.approx([1] * 4)
-    assert "`cohort export --dtype bf16` keeps it" in run.stderr
+    assert "`cohort export RUN OUT --dtype bf16` keeps it" in run.stderr
 
     folder, stderr = export(project, "--dtype", "bf16")
     exported = load_file(folder / "model.safetensors")
@@ -92,32 +92,38 @@ def test_an_fp32_run_keeps_its_training_in_bf16_and_eval_rounds_alike(project):
     assert "fp8" in finish(project.start("export", "out", "no", "--dtype", "fp8"), 2)[1]
 
 
-@pytest.mark.parametrize("lora_rank", [0, 2], ids=["trained", "frozen"])
-def test_an_fp32_model_is_dithered_as_it_loads(project, tiny_model, lora_rank):
+@pytest.fixture
+def on_grid(project, tiny_model):
+    """The settings that name the tiny model as the oracle dithers it."""
     rounded = load_model(tiny_model)
     for name, weight in rounded.named_parameters():
         if weight.ndim == 2:
             weight.data = dither(name, weight.data).float()
     rounded.save_pretrained(make_model(project.folder / "rounded"))
+    return "model.path=rounded", "precision.rounding=nearest"
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2], ids=["trained", "frozen"])
+def test_an_fp32_model_is_dithered_as_it_loads(project, on_grid, lora_rank):
     options = ["steps=1", f"model.lora.rank={lora_rank}", "learner.ranks=2"]
-    on_grid = project.train(*options, "model.path=rounded", "precision.rounding=nearest")
-    assert project.train(*options, output="dithered").samples == on_grid.samples
+    expected = project.train(*options, *on_grid).samples
+    assert project.train(*options, output="dithered").samples == expected
 
 
-def test_eval_rounds_as_the_key_says(project):
+def test_eval_rounds_as_the_key_says(project, on_grid):
     def score(*options):
         command = ["eval", "run.yaml", "data.eval=rows.jsonl", "eval.temperature=1", *options]
         return json.loads(finish(project.start(*command))[0])["eval/reward"]
 
     many = "eval.num_generations=40"  # so that some token differs
-    assert score(many) != score(many, "precision.rounding=nearest")
+    assert score(many, *on_grid) == score(many) != score(many, "precision.rounding=nearest")
 
 
 def test_a_small_adapter_survives_a_merge_into_bf16(project):
     base = make_model(project.folder / "base", dtype=torch.bfloat16, **WIDE)
     options = ["model={path: base, lora: {rank: 8, alpha: 8}}", "optimizer.learning_rate=1e-5"]
     run = project.train(*options, "steps=3")
-    assert "`cohort export --merge --dtype bf16` keeps it" in run.stderr
+    assert "`cohort export RUN OUT --merge --dtype bf16` keeps it" in run.stderr
 
     def objective(model):
         with torch.no_grad():

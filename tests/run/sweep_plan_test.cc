@@ -96,6 +96,23 @@ TEST_F(SweepPlanTest, ARunThatStoresNoRoundingUsedTheNearestAndNewRunsJoinIt) {
   EXPECT_THAT(refusal({"precision.rounding=dither"}), HasSubstr("precision.rounding"));
 }
 
+TEST_F(SweepPlanTest, ANewSeedRoundsAsItsOwnCombinationDid) {
+  finish_run("grpo.beta=1/seed=0", {"grpo.beta=1"});
+  finish_run("grpo.beta=2/seed=0", {"grpo.beta=2", "precision.rounding=dither"});
+  const auto trials = plan({"grpo.beta=1,2,3"}, 2);
+  EXPECT_TRUE(trials[3].inherits_nearest);
+  EXPECT_FALSE(trials[4].inherits_nearest);
+  EXPECT_FALSE(trials[5].inherits_nearest);
+}
+
+TEST_F(SweepPlanTest, AModeWithoutRoundingIgnoresTheKeyAndHandsNoneOn) {
+  finish_run("seed=0", {"precision.mode=fp32"});
+  EXPECT_EQ(refusal({"precision.mode=fp32", "precision.rounding=dither"}), "accepted");
+  const auto trials = plan({"precision.mode=fp32,bf16-mixed"});
+  EXPECT_TRUE(trials[0].is_finished);
+  EXPECT_FALSE(trials[1].inherits_nearest);
+}
+
 TEST_F(SweepPlanTest, ARunThatDitheredHasFinishedWithoutTheKey) {
   finish_run("seed=0", {"precision.rounding=dither"});
   EXPECT_TRUE(plan({})[0].is_finished);

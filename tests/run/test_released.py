@@ -41,14 +41,14 @@ def test_it_resumes_as_the_release_went_on_and_compares_with_its_repeat(project,
     for name in ("loss", "kl", "grad_norm", "logprob_gap/mean"):
         assert run.column(name) == pytest.approx(stored.column(name), rel=1e-3), name
     assert_close(run.state(3), stored.state(3), atol=1e-5)  # an update is 1e-3
-    settings = yaml.safe_load((run.folder / "config.yaml").read_text())
-    assert settings["precision"]["rounding"] == "nearest"
+    was, now = (yaml.safe_load((each.folder / "config.yaml").read_text()) for each in (stored, run))
+    assert now["precision"]["rounding"] == was["precision"].get("rounding", "nearest")
 
     report = run_compare(stored.folder, run.folder).stdout
     assert "data.train" in report and "precision.rounding" not in report
 
 
-@pytest.mark.parametrize("stored", STORED[-1:], indirect=True)
+@pytest.mark.parametrize("stored", [RELEASED / "4846df3/whole-14fffbae"], indirect=True)
 def test_only_the_key_repeats_a_run_that_had_no_choice_of_rounding(project, stored):
     here = "data.train=rows.jsonl"
     refusal = project.train(here, "precision.rounding=dither", status=2).stderr

@@ -36,7 +36,13 @@ def settings_of(run: Run) -> dict[str, Any]:
         if not key.startswith(BOOKKEEPING_SECTIONS)
         and not key.endswith(BOOKKEEPING_ENDINGS)
         and not (is_steady and key in ("steps", "epochs"))
+        and _applies(key, run.settings)
     }
+
+
+def _applies(key: str, settings: dict[str, Any]) -> bool:
+    ignores_rounding = settings.get("precision.mode") in MODES_WITHOUT_ROUNDING
+    return not (key == "precision.rounding" and ignores_rounding)
 
 
 def text_of(value: Any) -> str:
@@ -49,15 +55,8 @@ def group_runs(runs: Sequence[Run], baseline: Collection[Run] = ()) -> list[Grou
     """The baseline's group comes first. One run of a group stands for all of it."""
 
     def identity(run: Run) -> Hashable:
-        settings = {key: text_of(value) for key, value in settings_of(run).items()}
-        if settings.get("precision.mode") in MODES_WITHOUT_ROUNDING:
-            del settings["precision.rounding"]
-        return (
-            run.source,
-            run.family,
-            frozenset(settings.items()),
-            len(baseline) > 1 and run in baseline,
-        )
+        settings = sorted((key, text_of(value)) for key, value in settings_of(run).items())
+        return run.source, run.family, tuple(settings), len(baseline) > 1 and run in baseline
 
     groups = [Group(part) for alike in _split(runs, identity) for part in _without_repeats(alike)]
     _name(groups)
@@ -95,7 +94,11 @@ def _common_folder(runs: Sequence[Run]) -> Path:
 def _name(groups: list[Group]) -> None:
     configs = [settings for group in groups if (settings := settings_of(group.runs[0]))]
     keys = dict.fromkeys(key for settings in configs for key in settings)
-    differing = [key for key in keys if len({text_of(each.get(key)) for each in configs}) > 1]
+    differing = [
+        key
+        for key in keys
+        if len({text_of(each.get(key)) for each in configs if _applies(key, each)}) > 1
+    ]
     shown = differing if len(differing) <= MAX_KEYS_IN_NAME else _telling(differing, configs)
     places = [group.runs[0].family or _common_folder(group.runs) for group in groups]
     top = Path(os.path.commonpath(places))
@@ -103,7 +106,11 @@ def _name(groups: list[Group]) -> None:
     for group, folder in zip(groups, folders, strict=True):
         if settings := group.runs[0].settings:
             group.settings = {key: settings.get(key) for key in differing}
-            group.name = " ".join(f"{key}={_shorten(text_of(settings.get(key)))}" for key in shown)
+            group.name = " ".join(
+                f"{key}={_shorten(text_of(settings.get(key)))}"
+                for key in shown
+                if _applies(key, settings)
+            )
             if hidden := len(differing) - len(shown):
                 group.name += f" and {hidden} more"
         group.name = group.name or folder
