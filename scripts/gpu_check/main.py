@@ -81,6 +81,7 @@ def build(programs: list[Path]) -> str:
         f"-DCMAKE_MAKE_PROGRAM={packages}/bin/ninja",
         f"-DCMAKE_PREFIX_PATH={prefix}",
         f'-DCMAKE_EXE_LINKER_FLAGS=-L"{prefix}/lib"',  # CMake strips quotes around a whole value
+        f"-DCMAKE_BUILD_RPATH={prefix}/lib",  # which CMake takes for a system folder, given that -L
         f"-DPython3_EXECUTABLE={sys.executable}",
         timeout_s=300,
     )
