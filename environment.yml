@@ -22,10 +22,9 @@ dependencies:
   - xxhash
   # Text worker
   - python=3.13
-  - transformers=5
-  - huggingface_hub
   - jinja2
-  - datasets
+  - pyyaml
+  - pyarrow
   - pip  # for requirements*.txt
   - pyzmq
   - msgpack-python
@@ -42,8 +41,6 @@ dependencies:
   - pytest-xdist
   - psutil
   - pytorch 2.14.1 cpu_mkl*
-  - accelerate
-  - peft
   # Linters
   - clang=22  # the built-in headers that clang-tidy needs
   - clang-tools=22

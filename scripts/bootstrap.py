@@ -32,6 +32,7 @@ ENVIRONMENT_FILES = {
 }
 REQUIREMENTS = ROOT / "requirements.txt"
 TEST_REQUIREMENTS = ROOT / "requirements-test.txt"
+TRANSFORMERS4_REQUIREMENTS = ROOT / "requirements-transformers4.txt"
 STAGE_TIMEOUT_S = 2 * 3600
 
 RATTLER_INSTALL = """
@@ -177,12 +178,16 @@ def make_environment(kind: str, with_test_packages: bool) -> Path:
             install_environment(prefix, kind)
             escape_prefix_for_gcc(prefix)
             stamp.touch()
-        for file in [REQUIREMENTS, TEST_REQUIREMENTS] if with_test_packages else [REQUIREMENTS]:
+        pip_options: dict[Path, list[str]] = {REQUIREMENTS: []}
+        if with_test_packages:
+            apart = ["--no-deps", "--upgrade", f"--target={prefix / 'transformers4'}"]
+            pip_options |= {TEST_REQUIREMENTS: [], TRANSFORMERS4_REQUIREMENTS: apart}
+        for file, options in pip_options.items():
             stamp = prefix / f".complete-{digest(file)}"
             if not stamp.exists():
                 say(f"installing the packages of {file.name}")
                 pip = [str(prefix / "bin/python"), "-I", "-m", "pip", "install", "--quiet"]
-                options = ["--no-warn-script-location", "--root-user-action=ignore"]
+                options += ["--no-warn-script-location", "--root-user-action=ignore"]
                 run(f"install {file.name}", *pip, *options, "-r", file)
                 stamp.touch()
     return prefix

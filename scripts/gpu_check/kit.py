@@ -14,7 +14,7 @@ MAX_BYTES = 50 << 20
 LIBRARIES = (
     "cli11 cppzmq fmt gmock gtest libhwy msgpack-cxx nlohmann_json spdlog xxhash yaml-cpp zeromq"
 ).split()
-PACKAGES = ["cmake", "msgpack", "ninja", "pyzmq", "transformers>=5,<6"]
+PACKAGES = ["cmake", "msgpack", "ninja", "pyzmq", "transformers>=5.13,<6"]
 
 
 def output_of(*command: str | Path) -> str:
