@@ -38,6 +38,20 @@ TEST_P(AdamWTest, UpdatesTooSmallForBf16AddUpOnlyInAnFp32Master) {
   EXPECT_EQ(unit[1].master.item<float>(), 1);
 }
 
+TEST(TunedAdamW, IdleMomentsDecayToZeroWithoutTurningSubnormal) {
+  const Unit unit = {ones(policy::Kind::kMatrix)};
+  const auto ops = make_ops(policy::Kernels::kTuned, policy::Precision::kBf16Mixed);
+  const AdamW optimizer(*ops, std::span(&unit, 1), {.betas = {0.9, 0.9}});
+  const AdamW::State& state = optimizer.states()[0];
+  for (int number = 1; number <= 1000; ++number) {
+    std::ignore = optimizer.step({number, 1e-5, 1});
+    unit[0].grad.zero_();
+    for (const at::Tensor& moment : {state.exp_avg, state.exp_avg_sq})
+      ASSERT_NE(std::fpclassify(moment.item<float>()), FP_SUBNORMAL) << number;
+  }
+  EXPECT_LT(state.exp_avg.item<float>(), 1e-36);
+}
+
 TEST_P(AdamWTest, DitheredValuesFollowSmallUpdatesWhichTheNearestHide) {
   constexpr int64_t kSize = 1 << 20;
   const auto generator = at::detail::createCPUGenerator(1);

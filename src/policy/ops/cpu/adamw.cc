@@ -1,5 +1,7 @@
 #include "policy/ops/cpu/adamw.h"
 
+#include <ATen/Context.h>
+
 #include <numeric>
 #include <vector>
 
@@ -96,7 +98,10 @@ UpdateSums<double> adamw(const AdamWRows& rows, const AdamWStep& step) {
   // Added up in order afterwards, so that the threads' timing changes no bit.
   std::vector<UpdateSums<double>> sums(ceil_div(rows.master.columns, kGrain));
   parallel(rows.master.columns, kGrain, [&](int64_t begin, int64_t end) {
+    // The moments of weights without a gradient decay to subnormals, which are many times slower.
+    at::Context::setFlushDenormal(true);
     sums[begin / kGrain] = HWY_DYNAMIC_DISPATCH(update)(rows, constants, begin, end);
+    at::Context::setFlushDenormal(false);
   });
   return std::accumulate(sums.begin(), sums.end(), UpdateSums<double>{});
 }
