@@ -33,6 +33,7 @@ add_executable(cohort_tests
   policy/fp8_test.cc
   policy/rounding_test.cc
   policy/safetensors_test.cc
+  rollout/memory_test.cc
   rollout/scheduler_test.cc
   rollout/token_sampling_test.cc
   run/config_test.cc
