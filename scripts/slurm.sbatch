@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: sbatch --nodes=4 --exclusive scripts/slurm.sbatch CONFIG [key=value ...]
+# Usage: sbatch --nodes=4 --exclusive --mem=0 scripts/slurm.sbatch CONFIG [key=value ...]
 # A job that is preempted, or nears its time limit, saves, goes back into the queue and resumes.
 #SBATCH --job-name=cohort
 #SBATCH --ntasks-per-node=1

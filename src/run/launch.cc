@@ -1,12 +1,17 @@
 #include "run/launch.h"
 
+#include <unistd.h>
+
 #include <fmt/format.h>
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdlib>
+#include <fstream>
 #include <numeric>
+#include <sstream>
 #include <stdexcept>
+#include <utility>
 
 #include "comm/network.h"
 
@@ -34,6 +39,21 @@ Launch read_place(const char* index, const char* count, std::initializer_list<co
   for (const char* name : ids) launch.id += environment_variable(name) + " ";
   launch.first_host = comm::own_host_name();
   return launch;
+}
+
+/// The shell of `srun --pty` has a task's variables, but launches nothing. The tasks of an srun in
+/// that shell inherit its SLURM_PTY_PORT, but neither they nor their ancestors have its terminal.
+bool is_in_slurm_shell() {
+  if (environment_variable("SLURM_PTY_PORT").empty()) return false;
+  int64_t terminal = 0;
+  for (int64_t process = getpid(); process > 1 && terminal == 0;) {
+    std::string line;
+    std::getline(std::ifstream(fmt::format("/proc/{}/stat", std::exchange(process, 0))), line);
+    std::string skipped;  // the state, the group and the session
+    std::istringstream(line.substr(line.rfind(')') + 1)) >> skipped >> process >> skipped >>
+        skipped >> terminal;
+  }
+  return terminal != 0;
 }
 
 }  // namespace
@@ -64,10 +84,8 @@ Launch read_launch() {
     launch.first_host = environment_variable("MASTER_ADDR");
     return launch;
   }
-  // Unlike SLURM_NTASKS, this is not set in a batch script that calls cohort without srun. The
-  // shell of `srun --pty` has it, but launches nothing.
-  if (!environment_variable("SLURM_STEP_NUM_TASKS").empty() &&
-      environment_variable("SLURM_PTY_PORT").empty()) {
+  // Unlike SLURM_NTASKS, this is not set in a batch script that calls cohort without srun.
+  if (!environment_variable("SLURM_STEP_NUM_TASKS").empty() && !is_in_slurm_shell()) {
     return read_place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", {"SLURM_JOB_ID", "SLURM_STEP_ID"});
   }
   return {};
