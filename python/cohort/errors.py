@@ -1,4 +1,4 @@
-"""The one kind of error that is the user's to mend."""
+"""The errors that users are told of in a sentence."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ import traceback
 
 class InputError(Exception):
     """Its text is a sentence that names the key, file or row, and the remedy."""
+
+
+class ServiceError(Exception):
+    """An outside service has failed, so the same command may work later."""
 
 
 def describe(error: BaseException, file: str | None = None) -> str:

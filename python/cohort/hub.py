@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from cohort.errors import InputError, describe
+from cohort.errors import InputError, ServiceError, describe
 from cohort.messages import FindModel, ModelFound
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -16,27 +16,55 @@ WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 def find_model(request: FindModel) -> ModelFound:
     """Finds the settings and the tokenizer, and the weights if asked, of a model or an adapter."""
     base, key, revision, adapter = request.path, "model.path", request.revision, None
-    if _is_adapter(request.path):
-        adapter = _find(request.path, key, "", request.weights)
-        file = Path(adapter) / ADAPTER_CONFIG
-        try:
-            settings = json.loads(file.read_bytes())
-            base, key = settings["base_model_name_or_path"], f"base_model_name_or_path in {file}"
-            revision = revision or settings.get("revision") or ""
-            if Path(base).is_dir():  # PEFT writes a folder as it was typed
-                base = str(Path(base).absolute())
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{file} names no base model ({describe(error)}).") from error
-    folder = _find(base, key, revision, request.weights)
+    if Path(_find(request.path, key, revision, False), ADAPTER_CONFIG).exists():
+        adapter = _find(request.path, key, revision, request.weights)
+        base, key, revision = (
+            (request.base, "model.base", None) if request.base else _base_of(Path(adapter))
+        )
+    elif request.base:
+        raise InputError("model.base is set, but model.path is not an adapter; remove one.")
+    folder = _find(base, key, request.commit or revision, request.weights)
     return ModelFound(folder, base, adapter, "" if folder == base else Path(folder).name)
 
 
-def _is_adapter(path: str) -> bool:
-    return Path(_find(path, "model.path", "", False), ADAPTER_CONFIG).exists()
+def error_of_fetch(failure: str, error: BaseException) -> Exception:
+    """`failure` is a sentence without its cause, which is `error`."""
+    from huggingface_hub import constants
+
+    cause: BaseException | None = error
+    while cause and not constants.HF_HUB_OFFLINE:
+        status = getattr(getattr(cause, "response", None), "status_code", 0)
+        kinds = {
+            kind.__name__ for kind in type(cause).__mro__
+        }  # its HTTP library has changed twice
+        if "GatedRepoError" in kinds or "is a gated" in str(cause):
+            return InputError(
+                f"{failure}, as it is gated. Accept its terms on its page of the hub, and set "
+                "HF_TOKEN to a token of that account."
+            )
+        if kinds & {"TransportError", "ConnectionError"} or status == 429 or status >= 500:
+            return ServiceError(f"{failure}, as the hub is out of reach ({describe(cause)}).")
+        cause = cause.__cause__
+    return InputError(f"{failure} ({describe(error)[:300]}). If it is private, set HF_TOKEN.")
+
+
+def _base_of(adapter: Path) -> tuple[str, str, str | None]:
+    """Returns its name, the words for that in an error, and its revision."""
+    file = adapter / ADAPTER_CONFIG
+    try:
+        settings = json.loads(file.read_bytes())
+        base = settings["base_model_name_or_path"]
+        if Path(base).is_dir():  # PEFT writes a folder as it was typed
+            base = str(Path(base).absolute())
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{file} names no base model ({describe(error)}); set model.base."
+        ) from error
+    return base, f"With no model.base, the base that {file} names", settings.get("revision")
 
 
 @functools.cache
-def _find(path: str, key: str, revision: str, weights: bool) -> str:
+def _find(path: str, key: str, revision: str | None, weights: bool) -> str:
     if Path(path).is_absolute():
         if not Path(path).is_dir():
             raise InputError(f"{key} is {path}, which is not a folder.")
@@ -72,7 +100,5 @@ def _download(
             )
         )
     except Exception as error:
-        raise InputError(
-            f"{key} is {hub_id}, which is no folder here and could not be fetched from the "
-            f"Hugging Face hub ({describe(error)[:200]})."
-        ) from error
+        failure = f"{key} is {hub_id}, which is no folder here and could not be fetched from the "
+        raise error_of_fetch(failure + "Hugging Face hub", error) from error

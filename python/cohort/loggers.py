@@ -74,7 +74,7 @@ class WeightsAndBiases:
             name=run.name,
             id=run.earlier_id("wandb"),
             resume="allow",
-            dir=os.environ.get("WANDB_DIR", run.folder),
+            dir=os.environ.get("WANDB_DIR", run.folder.resolve()),
         )
         run.keep_id("wandb", self._run.id)
         self._run.config.update(run.settings(), allow_val_change=True)
@@ -103,8 +103,11 @@ class MLflow:
     def log(self, step: int, metrics: dict[str, float], samples: list[Line]) -> None:
         self._mlflow.log_metrics({_mlflow_name(n): value for n, value in metrics.items()}, step)
         if samples:
-            table = {column: [sample[column] for sample in samples] for column in COLUMNS}
-            self._mlflow.log_table(table, f"completions/step_{step}.json")
+            # The file that log_table writes. That also lists it in a tag, which soon overflows.
+            rows = [[sample[column] for column in COLUMNS] for sample in samples]
+            self._mlflow.log_dict(
+                {"columns": COLUMNS, "data": rows}, f"completions/step_{step}.json"
+            )
 
     def close(self) -> None:
         self._mlflow.end_run()

@@ -34,6 +34,7 @@ class DataSource:
     path: str
     name: str | None
     split: str | None
+    revision: str | None = None
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Schedule:
     epochs: float | None
     prompts_per_step: int
     max_completion_length: int
+    num_generations: int
 
 
 @dataclass
@@ -90,6 +92,8 @@ class Hello:
 class Failure:
     bad_input: bool
     text: str
+    cannot_save: bool = False
+    unsound_version: int | None = None
 
 
 @dataclass
@@ -100,11 +104,13 @@ class OpenLog:
 @dataclass
 class Save:
     folder: str
+    version: int
+    probe: list[int]
 
 
 @dataclass
 class Saved:
-    pass
+    checksum: str = ""
 
 
 @dataclass
@@ -116,7 +122,9 @@ class Stop:
 class FindModel:
     path: str
     weights: bool
-    revision: str
+    revision: str | None = None
+    base: str | None = None
+    commit: str = ""
 
 
 @dataclass
@@ -135,6 +143,7 @@ class Prepare:
     prompt_limit: str
     rewards: RewardOptions
     schedule: Schedule
+    resumes: bool = False
 
 
 @dataclass
@@ -147,7 +156,7 @@ class Prepared:
     dropped_eval_rows: int
     reward_names: list[str]
     data_digest: str
-    tokenizer_digest: str
+    tokenizer_digests: list[str]
     reward_digests: list[str]
 
 
@@ -170,6 +179,7 @@ class Score:
     group: int
     row: int
     completions: list[list[int]]
+    prompt: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -191,8 +201,8 @@ Answer = Hello | Working | Failure | Saved | ModelFound | Prepared | Drawn | Sco
 
 
 def encode(message: Answer) -> bytes:
-    parts = [type(message).__name__, dataclasses.asdict(message)]
-    return bytes(msgpack.packb(parts, unicode_errors="replace"))
+    parts = [type(message).__name__, message]
+    return bytes(msgpack.packb(parts, default=vars, unicode_errors="replace"))
 
 
 def decode(data: bytes) -> Request:

@@ -2,20 +2,19 @@
 
 import contextlib
 import functools
-import hashlib
-import json
 import math
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from cohort.data.prompts import Prompts, load_tokenizer
+from cohort.data.prompts import Prompts
 from cohort.data.rows import Rows
 from cohort.errors import InputError
 from cohort.messages import Prepare, Prepared, Score, Scored
 from cohort.rewards.function import Case
 from cohort.rewards.scorer import Scorer
+from cohort.tokenizer import digests_of, load_tokenizer, save_tokenizer
 from cohort.user_code import file_of, seed_user_code
 
 MAX_STEPS = 1_000_000_000
@@ -41,7 +40,7 @@ class Task:
         folders = [
             str(Path(file_of(reference)).parent) for reference in code if ".py:" in reference
         ]
-        self.scorer = Scorer(request.rewards, folders)
+        self.scorer = Scorer(request.rewards, schedule, folders)
         runs_user_code = folders or data.map or any(".py:" in source.path for source in data.eval)
 
         @functools.cache
@@ -71,10 +70,13 @@ class Task:
     def summary(self) -> Prepared:
         eos = self.tokenizer.eos_token_id
         vocabulary = self.tokenizer.get_vocab()
-        essence = json.dumps([vocabulary, eos, self.tokenizer.chat_template], sort_keys=True)
+        request = self._request
+        digests = digests_of(
+            self.tokenizer, request.model, request.data.chat_template, request.resumes
+        )
         eval_prompts, dropped = self._eval.first_ones() if self._eval else ([], 0)
         return Prepared(
-            vocab_size=min(max(vocabulary.values()) + 1, self._request.embedding_rows),
+            vocab_size=min(max(vocabulary.values()) + 1, request.embedding_rows),
             eos_ids=[] if eos is None else [eos],
             rows=len(self.prompts.rows),
             steps=self._steps,
@@ -82,9 +84,12 @@ class Task:
             dropped_eval_rows=dropped,
             reward_names=self.scorer.names,
             data_digest=self.prompts.rows.digest,
-            tokenizer_digest=hashlib.sha256(essence.encode()).hexdigest()[:16],
+            tokenizer_digests=digests,
             reward_digests=[summary["digest"] for summary in self.scorer.pool.summaries()],
         )
+
+    def save_tokenizer(self, folder: str) -> None:
+        save_tokenizer(self.tokenizer, self._request.model, Path(folder))
 
     def score(self, request: Score, done: Callable[[Scored], None]) -> None:
         """Returns at once. `done` is called while the pool advances."""
@@ -109,12 +114,11 @@ class Task:
             Case(rendered.source, rendered.text, rendered.row, texts, request.completions, state),
             Scored(
                 request.group,
-                rendered.text,
+                self.tokenizer.batch_decode([request.prompt])[0],
                 rendered.question,
                 None if source is None else str(source)[:200],
                 texts,
             ),
             prompts.rows.place(request.row),
-            schedule.seed,
             done,
         )

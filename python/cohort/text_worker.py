@@ -2,15 +2,16 @@
 
 import logging
 import os
+import re
 import sys
 import time
 
 import zmq
 
 from cohort import messages
-from cohort.errors import InputError, describe
+from cohort.errors import InputError, ServiceError, describe
 from cohort.hub import find_model
-from cohort.lifetime import Lifeline, leave_signals_to_the_supervisor
+from cohort.lifetime import Lifeline, forgive_lost_output, leave_signals_to_the_supervisor
 from cohort.task import Task
 
 NAME = "text-worker"
@@ -35,9 +36,9 @@ class TextWorker:
                 self._answer(request)
             except Exception as error:
                 log.exception("failed")
-                is_bad_input = isinstance(error, InputError)
-                text = str(error) if is_bad_input else f"{NAME} failed ({describe(error)})."
-                self._send(messages.Failure(is_bad_input, text))
+                is_worded = isinstance(error, (InputError, ServiceError))
+                text = str(error) if is_worded else f"{NAME} failed ({describe(error)})."
+                self._send(messages.Failure(isinstance(error, InputError), text))
                 self._task = None
         if self._task:
             self._task.scorer.pool.close()
@@ -72,13 +73,21 @@ class TextWorker:
             case messages.Score() as request, Task() as task:
                 task.score(request, self._send)
             case messages.Save(folder), Task() as task:
-                task.tokenizer.save_pretrained(folder)
+                task.save_tokenizer(folder)
                 self._send(messages.Saved())
+
+
+class _PrintableFormatter(logging.Formatter):
+    """Users' errors may hold escape codes, which a terminal would obey when it shows the log."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+        return re.sub(controls, lambda match: f"\\x{ord(match[0]):02x}", super().format(record))
 
 
 def _open_log(file: str) -> None:
     handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
 
 
@@ -87,6 +96,7 @@ def main() -> None:
     leave_signals_to_the_supervisor()
     Lifeline(os.getpid())
     os.dup2(2, 1)  # what users' code prints must not mix with a command's result
+    forgive_lost_output()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

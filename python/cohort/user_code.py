@@ -10,12 +10,13 @@ import importlib.util
 import inspect
 import random
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from cohort.errors import InputError, describe
+from cohort.frozen_sources import read_source
 
 
 def file_of(reference: str) -> str:
@@ -26,16 +27,29 @@ def is_library(reference: str) -> bool:
     return reference.startswith("/") and not file_of(reference).endswith(".py")
 
 
+@functools.lru_cache(maxsize=10_000)
 def _as_argument(name: str) -> str:
     return "_".join(name.replace("-", " ").casefold().split())
 
 
-def find_column(name: str, columns: Iterable[Any]) -> Any:
-    """`name`, or else the only column that is spelt like it: `Ship City` for `ship_city`."""
-    if name in columns:
-        return name
-    alike = [column for column in columns if _as_argument(str(column)) == _as_argument(name)]
-    return alike[0] if len(alike) == 1 else None
+def column_finder(columns: Collection[Any]) -> Callable[[Any], Any]:
+    """From a name to itself, or else to the only column that is spelt like it: `Ship City` for
+    `ship_city`. Any other name gives None."""
+    by_spelling: dict[str, Any] = {}
+
+    def find(name: Any) -> Any:
+        if name in columns:
+            return name
+        for column in () if by_spelling else columns:
+            spelling = _as_argument(str(column))
+            by_spelling[spelling] = None if spelling in by_spelling else column
+        return by_spelling.get(_as_argument(str(name)))
+
+    return find
+
+
+def find_column(name: str, columns: Collection[Any]) -> Any:
+    return column_finder(columns)(name)
 
 
 def seed_user_code(*key: object) -> None:
@@ -58,26 +72,44 @@ def load_function(reference: str) -> Callable[..., Any]:
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"{source} does not import ({describe(error, source)}).") from error
-    function: Callable[..., Any] | None = getattr(module, name, None)
+    function: Any = module
+    for part in name.split("."):  # such as judge.score
+        function = getattr(function, part, None)
     if not callable(function):
         raise InputError(f"{source} has no function named {name}.")
-    return function
+    return function  # type: ignore[no-any-return]
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """A decorator's own count, unless it passes **kwargs on and names none but its function's."""
     options: dict[str, Any] = {}
     if sys.version_info >= (3, 14):  # an annotation may name what only a type checker imports
         import annotationlib
 
         options["annotation_format"] = annotationlib.Format.FORWARDREF
-    return inspect.signature(function, **options).parameters
+    try:
+        own = inspect.signature(function, follow_wrapped=False, **options).parameters
+    except ValueError:  # compiled code need not tell
+        own = {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}  # type: ignore[assignment]
+    kinds = {p.name: p.kind for p in own.values() if p.kind is not p.VAR_POSITIONAL}
+    if is_decorated(function) and inspect.Parameter.VAR_KEYWORD in kinds.values():
+        inner = inspect.signature(function, **options).parameters
+        if all(name in inner for name in [*kinds][:-1]):
+            return inner
+    return own
+
+
+def is_decorated(function: Callable[..., Any]) -> bool:
+    if isinstance(function, functools.partial):
+        return is_decorated(function.func)
+    return hasattr(function, "__wrapped__") or hasattr(type(function).__call__, "__wrapped__")
 
 
 def digest_of(reference: str) -> str:
     """Of the file that holds a function that has been loaded."""
     source = file_of(reference)
     file = source if source.startswith("/") else getattr(sys.modules[source], "__file__", None)
-    content = Path(file).read_bytes() if file and Path(file).is_file() else b""
+    content = read_source(file) if file and Path(file).is_file() else b""
     return hashlib.sha256(content).hexdigest()[:16]
 
 
@@ -102,7 +134,7 @@ def _line_that_trains(module: ast.Module) -> int | None:
 
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
-    if line := _line_that_trains(ast.parse(path.read_bytes(), str(path))):
+    if line := _line_that_trains(ast.parse(read_source(str(path)), str(path))):
         raise InputError(
             f"{path} starts a training run in line {line} when it is imported. Put the training "
             'under `if __name__ == "__main__":`, or move the function to a file of its own.'

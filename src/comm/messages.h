@@ -96,7 +96,9 @@ struct Hello {
 struct Failure {
   bool bad_input = false;
   std::string text;
-  COHORT_MESSAGE(Failure, bad_input, text)
+  bool cannot_save = false;                // a rank's: its save or its update broke off
+  std::optional<int64_t> unsound_version;  // of weights whose logits are not finite
+  COHORT_MESSAGE(Failure, bad_input, text, cannot_save, unsound_version)
 };
 
 struct OpenLog {
@@ -108,11 +110,14 @@ struct OpenLog {
 /// answers in the midst of other work too.
 struct Save {
   std::string folder;
-  COHORT_MESSAGE(Save, folder)
+  int64_t version = 0;
+  TokenIds probe;  // unless empty, all ranks are idle, and first try the weights on these
+  COHORT_MESSAGE(Save, folder, version, probe)
 };
 
 struct Saved {
-  COHORT_MESSAGE(Saved)
+  std::string checksum;  // of a rank's file
+  COHORT_MESSAGE(Saved, checksum)
 };
 
 struct Stop {
@@ -248,9 +253,11 @@ struct Entry {
 
 struct FindModel {
   std::string path;
-  bool weights = false;  // or only config.json, which is enough to refuse a model
-  std::string revision;  // the commit of a base on the hub; empty: the newest
-  COHORT_MESSAGE(FindModel, path, weights, revision)
+  bool weights = false;                 // or only config.json, which is enough to refuse a model
+  std::optional<std::string> revision;  // of the path
+  std::optional<std::string> base;      // in place of the one that an adapter names
+  std::string commit;                   // of the base, to which a resume keeps; or empty
+  COHORT_MESSAGE(FindModel, path, weights, revision, base, commit)
 };
 
 struct ModelFound {
@@ -273,7 +280,8 @@ struct DataSource {
   std::string path;  // a file, a folder, file.py:function or a hub id
   std::optional<std::string> name;
   std::optional<std::string> split;
-  COHORT_FIELDS(path, name, split)
+  std::optional<std::string> revision;
+  COHORT_FIELDS(path, name, split, revision)
 };
 
 struct DataOptions {
@@ -305,7 +313,8 @@ struct Schedule {
   std::optional<double> epochs;  // in place of steps
   int64_t prompts_per_step = 0;
   int64_t max_completion_length = 0;
-  COHORT_FIELDS(seed, steps, epochs, prompts_per_step, max_completion_length)
+  int64_t num_generations = 0;
+  COHORT_FIELDS(seed, steps, epochs, prompts_per_step, max_completion_length, num_generations)
 };
 
 struct Prepare {
@@ -315,7 +324,8 @@ struct Prepare {
   std::string prompt_limit;  // where that number comes from, in words
   RewardOptions rewards;
   Schedule schedule;
-  COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule)
+  bool resumes = false;
+  COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule, resumes)
 };
 
 struct Prepared {
@@ -327,10 +337,10 @@ struct Prepared {
   int64_t dropped_eval_rows = 0;
   std::vector<std::string> reward_names;
   std::string data_digest;
-  std::string tokenizer_digest;
-  std::vector<std::string> reward_digests;  // of their files
+  std::vector<std::string> tokenizer_digests;  // its own; on a resume, also as it was once taken
+  std::vector<std::string> reward_digests;     // of their files
   COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, steps, eval_prompts, dropped_eval_rows,
-                 reward_names, data_digest, tokenizer_digest, reward_digests)
+                 reward_names, data_digest, tokenizer_digests, reward_digests)
 };
 
 struct Draw {
@@ -351,7 +361,8 @@ struct Score {
   int64_t group = 0;
   int64_t row = 0;
   std::vector<TokenIds> completions;
-  COHORT_MESSAGE(Score, step, group, row, completions)
+  TokenIds prompt;
+  COHORT_MESSAGE(Score, step, group, row, completions, prompt)
 };
 
 /// One function failed on the members from `first` to before `end`.
@@ -372,7 +383,7 @@ struct LoggedMetric {
 
 struct Scored {
   int64_t group = 0;
-  std::string prompt;    // as the model read it
+  std::string prompt;    // decoded from the ids that the model read
   std::string question;  // its last message alone
   std::optional<std::string> data_source;
   std::vector<std::string> completions;
@@ -394,7 +405,8 @@ struct Enlist {
   int64_t vocab_size = 0;
   TokenIds eos_ids;
   Site site;
-  COHORT_MESSAGE(Enlist, config, settings, vocab_size, eos_ids, site)
+  std::vector<std::string> lora_excluded;  // as in LoraConfig
+  COHORT_MESSAGE(Enlist, config, settings, vocab_size, eos_ids, site, lora_excluded)
 };
 
 struct Load {

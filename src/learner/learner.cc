@@ -69,11 +69,30 @@ Pass::Input Learner::input_of(const MicroBatch& micro_batch) const {
 
 void Learner::observe(const comm::Train& request, const Pulse& pulse) {
   const std::vector<MicroBatch> micro_batches = pack(request.groups, options_.micro_batch_tokens);
+  std::exception_ptr failure;
   for (int64_t index = 0; index < request.passes; ++index) {
-    Pass pass{.pulse = pulse};
+    Pass pass{.pulse = pulse, .failure = failure};
     if (index < std::ssize(micro_batches)) pass.input = input_of(micro_batches[index]);
     old_logprobs_[{request.minibatch, index}] = policy_.logprobs(pass);
   }
+  if (failure) std::rethrow_exception(failure);
+}
+
+bool Learner::is_finite_on(const comm::TokenIds& ids, const Pulse& pulse) const {
+  comm::Group group;
+  group.prompt.ids = {ids.at(0)};
+  group.advantages = {0};
+  comm::Completion& rest = group.completions.emplace_back();
+  rest.ids.assign(ids.begin() + 1, ids.end());
+  rest.logprobs.resize(rest.ids.size());
+  rest.mask.resize(rest.ids.size(), true);
+  std::exception_ptr failure;
+  const at::Tensor logprobs =
+      policy_.logprobs({.input = input_of(pack({&group, 1}, options_.micro_batch_tokens).at(0)),
+                        .pulse = pulse,
+                        .failure = failure});
+  if (failure) std::rethrow_exception(failure);
+  return logprobs.cpu().isfinite().all().item<bool>();
 }
 
 comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) {
@@ -82,8 +101,9 @@ comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) {
   const at::Device device = decoder_.ops().device();
   Totals totals(device);
   policy::Stopwatch stopwatch;
+  std::exception_ptr failure;
   for (int64_t index = 0; index < request.passes; ++index) {
-    Pass pass{.is_last = index + 1 == request.passes, .pulse = pulse};
+    Pass pass{.is_last = index + 1 == request.passes, .pulse = pulse, .failure = failure};
     LossInputs inputs;
     if (index < std::ssize(micro_batches)) {
       const MicroBatch& micro_batch = micro_batches[index];
@@ -106,6 +126,7 @@ comm::Trained Learner::train(const comm::Train& request, const Pulse& pulse) {
     });
     seconds_.backward += stopwatch.lap();
   }
+  if (failure) std::rethrow_exception(failure);
 
   for (const AdamW::State& state : optimizer_.states()) {
     if (request.loss_scale != 1) state.buffer.grad.div_(request.loss_scale);

@@ -29,6 +29,9 @@ class Learner {
   /// Keeps lp_old of a minibatch that will be trained on after other updates. All ranks call it.
   void observe(const comm::Train& request, const Pulse& pulse);
 
+  /// Whether the policy gives finite log-probs to two or more ids. All shards call it.
+  [[nodiscard]] bool is_finite_on(const comm::TokenIds& ids, const Pulse& pulse) const;
+
   [[nodiscard]] const Model& model() const { return policy_; }
   [[nodiscard]] const AdamW& optimizer() const { return optimizer_; }
   [[nodiscard]] Seconds seconds() const { return seconds_; }

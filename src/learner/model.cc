@@ -69,33 +69,44 @@ at::Tensor Model::logprobs(const Pass& pass) const {
   const at::NoGradGuard no_grad;
   Gathers gathers = gather_in_order();
   const UnitWeights root = bind(0, gathers.next());
-  at::Tensor hidden = pass.input ? Decoder::embed(root, pass.input->batch) : at::Tensor();
+  at::Tensor hidden;
+  pass.compute([&](const Pass::Input& input) { hidden = Decoder::embed(root, input.batch); });
   for (size_t unit = 1; unit < units_.size(); ++unit) {
     const UnitWeights block = bind(unit, gathers.next());
-    if (pass.input) hidden = decoder_.block(block, pass.input->batch, hidden);
+    pass.compute(
+        [&](const Pass::Input& input) { hidden = decoder_.block(block, input.batch, hidden); });
     pass.pulse();
   }
-  if (!pass.input) return {};
-  return decoder_.logprobs(root, pass.input->batch, hidden, pass.input->targets);
+  at::Tensor logprobs;
+  pass.compute([&](const Pass::Input& input) {
+    logprobs = decoder_.logprobs(root, input.batch, hidden, input.targets);
+  });
+  return logprobs;
 }
 
 void Model::accumulate_gradient(const Pass& pass,
                                 const std::function<at::Tensor(const at::Tensor&)>& loss) const {
-  const auto& input = pass.input;
   Gathers gathers(units_, mesh_.shards, training_order());
   std::vector<UnitWeights> weights(units_.size());  // graphs refer to these places
   std::vector<Activation> activations(units_.size());
+  at::Tensor hidden;
+  const auto compute = [&](const std::function<void(const Pass::Input&)>& work) {
+    pass.compute(work);
+    if (pass.failure) activations.clear();  // the collective calls may need their memory
+  };
 
   UnitWeights& root = weights[0] = bind(0, gathers.next());
-  at::Tensor hidden = input ? Decoder::embed(root, input->batch).requires_grad_() : at::Tensor();
+  compute([&](const Pass::Input& input) {
+    hidden = Decoder::embed(root, input.batch).requires_grad_();
+  });
   for (size_t unit = 1; unit < units_.size(); ++unit) {
     weights[unit] = bind(unit, gathers.next());
-    if (input) {
+    compute([&](const Pass::Input& input) {
       const at::AutoGradMode recording(!options_.activation_checkpointing);
-      const at::Tensor output = decoder_.block(weights[unit], input->batch, hidden);
+      const at::Tensor output = decoder_.block(weights[unit], input.batch, hidden);
       activations[unit] = {hidden, output.requires_grad() ? output : at::Tensor()};
       hidden = output.detach().requires_grad_();
-    }
+    });
     if (!stays_for_backward(unit)) weights[unit] = {};
     pass.pulse();
   }
@@ -104,21 +115,24 @@ void Model::accumulate_gradient(const Pass& pass,
                         options_.reduce_dtype == ReduceDtype::kFp32 ? at::kFloat : at::kBFloat16,
                         pass.is_last);
   const std::vector<at::Tensor> root_grads = begin_gradient(reductions, units_[0], root);
-  if (input) loss(decoder_.logprobs(root, input->batch, hidden, input->targets)).backward();
+  compute([&](const Pass::Input& input) {
+    loss(decoder_.logprobs(root, input.batch, hidden, input.targets)).backward();
+  });
   for (size_t unit = units_.size() - 1; unit > 0; --unit) {
     pass.pulse();
     if (!stays_for_backward(unit)) weights[unit] = bind(unit, gathers.next());
     const std::vector<at::Tensor> grads = begin_gradient(reductions, units_[unit], weights[unit]);
-    if (input) {
+    compute([&](const Pass::Input& input) {
       auto [block_input, output] = std::exchange(activations[unit], {});
-      if (!output.defined()) output = decoder_.block(weights[unit], input->batch, block_input);
+      if (!output.defined()) output = decoder_.block(weights[unit], input.batch, block_input);
       output.backward(hidden.grad());
       hidden = block_input;
-    }
+    });
     weights[unit] = {};
     reductions.end(units_[unit], grads);
   }
-  if (input) Decoder::embed_backward(root, input->batch, hidden.grad());
+  compute(
+      [&](const Pass::Input& input) { Decoder::embed_backward(root, input.batch, hidden.grad()); });
   reductions.end(units_[0], root_grads);
   reductions.finish();
 }

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <exception>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -26,6 +27,19 @@ struct Pass {
   std::optional<Input> input;  // a rank with no tokens left still makes every collective call
   bool is_last = false;
   Pulse pulse;
+
+  /// Of this pass or an earlier one. A rank that fails goes on as one without tokens, so that the
+  /// others are not left waiting in a collective call, and can still save.
+  std::exception_ptr& failure;
+
+  /// Calls `work` with the input, if there is one and nothing has failed.
+  void compute(const std::function<void(const Input&)>& work) const {
+    try {
+      if (input && !failure) work(*input);
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+  }
 };
 
 /// Sharded units, a root and one per block, with explicit loops over them: gather, compute,

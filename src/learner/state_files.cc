@@ -21,16 +21,21 @@ fs::path shard_file(const fs::path& folder, int64_t shard) {
   return folder / fmt::format("shard_{}.safetensors", shard);
 }
 
-void save_shard(const fs::path& folder, int shard, std::span<const AdamW::State> states) {
+std::string save_shard(const fs::path& folder, int shard, std::span<const AdamW::State> states,
+                       const std::function<void()>& pulse) {
   std::vector<policy::TensorSource> tensors;
   for (const AdamW::State& state : states) {
     for (const auto& [prefix, tensor] : tensors_of(state)) {
       for (const Piece& piece : state.buffer.pieces()) {
-        tensors.emplace_back(prefix + piece.parameter->name, piece.of(tensor));
+        tensors.emplace_back(prefix + piece.parameter->name, tensor.scalar_type(),
+                             std::vector{piece.size}, [&pulse, values = piece.of(tensor)] {
+                               pulse();
+                               return values;
+                             });
       }
     }
   }
-  policy::write_safetensors(shard_file(folder, shard), tensors);
+  return policy::write_safetensors(shard_file(folder, shard), tensors);
 }
 
 StateFiles::StateFiles(const fs::path& folder) : folder_(folder) {
@@ -50,6 +55,12 @@ void StateFiles::restore(std::span<const AdamW::State> states) const {
     }
     state.buffer.round_masters();
   }
+}
+
+std::set<std::string> StateFiles::names() const {
+  std::set<std::string> all;
+  for (const auto& [name, pieces] : pieces_) all.insert(name.substr(name.find('/') + 1));
+  return all;
 }
 
 at::Tensor StateFiles::master(const policy::Parameter& parameter) const {

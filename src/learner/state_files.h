@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,9 +15,10 @@ namespace cohort::learner {
 std::filesystem::path shard_file(const std::filesystem::path& folder, int64_t shard);
 
 /// Writes shard_N.safetensors, with this rank's piece of each parameter under `master/<name>`,
-/// `exp_avg/<name>` and `exp_avg_sq/<name>`. It needs no other rank.
-void save_shard(const std::filesystem::path& folder, int shard,
-                std::span<const AdamW::State> states);
+/// `exp_avg/<name>` and `exp_avg_sq/<name>`. It needs no other rank. Returns the file's checksum.
+std::string save_shard(
+    const std::filesystem::path& folder, int shard, std::span<const AdamW::State> states,
+    const std::function<void()>& pulse = [] {});
 
 /// The shards of any mesh, read as whole parameters: each is its flat pieces, in the files' order.
 class StateFiles {
@@ -25,6 +27,9 @@ class StateFiles {
 
   /// Fills this rank's shards in place.
   void restore(std::span<const AdamW::State> states) const;
+
+  /// Of the parameters.
+  [[nodiscard]] std::set<std::string> names() const;
 
   /// In fp32, with its shape.
   [[nodiscard]] at::Tensor master(const policy::Parameter& parameter) const;

@@ -62,7 +62,7 @@ at::Tensor Decoder::project(const UnitWeights& weights, const Stack& stack,
   std::vector<at::Tensor> parts = output.split_with_sizes(stack.outputs, 1);
   for (size_t part = 0; part < parts.size(); ++part) {
     const size_t projection = stack.first_projection + part;
-    if (!config_.lora.adapts(kProjections[projection])) continue;
+    if (!weights[factor_role(projection, Factor::kA)].value.defined()) continue;
     at::Tensor update = input;
     for (const Factor factor : {Factor::kA, Factor::kB}) {
       update =

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,21 +20,31 @@ constexpr const char* kAdapterConfig = "adapter_config.json";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 constexpr const char* kPeftPrefix = "base_model.model.";  // of each name in that file
 
-/// A target's output gains (alpha / rank) · B · A · input, and only A and B train.
+constexpr const char* kMergeRemedy =
+    "Merge the adapter with PEFT's merge_and_unload, and train that model";
+
+/// A target's output gains scale() · B · A · input, and only A and B train.
 struct LoraConfig {
   int64_t rank = 0;  // 0: there is no adapter
   double alpha = 32;
   std::vector<std::string> targets{kProjections.begin(), kProjections.end()};  // in that order
+  bool rslora = false;
+  std::vector<std::string> excluded;  // modules among the targets, which an adapter may leave out
 
-  [[nodiscard]] double scale() const { return alpha / static_cast<double>(rank); }
+  [[nodiscard]] double scale() const {
+    return alpha / (rslora ? std::sqrt(rank) : static_cast<double>(rank));
+  }
   [[nodiscard]] bool adapts(std::string_view projection) const {
     return rank > 0 && std::ranges::count(targets, projection) > 0;
   }
   bool operator==(const LoraConfig&) const = default;
 };
 
-/// Reads a PEFT adapter's settings. Throws std::invalid_argument for any variant of plain LoRA.
-LoraConfig read_adapter_config(const std::filesystem::path& folder);
+/// Reads a PEFT adapter's settings. `factors` names the tensors that it holds for a model of so
+/// many layers, which tell its targets however PEFT chose them. Throws std::invalid_argument for a
+/// variant of LoRA with other arithmetic.
+LoraConfig read_adapter_config(const std::filesystem::path& folder,
+                               const std::set<std::string>& factors, int64_t layers);
 
 /// `base` is the hub id or the folder of the model that the adapter belongs to, and `revision` is
 /// its commit on the hub, or empty.

@@ -30,11 +30,16 @@ Family read_family(const Settings& settings) {
   if (found == families.end()) {
     settings.refuse("model_type", "cohort supports only llama, mistral, qwen2 and qwen3");
   }
-  settings.expect("architectures", json::array({found->second.architecture}));
-  settings.expect("hidden_act", "silu");
-  settings.expect("attention_dropout", 0);
+  // Without code of its own, a model is what its model_type says, as in transformers.
+  if (settings.has("auto_map"))
+    settings.expect("architectures", json::array({found->second.architecture}));
+  if (settings.get<std::string>("hidden_act", "") != "swish") settings.expect("hidden_act", "silu");
   settings.expect("rope_interleaved", false);
-  settings.expect("quantization_config", nullptr);
+  if (settings.has("quantization_config")) {
+    settings.refuse("quantization_config",
+                    "cohort trains no quantised model. Name its 16-bit original in model.path, or "
+                    "in model.base if it is an adapter's base");
+  }
   return found->second;
 }
 
@@ -127,6 +132,7 @@ ModelConfig model_config_of(const Settings& settings) {
                                   family.head_dim.value_or(config.hidden_size / config.heads));
   if (config.head_dim % 2 != 0) settings.refuse("head_dim", "RoPE needs an even head size");
   config.rms_norm_eps = settings.positive("rms_norm_eps", 1e-6);
+  config.has_dropout = settings.get<double>("attention_dropout", 0) != 0;
   config.tied_head = settings.get<bool>("tie_word_embeddings", false);
   config.output_bias =
       (type == "llama" || type == "qwen3") && settings.get<bool>("attention_bias", false);

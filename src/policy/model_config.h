@@ -26,6 +26,7 @@ struct ModelConfig {
   bool output_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;
+  bool has_dropout = false;  // which the decoder leaves out
   RopeConfig rope;
   int64_t max_positions = 0;
   std::optional<int64_t> sliding_window;  // only when it is below max_positions

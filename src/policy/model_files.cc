@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 
 #include <fmt/format.h>
+#include <ranges>
 #include <set>
 
 #include "policy/checksum.h"
@@ -14,10 +15,21 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
+constexpr const char* kHeadName = "lm_head.weight";
+
+[[noreturn]] void refuse_other_format(const fs::path& file, std::string_view library) {
+  throw std::invalid_argument(
+      fmt::format("{} is missing. If the weights are in a .bin file, load them with {}, and call "
+                  "save_pretrained, which writes safetensors.",
+                  file.string(), library));
+}
+
 std::set<fs::path> weight_files(const fs::path& folder) {
   const fs::path single = folder / "model.safetensors";
   const fs::path index = folder / "model.safetensors.index.json";
-  if (fs::exists(single) || !fs::exists(index)) return {single};
+  if (fs::exists(single)) return {single};
+  if (!fs::exists(index)) refuse_other_format(single, "transformers");
   std::set<fs::path> files;
   const nlohmann::json weight_map = read_json_object(index)["weight_map"];
   for (const auto& name : weight_map) {
@@ -53,13 +65,33 @@ void check_parameters(const fs::path& folder, const ModelConfig& config, bool fa
   }
   for (const auto& [name, stored] : unused) {
     // Some exports repeat a tied head or store RoPE's frequencies.
-    if (factors || (name != "lm_head.weight" && !name.ends_with("rotary_emb.inv_freq"))) {
+    if (factors)
+      refuse(fmt::format("hold {}, which cohort does not adapt. {}", name, kMergeRemedy));
+    if (name != kHeadName && !name.ends_with("rotary_emb.inv_freq")) {
       refuse(fmt::format("hold {}, for which the settings have no place", name));
     }
   }
 }
 
+bool has_own_head(const Tensors& tensors) {
+  if (!tensors.contains(kHeadName) || !tensors.contains(kEmbeddingName)) return false;
+  const StoredTensor& head = tensors.at(kHeadName);
+  const StoredTensor& embedding = tensors.at(kEmbeddingName);
+  if (head.shape != embedding.shape) return true;
+  constexpr int64_t kChunk = 1 << 20;
+  const int64_t size = c10::multiply_integers(head.shape);
+  for (int64_t first = 0; first < size; first += kChunk) {
+    const at::Tensor both = at::empty({2, std::min(kChunk, size - first)}, at::kFloat);
+    head.read(first, both[0]);
+    embedding.read(first, both[1]);
+    if (!both[0].equal(both[1])) return true;
+  }
+  return false;
+}
+
 Tensors list_factors(const fs::path& adapter) {
+  if (!fs::exists(adapter / kAdapterWeights))
+    refuse_other_format(adapter / kAdapterWeights, "PEFT");
   const std::string_view prefix = kPeftPrefix;
   Tensors factors;
   for (const auto& [name, stored] : list_safetensors(adapter / kAdapterWeights)) {
@@ -79,13 +111,19 @@ at::Tensor new_factor(const Parameter& parameter, uint64_t seed) {
 
 }  // namespace
 
-ModelFiles::ModelFiles(const fs::path& folder, const Lora& lora)
+ModelFiles::ModelFiles(const fs::path& folder, const Lora& lora, std::optional<bool> tied_head)
     : config_(read_model_config(folder)), seed_(lora.seed) {
-  config_.lora = lora.adapter ? read_adapter_config(*lora.adapter) : lora.config;
   for (const fs::path& file : weight_files(folder)) tensors_.merge(list_safetensors(file));
+  config_.tied_head = config_.tied_head && (tied_head ? *tied_head : !has_own_head(tensors_));
+  // safetensors keeps one name of a shared tensor, and that may be the head's.
+  if (config_.tied_head && tensors_.contains(kHeadName))
+    tensors_.emplace(kEmbeddingName, tensors_[kHeadName]);
   check_parameters(folder, config_, /*factors=*/false, tensors_);
+  config_.lora = lora.config;
   if (lora.adapter) {
     Tensors factors = list_factors(*lora.adapter);
+    const auto names = std::views::keys(factors);
+    config_.lora = read_adapter_config(*lora.adapter, {names.begin(), names.end()}, config_.layers);
     check_parameters(*lora.adapter, config_, /*factors=*/true, factors);
     tensors_.merge(factors);
   }

@@ -22,7 +22,11 @@ class ModelFiles {
   };
 
   /// Throws std::invalid_argument unless the files hold exactly the parameters of their settings.
-  explicit ModelFiles(const std::filesystem::path& folder, const Lora& lora = {});
+  ///
+  /// As in transformers, a head that differs from the embedding is kept, whatever config.json says.
+  /// `tied_head` spares that comparison where it has been made.
+  explicit ModelFiles(const std::filesystem::path& folder, const Lora& lora = {},
+                      std::optional<bool> tied_head = {});
 
   [[nodiscard]] const ModelConfig& config() const { return config_; }
 

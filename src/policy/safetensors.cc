@@ -10,6 +10,8 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "policy/checksum.h"
+
 namespace cohort::policy {
 namespace {
 
@@ -98,8 +100,8 @@ std::map<std::string, StoredTensor> list_safetensors(const std::filesystem::path
   return tensors;
 }
 
-void write_safetensors(const std::filesystem::path& file,
-                       const std::vector<TensorSource>& tensors) {
+std::string write_safetensors(const std::filesystem::path& file,
+                              const std::vector<TensorSource>& tensors) {
   nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};
   size_t offset = 0;
   for (const TensorSource& tensor : tensors) {
@@ -114,18 +116,14 @@ void write_safetensors(const std::filesystem::path& file,
   text.resize((text.size() + 7) / 8 * 8, ' ');  // aligns the data
   const uint64_t header_size = text.size();
 
-  std::ofstream stream(file, std::ios::binary);
-  stream.write(reinterpret_cast<const char*>(&header_size), sizeof header_size) << text;
-  for (const TensorSource& tensor : tensors) {
-    if (!stream) break;
-    const at::Tensor data = tensor.make().cpu().to(tensor.dtype).contiguous();
-    stream.write(static_cast<const char*>(data.const_data_ptr()),
-                 static_cast<std::streamsize>(data.nbytes()));
-  }
-  stream.close();
-  if (!stream) {
-    throw std::runtime_error(fmt::format("Could not write {}. Is the disk full?", file.string()));
-  }
+  return write_with_checksum(file, [&](const WriteBytes& write) {
+    write({reinterpret_cast<const char*>(&header_size), sizeof header_size});
+    write(text);
+    for (const TensorSource& tensor : tensors) {
+      const at::Tensor data = tensor.make().cpu().to(tensor.dtype).contiguous();
+      write({static_cast<const char*>(data.const_data_ptr()), data.nbytes()});
+    }
+  });
 }
 
 }  // namespace cohort::policy

@@ -39,6 +39,8 @@ struct StoredTensor {
 /// Reads a file's header. Throws std::invalid_argument if the file is missing, cut or malformed.
 std::map<std::string, StoredTensor> list_safetensors(const std::filesystem::path& file);
 
-void write_safetensors(const std::filesystem::path& file, const std::vector<TensorSource>& tensors);
+/// Returns the file's checksum, once it is on the disk.
+std::string write_safetensors(const std::filesystem::path& file,
+                              const std::vector<TensorSource>& tensors);
 
 }  // namespace cohort::policy

@@ -57,7 +57,9 @@ UnitLayout block_layout(const ModelConfig& config, int64_t layer) {
     add(unit, name(module, "weight"), role, {outputs, inputs});
     if (has_bias) add(unit, name(module, "bias"), bias_role, {outputs});
     const std::string_view projection = module.substr(module.find('.') + 1);
-    if (!config.lora.adapts(projection)) return;
+    const std::string path = fmt::format("model.layers.{}.{}", layer, module);
+    if (!config.lora.adapts(projection) || std::ranges::count(config.lora.excluded, path) > 0)
+      return;
     const size_t index = std::ranges::find(kProjections, projection) - kProjections.begin();
     const auto factor = [&](Factor which, int64_t rows, int64_t columns) {
       add(unit, factor_name(name(module, "weight"), which), factor_role(index, which),

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "policy/stopwatch.h"
+#include "policy/unsound_weights.h"
 #include "rollout/draws.h"
 #include "rollout/memory.h"
 
@@ -70,7 +71,9 @@ void Sampler::fit_cache() {
   if (slots < needed) {
     throw std::runtime_error(
         fmt::format("The KV cache has room for {} tokens, but one sequence needs {}. Raise "
-                    "rollout.memory_fraction, or lower rollout.max_completion_length.",
+                    "rollout.memory_fraction, or give the run more memory. A lower "
+                    "data.max_prompt_tokens or rollout.max_completion_length needs a new run, "
+                    "which can start from an export of this one.",
                     slots, needed));
   }
   cache_.assign(model.layers, {});
@@ -131,13 +134,8 @@ std::vector<Token> Sampler::draw(const Plan& plan, const policy::Distribution& n
   std::vector<Token> tokens = draw_tokens(next, plan.draws, options_, seed_);
   for (Token& token : tokens) {
     token.version = version;
-    if (std::isfinite(token.entropy)) continue;
-    const char* remedy = decoder_.ops().dtype() == at::kHalf
-                             ? "Try bf16-mixed, which has more range."
-                         : version == 0 ? "Check the model's files."
-                                        : "Lower optimizer.learning_rate.";
-    throw std::runtime_error(fmt::format(
-        "Version {} of the weights gives logits that are not finite. {}", version, remedy));
+    if (!std::isfinite(token.entropy))
+      throw policy::UnsoundWeights(version, decoder_.ops().dtype());
   }
   return tokens;
 }

@@ -13,8 +13,10 @@ add_library(cohort_run STATIC
   evaluator.cc
   export.cc
   files.cc
+  folder_lock.cc
   follower.cc
   invitation.cc
+  janitor.cc
   launch.cc
   log.cc
   loggers.cc

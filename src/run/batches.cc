@@ -44,7 +44,9 @@ std::optional<std::vector<comm::Prompt>> Batches::on(const comm::Drawn& drawn) {
   std::vector<comm::Prompt> unsampled;
   for (const comm::Prompt& prompt : drawn.prompts) {
     auto saved = saved_.extract(prompt.group);
-    batch.groups.push_back({saved ? saved.mapped().prompt : prompt});
+    // A data.map with a generator of its own may make another question of the row now.
+    if (saved && saved.mapped().prompt.ids != prompt.ids) saved = {};
+    batch.groups.push_back({prompt});
     batch.texts.emplace_back();
     saved ? fill(prompt.group, std::move(saved.mapped().completions)) : unsampled.push_back(prompt);
   }

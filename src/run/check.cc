@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <algorithm>
 #include <iostream>
+#include <map>
 
 #include "run/estimate.h"
 #include "run/peer_names.h"
@@ -10,6 +11,21 @@
 #include "run/start_up.h"
 
 namespace cohort::run {
+
+namespace {
+
+/// The first fault of a function that failed on every completion. Training goes on past any other.
+const comm::RewardFault* find_total_failure(const comm::Scored& scored) {
+  std::map<size_t, size_t> failures;  // by function
+  for (const comm::RewardFault& fault : scored.faults)
+    failures[fault.reward] += fault.end - fault.first;
+  const auto found = std::ranges::find_if(scored.faults, [&](const comm::RewardFault& fault) {
+    return failures[fault.reward] == scored.completions.size();
+  });
+  return found == scored.faults.end() ? nullptr : &*found;
+}
+
+}  // namespace
 
 void check(const Config& config) {
   const Config alone = text_worker_alone(config);
@@ -20,8 +36,12 @@ void check(const Config& config) {
       peers.ask<comm::Drawn>(kTextWorker, comm::Draw{.count = 1}).prompts.at(0);
 
   // No model runs, so the rewards get two poor completions: an echo of the prompt, and one token.
+  // They repeat to fill a group, whose size a reward may count on.
   const auto echo = std::span(prompt.ids).last(std::min<size_t>(prompt.ids.size(), 16));
-  const comm::Score request{1, 0, prompt.row, {{echo.begin(), echo.end()}, {echo.back()}}};
+  comm::Score request{.step = 1, .row = prompt.row, .prompt = prompt.ids};
+  for (int64_t member = 0; member < config.rollout.num_generations; ++member) {
+    request.completions.emplace_back(member % 2 == 0 ? echo.begin() : echo.end() - 1, echo.end());
+  }
   const auto scored = peers.ask<comm::Scored>(kTextWorker, request);
   peers.stop();
 
@@ -29,12 +49,14 @@ void check(const Config& config) {
                            task.text.steps, task.text.eval_prompts.size())
             << fmt::format("Prompt of row {} (from 0), in {} tokens:\n{}", prompt.row,
                            prompt.ids.size(), indented(scored.prompt));
-  Progress(0).tell_of_eval_rows(task.text);
-  if (!scored.faults.empty()) {
-    const comm::RewardFault& fault = scored.faults.front();
-    if (!fault.traceback.empty()) std::cerr << indented(fault.traceback);
-    throw std::invalid_argument(fault.summary);
+  Progress progress(0);
+  progress.tell_of_eval_rows(task.text);
+  for (const std::string& warning : task.warnings) progress.say(warning);
+  if (const auto* fault = find_total_failure(scored)) {
+    if (!fault->traceback.empty()) std::cerr << indented(fault->traceback);
+    throw std::invalid_argument(fault->summary);
   }
+  progress.show(scored, task.text);
   std::cout << "No model has run. The rewards got two made-up completions: the prompt's end, and "
                "one token.\n";
   for (size_t i = 0; i < task.text.reward_names.size(); ++i) {

@@ -65,9 +65,12 @@ json read_manifest(const fs::path& folder) {
 
 }  // namespace
 
-void seal(const Checkpoint& checkpoint) {
-  for (int64_t shard = 0; shard < checkpoint.config.learner.shards(); ++shard) {
-    if (const fs::path file = learner::shard_file(checkpoint.folder, shard); !fs::exists(file)) {
+void seal(const Checkpoint& checkpoint, const std::vector<std::string>& shard_checksums) {
+  json checksums;
+  for (int64_t shard = 0; shard < std::ssize(shard_checksums); ++shard) {
+    const fs::path file = learner::shard_file(checkpoint.folder, shard);
+    checksums[file.filename().string()] = shard_checksums[shard];
+    if (!fs::exists(file)) {
       throw std::runtime_error(
           fmt::format("rank-{} wrote {}, but the first machine does not see it. Put the output on "
                       "shared storage.",
@@ -78,14 +81,15 @@ void seal(const Checkpoint& checkpoint) {
   for (const comm::Group& group : checkpoint.ahead) ahead += json(group).dump() + '\n';
   if (!ahead.empty()) append_text(checkpoint.folder / kAhead, ahead);
   append_text(checkpoint.folder / "config.yaml", to_yaml(checkpoint.config));
+  for (const auto& entry : fs::recursive_directory_iterator(checkpoint.folder)) {
+    const std::string name = entry.path().lexically_relative(checkpoint.folder);
+    if (entry.is_regular_file() && !checksums.contains(name))
+      checksums[name] = policy::checksum_of(entry);
+  }
   json manifest = {{"format_version", kFormatVersion},
                    {"position", checkpoint.position},
-                   {"inputs", checkpoint.inputs}};
-  for (const auto& entry : fs::recursive_directory_iterator(checkpoint.folder)) {
-    if (!entry.is_regular_file()) continue;
-    manifest["files"][entry.path().lexically_relative(checkpoint.folder).string()] =
-        policy::checksum_of(entry);
-  }
+                   {"inputs", checkpoint.inputs},
+                   {"files", checksums}};
   manifest["checksum"] = own_checksum(manifest);
   policy::write_json(checkpoint.folder / "manifest.json", manifest);
 }

@@ -33,7 +33,8 @@ struct Checkpoint {
 };
 
 /// Completes a folder that holds the shards and the settings, with a manifest of checksums.
-void seal(const Checkpoint& checkpoint);
+/// The shards' are those that the ranks took as they wrote.
+void seal(const Checkpoint& checkpoint, const std::vector<std::string>& shard_checksums);
 
 /// Checks every byte. Throws std::invalid_argument, naming the file, if any is damaged or missing.
 Checkpoint open_checkpoint(const std::filesystem::path& folder);

@@ -93,13 +93,12 @@ std::optional<int> Child::exit_status() const {
 
 void Child::signal(int number) const { kill(pid_, number); }
 
-std::chrono::steady_clock::duration Child::stopped_for() {
-  const auto now = std::chrono::steady_clock::now();
+comm::Seconds Child::stopped_for() {
   siginfo_t info{};
   waitid(P_PID, pid_, &info, WSTOPPED | WCONTINUED | WNOHANG);  // reports each change once
   if (info.si_pid != 0)
-    stopped_at_ = info.si_code == CLD_CONTINUED ? std::nullopt : std::optional(now);
-  return now - stopped_at_.value_or(now);
+    stopped_ = info.si_code == CLD_CONTINUED ? std::nullopt : std::optional(comm::Waited());
+  return stopped_ ? (*stopped_)() : comm::Seconds();
 }
 
 void become(std::vector<std::string> command, const std::map<std::string, std::string>& variables) {

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "comm/clock.h"
+
 namespace cohort::run {
 
 /// A process in a session of its own, so that the terminal's signals reach only its supervisor.
@@ -38,11 +40,11 @@ class Child {
   void signal(int number) const;
 
   /// How long it has been stopped, by SIGSTOP or the like, since a call first found it so.
-  std::chrono::steady_clock::duration stopped_for();
+  comm::Seconds stopped_for();
 
  private:
   pid_t pid_;
-  std::optional<std::chrono::steady_clock::time_point> stopped_at_;
+  std::optional<comm::Waited> stopped_;
 };
 
 /// Puts another program in this process's place.

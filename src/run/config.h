@@ -56,6 +56,8 @@ struct Config {
   double heartbeat_timeout_s = 15;
   std::optional<comm::HostPort> listen;
   std::string model_path;
+  std::optional<std::string> model_revision;
+  std::optional<std::string> model_base;
   policy::LoraConfig lora;
   comm::DataOptions data;
   std::vector<RewardConfig> rewards;

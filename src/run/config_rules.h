@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <algorithm>
+#include <map>
 
 #include "run/config_keys.h"
 
@@ -125,12 +126,13 @@ struct DataSources {
   static comm::DataSource read_one(const Setting& setting) {
     if (setting.kind == kScalar) return {Path::read(setting)};
     comm::DataSource source;
+    const std::map<std::string, std::optional<std::string>*> optional = {
+        {"name", &source.name}, {"split", &source.split}, {"revision", &source.revision}};
     for (const Setting& child : setting.children) {
       if (child.key == "path") {
         source.path = FolderOrHubId::read(child);
-      } else if (child.key == "name" || child.key == "split") {
-        if (child.kind != kNull)
-          (child.key == "name" ? source.name : source.split) = Name::read(child);
+      } else if (const auto field = optional.find(child.key); field != optional.end()) {
+        if (child.kind != kNull) *field->second = Name::read(child);
       } else {
         source.path.clear();
         break;
@@ -138,16 +140,18 @@ struct DataSources {
     }
     if (source.path.empty())
       throw Expected(
-          "a file, a folder, a file.py:function, {path, name, split}, or a list of these");
+          "a file, a folder, a file.py:function, {path, name, split, revision}, or a list of "
+          "these");
     return source;
   }
 
   static Json write(const std::vector<comm::DataSource>& sources) {
     Json all;
-    for (const auto& [path, name, split] : sources) {
+    for (const auto& [path, name, split, revision] : sources) {
       Json item = {{"path", path}};
       if (name) item["name"] = *name;
       if (split) item["split"] = *split;
+      if (revision) item["revision"] = *revision;
       all.push_back(item.size() == 1 && path.starts_with('/') ? Json(path) : item);
     }
     return all;
@@ -182,12 +186,13 @@ struct Betas : Rule {
 /// Gives them in the decoder's order, so that another order is not another run.
 struct Projections : Rule {
   static std::vector<std::string> read(const Setting& setting) {
+    if (setting.text == "all-linear") return policy::LoraConfig().targets;
     std::vector<std::string> names;
     for (const std::string_view name : policy::kProjections) {
       if (std::ranges::count(setting.children, name, &Setting::text) > 0) names.emplace_back(name);
     }
     if (setting.kind != kList || names.empty() || names.size() != setting.children.size()) {
-      throw Expected("a list of some of " + Json(policy::kProjections).dump());
+      throw Expected("all-linear, or a list of some of " + Json(policy::kProjections).dump());
     }
     return names;
   }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "run/peer_names.h"
@@ -17,6 +18,15 @@ std::vector<Answer> in_rank_order(std::map<std::string, Answer> answers) {
     ordered[rank] = std::move(answers.at(rank_name(rank)));
   }
   return ordered;
+}
+
+comm::TokenIds probe_of(const comm::Group& group) {
+  constexpr int64_t kTokens = 32;  // of each
+  const comm::TokenIds& prompt = group.prompt.ids;
+  comm::TokenIds ids(prompt.end() - std::min(kTokens, std::ssize(prompt)), prompt.end());
+  std::ranges::copy(std::views::take(group.completions.at(0).ids, kTokens),
+                    std::back_inserter(ids));
+  return ids;
 }
 
 }  // namespace
@@ -49,6 +59,8 @@ Coordinator::Actions Coordinator::handle(const comm::Envelope& envelope, double 
     if (const auto* trained = std::get_if<comm::Trained>(&envelope.message)) on(*trained);
     if (const auto* updated = std::get_if<comm::Updated>(&envelope.message)) on(*updated);
     if (const auto* saved = std::get_if<comm::Saved>(&envelope.message)) on(*saved);
+    if (std::holds_alternative<comm::Failure>(envelope.message) && phase_ == Phase::kTraining)
+      cut_step_short();
   } else if (!std::visit([this](const auto& body) { return this->on(body); }, envelope.message)) {
     if (!is_worker(sender_)) {
       throw std::runtime_error(fmt::format("{} sent a {} message that does not fit the step.",
@@ -69,7 +81,7 @@ Coordinator::Actions Coordinator::interrupt(double now) {
   } else if (!has_updated_ && phase_ != Phase::kSaving) {
     save_or_go_on();
   } else if (phase_ == Phase::kTraining && owing_.empty()) {
-    enter(Phase::kDone);  // the step failed half way, so the weights are those of no step
+    cut_step_short();
   }
   return advance();
 }
@@ -84,7 +96,7 @@ std::vector<std::string> Coordinator::awaited() const {
 void Coordinator::set_time(double now) {
   const double elapsed = now - std::exchange(now_, now);
   Times& times = step_.times;
-  if (phase_ == Phase::kEvaluating) return;
+  if (phase_ == Phase::kEvaluating || phase_ == Phase::kSaving) return;
   times.step += elapsed;
   if (phase_ == Phase::kPublishing || phase_ == Phase::kSyncing) {
     times.sync += elapsed;
@@ -96,9 +108,13 @@ void Coordinator::set_time(double now) {
 
 Coordinator::Actions Coordinator::advance() {
   if (phase_ == Phase::kSyncing && syncs_.is_quiet()) evaluate_if_due();
-  if (phase_ == Phase::kEvaluating && evaluator_.is_done()) {
-    actions_.evaluated = evaluator_.take();
-    finish_step();
+  if (phase_ == Phase::kEvaluating) {
+    actions_.evaluated_rows = evaluator_.take_rows();
+    dispatcher_.add(evaluator_.release(dispatcher_.eval_window()));
+    if (evaluator_.is_done()) {
+      actions_.evaluated = evaluator_.take();
+      finish_step();
+    }
   }
   if (phase_ == Phase::kAwaitingBatch && batches_.is_scored(finished_.step + 1)) train();
   if (phase_ == Phase::kAwaitingWorkers) update_if_free();
@@ -149,11 +165,20 @@ void Coordinator::evaluate_if_due() {
   const bool is_resumed = step > 0 && step == finished_.step;
   if (is_resumed || !evaluator_.is_due(step)) return finish_step();
   enter(Phase::kEvaluating);
-  dispatcher_.add(evaluator_.begin(step));
+  evaluator_.begin(step);
+}
+
+void Coordinator::cut_step_short() {
+  // Some of its updates are in the weights, so it cannot be taken again. The rest count as skipped.
+  const int64_t made = step_.position.updates - finished_.updates;
+  step_.position.skipped_updates =
+      finished_.skipped_updates + config_.learner.grpo.updates_per_step() - made;
+  finish_step();
 }
 
 void Coordinator::finish_step() {
   if (step_.position.step > finished_.step) {
+    probe_ = probe_of(step_.groups.at(0));
     finished_ = step_.position;
     batches_.pop();
     actions_.finished = std::move(step_);
@@ -168,8 +193,10 @@ void Coordinator::save_or_go_on() {
   const bool ends = interrupted_ || finished_.step >= config_.steps;
   if (finished_.step > saved_step_ && (ends || (every > 0 && finished_.step % every == 0))) {
     enter(Phase::kSaving);
-    ask_ranks(config_.learner.shards(),
-              comm::Save{saving_folder_(finished_.step)});  // the first replica
+    is_probing_ = !interrupted_;  // or else the ranks may be in the midst of a collective call
+    const comm::Save request{saving_folder_(finished_.step), finished_.step,
+                             is_probing_ ? probe_ : comm::TokenIds()};
+    ask_ranks(config_.learner.shards(), request);  // the first replica
   } else if (ends) {
     enter(Phase::kDone);
   } else {
@@ -181,10 +208,12 @@ void Coordinator::save_or_go_on() {
   }
 }
 
-bool Coordinator::on(const comm::Saved& /*saved*/) {
+bool Coordinator::on(const comm::Saved& saved) {
   if (!answered(Phase::kSaving)) return false;
+  checksums_[sender_] = saved.checksum;
   if (!owing_.empty()) return true;
-  actions_.saved = {finished_, batches_.sampled_groups(config_.rollout.max_staleness)};
+  actions_.saved = {finished_, batches_.sampled_groups(config_.rollout.max_staleness),
+                    in_rank_order(checksums_), is_probing_};
   saved_step_ = finished_.step;
   save_or_go_on();
   return true;

@@ -37,10 +37,13 @@ class Coordinator {
   struct Saved {
     Position position;
     std::vector<comm::Group> ahead;
+    std::vector<std::string> checksums;  // by shard
+    bool was_probed = false;             // and its weights gave finite logits
   };
 
-  /// To be carried out in this order.
+  /// The records are to be written in this order.
   struct Actions {
+    std::vector<EvaluatedRow> evaluated_rows;
     std::optional<Step> finished;
     std::optional<Evaluation> evaluated;  // after that step, or before the first
     std::optional<Saved> saved;           // all shards of this step are in the saving folder
@@ -59,11 +62,14 @@ class Coordinator {
   Actions handle(const comm::Envelope& envelope, double now);
 
   /// Saves the last finished step and ends. A step is waited for only once its first update has
-  /// begun. Only the ranks are asked for anything more.
+  /// begun; if a rank's Failure follows, its other updates are skipped. Only the ranks are asked
+  /// for anything more.
   Actions interrupt(double now);
 
+  /// Counts the time until `now` towards no step.
+  void skip_to(double now) { now_ = now; }
+
   [[nodiscard]] bool done() const { return phase_ == Phase::kDone; }
-  [[nodiscard]] int64_t saved_step() const { return saved_step_; }
 
   /// The peers that the run is waiting for.
   [[nodiscard]] std::vector<std::string> awaited() const;
@@ -104,6 +110,7 @@ class Coordinator {
   void after_update();
   void publish();
   void evaluate_if_due();
+  void cut_step_short();
   void finish_step();
   void save_or_go_on();
 
@@ -128,6 +135,9 @@ class Coordinator {
   int64_t gradients_ = 0;     // asked for in this step
   bool has_updated_ = false;  // in this step
   std::optional<comm::Update> update_;
+  comm::TokenIds probe_;  // some tokens of the last step, on which a save tries the weights
+  bool is_probing_ = false;
+  std::map<std::string, std::string> checksums_;         // by rank
   std::set<std::string> owing_;                          // ranks
   std::string sender_;                                   // of the message in hand
   std::map<std::string, comm::Trained> reports_;         // by rank

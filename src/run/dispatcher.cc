@@ -32,9 +32,19 @@ void Dispatcher::add(const std::vector<comm::Prompt>& prompts) {
   for (const comm::Prompt& prompt : prompts) waiting_[prompt.group] = prompt;
 }
 
-int64_t Dispatcher::fair_share(const comm::Prompt& next) const {
+int64_t Dispatcher::eval_share() const {
   constexpr int64_t kEvalSequences = 128;  // enough to fill a pass
-  if (next.is_eval()) return std::max<int64_t>(1, kEvalSequences / options_.eval_generations);
+  return std::max<int64_t>(1, kEvalSequences / options_.eval_generations);
+}
+
+int64_t Dispatcher::eval_window() const {
+  // Rows leave in order, so many may wait behind the one with the longest completion.
+  constexpr int64_t kShares = 8;
+  return kShares * eval_share() * std::max<int64_t>(1, std::ssize(samplers_));
+}
+
+int64_t Dispatcher::fair_share(const comm::Prompt& next) const {
+  if (next.is_eval()) return eval_share();
   // Workers that run free start on the next batch while the longest completions of this one end.
   const int64_t groups = options_.prompts_per_step * (options_.max_staleness >= 2 ? 2 : 1);
   return (groups + std::ssize(samplers_) - 1) / std::ssize(samplers_);

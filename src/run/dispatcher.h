@@ -34,6 +34,9 @@ class Dispatcher {
   /// from the weights that it has had since.
   bool take_back(const std::string& name, const comm::Group& group);
 
+  /// Rows of an evaluation that keep all samplers and rewards busy.
+  [[nodiscard]] int64_t eval_window() const;
+
   [[nodiscard]] bool is_busy() const { return handed_out_ > 0; }
   [[nodiscard]] std::vector<std::string> busy_samplers() const;
 
@@ -49,6 +52,7 @@ class Dispatcher {
   };
 
   void queue(const std::string& name);
+  [[nodiscard]] int64_t eval_share() const;
   [[nodiscard]] int64_t fair_share(const comm::Prompt& next) const;
   [[nodiscard]] bool is_sound(const comm::Completion& completion, int64_t oldest_version) const;
 

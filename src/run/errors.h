@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 #include <csignal>
+#include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -26,8 +28,9 @@ struct Interrupted : Ending {
 /// A peer that the run cannot do without reported a failure, died, or fell silent.
 struct PeerFailure : Ending {
   PeerFailure(const std::string& text, bool spares_ranks, int exit_status = kFailed)
-      : Ending(exit_status, text), ranks_are_sound(spares_ranks) {}
-  bool ranks_are_sound;  // so they can still save
+      : Ending(exit_status, text), ranks_can_save(spares_ranks) {}
+  bool ranks_can_save;
+  std::optional<int64_t> unsound_version;  // as in comm::Failure
 };
 
 inline int exit_status_of(const std::exception& error) {

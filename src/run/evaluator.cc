@@ -17,30 +17,48 @@ bool Evaluator::is_due(int64_t step) const {
          (step == 0 || step == config_.steps || (every > 0 && step % every == 0));
 }
 
-const std::vector<comm::Prompt>& Evaluator::begin(int64_t step) {
-  unscored_ = prompts_.size();
-  result_ = {step};
-  result_.texts.resize(unscored_);
-  for (const comm::Prompt& prompt : prompts_) result_.groups.push_back({prompt});
-  return prompts_;
+void Evaluator::begin(int64_t step) { result_ = {step}; }
+
+std::vector<comm::Prompt> Evaluator::release(int64_t window) {
+  std::vector<comm::Prompt> released;
+  for (size_t next = result_.texts.size() + held_.size();
+       next < prompts_.size() && std::ssize(held_) < window; ++next) {
+    released.push_back(prompts_[next]);
+    held_[prompts_[next].group] = {result_.step, {prompts_[next]}};
+  }
+  return released;
 }
 
 void Evaluator::fill(int64_t group, std::vector<comm::Completion> completions) {
-  comm::Group& filled = result_.groups.at(group - comm::kFirstEvalGroup);
+  comm::Group& filled = held_.at(group).group;
   filled.completions = std::move(completions);
   outbox_.push_back({kTextWorker, score_request(result_.step + 1, filled)});
   ++scoring_;
 }
 
 bool Evaluator::on(const comm::Scored& scored) {
-  const size_t index = scored.group - comm::kFirstEvalGroup;
-  if (index >= result_.groups.size() || !result_.texts[index].rewards.empty()) return false;
-  auto text = read_scores(scored, result_.groups[index].completions.size(), config_.rewards);
+  const auto row = held_.find(scored.group);
+  if (row == held_.end() || !row->second.text.rewards.empty()) return false;
+  auto text = read_scores(scored, row->second.group.completions.size(), config_.rewards);
   if (!text) return false;
-  result_.texts[index] = std::move(*text);
-  --unscored_;
+  row->second.text = std::move(*text);
   --scoring_;
   return true;
+}
+
+std::vector<EvaluatedRow> Evaluator::take_rows() {
+  std::vector<EvaluatedRow> rows;
+  while (!held_.empty() && !held_.begin()->second.text.rewards.empty()) {
+    const auto& [step, group, text] =
+        rows.emplace_back(std::move(held_.extract(held_.begin()).mapped()));
+    result_.completions.add(group);
+    const comm::Scored scores{.data_source = text.scored.data_source,
+                              .rewards = text.scored.rewards,
+                              .faults = text.scored.faults,
+                              .metrics = text.scored.metrics};
+    result_.texts.push_back({scores, text.rewards, text.failures});
+  }
+  return rows;
 }
 
 }  // namespace cohort::run

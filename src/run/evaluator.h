@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -18,13 +19,18 @@ class Evaluator {
 
   [[nodiscard]] bool is_due(int64_t step) const;
 
-  /// Returns the prompts to sample.
-  const std::vector<comm::Prompt>& begin(int64_t step);
+  void begin(int64_t step);
+
+  /// Returns further prompts to sample, so that at most `window` rows are held at once.
+  std::vector<comm::Prompt> release(int64_t window);
   void fill(int64_t group, std::vector<comm::Completion> completions);
   bool on(const comm::Scored& scored);
 
+  /// Gives up the rows that are scored, in their order.
+  std::vector<EvaluatedRow> take_rows();
+
   [[nodiscard]] bool awaits_text_worker() const { return scoring_ > 0; }
-  [[nodiscard]] bool is_done() const { return unscored_ == 0; }
+  [[nodiscard]] bool is_done() const { return result_.texts.size() == prompts_.size(); }
   Evaluation take() { return std::exchange(result_, {}); }
 
  private:
@@ -32,7 +38,7 @@ class Evaluator {
   std::vector<comm::Prompt> prompts_;
   std::vector<comm::Envelope>& outbox_;
   Evaluation result_;
-  size_t unscored_ = 0;
+  std::map<int64_t, EvaluatedRow> held_;  // by group: released, but not yet taken
   int64_t scoring_ = 0;
 };
 

@@ -26,7 +26,10 @@ bool has_adapter(const Checkpoint& checkpoint) {
 
 policy::ModelConfig model_of(const Checkpoint& checkpoint) {
   policy::ModelConfig model = policy::read_model_config(checkpoint.settings());
-  if (has_adapter(checkpoint)) model.lora = policy::read_adapter_config(checkpoint.settings());
+  if (has_adapter(checkpoint)) {
+    model.lora = policy::read_adapter_config(
+        checkpoint.settings(), learner::StateFiles(checkpoint.folder).names(), model.layers);
+  }
   return model;
 }
 
@@ -53,7 +56,7 @@ void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
 void write_adapter(const Checkpoint& checkpoint, const fs::path& folder,
                    std::vector<TensorSource> tensors) {
   fs::copy(checkpoint.settings(), folder, fs::copy_options::recursive);
-  for (const char* name : {"config.json", "generation_config.json"}) fs::remove(folder / name);
+  fs::remove(folder / "config.json");
   for (TensorSource& tensor : tensors) tensor.name.insert(0, policy::kPeftPrefix);
   policy::write_safetensors(folder / policy::kAdapterWeights, tensors);
 }
@@ -65,7 +68,7 @@ policy::ModelFiles find_base(const Checkpoint& checkpoint) {
   peers.start();
   const auto found = peers.ask<comm::ModelFound>(
       kTextWorker, comm::FindModel{fs::absolute(checkpoint.settings()), /*weights=*/true});
-  policy::ModelFiles base(found.folder);
+  policy::ModelFiles base(found.folder, {}, model_of(checkpoint).tied_head);
   if (base.fingerprint() != checkpoint.inputs.model) {
     throw std::invalid_argument(fmt::format("{} now holds other weights than {} was trained on.",
                                             found.base, checkpoint.folder.string()));

@@ -52,6 +52,23 @@ void move_into_place(const fs::path& from, const fs::path& to) {
   sync(fs::absolute(to).parent_path());
 }
 
+FileTexts read_folder(const fs::path& folder) {
+  FileTexts files;
+  for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+    if (!entry.is_regular_file()) continue;
+    std::ifstream stream(entry.path(), std::ios::binary);
+    files[entry.path().lexically_relative(folder)].assign(std::istreambuf_iterator(stream), {});
+  }
+  return files;
+}
+
+void write_folder(const fs::path& folder, const FileTexts& files) {
+  for (const auto& [name, text] : files) {
+    fs::create_directories((folder / name).parent_path());
+    append_text(folder / name, text);
+  }
+}
+
 Scratch::Scratch(fs::path path) : path_(std::move(path)) { fs::create_directories(path_); }
 
 Scratch::~Scratch() {

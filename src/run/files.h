@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <filesystem>
+#include <map>
 #include <string>
 
 /// Writing that survives a kill or a loss of power. Failures throw std::runtime_error.
@@ -21,6 +22,11 @@ void sync(const std::filesystem::path& path);
 
 /// Renames a finished file or folder into place, once all of it is on the disk.
 void move_into_place(const std::filesystem::path& from, const std::filesystem::path& to);
+
+/// A small folder's files, by their paths within it.
+using FileTexts = std::map<std::filesystem::path, std::string>;
+FileTexts read_folder(const std::filesystem::path& folder);
+void write_folder(const std::filesystem::path& folder, const FileTexts& files);
 
 /// A folder of work in progress, which goes with this object.
 class Scratch {

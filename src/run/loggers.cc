@@ -15,9 +15,10 @@ Loggers::Loggers(const LogConfig& config, const std::filesystem::path& run, int6
     : end_mark_(run / "logs" / ".ended") {
   std::filesystem::remove(end_mark_);
   for (const std::string& logger : config.to) {
-    const auto command =
-        python_command("cohort.loggers", {logger, run, std::to_string(first_step), config.project,
-                                          config.name.value_or(run.filename()), end_mark_});
+    const auto command = python_command(
+        "cohort.loggers",
+        {logger, run, std::to_string(first_step), config.project,
+         config.name.value_or(std::filesystem::canonical(run).filename()), end_mark_});
     children_.try_emplace(logger, command, python_variables());
   }
 }

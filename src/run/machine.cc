@@ -2,28 +2,16 @@
 
 #include <spdlog/spdlog.h>
 
+#include "run/files.h"
 #include "run/launch.h"
 #include "run/peer_names.h"
 #include "run/python.h"
 
 namespace cohort::run {
-namespace {
-
-namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-fs::path temporary_folder() {
-  constexpr size_t kMaxParent = 80;  // a socket's whole path has 107 bytes
-  const std::string preferred = environment_variable("TMPDIR");
-  return preferred.size() <= kMaxParent && fs::is_directory(preferred) ? preferred : "/tmp";
-}
-
-}  // namespace
-
 Machine::Machine(comm::Seconds heartbeat_timeout, const std::optional<comm::Door>& door)
-    : heartbeat_timeout_(heartbeat_timeout),
-      folder_(make_private_folder(temporary_folder() / "cohort-")),
-      joining_{"--join", socket_path()} {
+    : heartbeat_timeout_(heartbeat_timeout), joining_{"--join", socket_path()} {
   if (!door) return;
   replace_text(folder() / "key", door->key.secret(), kOwnerOnly);
   joining_ = {"--join", door->place.text(), "--key", folder() / "key"};
@@ -33,7 +21,9 @@ void Machine::start(const comm::Start& request) {
   kill(request.replaced);
   if (request.name == kTextWorker) {
     const auto command = python_command("cohort.text_worker", {"ipc://" + socket_path().string()});
-    children_.try_emplace(request.name, command, python_variables());
+    auto variables = python_variables();
+    variables[Janitor::kVariable] = folder();
+    children_.try_emplace(request.name, command, variables);
     return;
   }
   std::vector<std::string> command = {Child::own_program(),

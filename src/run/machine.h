@@ -7,7 +7,7 @@
 
 #include "comm/socket.h"
 #include "run/child.h"
-#include "run/files.h"
+#include "run/janitor.h"
 
 namespace cohort::run {
 
@@ -19,7 +19,7 @@ class Machine {
   explicit Machine(comm::Seconds heartbeat_timeout, const std::optional<comm::Door>& door = {});
 
   /// Only this user can enter it, and so reach the sockets inside.
-  [[nodiscard]] const std::filesystem::path& folder() const { return folder_.path(); }
+  [[nodiscard]] const std::filesystem::path& folder() const { return janitor_.folder(); }
   [[nodiscard]] std::filesystem::path socket_path() const { return folder() / "socket"; }
 
   /// The name tells the role.
@@ -34,7 +34,7 @@ class Machine {
 
  private:
   comm::Seconds heartbeat_timeout_;
-  Scratch folder_;
+  Janitor janitor_;
   std::vector<std::string> joining_;  // the arguments that lead a child to the coordinator
   std::map<std::string, Child> children_;
 };

@@ -188,7 +188,7 @@ int main(int argc, char** argv) {
     run::silence_log();
     return run::run_command(argc, argv);
   } catch (const std::exception& error) {
-    spdlog::error(error.what());
+    spdlog::error(run::printable(error.what()));
     std::cerr << "cohort: " + run::printable(error.what()) + '\n';
     return run::exit_status_of(error);
   }

@@ -85,31 +85,6 @@ void add_passes(Json& line, const Texts& texts, size_t function, const Config& c
   }
 }
 
-struct CompletionTotals {
-  double count = 0;
-  double tokens = 0;
-  double entropy = 0;
-  double cut_off = 0;
-  size_t longest = 0;
-  int64_t oldest_version = std::numeric_limits<int64_t>::max();
-};
-
-CompletionTotals total_completions(std::span<const comm::Group> groups) {
-  CompletionTotals totals;
-  for (const comm::Group& group : groups) {
-    for (const comm::Completion& completion : group.completions) {
-      ++totals.count;
-      totals.tokens += static_cast<double>(completion.ids.size());
-      totals.entropy += completion.entropy;
-      totals.cut_off += completion.stopped ? 0 : 1;
-      totals.longest = std::max(totals.longest, completion.ids.size());
-      totals.oldest_version =
-          std::min(totals.oldest_version, std::ranges::min(completion.versions));
-    }
-  }
-  return totals;
-}
-
 }  // namespace
 
 Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& config) {
@@ -117,7 +92,7 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& 
   const Learned& learned = step.learned;
   const comm::Trained& sums = learned.sums;
   const auto only_if = [](bool exists, double value) { return exists ? Json(value) : Json(); };
-  const CompletionTotals completions = total_completions(step.groups);
+  const CompletionTotals completions = step.completions();
   const learner::GrpoOptions& grpo = config.learner.grpo;
   const auto token_passes =
       static_cast<double>(std::max<int64_t>(1, learned.loss_tokens * grpo.num_iterations));
@@ -182,7 +157,7 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
     return scores;
   };
   const Texts all = texts_in({evaluation.texts});
-  const CompletionTotals completions = total_completions(evaluation.groups);
+  const CompletionTotals& completions = evaluation.completions;
   Json whole = scores_of(all);
   whole["completions/mean_length"] = completions.tokens / completions.count;
   whole["completions/clipped_ratio"] = completions.cut_off / completions.count;

@@ -18,6 +18,7 @@ using namespace std::chrono_literals;
 using comm::Clock;
 
 constexpr int64_t kMaxLossesInARow = 10;
+constexpr auto kPatienceAfterRankFailure = 2min;
 
 std::string sentence_of(const comm::Lost& lost) {
   return fmt::format("{} {}", lost.name,
@@ -134,7 +135,7 @@ std::optional<comm::Envelope> Peers::poll() {
 }
 
 comm::Envelope Peers::receive(const Awaited& awaited) {
-  for (auto last_heard = Clock::now();;) {
+  for (comm::Waited silence;;) {
     if (const auto number = signals_.received(); number && !winding_down_)
       throw Interrupted(*number);
     if (admits_workers_ && !from_workers_.empty()) {
@@ -143,10 +144,12 @@ comm::Envelope Peers::receive(const Awaited& awaited) {
       return next;
     }
     if (auto envelope = poll()) {
-      last_heard = Clock::now();
+      silence = {};
       if (auto sorted = sort_out(std::move(*envelope))) return std::move(*sorted);
-    } else if (Clock::now() - last_heard > comm::Seconds(config_.timeout_s)) {
+    } else if (silence().count() > config_.timeout_s) {
       on_silence(awaited());
+    } else if (has_rank_failed_ && silence() > kPatienceAfterRankFailure) {
+      throw PeerFailure("A rank is still waiting for the one that failed.", false);
     }
   }
 }
@@ -164,17 +167,18 @@ std::optional<comm::Envelope> Peers::sort_out(comm::Envelope envelope) {
     if (is_worker(peer)) {
       dismiss(peer, lost->how);
     } else if (lost->how.empty() && !is_machine(peer)) {
-      blame(peer, sentence_of(*lost) + ".");
+      blame(peer, sentence_of(*lost) + ".", !holds_rank(peer));
     } else {
       throw PeerFailure(sentence_of(*lost) + ".", !holds_rank(peer));
     }
   } else if (const auto* failure = std::get_if<comm::Failure>(&message)) {
     if (is_joiner(peer)) {
       dismiss(peer, fmt::format("was sent away ({:.500})", failure->text));
-    } else if (failure->bad_input || peer == kTextWorker) {
-      throw PeerFailure(failure->text, !holds_rank(peer), failure->bad_input ? kBadInput : kFailed);
+    } else if (winding_down_ && !failure->cannot_save && !failure->unsound_version) {
+      has_rank_failed_ = true;
+      return envelope;
     } else {
-      blame(peer, fmt::format("{} failed: {}", peer, failure->text));
+      on_failure(peer, *failure);
     }
   } else if (!std::holds_alternative<comm::Working>(message)) {
     if (!is_worker(peer)) return envelope;
@@ -220,7 +224,19 @@ void Peers::on_silence(const std::vector<std::string>& awaited) {
   for (const std::string& worker : awaited) dismiss(worker, how + ", which is timeout_s");
 }
 
-void Peers::blame(std::string suspect, std::string text) {
+void Peers::on_failure(const std::string& peer, const comm::Failure& failure) {
+  if (failure.unsound_version) {
+    PeerFailure error(failure.text, false);
+    error.unsound_version = failure.unsound_version;
+    throw std::move(error);
+  }
+  if (is_rank(peer)) unsorted_.push_front({peer, failure});  // the last save must know of it
+  if (failure.bad_input || peer == kTextWorker)
+    throw PeerFailure(failure.text, !failure.cannot_save, failure.bad_input ? kBadInput : kFailed);
+  blame(peer, fmt::format("{} failed: {}", peer, failure.text), !failure.cannot_save);
+}
+
+void Peers::blame(std::string suspect, std::string text, bool ranks_can_save) {
   // A rank's end reaches the others as a broken connection, which names nobody or the wrong one.
   std::deque<comm::Envelope> others;
   for (const auto deadline = Clock::now() + 2s; Clock::now() < deadline;) {
@@ -233,11 +249,12 @@ void Peers::blame(std::string suspect, std::string text) {
     } else if (holds_rank(lost->name) || !holds_rank(suspect)) {
       suspect = lost->name;
       text = sentence_of(*lost) + ".";
+      ranks_can_save = !holds_rank(suspect);
       if (!lost->how.empty() || is_machine(suspect)) break;
     }
   }
   unsorted_.insert(unsorted_.begin(), others.begin(), others.end());
-  throw PeerFailure(text, !holds_rank(suspect));
+  throw PeerFailure(text, ranks_can_save);
 }
 
 bool Peers::holds_rank(const std::string& name) const {

@@ -38,6 +38,9 @@ class Peers {
 
   [[nodiscard]] bool on_gpus() const { return on_gpus_; }
 
+  /// It goes when the run ends, however that is.
+  [[nodiscard]] const std::filesystem::path& private_folder() const { return machine_.folder(); }
+
   /// Where workers join, if the run has a key.
   [[nodiscard]] const std::optional<comm::Door>& door() const { return door_; }
   [[nodiscard]] comm::Site site_of(const std::string& name) const;
@@ -67,6 +70,7 @@ class Peers {
   void dismiss(const std::string& worker, const std::string& how);
 
   /// From now on only the ranks are heard, and no signal is, so that nothing disturbs a last save.
+  /// A rank's Failure is a message like any other then, unless it rules that save out.
   void wind_down();
 
   /// Lets the children exit by themselves.
@@ -87,7 +91,8 @@ class Peers {
   std::optional<comm::Envelope> poll();
   std::optional<comm::Envelope> sort_out(comm::Envelope envelope);
   void on_silence(const std::vector<std::string>& awaited);
-  [[noreturn]] void blame(std::string suspect, std::string text);
+  [[noreturn]] void on_failure(const std::string& peer, const comm::Failure& failure);
+  [[noreturn]] void blame(std::string suspect, std::string text, bool ranks_can_save);
   [[nodiscard]] bool holds_rank(const std::string& name) const;
 
   const Config& config_;
@@ -107,6 +112,7 @@ class Peers {
   comm::Clock::time_point last_check_;
   bool admits_workers_ = false;
   bool winding_down_ = false;
+  bool has_rank_failed_ = false;
 };
 
 /// For Peers that are only the text worker, and so need no GPU.

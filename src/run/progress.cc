@@ -88,7 +88,7 @@ void Progress::draw() const {
 }
 
 void Progress::say(const std::string& text) const {
-  spdlog::info(text);
+  spdlog::info(printable(text));
   std::cerr << (on_terminal_ ? kClearLine : "") << printable(text) << '\n';
   if (on_terminal_) draw();
 }

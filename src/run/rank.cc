@@ -9,6 +9,7 @@
 #include "learner/learner.h"
 #include "learner/state_files.h"
 #include "policy/stopwatch.h"
+#include "policy/unsound_weights.h"
 #include "run/peer_names.h"
 #include "run/role.h"
 
@@ -20,6 +21,7 @@ using namespace std::chrono_literals;
 
 policy::ModelFiles open_files(const Config& config, const comm::Load& load) {
   const int64_t machine = load.sampling.site.machine;
+  const bool tied_head = policy::parse_model_config(load.sampling.settings).tied_head;
   const auto require = [&](bool is_shared, const std::string& folder) {
     if (is_shared) return;
     throw std::invalid_argument(
@@ -32,10 +34,11 @@ policy::ModelFiles open_files(const Config& config, const comm::Load& load) {
     for (const auto& folder : {std::optional(base), load.model.adapter, load.checkpoint}) {
       if (folder) require(fs::is_directory(*folder), *folder);
     }
-    require(policy::ModelFiles(base).fingerprint() == load.fingerprint, base);
+    require(policy::ModelFiles(base, {}, tied_head).fingerprint() == load.fingerprint, base);
   }
   return policy::ModelFiles(load.model.folder,
-                            {load.model.adapter, config.lora, static_cast<uint64_t>(config.seed)});
+                            {load.model.adapter, config.lora, static_cast<uint64_t>(config.seed)},
+                            tied_head);
 }
 
 comm::Mesh join_mesh(const Config& config, const comm::Site& site, int index, at::Device device) {
@@ -52,6 +55,12 @@ std::vector<comm::WeightSource::Value> values_of(const std::vector<learner::Unit
       values.push_back({unit, buffer.trains(), buffer.value});
   }
   return values;
+}
+
+void report_failure(comm::Dealer& socket, bool cannot_save) {
+  comm::Failure failure = current_failure();
+  failure.cannot_save = cannot_save;
+  socket.send(failure);
 }
 
 class Rank {
@@ -88,7 +97,7 @@ class Rank {
     return socket_.receive(0s);
   }
 
-  /// After a failure.
+  /// After a failure, which ends the run. A Save may still come.
   void drop_work() { sampler_.reset(); }
 
   void on(const comm::OpenLog& request) const {
@@ -158,9 +167,18 @@ class Rank {
   }
 
   void on(const comm::Save& request) {
-    fs::create_directories(request.folder);
-    learner::save_shard(request.folder, mesh_.shards.rank(), learner_.optimizer().states());
-    socket_.send(comm::Saved{});
+    spdlog::info("saving step {}", request.version);
+    const auto pulse = [&] { pulse_(); };
+    if (!request.probe.empty() && !learner_.is_finite_on(request.probe, pulse))
+      throw policy::UnsoundWeights(request.version, decoder_.ops().dtype());
+    try {
+      fs::create_directories(request.folder);
+      socket_.send(comm::Saved{learner::save_shard(request.folder, mesh_.shards.rank(),
+                                                   learner_.optimizer().states(), pulse)});
+    } catch (const std::exception&) {
+      // Reported here, or a broadcast that is under way would take it for its own.
+      report_failure(socket_, /*cannot_save=*/true);
+    }
   }
 
   template <typename Other>
@@ -201,8 +219,9 @@ void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
   socket.send(comm::Hello{name});
   std::optional<Rank> rank;
   while (true) {
+    std::optional<comm::Message> message;
     try {
-      const auto message = rank ? rank->next_request() : socket.receive(1s);
+      message = rank ? rank->next_request() : socket.receive(1s);
       if (!message) continue;
       if (std::holds_alternative<comm::Stop>(*message)) return;
       if (rank) {
@@ -217,8 +236,9 @@ void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
     } catch (const comm::Disconnected&) {
       return;  // the supervisor tells why
     } catch (const std::exception&) {
-      socket.send(current_failure());
       if (rank) rank->drop_work();
+      const bool is_torn = message && std::holds_alternative<comm::Update>(*message);
+      report_failure(socket, is_torn || (message && std::holds_alternative<comm::Save>(*message)));
     }
   }
 }

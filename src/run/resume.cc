@@ -12,6 +12,7 @@ constexpr std::string_view kRemedy = "add --fresh to set that run aside, or choo
 /// A project may move. compare_inputs() knows its files by their content.
 Config without_places(Config config) {
   config.model_path.clear();
+  config.model_base.reset();
   config.data.train.clear();
   config.data.chat_template.reset();
   if (auto& map = config.data.map) map = std::filesystem::path(*map).filename();

@@ -8,6 +8,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "policy/unsound_weights.h"
 #include "run/log.h"
 
 namespace cohort::run {
@@ -65,19 +66,29 @@ void try_open_log(const comm::OpenLog& request) {
 }
 
 comm::Failure current_failure() {
+  const auto out_of_memory = [](std::string_view what) {
+    return comm::Failure{
+        .text = fmt::format(
+            "{} is out of memory; `cohort check` estimates the need. For sampling, lower "
+            "rollout.memory_fraction. For training, lower learner.micro_batch_tokens or set "
+            "learner.activation_checkpointing. If the weights do not fit, raise learner.ranks, or "
+            "start a new run with model.lora.rank.",
+            what)};
+  };
   try {
     throw;
   } catch (const std::invalid_argument& error) {
     return {.bad_input = true, .text = error.what()};
-  } catch (const c10::OutOfMemoryError& error) {
-    spdlog::error(error.what());
-    return {.text =
-                "The GPU is out of memory; `cohort check` estimates the need. For sampling, lower "
-                "rollout.memory_fraction. For training, lower learner.micro_batch_tokens or set "
-                "learner.activation_checkpointing. If the weights do not fit, set model.lora.rank "
-                "or raise learner.ranks."};
+  } catch (const policy::UnsoundWeights& error) {
+    return {.text = error.what(), .unsound_version = error.version};
+  } catch (const std::bad_alloc&) {
+    return out_of_memory("The process");
   } catch (const c10::Error& error) {
     spdlog::error(error.what());
+    if (error.msg().find("DefaultCPUAllocator") != std::string::npos)
+      return out_of_memory("The process");
+    if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr)
+      return out_of_memory("The GPU");
     return {.text = error.what_without_backtrace()};
   } catch (const std::exception& error) {
     return {.text = error.what()};

@@ -1,9 +1,5 @@
 #include "run/run_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
 #include <fmt/format.h>
 #include <algorithm>
 #include <fstream>
@@ -17,36 +13,69 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::array kLineFiles = {"metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"};
+constexpr const char* kScratch = "checkpoints/.partial";
+
+/// What a run would replace, in the order in which it is set aside. The last two go last, so that
+/// a kill meanwhile leaves a folder that is still taken for a run.
+constexpr std::array kOwnNames = {
+    "model", "checkpoints", "samples.jsonl", "eval_samples.jsonl", "report.html",
+    "key",   "address",     "config.yaml",   "metrics.jsonl"};
+
+/// What a run only adds to, so a job's script may have made it.
+constexpr std::array kSharedNames = {"logs", "tensorboard", "wandb"};
+
+/// The entries of a folder that belong to the run in it.
+std::vector<fs::path> entries_of_run(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  for (const fs::path& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.filename();
+    if (name.starts_with("model.old-") || std::ranges::count(kSharedNames, name) > 0)
+      entries.push_back(entry);
+  }
+  for (const char* name : kOwnNames) {
+    if (fs::exists(folder / name)) entries.push_back(folder / name);
+  }
+  return entries;
+}
+
+bool holds_run(const fs::path& folder) {
+  const auto checkpoints = list_checkpoints(folder / "checkpoints");
+  return (fs::exists(folder / "config.yaml") && fs::exists(folder / "metrics.jsonl")) ||
+         (!checkpoints.empty() && fs::exists(checkpoints.rbegin()->second / "manifest.json"));
+}
+
+void refuse_names_in_use(const fs::path& folder) {
+  for (const char* name : kOwnNames) {
+    if (!fs::exists(folder / name) || fs::is_empty(folder / name)) continue;
+    throw std::invalid_argument(
+        fmt::format("output is {}, which holds no run, but has a {} that a run would replace. Move "
+                    "that, or choose another output.",
+                    folder.string(), name));
+  }
+}
 
 bool is_inside(const fs::path& path, const fs::path& folder) {
   const fs::path resolved = fs::weakly_canonical(path);
   return std::ranges::mismatch(folder, resolved).in1 == folder.end();
 }
 
-void refuse_inputs_inside(const Config& config, const fs::path& folder) {
-  std::vector<std::string> inputs = {config.model_path, config.data.map.value_or(""),
+void refuse_inputs_of_run(const Config& config, const fs::path& folder) {
+  std::vector<std::string> inputs = {config.model_path, config.model_base.value_or(""),
+                                     config.data.map.value_or(""),
                                      config.data.chat_template.value_or("")};
   for (const auto* sources : {&config.data.train, &config.data.eval}) {
     for (const comm::DataSource& source : *sources) inputs.push_back(source.path);
   }
   for (const RewardConfig& reward : config.rewards) inputs.push_back(reward.source.function);
-  for (const std::string& input : inputs) {
-    if (input.starts_with('/') && is_inside(input, folder)) {
+  for (const fs::path& entry : entries_of_run(folder)) {
+    for (const std::string& input : inputs) {
+      if (!input.starts_with('/') || !is_inside(input, entry)) continue;
       throw std::invalid_argument(
           fmt::format("The run needs {}, which would move with the earlier run in that folder. "
                       "Choose another output.",
                       input));
     }
   }
-}
-
-/// A run that was killed before it had its config.yaml leaves nothing of worth.
-bool is_unused(const fs::path& folder) {
-  const auto is_debris = [](const fs::directory_entry& entry) {
-    const fs::path name = entry.path().filename();
-    return name == "config.yaml.partial" || (name == "metrics.jsonl" && fs::is_empty(entry));
-  };
-  return fs::is_directory(folder) && std::ranges::all_of(fs::directory_iterator(folder), is_debris);
 }
 
 fs::path unused_name(const fs::path& path) {
@@ -68,54 +97,48 @@ size_t size_up_to(const fs::path& file, int64_t step) {
   return kept;
 }
 
-}  // namespace
-
-RunFolder::Lock::Lock(const fs::path& folder)
-    : descriptor_(::open(folder.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  // Some network file systems have no locks, which is no reason to refuse them.
-  if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    close(descriptor_);
-    throw std::invalid_argument(fmt::format(
-        "Another run is using {}. Wait for it, or choose another output.", folder.string()));
-  }
+bool has_metrics_after(const fs::path& folder, int64_t step) {
+  const fs::path file = folder / "metrics.jsonl";
+  return fs::exists(file) && size_up_to(file, step) < fs::file_size(file);
 }
 
-RunFolder::Lock::~Lock() { close(descriptor_); }
+}  // namespace
 
 RunFolder::RunFolder(const Config& config, bool fresh)
     : config_(config),
-      path_(fs::weakly_canonical(config.output.value_or(""))),
+      output_(fs::weakly_canonical(config.output.value_or(""))),
       rounding_(config.learner.rounding_or_default()) {
-  if (!fs::exists(path_)) return;
-  lock_.emplace(path_);
-  if (is_unused(path_)) return;
-  if (!fs::exists(path_ / "config.yaml") || !fs::exists(path_ / "metrics.jsonl")) {
-    throw std::invalid_argument(fmt::format(
-        "output is {}, which holds something other than a run. Choose a new or an empty folder.",
-        path_.string()));
+  if (!fs::exists(output_)) return;
+  if (!fs::is_directory(output_)) {
+    throw std::invalid_argument(
+        fmt::format("output is {}, which is not a folder.", output_.string()));
   }
+  lock_.emplace(output_);
+  if (!holds_run(output_)) {
+    refuse_names_in_use(output_);
+    return;
+  }
+  replaces_run_ = fresh;
   if (!fresh) prepare_resume();
-  if (!resumes_) refuse_inputs_inside(config, path_);
+  if (replaces_run_) refuse_inputs_of_run(config, output_);
 }
 
 void RunFolder::prepare_resume() {
-  const auto all = list_checkpoints(path_ / "checkpoints");
+  const auto all = list_checkpoints(output_ / "checkpoints");
   if (!all.empty()) checkpoint_ = open_checkpoint(all.rbegin()->second);
   // A run that failed before its first step has nothing to keep, so its config may be mended. One
   // with steps but no checkpoint starts again, and is set aside.
-  const fs::path metrics = path_ / "metrics.jsonl";
-  const bool has_steps = checkpoint_ || size_up_to(metrics, 0) < fs::file_size(metrics);
-  resumes_ = checkpoint_ || !has_steps;
-  if (has_steps) {
-    const Config stored = checkpoint_ ? checkpoint_->config : load_stored_config(path_);
-    refuse_changed_settings(stored, config_, path_);
+  replaces_run_ = !checkpoint_ && has_metrics_after(output_, 0);
+  if (checkpoint_ || replaces_run_) {
+    const Config stored = checkpoint_ ? checkpoint_->config : load_stored_config(output_);
+    refuse_changed_settings(stored, config_, output_);
     rounding_ = stored.learner.rounding_or_default();
   }
-  if (!checkpoint_ && fs::exists(path_ / "model")) {
+  if (!checkpoint_ && fs::exists(output_ / "model")) {
     throw std::invalid_argument(
         fmt::format("{} holds a finished run without checkpoints. Add --fresh to set it aside, or "
                     "choose another output.",
-                    path_.string()));
+                    output_.string()));
   }
   if (!config_.epochs) refuse_fewer_steps();
 }
@@ -124,60 +147,71 @@ void RunFolder::refuse_fewer_steps() const {
   if (checkpoint_ && checkpoint_->position.step > config_.steps) {
     throw std::invalid_argument(
         fmt::format("steps is {}, but the run in {} has taken {}. Raise it, or add --fresh.",
-                    config_.steps, path_.string(), checkpoint_->position.step));
+                    config_.steps, output_.string(), checkpoint_->position.step));
   }
 }
 
-std::optional<fs::path> RunFolder::create() {
-  std::optional<fs::path> earlier;
-  try {
-    if (lock_ && !is_unused(path_)) fs::rename(path_, earlier.emplace(unused_name(path_)));
-    fs::create_directories(path_);
-  } catch (const fs::filesystem_error& error) {
+void RunFolder::create() {
+  std::error_code error;
+  fs::create_directories(output_, error);
+  if (error) {
     throw std::invalid_argument(
-        fmt::format("Could not make the output {} ({}).", path_.string(), error.code().message()));
+        fmt::format("Could not make the output {} ({}).", output_.string(), error.message()));
   }
-  lock_.emplace(path_);
-  if (!is_unused(path_)) {
-    throw std::invalid_argument(fmt::format("Another run has taken {}.", path_.string()));
+  lock_.emplace(output_);
+  if (holds_run(output_)) {
+    throw std::invalid_argument(fmt::format("Another run has taken {}.", output_.string()));
   }
-  append_text(path_ / "metrics.jsonl", "");
+}
+
+fs::path RunFolder::set_run_aside() const {
+  const std::vector<fs::path> entries = entries_of_run(path());
+  fs::path earlier = unused_name(path());
+  std::error_code error;
+  fs::create_directory(earlier, error);
+  if (!error) fs::rename(entries.front(), earlier / entries.front().filename(), error);
+  if (error) {  // the output is a mount point, or its parent cannot be written
+    fs::remove(earlier, error);
+    earlier = unused_name(path() / "run");
+    fs::create_directory(earlier);
+  }
+  for (const fs::path& entry : entries_of_run(path()))
+    fs::rename(entry, earlier / entry.filename());
   return earlier;
 }
 
-std::optional<fs::path> RunFolder::open() {
+std::optional<fs::path> RunFolder::open(FileTexts settings) {
   refuse_fewer_steps();  // which epochs decide only now
-  std::optional<fs::path> earlier = resumes_ ? std::nullopt : create();
+  settings_ = std::move(settings);
+  if (!lock_) create();
+  std::optional<fs::path> earlier = replaces_run_ ? std::optional(set_run_aside()) : std::nullopt;
+  const fs::path folder = path();
   const int64_t step = checkpoint_ ? checkpoint_->position.step : 0;
   // First of all, since what a kill left may have filled the disk.
-  fs::remove_all(scratch_folder());
-  fs::remove_all(path_ / "model.partial");
+  fs::remove_all(folder / kScratch);
+  fs::remove_all(folder / "model.partial");
   // model/ exists only while the run is finished, so it is never that of another step.
-  const fs::path metrics = path_ / "metrics.jsonl";
-  const bool is_finished =
-      step == config_.steps && size_up_to(metrics, step) == fs::file_size(metrics);
-  if (!is_finished && fs::exists(path_ / "model")) {
-    fs::rename(path_ / "model", unused_name(path_ / "model"));
+  const bool is_finished = step == config_.steps && !has_metrics_after(folder, step);
+  if (!is_finished && fs::exists(folder / "model")) {
+    fs::rename(folder / "model", unused_name(folder / "model"));
   }
-  fs::remove(path_ / "address");
-  replace_text(path_ / "config.yaml", to_yaml(config_));
+  fs::remove(folder / "address");
   for (const char* file : kLineFiles) {
-    if (file != kLineFiles.back() || !config_.data.eval.empty()) append_text(path_ / file, "");
-    if (fs::exists(path_ / file))
-      fs::resize_file(path_ / file, step == 0 ? 0 : size_up_to(path_ / file, step));
+    if (file != kLineFiles.back() || !config_.data.eval.empty()) append(file, "");
+    cut_after(file, step == 0 ? -1 : step);
   }
-  fs::create_directory(path_ / "logs");
-  scratch_.emplace(scratch_folder());
-  fs::create_directory(settings_folder());
+  replace_text(folder / "config.yaml", to_yaml(config_));
+  fs::create_directory(folder / "logs");
+  scratch_.emplace(link() / kScratch);
   return earlier;
 }
 
 fs::path RunFolder::log_file(const std::string& process) const {
-  return path_ / "logs" / (process + ".log");
+  return path() / "logs" / (process + ".log");
 }
 
 void RunFolder::note_job(const std::string& job) const {
-  replace_text(path_ / "logs" / "job", job + "\n");
+  replace_text(path() / "logs" / "job", job + "\n");
 }
 
 std::string RunFolder::noted_job(const Config& config) {
@@ -187,50 +221,68 @@ std::string RunFolder::noted_job(const Config& config) {
 }
 
 void RunFolder::advertise(const comm::Door& door) const {
-  replace_text(path_ / "key", door.key.secret() + "\n", kOwnerOnly);
-  replace_text(path_ / "address", door.place.text() + "\n");
+  replace_text(path() / "key", door.key.secret() + "\n", kOwnerOnly);
+  replace_text(path() / "address", door.place.text() + "\n");
 }
 
-fs::path RunFolder::scratch_folder() const { return path_ / "checkpoints" / ".partial"; }
-fs::path RunFolder::settings_folder() const { return scratch_folder() / "settings"; }
+void RunFolder::append(const std::string& file, const std::string& lines) const {
+  append_text(path() / file, lines);
+}
+
+void RunFolder::cut_after(const std::string& file, int64_t step) const {
+  if (fs::exists(path() / file)) fs::resize_file(path() / file, size_up_to(path() / file, step));
+}
+
 fs::path RunFolder::saving_folder(int64_t step) const {
   // No name serves twice: on NFS, another machine may still take it for the folder that was
   // renamed.
-  return scratch_folder() / fmt::format("saving_{}", step);
-}
-
-void RunFolder::append(const std::string& file,
-                       std::span<const nlohmann::ordered_json> lines) const {
-  std::string text;
-  for (const auto& line : lines) text += line.dump() + '\n';
-  append_text(path_ / file, text);
+  return path() / kScratch / fmt::format("saving_{}", step);
 }
 
 void RunFolder::commit(const Position& position, const Inputs& inputs,
-                       std::vector<comm::Group> ahead) {
+                       std::vector<comm::Group> ahead,
+                       const std::vector<std::string>& shard_checksums) {
   Checkpoint saved{saving_folder(position.step), config_, position, inputs, std::move(ahead)};
-  fs::copy(settings_folder(), saved.settings(), fs::copy_options::recursive);
-  seal(saved);
+  write_folder(saved.settings(), settings_);
+  seal(saved, shard_checksums);
   for (const char* file : kLineFiles) {
-    if (fs::exists(path_ / file)) sync(path_ / file);
+    if (fs::exists(path() / file)) sync(path() / file);
   }
-  saved.folder = path_ / "checkpoints" / fmt::format("step_{}", position.step);
+  saved.folder = path() / "checkpoints" / fmt::format("step_{}", position.step);
   move_into_place(saving_folder(position.step), saved.folder);
   checkpoint_ = std::move(saved);
+}
 
-  auto all = list_checkpoints(path_ / "checkpoints");
-  for (; std::ssize(all) > config_.checkpoint.keep.value_or(std::ssize(all));
+void RunFolder::prune(int64_t sound_version) const {
+  if (!config_.checkpoint.keep) return;
+  const fs::path doomed = path() / kScratch / "old";
+  auto all = list_checkpoints(path() / "checkpoints");
+  for (;
+       std::ssize(all) > config_.checkpoint.keep && std::next(all.begin())->first <= sound_version;
        all.erase(all.begin())) {
     // Moved first, so that a kill leaves no half of one.
-    fs::rename(all.begin()->second, scratch_folder() / "old");
-    fs::remove_all(scratch_folder() / "old");
+    fs::create_directories(doomed.parent_path());
+    fs::rename(all.begin()->second, doomed);
+    fs::remove_all(doomed);
   }
 }
 
+std::optional<fs::path> RunFolder::set_aside_unsound(int64_t version) const {
+  std::optional<fs::path> newest;
+  for (const auto& [step, folder] : list_checkpoints(path() / "checkpoints")) {
+    if (step < version) {
+      newest = folder;
+    } else {
+      fs::rename(folder, unused_name(folder));
+    }
+  }
+  return newest;
+}
+
 fs::path RunFolder::save_model() const {
-  fs::path model = path_ / "model";
+  fs::path model = path() / "model";
   if (checkpoint_ && !fs::exists(model)) {
-    const Scratch partial(path_ / "model.partial");
+    const Scratch partial(path() / "model.partial");
     write_policy(*checkpoint_, partial.path());
     move_into_place(partial.path(), model);
   }

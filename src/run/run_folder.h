@@ -1,23 +1,23 @@
 #pragma once
 
 #include <filesystem>
-#include <nlohmann/json.hpp>
 #include <optional>
-#include <span>
 #include <string>
 
 #include "comm/socket.h"
 #include "run/checkpoint.h"
 #include "run/config.h"
 #include "run/files.h"
+#include "run/folder_lock.h"
 
 namespace cohort::run {
 
-/// The files of one run. While this object lives, no other run can take the folder.
+/// The files of one run. While this object lives, no other run can take the folder. Other files may
+/// lie there too, such as a job's log, and are left alone.
 class RunFolder {
  public:
-  /// Changes nothing yet. Throws std::invalid_argument unless the folder is new or empty, or holds
-  /// a run that `config` can resume or that `fresh` sets aside.
+  /// Changes nothing yet. Throws std::invalid_argument unless the folder has none of a run's names,
+  /// or holds a run that `config` can resume or that `fresh` sets aside.
   RunFolder(const Config& config, bool fresh);
 
   /// The newest, which was checked or written by this object.
@@ -27,9 +27,12 @@ class RunFolder {
   [[nodiscard]] policy::Rounding rounding() const { return rounding_; }
 
   /// Makes the folder, or takes it back to its checkpoint. Returns where an earlier run went.
-  std::optional<std::filesystem::path> open();
+  /// Each new checkpoint gets the model's `settings`.
+  std::optional<std::filesystem::path> open(FileTexts settings);
 
-  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  /// These two as in FolderLock.
+  [[nodiscard]] std::filesystem::path path() const { return lock_ ? lock_->path() : output_; }
+  [[nodiscard]] std::filesystem::path link() const { return lock_ ? lock_->link() : output_; }
   [[nodiscard]] std::filesystem::path log_file(const std::string& process) const;
 
   /// The launcher's job that last opened the run.
@@ -39,41 +42,41 @@ class RunFolder {
   /// Writes the files `address` and `key`, with which workers join.
   void advertise(const comm::Door& door) const;
 
-  /// Where the caller puts the model's settings, once, and the ranks their shards, for each save.
-  [[nodiscard]] std::filesystem::path settings_folder() const;
+  /// For the files of lines. cut_after() removes those of later steps.
+  void append(const std::string& file, const std::string& lines) const;
+  void cut_after(const std::string& file, int64_t step) const;
+
+  /// Where the ranks put their shards.
   [[nodiscard]] std::filesystem::path saving_folder(int64_t step) const;
 
-  void append(const std::string& file, std::span<const nlohmann::ordered_json> lines) const;
+  /// Turns the saving folder into a checkpoint.
+  void commit(const Position& position, const Inputs& inputs, std::vector<comm::Group> ahead,
+              const std::vector<std::string>& shard_checksums);
 
-  /// Turns the saving folder into a checkpoint, and only then deletes old ones.
-  void commit(const Position& position, const Inputs& inputs, std::vector<comm::Group> ahead);
+  /// Deletes the checkpoints beyond `checkpoint.keep`, but only for a newer one that is known to be
+  /// sound. The weights of `sound_version` have given finite logits.
+  void prune(int64_t sound_version) const;
+
+  /// Renames the checkpoints from that version on, so that no run resumes them. Returns the newest
+  /// that is left.
+  [[nodiscard]] std::optional<std::filesystem::path> set_aside_unsound(int64_t version) const;
 
   /// Writes model/ from the checkpoint, unless it is there.
   [[nodiscard]] std::filesystem::path save_model() const;
 
  private:
-  class Lock {
-   public:
-    explicit Lock(const std::filesystem::path& folder);
-    Lock(const Lock&) = delete;
-    Lock& operator=(const Lock&) = delete;
-    ~Lock();
-
-   private:
-    int descriptor_;
-  };
-
   void prepare_resume();
   void refuse_fewer_steps() const;
-  std::optional<std::filesystem::path> create();
-  [[nodiscard]] std::filesystem::path scratch_folder() const;
+  void create();
+  [[nodiscard]] std::filesystem::path set_run_aside() const;
 
   const Config& config_;
-  std::filesystem::path path_;
+  std::filesystem::path output_;
   policy::Rounding rounding_;
-  std::optional<Lock> lock_;
-  bool resumes_ = false;
+  std::optional<FolderLock> lock_;
+  bool replaces_run_ = false;
   std::optional<Checkpoint> checkpoint_;
+  FileTexts settings_;
   std::optional<Scratch> scratch_;
 };
 

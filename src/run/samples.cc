@@ -5,12 +5,11 @@
 #include "run/metrics.h"
 
 namespace cohort::run {
-namespace {
 
-using Json = nlohmann::ordered_json;
-
-void add_lines(std::vector<Json>& lines, int64_t step, const comm::Group& group,
-               const GroupText& text, const comm::Prepared& prepared) {
+std::string samples_of(int64_t step, const comm::Group& group, const GroupText& text,
+                       const comm::Prepared& prepared) {
+  using Json = nlohmann::ordered_json;
+  std::string lines;
   const bool is_eval = group.prompt.is_eval();
   for (size_t member = 0; member < group.completions.size(); ++member) {
     const comm::Completion& completion = group.completions[member];
@@ -37,24 +36,7 @@ void add_lines(std::vector<Json>& lines, int64_t step, const comm::Group& group,
     const Json extras = Json::parse(text.scored.extras[member]);
     for (const auto& [name, value] : extras.items())
       line[line.contains(name) ? "extra/" + name : name] = value;
-    lines.push_back(std::move(line));
-  }
-}
-
-}  // namespace
-
-std::vector<Json> samples_of(const Step& step, const comm::Prepared& prepared, size_t groups) {
-  std::vector<Json> lines;
-  for (size_t index = 0; index < std::min(groups, step.groups.size()); ++index) {
-    add_lines(lines, step.position.step, step.groups[index], step.texts[index], prepared);
-  }
-  return lines;
-}
-
-std::vector<Json> samples_of(const Evaluation& evaluation, const comm::Prepared& prepared) {
-  std::vector<Json> lines;
-  for (size_t index = 0; index < evaluation.groups.size(); ++index) {
-    add_lines(lines, evaluation.step, evaluation.groups[index], evaluation.texts[index], prepared);
+    lines += line.dump() + '\n';
   }
   return lines;
 }

@@ -29,7 +29,7 @@ learner::Reward worst_of(const comm::Scored& scored, size_t function, double wei
 }  // namespace
 
 comm::Score score_request(int64_t step, const comm::Group& group) {
-  comm::Score request{step, group.prompt.group, group.prompt.row};
+  comm::Score request{step, group.prompt.group, group.prompt.row, {}, group.prompt.ids};
   for (const auto& completion : group.completions) request.completions.push_back(completion.ids);
   return request;
 }

@@ -91,8 +91,25 @@ class Parser {
     } else if (node.IsMap()) {
       setting.kind = kMap;
       for (const auto& entry : node) add_entry(setting, entry.first, entry.second, depth + 1);
+      merge_keys(setting);
     }
     return setting;
+  }
+
+  /// YAML's `<<` adds the keys of a map, or of a list of maps, that are not there yet.
+  static void merge_keys(Setting& map) {
+    const auto entry = std::ranges::find(map.children, "<<", &Setting::key);
+    if (entry == map.children.end()) return;
+    const std::vector<Setting> sources =
+        entry->kind == kList ? entry->children : std::vector{*entry};
+    map.children.erase(entry);
+    for (const Setting& source : sources) {
+      if (source.kind != kMap) refuse(source.origin, "<< takes a map, or a list of maps.");
+      for (const Setting& child : source.children) {
+        if (std::ranges::count(map.children, child.key, &Setting::key) == 0)
+          map.children.push_back(child);
+      }
+    }
   }
 
   void add_entry(Setting& map, const YAML::Node& key, const YAML::Node& value, int depth) {

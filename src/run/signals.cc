@@ -6,17 +6,27 @@
 #include <csignal>
 #include <tuple>
 
+#include "comm/clock.h"
+
 namespace cohort::run {
 namespace {
 
 std::atomic<int> received_signal = 0;
+std::atomic<comm::Clock::time_point> first_received;
+
+void on_signal(int number) {
+  const comm::Clock::time_point now = comm::Clock::now();
+  if (received_signal.exchange(number) == 0) first_received = now;
+  // A launcher may pass on the very Ctrl-C that the terminal has sent too.
+  if (number == SIGINT && now - first_received.load() > comm::Seconds(1)) _exit(128 + SIGINT);
+}
 
 }  // namespace
 
 Signals::Signals(bool needs_parent) {
   if (needs_parent) parent_ = getppid();
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-    previous_[number] = std::signal(number, [](int received) { received_signal = received; });
+    previous_[number] = std::signal(number, on_signal);
   }
   if (previous_[SIGHUP] == SIG_IGN) std::ignore = std::signal(SIGHUP, SIG_IGN);  // under nohup
 }

@@ -7,7 +7,8 @@
 
 namespace cohort::run {
 
-/// While it lives, SIGINT, SIGTERM and SIGHUP end nothing, and wait for the supervisor to ask.
+/// While it lives, SIGINT, SIGTERM and SIGHUP end nothing, and wait for the supervisor to ask. Only
+/// a SIGINT that comes over a second after the first signal ends the process at once.
 class Signals {
  public:
   /// With `needs_parent`, the death of the parent counts as SIGHUP. torchrun leaves its processes

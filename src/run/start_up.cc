@@ -35,32 +35,90 @@ void limit_prompts(comm::Prepare& request, const Config& config, const policy::M
       asked ? "data.max_prompt_tokens" : "what rollout.max_completion_length leaves of " + context;
 }
 
-Inputs inputs_of(const Task& task) {
+std::string digest_of_settings(const Task& task, const std::string& tokenizer_digest) {
+  nlohmann::json settings = {nlohmann::json::parse(task.settings), task.model.eos_ids,
+                             task.model.lora.alpha, tokenizer_digest};
+  if (task.model.lora.rslora) settings.push_back("rslora");
+  return fmt::format("{:016x}", policy::hash_of(settings.dump()));
+}
+
+Inputs inputs_of(const Task& task, const std::optional<Checkpoint>& checkpoint) {
   const comm::ModelFound& source = task.source;
-  const nlohmann::json settings = {nlohmann::json::parse(task.settings), task.model.eos_ids,
-                                   task.model.lora.alpha, task.text.tokenizer_digest};
-  return {policy::ModelFiles(source.folder).fingerprint(),
+  std::string settings = digest_of_settings(task, task.text.tokenizer_digests.at(0));
+  for (const std::string& digest : task.text.tokenizer_digests) {
+    if (checkpoint && checkpoint->inputs.settings == digest_of_settings(task, digest))
+      settings = checkpoint->inputs.settings;
+  }
+  return {policy::ModelFiles(source.folder, {}, task.model.tied_head).fingerprint(),
           source.revision,
           source.adapter ? policy::checksum_of(fs::path(*source.adapter) / policy::kAdapterWeights)
                          : "",
-          fmt::format("{:016x}", policy::hash_of(settings.dump())),
+          settings,
           task.text.data_digest,
           task.text.reward_digests};
+}
+
+/// Reads the model's settings as its weights bear them out. A resume keeps its run's head.
+void inspect_model(Task& task, const Config& config, const std::optional<Checkpoint>& checkpoint) {
+  const fs::path folder = task.source.folder;
+  std::optional<bool> tied_head;
+  if (checkpoint) tied_head = policy::read_model_config(checkpoint->settings()).tied_head;
+  task.model = policy::ModelFiles(folder, {task.source.adapter, config.lora}, tied_head).config();
+
+  policy::LoraConfig asked = config.lora;
+  asked.excluded = task.model.lora.excluded;
+  if (asked.rank > 0 && asked != task.model.lora) {
+    throw std::invalid_argument(fmt::format(
+        "model.lora differs from the rank, scale or targets of the adapter in {}. Leave it out, to "
+        "use the adapter's.",
+        config.model_path));
+  }
+  nlohmann::json settings = policy::read_json_object(folder / "config.json");
+  if (settings.contains("tie_word_embeddings") && settings["tie_word_embeddings"] == true)
+    settings["tie_word_embeddings"] = task.model.tied_head;
+  task.settings = settings.dump();
+  if (task.model.has_dropout) {
+    task.warnings.emplace_back(
+        "Warning: the model's attention_dropout is left out, so that the learner computes what "
+        "the sampler did.");
+  }
+}
+
+/// All ids that end a completion, each once.
+comm::TokenIds eos_ids_of(const Task& task) {
+  comm::TokenIds ids;
+  for (const auto& listed : {task.text.eos_ids, task.model.eos_ids}) {
+    for (const int32_t id : listed) {
+      if (std::ranges::count(ids, id) == 0) ids.push_back(id);
+    }
+  }
+  return ids;
+}
+
+/// With it, transformers' generate() stops where the run's completions did.
+nlohmann::json generation_config_of(const Task& task) {
+  const fs::path file = fs::path(task.source.folder) / "generation_config.json";
+  nlohmann::json settings =
+      fs::exists(file) ? policy::read_json_object(file) : nlohmann::json::object();
+  if (const comm::TokenIds ids = eos_ids_of(task); !ids.empty()) settings["eos_token_id"] = ids;
+  settings.erase("_from_model_config");  // under which config.json's ids would count
+  return settings;
 }
 
 }  // namespace
 
 Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>& checkpoint) {
   const auto find_model = [&](bool weights) {
-    const comm::FindModel request{config.model_path, weights,
-                                  checkpoint ? checkpoint->inputs.revision : ""};
+    const comm::FindModel request{config.model_path, weights, config.model_revision,
+                                  config.model_base, checkpoint ? checkpoint->inputs.revision : ""};
     return peers.ask<comm::ModelFound>(kTextWorker, request);
   };
   comm::Prepare request{
       .data = config.data,
       .rewards = {.workers = config.reward_workers, .python = config.reward_python},
       .schedule = {config.seed, config.steps, config.epochs, config.rollout.prompts_per_step,
-                   config.rollout.max_completion_length}};
+                   config.rollout.max_completion_length, config.rollout.num_generations},
+      .resumes = checkpoint.has_value()};
   if (config.learner.is_frozen) request.data.train.clear();
   request.model = find_model(false);
   for (const RewardConfig& reward : config.rewards)
@@ -77,25 +135,15 @@ Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>
   }
 
   task.source = find_model(true);
-  const auto& adapter = task.source.adapter;
-  task.model = policy::ModelFiles(task.source.folder, {adapter, config.lora}).config();
-  if (config.lora.rank > 0 && config.lora != task.model.lora) {
-    throw std::invalid_argument(fmt::format(
-        "model.lora differs from the rank, alpha or targets of the adapter in {}. Leave it out, to "
-        "use the adapter's.",
-        config.model_path));
-  }
-  task.settings = policy::read_json_object(fs::path(task.source.folder) / "config.json").dump();
-  task.inputs = inputs_of(task);
+  inspect_model(task, config, checkpoint);
+  task.inputs = inputs_of(task, checkpoint);
   return task;
 }
 
 comm::Enlist enlistment(Config config, const Task& task, const comm::Site& site) {
   config.lora = task.model.lora;  // which may be an adapter's
-  comm::Enlist request{to_yaml(config), task.settings, task.text.vocab_size, task.model.eos_ids,
-                       site};
-  std::ranges::copy(task.text.eos_ids, std::back_inserter(request.eos_ids));
-  return request;
+  return {to_yaml(config),  task.settings, task.text.vocab_size,
+          eos_ids_of(task), site,          config.lora.excluded};
 }
 
 void load_ranks(Peers& peers, const Config& config, const Task& task,
@@ -112,14 +160,15 @@ void load_ranks(Peers& peers, const Config& config, const Task& task,
   peers.hear_from(loading);
 }
 
-void save_settings(Peers& peers, const Task& task, const fs::path& folder) {
-  for (const char* name : {"config.json", "generation_config.json"}) {
-    const fs::path file = fs::path(task.source.folder) / name;
-    if (fs::exists(file)) policy::write_json(folder / name, policy::read_json_object(file));
-  }
+FileTexts collect_settings(Peers& peers, const Task& task) {
+  const Scratch scratch(peers.private_folder() / "settings");
+  const fs::path& folder = scratch.path();
+  policy::write_json(folder / "config.json", nlohmann::json::parse(task.settings));
+  policy::write_json(folder / "generation_config.json", generation_config_of(task));
   if (task.model.lora.rank > 0)
     policy::write_adapter_config(folder, task.model.lora, task.source.base, task.source.revision);
   peers.ask<comm::Saved>(kTextWorker, comm::Save{folder});
+  return read_folder(folder);
 }
 
 }  // namespace cohort::run

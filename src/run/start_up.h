@@ -7,6 +7,7 @@
 #include "policy/model_files.h"
 #include "run/checkpoint.h"
 #include "run/config.h"
+#include "run/files.h"
 #include "run/peers.h"
 
 namespace cohort::run {
@@ -15,9 +16,10 @@ namespace cohort::run {
 struct Task {
   comm::ModelFound source;
   policy::ModelConfig model;
-  std::string settings;  // the text of config.json
+  std::string settings;  // the text of config.json, with a head tied only if it is
   comm::Prepared text;
   Inputs inputs;
+  std::vector<std::string> warnings;
 };
 
 /// Has the text worker find the model and load the data and the rewards. The cheap checks come
@@ -31,7 +33,7 @@ comm::Enlist enlistment(Config config, const Task& task, const comm::Site& site)
 void load_ranks(Peers& peers, const Config& config, const Task& task,
                 const std::optional<Checkpoint>& checkpoint);
 
-/// Writes all of the model's files but its weights.
-void save_settings(Peers& peers, const Task& task, const std::filesystem::path& folder);
+/// All files of the trained model but its weights.
+FileTexts collect_settings(Peers& peers, const Task& task);
 
 }  // namespace cohort::run

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -53,6 +55,28 @@ struct Times {
   double sync = 0;
 };
 
+struct CompletionTotals {
+  double count = 0;
+  double tokens = 0;
+  double entropy = 0;
+  double cut_off = 0;
+  size_t longest = 0;
+  int64_t oldest_version = std::numeric_limits<int64_t>::max();
+  int64_t newest_version = 0;
+
+  void add(const comm::Group& group) {
+    for (const comm::Completion& completion : group.completions) {
+      ++count;
+      tokens += static_cast<double>(completion.ids.size());
+      entropy += completion.entropy;
+      cut_off += completion.stopped ? 0 : 1;
+      longest = std::max(longest, completion.ids.size());
+      oldest_version = std::min(oldest_version, std::ranges::min(completion.versions));
+      newest_version = std::max(newest_version, std::ranges::max(completion.versions));
+    }
+  }
+};
+
 /// All that is known of a finished step.
 struct Step {
   Position position;                // after it
@@ -62,12 +86,26 @@ struct Step {
   Learned learned;
   int64_t sync_bytes = 0;
   Times times;
+
+  [[nodiscard]] CompletionTotals completions() const {
+    CompletionTotals totals;
+    for (const comm::Group& group : groups) totals.add(group);
+    return totals;
+  }
 };
 
+/// One row of the evaluation after `step`.
+struct EvaluatedRow {
+  int64_t step = 0;
+  comm::Group group;
+  GroupText text;
+};
+
+/// What the metrics need of an evaluation. Its tokens and texts are not kept.
 struct Evaluation {
   int64_t step = 0;
-  std::vector<comm::Group> groups;
-  std::vector<GroupText> texts;
+  CompletionTotals completions;
+  std::vector<GroupText> texts;  // by row, with their scores and faults alone
 };
 
 }  // namespace cohort::run

@@ -60,6 +60,7 @@ const std::map<std::string, std::string>& foreign_names() {
       {"save_total_limit", "checkpoint.keep"},
       {"shuffle_dataset", "data.shuffle"},
       {"target_modules", "model.lora.targets"},
+      {"use_rslora", "model.lora.rslora"},
       {"use_vllm", "rollout.workers"},
       {"vllm_gpu_memory_utilization", "rollout.memory_fraction"},
       {"vllm_importance_sampling_clip_max", "grpo.correction_max"},

@@ -64,11 +64,12 @@ class Run {
         coordinator_(config, start_of(config, folder, task_)) {
     progress_.status("Loading the weights");
     const auto& checkpoint = folder_.checkpoint();
-    std::vector<std::string> news;
-    if (checkpoint) news = compare_inputs(*checkpoint, task_.inputs);
+    std::vector<std::string> news = task_.warnings;
+    if (checkpoint)
+      std::ranges::copy(compare_inputs(*checkpoint, task_.inputs), std::back_inserter(news));
     load_ranks(peers_, config, task_, checkpoint);
 
-    if (const auto earlier = folder_.open())
+    if (const auto earlier = folder_.open(collect_settings(peers_, task_)))
       news.push_back("The earlier run is now " + earlier->string());
     if (!launch.id.empty()) folder_.note_job(launch.job());
     if (launch.machines > 1) {
@@ -80,29 +81,27 @@ class Run {
     open_log(folder_.log_file("coordinator"));
     open_log_of(kTextWorker);
     for (int64_t rank = 0; rank < config.learner.ranks; ++rank) open_log_of(rank_name(rank));
-    save_settings(peers_, task_, folder_.settings_folder());
     for (const std::string& line : news) progress_.say(line);
-    const int64_t step = coordinator_.saved_step();
+    const int64_t step = checkpoint ? checkpoint->position.step : 0;
     announce(step);
     progress_.tell_of_eval_rows(task_.text);
-    if (step < config.steps) loggers_.emplace(config.log, folder_.path(), step == 0 ? 0 : step + 1);
+    if (step < config.steps) loggers_.emplace(config.log, folder_.link(), step == 0 ? 0 : step + 1);
     peers_.admit_workers();
   }
 
   void take_steps() {
     try {
       follow(coordinator_.start(seconds_now()));
-    } catch (const Interrupted&) {
-      save_last_step();
-      throw;
-    } catch (const RewardFailure&) {
-      save_last_step();
+    } catch (const PeerFailure& failure) {
+      if (failure.unsound_version)
+        throw std::runtime_error(failure.what() + advise_on_unsound(*failure.unsound_version));
+      if (failure.ranks_can_save) save_last_step();
       throw;
     } catch (const std::overflow_error&) {
-      save_last_step();
+      save_last_step(/*can_resume=*/false);
       throw;
-    } catch (const PeerFailure& failure) {
-      if (failure.ranks_are_sound) save_last_step();
+    } catch (const std::exception&) {
+      save_last_step();
       throw;
     }
   }
@@ -147,10 +146,9 @@ class Run {
 
   void follow(Coordinator::Actions actions) {
     while (true) {
-      record(actions.finished, actions.evaluated);
-      if (actions.saved)
-        folder_.commit(actions.saved->position, task_.inputs, actions.saved->ahead);
       for (comm::Envelope& envelope : actions.messages) peers_.send(std::move(envelope));
+      record(actions);
+      keep_checkpoints(actions);
       if (coordinator_.done()) return;
       const comm::Envelope envelope = peers_.receive([&] { return coordinator_.awaited(); });
       notice(envelope);
@@ -180,29 +178,64 @@ class Run {
     }
   }
 
-  void save_last_step() {
+  /// An error here is only told, so that it does not hide the one that ends the run.
+  void save_last_step(bool can_resume = true) {
     progress_.status("Saving the last finished step");
-    peers_.wind_down();
-    follow(coordinator_.interrupt(seconds_now()));
-    if (const int64_t step = coordinator_.saved_step(); step > 0) {
-      progress_.say(
-          fmt::format("Step {} is saved, and the same command resumes from there.", step));
+    try {
+      peers_.wind_down();
+      if (unfinished_evaluation_)
+        folder_.cut_after("eval_samples.jsonl", *unfinished_evaluation_ - 1);
+      follow(coordinator_.interrupt(seconds_now()));
+      const auto all = list_checkpoints(folder_.path() / "checkpoints");
+      if (all.empty()) return;
+      progress_.say(fmt::format("Step {} is saved{}.", all.rbegin()->first,
+                                can_resume ? ", and the same command resumes from there" : ""));
+    } catch (const std::exception& error) {
+      progress_.say(fmt::format("The last steps could not be saved. {}", error.what()));
     }
   }
 
-  void record(const std::optional<Step>& step, const std::optional<Evaluation>& evaluation) {
+  [[nodiscard]] std::string advise_on_unsound(int64_t version) const {
+    const auto newest = folder_.set_aside_unsound(version);
+    if (version == 0) return "";
+    if (!newest) return " Start it with --fresh.";
+    return fmt::format(
+        " The last sound checkpoint is {}. To start from there, run `cohort export` on "
+        "it, give the result as model.path, and add --fresh.",
+        newest->string());
+  }
+
+  void keep_checkpoints(const Coordinator::Actions& actions) {
+    if (!actions.finished && !actions.saved) return;
+    if (actions.finished) sound_version_ = actions.finished->completions().newest_version;
+    if (const auto& saved = actions.saved) {
+      folder_.commit(saved->position, task_.inputs, saved->ahead, saved->checksums);
+      spdlog::info("saved step {}", saved->position.step);
+      // A probe is a few tokens. While the run goes on, its samplers give a better proof.
+      if (saved->was_probed && coordinator_.done()) sound_version_ = saved->position.step;
+    }
+    folder_.prune(sound_version_);
+    coordinator_.skip_to(seconds_now());
+  }
+
+  void record(const Coordinator::Actions& actions) {
+    for (const auto& [step, group, text] : actions.evaluated_rows) {
+      unfinished_evaluation_ = step;
+      folder_.append("eval_samples.jsonl", samples_of(step, group, text, task_.text));
+    }
+    const auto& step = actions.finished;
+    const auto& evaluation = actions.evaluated;
     if (!step && !evaluation) return;
+    unfinished_evaluation_.reset();
     auto metrics =
         step ? metrics_of(*step, task_.text, config_) : nlohmann::ordered_json{{"step", 0}};
-    if (step) {
-      const auto groups = config_.log.samples.value_or(config_.rollout.prompts_per_step);
-      folder_.append("samples.jsonl", samples_of(*step, task_.text, groups));
+    const int64_t groups = config_.log.samples.value_or(config_.rollout.prompts_per_step);
+    for (int64_t i = 0; step && i < std::min(groups, std::ssize(step->groups)); ++i) {
+      folder_.append("samples.jsonl",
+                     samples_of(step->position.step, step->groups[i], step->texts[i], task_.text));
     }
-    if (evaluation) {
-      metrics.update(metrics_of(*evaluation, task_.text, config_));
-      folder_.append("eval_samples.jsonl", samples_of(*evaluation, task_.text));
-    }
-    folder_.append("metrics.jsonl", std::span(&metrics, 1));
+    if (evaluation) metrics.update(metrics_of(*evaluation, task_.text, config_));
+    folder_.append("metrics.jsonl", metrics.dump() + '\n');
     if (step) progress_.show(*step, metrics);
     if (evaluation) progress_.show(*evaluation, metrics);
   }
@@ -215,6 +248,8 @@ class Run {
   Coordinator coordinator_;
   std::optional<Loggers> loggers_;
   int64_t failed_version_ = -1;
+  int64_t sound_version_ = 0;                     // the newest that has given finite logits
+  std::optional<int64_t> unfinished_evaluation_;  // its step, once some of its rows are written
 };
 
 Task load_task(const Config& config, const RunFolder& folder, Peers& peers) {

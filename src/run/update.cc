@@ -54,8 +54,8 @@ std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank
     position.scaler.record(skipped, config.learner.scaler);
   } else if (position.skipped_in_a_row >= kMaxSkippedInARow) {
     throw std::overflow_error(fmt::format(
-        "The gradient was not finite in {} updates in a row. Start a new run with a lower {}, "
-        "perhaps from an export of this one.",
+        "The gradient was not finite in {} updates in a row. Start a new run with --fresh and a "
+        "lower {}, perhaps from an export of this one.",
         kMaxSkippedInARow, is_fp16 ? "precision.loss_scale" : "optimizer.learning_rate"));
   }
   if (skipped) return {};

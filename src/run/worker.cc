@@ -23,6 +23,7 @@ rollout::Sampler make_sampler(const Equipment& equipment, const comm::Enlist& re
   const Config& config = equipment.config;
   policy::ModelConfig model = policy::parse_model_config(request.settings);
   model.lora = config.lora;
+  model.lora.excluded = request.lora_excluded;
   return {equipment.make_decoder(model, request.vocab_size), config.rollout, request.eos_ids,
           static_cast<uint64_t>(config.seed)};
 }

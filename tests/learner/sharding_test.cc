@@ -107,6 +107,22 @@ TEST_P(MeshTest, ValuesStartAsStoredAndDependOnlyOnEachMasterAndItsPlace) {
   }
 }
 
+TEST_P(MeshTest, ARankThatFailsLeavesNoOtherWaiting) {
+  Cluster cluster(model.files(), GetParam());
+  std::vector<comm::Train> shares = share_out(random_groups(), GetParam(), 0).minibatches[0];
+  shares.back().groups.front().prompt.ids[0] = 1000;  // which has no embedding
+  std::vector<int> failed(shares.size());
+  cluster.on_each([&](int rank) {
+    try {
+      std::ignore = cluster.ranks[rank]->train(shares[rank], [] {});
+    } catch (const c10::Error&) {
+      failed[rank] = 1;
+    }
+  });
+  EXPECT_EQ(std::ranges::find(failed, 1), failed.end() - 1);
+  EXPECT_TRUE(decide(cluster.train(), GetParam()));  // their collective calls are still in step
+}
+
 TEST_P(MeshTest, AnOverflowOnOneRankSkipsTheUpdateOnAll) {
   Cluster cluster(model.files(), GetParam(), Precision::kFp16Mixed);
   std::vector<comm::Train> shares = share_out(random_groups(), GetParam(), 0).minibatches[0];

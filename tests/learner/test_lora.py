@@ -20,9 +20,9 @@ from tiny_models import edit_json, load_model, make_model
 IDS = torch.arange(2, 40)[None]
 
 
-def make_adapter(project, targets="all-linear"):
+def make_adapter(project, targets="all-linear", **more):
     base = make_model(project.folder / "base", "qwen2", dtype=torch.bfloat16)
-    config = LoraConfig(r=3, lora_alpha=5, target_modules=targets, init_lora_weights=False)
+    config = LoraConfig(r=3, lora_alpha=5, target_modules=targets, init_lora_weights=False, **more)
     model = get_peft_model(load_model(base), config)
     model.save_pretrained(project.folder / "adapter")
     return model
@@ -49,9 +49,35 @@ def test_logprobs_and_gradients_of_an_adapter_that_peft_made(project, targets, m
     assert_close(revealed_gradient(before, factors(run)), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("targets", "more"),
+    [
+        (r".*\.(0\.self_attn\.[qv]|1\.mlp\.(up|down))_proj", {"use_rslora": True}),
+        pytest.param(["q_proj"], {"layers_to_transform": [1]}, marks=pytest.mark.long),
+    ],
+    ids=["rsLoRA by a pattern", "one layer"],
+)
+def test_an_adapter_on_some_layers_of_another_base_trains_and_returns_to_peft(
+    project, targets, more
+):
+    model = make_adapter(project, targets, **more)
+    edit_json(project.folder / "adapter/adapter_config.json", base_model_name_or_path="/gone")
+    options = ["model={path: adapter, base: base}", "precision.mode=fp32", "rollout.workers=1"]
+    run = project.train(*options, "checkpoint.every=1", "optimizer.learning_rate=0.02")
+    finish(project.start("export", "out/checkpoints/step_1", "merged", "--merge"))
+    for step, judge in enumerate([model, load_model(project.folder / "merged")], 1):
+        for sample in of_step(run.samples, step):
+            expected = token_logprobs(judge, sample).tolist()
+            assert sample["logprobs"] == pytest.approx(expected, abs=1e-4)
+    assert run.column("logprob_gap/max") == [0, 0]
+    trained = AutoPeftModelForCausalLM.from_pretrained(run.folder / "model")
+    assert trained.state_dict().keys() == model.state_dict().keys()
+    assert trained.peft_config["default"].use_rslora == ("use_rslora" in more)
+
+
 def test_a_new_adapter_starts_at_the_base_loads_in_peft_and_merges(project, tiny_model):
     options = [
-        "model.lora={rank: 4, alpha: 8}",
+        "model.lora={rank: 4, alpha: 4, rslora: true}",
         "precision.mode=fp32",
         "optimizer.learning_rate=0.02",
     ]

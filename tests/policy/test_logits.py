@@ -90,10 +90,10 @@ def test_bf16_is_no_further_from_fp32_than_autocast_is(tmp_path, kernels):
     ("changes", "cause"),
     [
         ({"model_type": "gemma"}, "model_type"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"architectures": ["Mine"], "auto_map": {"AutoModel": "mine.Mine"}}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"bits": 4}}, "in model.base"),
         ({"hidden_size": "32"}, "hidden_size"),
         ({"intermediate_size": 64}, "the shape"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
@@ -104,6 +104,32 @@ def test_bf16_is_no_further_from_fp32_than_autocast_is(tmp_path, kernels):
 def test_an_unknown_setting_is_refused(tmp_path, changes, cause):
     edit_json(make_model(tmp_path) / "config.json", **changes)
     assert cause in probe(tmp_path).stderr
+
+
+def test_settings_that_change_no_arithmetic_are_accepted(tmp_path):
+    changes = {
+        "architectures": ["LLaMAForCausalLM"],
+        "hidden_act": "swish",
+        "attention_dropout": 0.1,
+    }
+    edit_json(make_model(tmp_path) / "config.json", **changes)
+    assert_matches_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("head", ["trained", "repeated", "alone"])
+def test_a_stored_head_under_a_config_that_says_tied(tmp_path, head):
+    file = make_model(tmp_path) / "model.safetensors"
+    weights = load_file(file)
+    embedding = (weights.pop if head == "alone" else weights.get)("model.embed_tokens.weight")
+    weights["lm_head.weight"] = embedding.clone()
+    weights["lm_head.weight"][-1] += head == "trained"
+    save_file(weights, file, {"format": "pt"})
+    assert_matches_transformers(tmp_path)
+
+
+def test_weights_in_a_bin_file_get_a_remedy(tmp_path):
+    (make_model(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    assert "call save_pretrained" in probe(tmp_path).stderr
 
 
 def test_integer_weights_are_refused(tmp_path):

@@ -24,6 +24,9 @@ def make_task(tmp_path, tiny_model):
         workers=1,
         python=None,
         seed=0,
+        num_generations=2,
+        names=("reward",),
+        model=None,
         **data,
     ):
         if not isinstance(rows, bytes):
@@ -45,16 +48,19 @@ def make_task(tmp_path, tiny_model):
             "max_prompt_tokens": 100,
             "max_eval_rows": None,
         }
-        reward = messages.RewardSource(
-            function or f"{file}:reward", None, json.dumps(kwargs or {}), timeout_s
-        )
+        rewards = [
+            messages.RewardSource(
+                function or f"{file}:{name}", None, json.dumps(kwargs or {}), timeout_s
+            )
+            for name in names
+        ]
         request = messages.Prepare(
-            messages.ModelFound(str(tiny_model), "", None, ""),
-            len(TOKENS),
+            model or messages.ModelFound(str(tiny_model), "", None, ""),
+            1000 if model else len(TOKENS),
             messages.DataOptions(**options | data),
             "the limit",
-            messages.RewardOptions([reward], workers, python),
-            messages.Schedule(seed, 9, None, 4, 12),
+            messages.RewardOptions(rewards, workers, python),
+            messages.Schedule(seed, 9, None, 4, 12, num_generations),
         )
         tasks.append(Task(request))
         return tasks[-1]

@@ -189,3 +189,13 @@ def test_columns_are_filled_in_before_a_map_and_whatever_their_case(save, save_m
 def test_spaces_after_commas_are_layout_only_if_the_header_has_them(save):
     assert read(save("a.csv", 'n, prompt\n1, "a, b"')) == [{"n": "1", "prompt": "a, b"}]
     assert read(save("a.csv", "n,prompt\n1, a")) == [{"n": "1", "prompt": " a"}]
+
+
+@pytest.mark.parametrize("frame", ["{}", "[{}]"], ids=["jsonl", "json"])
+def test_a_long_number_is_read_up_to_its_limit(make_task, frame):
+    def rows(digits):
+        return frame.format(f'{{"prompt": "a", "answer": {"1" * digits}}}').encode()
+
+    assert make_task(rows(5000)).prompts.rows[0]["answer"] == (10**5000 - 1) // 9
+    with pytest.raises(InputError, match="a number has over 100,000 digits"):
+        make_task(rows(100_001))

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import shutil
 import sys
 import time
@@ -13,18 +14,18 @@ import trl.rewards
 from transformers import AutoTokenizer
 
 from cohort.errors import InputError
-from cohort.messages import Score
-from runs import BUILD, ROOT, assert_all_end
+from cohort.messages import Draw, Score
+from runs import BUILD, ROOT, assert_all_end, read_so_far
 from tiny_models import EOS, TOKENS
 
 A, B = TOKENS.index("a"), TOKENS.index("b")
 CHAT = [{"role": "user", "content": "hi"}]
 
 
-def score_groups(task, groups):
+def score_groups(task, groups, row=0):
     answers = []
     for group, completions in enumerate(groups):
-        task.score(Score(3, group, 0, completions), answers.append)
+        task.score(Score(3, group, row, completions), answers.append)
     deadline = time.monotonic() + 100
     while len(answers) < len(groups):
         assert time.monotonic() < deadline
@@ -76,11 +77,49 @@ def reward(prompts, completions, completion_ids, answer, trainer_state, bonus, *
         "def reward(solution_strs, extra_infos, k): return [k * len(s) for s in solution_strs]",
         "import asyncio, signal\nasync def f(): return [6, 3]\n"
         "def reward(completions, k): signal.signal(signal.SIGALRM, print); return asyncio.run(f())",
+        "import functools\ndef f(completions, k, a): return [k * len(t) * a for t in completions]\n"
+        "reward = functools.partial(f, a=1)",
+        "import functools\ndef f(completions, k, size): return [k * size(t) for t in completions]\n"
+        "reward = functools.wraps(f)(lambda *args, **kwargs: f(*args, size=len, **kwargs))",
+        "import functools\ndef f(text): return len(text)\n"
+        "reward = functools.wraps(f)(lambda completions, k, **_: [k * f(t) for t in completions])",
+        "def reward(**kwargs): return [kwargs['k'] * len(t) for t in kwargs['completions']]",
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_the_forms_of_a_reward(make_task, code):
     assert score(make_task(code=code, kwargs={"k": 3})) == [6, 3]
+
+
+def test_a_method_of_an_object(make_task):
+    code = "class Judge:\n def score(self, completions): return [1, 2]\njudge = Judge()"
+    assert score(make_task(code=code, names=["judge.score"])) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("signature", "body"),
+    [
+        ("completions, answer, **kwargs", "[answer[0]] * 2"),
+        ("solution_str, answer, **kwargs", "answer"),
+    ],
+)
+def test_a_column_that_no_reward_asks_for_is_not_sent(make_task, tmp_path, signature, body):
+    code = f"""
+import os
+class Unasked:
+    def __reduce__(self): return load, ()
+def load():
+    assert os.getpid() == {os.getpid()}
+    return Unasked()
+def rows(): yield dict(prompt="a", answer=4, large=Unasked())
+def reward({signature}): return {body}
+"""
+    assert score(make_task(code=code)) == [4, 4]
+
+
+def test_kwargs_that_are_read_hold_every_column(make_task):
+    code = "def reward(completions, **kwargs): return [(lambda: kwargs['Deep'][0])(), 0]"
+    assert score(make_task([{"prompt": "a", "Deep": 3}], code)) == [3, 0]
 
 
 def test_a_column_fills_no_default_of_verls_and_each_completion_has_its_own_row(make_task):
@@ -91,6 +130,10 @@ def test_a_column_fills_no_default_of_verls_and_each_completion_has_its_own_row(
     code = "def reward(completions, tests): return [own.pop() for own in tests]"
     assert score(make_task([row], code)) == [2, 2]
     code = "def reward(solution_str, ground_truth): return 0"
+    row = {"prompt": "a", "reward_model": '{"ground_truth": 7}'}
+    assert score(
+        make_task([row], "def reward(solution_str, ground_truth): return ground_truth")
+    ) == [7, 7]
     assert "has neither" in score(make_task([{"prompt": "a", "reward_model": "{}"}], code))[0]
 
 
@@ -99,7 +142,7 @@ def test_a_process_in_which_an_async_call_hung_is_replaced(make_task):
 import asyncio, os, time
 async def reward(completions):
     await asyncio.to_thread(time.sleep, 1000 * (completions[0] == "b"))
-    return [os.getpid()] * 2
+    return [os.getpid()] * len(completions)
 """
     task = make_task(code=code, timeout_s=0.5)
     before, hung, after = (scores_of(score_groups(task, [[[id], [id]]])[0])[0] for id in (A, B, A))
@@ -199,10 +242,10 @@ def test_rewards_in_a_shared_library(make_task, tiny_model):
 FAULTY = """
 import asyncio, ctypes, os, sys, time
 {kind}def reward(completions):
-    if completions[0] == "b":
+    if "b" in completions:
         {fault}
     {pause}
-    return [1, 2]
+    return [len(text) / len(completions) for text in completions]
 """
 
 
@@ -214,23 +257,129 @@ import asyncio, ctypes, os, sys, time
         ("", "os._exit(3)", "exited with status 3"),
         ("", "sys.exit(0)", "raised SystemExit"),
         ("", "1 / 0", "raised ZeroDivisionError: division by zero, at line 5"),
-        ("", "return [float('nan'), float('inf')]", "not a finite number"),
-        ("", "return ['1', [1]]", "not a finite number"),
-        ("", "return '12'", "not a list of 2"),
-        ("", "return [1]", "not a list of 2"),
-        ("", "return None", "not a list of 2"),
+        ("", "return [0.5, float('nan'), 1]", "not a finite number"),
+        ("", "return [0.5, '1', 1]", "not a finite number"),
+        ("", "return '1'", "not a list of 1"),
+        ("", "return []", "not a list of 1"),
+        ("", "return None", "not a list of 1"),
         ("async ", "await asyncio.sleep(1000)", "ran past its timeout_s of 1"),
         ("async ", "time.sleep(1000)", "ran past its timeout_s of 1"),
         ("async ", "ctypes.string_at(0)", "killed by signal 11"),
         ("async ", "sys.exit(0)", "SystemExit"),
     ],
 )
-def test_a_fault_costs_only_the_completions_of_its_call(make_task, kind, fault, cause):
+def test_a_fault_costs_only_its_completion_and_the_rest_are_scored_together(
+    make_task, kind, fault, cause
+):
     pause = "await asyncio.sleep(0.05)" if kind else ""
-    task = make_task(code=FAULTY.format(kind=kind, fault=fault, pause=pause), timeout_s=1)
-    before, faulty, after = map(scores_of, score_groups(task, [[[A], [A]], [[B], [A]], [[A], [A]]]))
-    assert before == after == [1, 2]
-    assert all(cause in summary and "rows.jsonl:1" in summary for summary in faulty)
+    code = FAULTY.format(kind=kind, fault=fault, pause=pause)
+    task = make_task(code=code, timeout_s=1, num_generations=3)
+    sound = [[A], [A, A]]
+    before, faulty, after = map(scores_of, score_groups(task, [sound, [[A], [B], [A, A]], sound]))
+    assert before == after == faulty[::2] == [0.5, 1]
+    assert cause in faulty[1] and "rows.jsonl:1" in faulty[1]
+
+
+SHARING = """
+import os
+verdicts = {}
+def correct(completions, **_):
+    verdicts.clear()
+    verdicts.update({text: 1 / (len(text) - 3) for text in completions})
+    return [verdicts[text] for text in completions]
+def brief(completions, **_):
+    if "b" in completions:
+        os._exit(1)
+    return [verdicts[text] / len(text) for text in completions]
+"""
+
+
+def test_rewards_share_state_as_in_trl_even_past_failures(make_task):
+    task = make_task(code=SHARING, names=["correct", "brief"], workers=3, num_generations=4)
+    sound = [[[A] * (4 + group), [A] * 20] for group in range(8)]
+    answers = score_groups(task, [*sound, [[A] * 4, [A] * 3, [B], [A] * 5]])
+    for group, answer in enumerate(answers[:8]):
+        assert answer.rewards[0] == [1 / (1 + group), 1 / (1 + group) / (4 + group)]
+    assert answers[8].rewards == [[1, 0.25], [None, None], [-0.5, None], [0.5, 0.1]]
+
+
+def test_a_reward_that_counts_on_whole_groups_scores_part_of_one(make_task):
+    code = """
+import numpy
+def reward(completions):
+    lengths = numpy.array([len(text) for text in completions]).reshape(-1, 4)
+    assert "b" not in completions
+    return (lengths / lengths.max(1, keepdims=True)).ravel()
+"""
+    groups = [[[A]], [[A], [B], [A, A], [A] * 4]]
+    alone, part = map(scores_of, score_groups(make_task(code=code, num_generations=4), groups))
+    assert alone == [1] and [part[0], *part[2:]] == [0.25, 0.5, 1] and "raised" in part[1]
+
+
+def test_a_replaced_process_runs_the_code_that_the_run_began_with(make_task, tmp_path):
+    for name in ("eager", "lazy"):
+        (tmp_path / f"{name}.py").write_text("SCORE = 1")
+    code = """
+import os, eager
+def reward(completions):
+    if "b" in completions:
+        os._exit(1)
+    import lazy
+    return [100 + 10 * eager.SCORE + lazy.SCORE] * len(completions)
+"""
+    task = make_task(code=code)
+    for file in tmp_path.glob("*.py"):
+        file.write_text("half of an edit")
+    assert score(task)[0] == 111
+
+
+def test_a_map_with_its_own_generator_runs_once_for_a_row(make_task):
+    code = """
+import itertools
+numbers = itertools.count()
+def mapping(row):
+    number = next(numbers)
+    return {"prompt": str(number), "answer": number}
+def reward(prompts, answer): return [int(prompts[0]), answer[0]]
+"""
+    task = make_task([{}] * 1100, code, shuffle=False)
+    [prompt] = task.prompts.draw(Draw(1050, 0, 1)).prompts
+    number = int("".join(TOKENS[id] for id in prompt.ids[1:]))
+    assert scores_of(score_groups(task, [[[A], [A]]], prompt.row)[0]) == [number, number]
+
+
+@pytest.mark.parametrize("kind", ["", "async "])
+def test_time_while_the_job_is_stopped_is_no_timeout(make_task, tmp_path, kind):
+    code = f"""
+import asyncio, os, pathlib, signal, time
+{kind}def reward(completions):
+    pathlib.Path("{tmp_path}/pid").write_text(str(os.getpid()))
+    os.kill(os.getpid(), signal.SIGSTOP)
+    {"await asyncio" if kind else "time"}.sleep(0.2)
+    return [1, 2]
+"""
+    task, answers = make_task(code=code, timeout_s=1.5), []
+    task.score(Score(1, 0, 0, [[A], [A]]), answers.append)
+    while not read_so_far(tmp_path / "pid"):
+        task.scorer.pool.advance()
+    time.sleep(2.6)  # in which this process stands for a stopped text worker
+    psutil.Process(int((tmp_path / "pid").read_text())).resume()
+    while not answers:
+        task.scorer.pool.advance()
+    assert scores_of(answers[0]) == [1, 2]
+
+
+def test_a_print_into_a_closed_pipe_is_no_failure(make_task):
+    code = """
+import os
+def reward(completions):
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    print("nobody reads this", flush=True)
+    return [1, 2]
+"""
+    assert score(make_task(code=code)) == [1, 2]
 
 
 def test_what_a_reward_started_ends_with_its_process(make_task, tmp_path):

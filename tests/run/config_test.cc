@@ -36,6 +36,17 @@ class ConfigTest : public testing::Test {
   ScratchFolder folder;
 };
 
+TEST_F(ConfigTest, AMergeKeyAddsOnlyTheKeysThatAreNotThere) {
+  const std::string rewards =
+      "rewards=[&a {function: 'r.py:f', weight: 2, timeout_s: 7}, {name: b, <<: [{weight: 3}, *a], "
+      "timeout_s: 9}]";
+  const RewardConfig second = load("", {rewards}).rewards.at(1);
+  EXPECT_THAT(second.source.function, HasSubstr("r.py:f"));
+  EXPECT_EQ(second.weight, 3);
+  EXPECT_EQ(second.source.timeout_s, 9);
+  EXPECT_THAT(refusal("grpo: {<<: 1}"), HasSubstr("<< takes a map"));
+}
+
 TEST_F(ConfigTest, PathsStartAtTheirFileOrAtTheCurrentDirectory) {
   load("steps: 7\nseed: 3");
   const auto child =
@@ -165,6 +176,8 @@ TEST_F(ConfigTest, TheResolvedFileGivesTheSameConfig) {
 TEST_F(ConfigTest, TheDefaultOutputFollowsOnlyWhatDefinesTheRun) {
   EXPECT_EQ(load("").output, load("steps: 5\nseed: 0\nkernels: reference").output);
   EXPECT_EQ(load("").output, load("precision.rounding: dither").output);
+  EXPECT_EQ(load("model.lora.rank: 2").output,
+            load("model.lora: {rank: 2, targets: all-linear}").output);
   EXPECT_NE(load("").output, load("precision.rounding: nearest").output);
   EXPECT_NE(load("").output, load("seed: 1").output);
 }

@@ -130,9 +130,9 @@ TEST(Coordinator, ReplacementsAndEvaluationsDoNotDependOnFailuresOrTheOrderOfArr
     EXPECT_EQ(run.trained_groups, expected);
     expect_staleness(run.steps, seed % 3);
     std::vector<int64_t> versions;
-    versions.reserve(run.evaluations.size());
-    for (const Evaluation& evaluation : run.evaluations) {
-      versions.push_back(evaluation.groups.at(4).completions.at(1).versions.at(0));
+    for (const auto& [step, group, text] : run.evaluated_rows) {
+      if (group.prompt.group == comm::kFirstEvalGroup + 4)
+        versions.push_back(group.completions.at(1).versions.at(0));
     }
     EXPECT_THAT(versions, testing::ElementsAre(0, 2, 4, 5));
   }
@@ -220,6 +220,37 @@ TEST(Coordinator, AnInterruptAtAnyMomentSavesTheLastFinishedStepFromWhichTheRunG
     EXPECT_EQ(resumed.steps.front().groups[0].prompt.group, 3 * saved.back());
     EXPECT_EQ(resumed.steps.back().position.cursor, 28);
   }
+}
+
+TEST(Coordinator, ARanksErrorAtAnyMomentSavesEveryUpdateThatWasMade) {
+  int cut_short = 0;
+  for (int moment = 0; moment < 300; ++moment) {
+    Config config = small_config(5, 2);
+    config.learner.grpo.minibatches = 3;
+    Simulation run(config, moment);
+    for (int i = 0; i < moment / 3; ++i) run.deliver_one();
+    run.fail_rank();
+    run.finish();  // which holds each save to the ranks' own count of updates
+    if (run.steps.empty()) continue;
+    const Position& saved = run.saves.at(run.saves.size() - 1).position;
+    EXPECT_EQ(saved.step, std::ssize(run.steps));
+    EXPECT_EQ(saved.updates + saved.skipped_updates, 3 * saved.step);
+    cut_short += saved.skipped_updates > 0 ? 1 : 0;
+  }
+  EXPECT_GT(cut_short, 10);
+}
+
+TEST(Coordinator, ALargeEvaluationLeavesInOrderAndIsNeverHeldWhole) {
+  Config config = small_config(1);
+  config.rollout.eval_generations = 2;
+  Simulation run(config, 0, {.eval_prompts = {5000, {0, 0, {1}}}});
+  while (run.evaluated_rows.empty()) run.deliver_one();
+  EXPECT_LT(run.messages, 2000);  // a row takes three
+  run.finish();
+  ASSERT_EQ(run.evaluated_rows.size(), 10000);
+  for (int64_t row = 0; row < 10000; ++row)
+    ASSERT_EQ(run.evaluated_rows[row].group.prompt.group, comm::kFirstEvalGroup + (row % 5000));
+  EXPECT_EQ(run.evaluations.at(1).completions.count, 10000);
 }
 
 TEST(Coordinator, TenSkippedUpdatesInARowEndTheRun) {

@@ -48,6 +48,12 @@ class Simulation {
 
   void interrupt() { perform(coordinator.interrupt(now_)); }
 
+  /// As a run takes a rank's error.
+  void fail_rank() {
+    interrupt();
+    perform(coordinator.handle({rank_name(0), comm::Failure{}}, now_));
+  }
+
   void finish() {
     while (!coordinator.done()) deliver_one();
   }
@@ -58,6 +64,7 @@ class Simulation {
   std::function<bool(size_t)> skips = [](size_t /*step*/) { return false; };
   std::function<bool(int64_t)> is_flat = [](int64_t /*group*/) { return false; };
   std::vector<Step> steps;
+  std::vector<EvaluatedRow> evaluated_rows;
   std::vector<Evaluation> evaluations;
   std::vector<int64_t> trained_groups;
   std::vector<Coordinator::Saved> saves;
@@ -103,6 +110,7 @@ class Simulation {
 
   void perform(Coordinator::Actions actions) {
     require(!actions.dismisses_sender, "A sound worker was dismissed.");
+    std::ranges::move(actions.evaluated_rows, std::back_inserter(evaluated_rows));
     if (actions.finished) steps.push_back(std::move(*actions.finished));
     if (actions.evaluated) evaluations.push_back(std::move(*actions.evaluated));
     if (actions.saved) {

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -51,3 +53,25 @@ def test_init_replaces_no_file(project):
 )
 def test_a_habit_from_elsewhere_gets_advice(project, arguments, advice):
     assert advice in finish(project.start("train", "run.yaml", *arguments), 2)[1]
+
+
+def test_check_gives_whole_groups_and_accepts_what_a_run_goes_on_past(project):
+    code = "def spread(completion_ids):\n assert len(completion_ids) == 4\n"
+    project.write("rewards.py", code + " return [1 / (len(ids) - 1) for ids in completion_ids]")
+    stdout, stderr = finish(project.start("check", "run.yaml"))
+    assert "Reward spread: 0." in stdout and "Warning" in stderr
+
+
+@pytest.mark.parametrize("has_terminal", [True, False])
+def test_the_shell_of_srun_launches_nothing_but_an_srun_in_it_does(project, has_terminal):
+    """The place in the launch is out of range, so the refusal shows whether it was read."""
+    project.environment |= {"SLURM_PTY_PORT": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "9"}
+    project.write("out/config.yaml", "in the way")
+    # It starts as an orphan, like a task, so that the terminal of the tests does not count.
+    launch = "import os, pty, sys\nparent = os.getpid()\nif os.fork(): sys.exit()\nos.setsid()\n"
+    launch += "while os.getppid() == parent: pass\n"
+    launch += "pty.spawn(sys.argv[1:])" if has_terminal else "os.execv(sys.argv[1], sys.argv[1:])"
+    process = project.start_training(
+        prefix=[sys.executable, "-c", launch], stdin=subprocess.DEVNULL
+    )
+    assert ("SLURM_PROCID" in "".join(finish(process))) != has_terminal

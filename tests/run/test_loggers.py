@@ -52,6 +52,7 @@ def test_a_resume_goes_on_in_the_same_run_of_each_logger(project):
     assert {
         m.step: m.value for m in client.get_metric_history(only.info.run_id, "reward")
     } == rewards
+    assert "mlflow.loggedArtifacts" not in only.data.tags  # which would grow with every step
     [table] = project.folder.glob("mlruns/*/*/artifacts/completions/step_4.json")
     assert json.loads(table.read_text())["data"][-1][2] == run.samples[-1]["completion"]
 

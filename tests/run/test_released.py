@@ -37,7 +37,12 @@ def test_it_resumes_as_the_release_went_on_and_compares_with_its_repeat(project,
     shutil.rmtree(project.folder / "out/checkpoints/step_3")
     run = project.train("data.train=rows.jsonl")
     assert "after step 2" in run.stderr
-    assert run.samples == stored.samples
+    # Some releases show a plain prompt without its BOS.
+    ours, theirs = (
+        [s | {"prompt": s["prompt"].removeprefix("<s>")} for s in each.samples]
+        for each in (run, stored)
+    )
+    assert ours == theirs
     for name in ("loss", "kl", "grad_norm", "logprob_gap/mean"):
         assert run.column(name) == pytest.approx(stored.column(name), rel=1e-3), name
     assert_close(run.state(3), stored.state(3), atol=1e-5)  # an update is 1e-3

@@ -10,8 +10,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from oracles import of_step, token_logprobs
 from runs import HYBRID, Run, assert_all_end, children_of, finish, wait_until
-from tiny_models import TOKENS, edit_json, load_model, make_model
+from tiny_models import EOS, TOKENS, edit_json, load_model, make_model
 
 
 def test_the_reward_rises_and_transformers_loads_the_result(project):
@@ -34,6 +35,26 @@ def test_the_reward_rises_and_transformers_loads_the_result(project):
     assert all(log.stat().st_size > 0 for log in (run.folder / "logs").iterdir())
 
 
+def test_the_result_keeps_a_trained_head_and_stops_where_the_run_did(project):
+    model = make_model(
+        project.folder / "m", tie_word_embeddings=False, eos_token_id=9, attention_dropout=0.1
+    )
+    edit_json(model / "config.json", tie_word_embeddings=True)
+    run = project.train(
+        "model.path=m", "precision.mode=fp32", "rollout.workers=1", "checkpoint.every=1"
+    )
+    assert "attention_dropout is left out" in run.stderr
+    source = load_model(model)
+    for sample in of_step(run.samples, 1):
+        assert sample["logprobs"] == pytest.approx(
+            token_logprobs(source, sample).tolist(), abs=1e-4
+        )
+    result = load_model(run.folder / "model")
+    assert not torch.equal(result.lm_head.weight, result.model.embed_tokens.weight)
+    ends = {sample["completion_ids"][-1] for sample in run.samples if sample["finish"] == "stop"}
+    assert ends == {EOS, 9} == set(result.generation_config.eos_token_id)
+
+
 def test_a_terminal_gets_a_bar(project):
     reader, writer = pty.openpty()
     finish(project.start_training(stderr=writer))
@@ -47,7 +68,8 @@ def test_an_earlier_run_is_never_overwritten(project):
     assert project.train("seed=1", "--fresh").samples != first
     assert Run(project.folder / "out.old-1").samples == first
     assert "would move" in project.train("model.path=out/model", "--fresh", status=2).stderr
-    assert "other than a run" in project.train("--fresh", output=".", status=2).stderr
+    project.write("config.yaml", "mine")
+    assert "has a config.yaml that" in project.train("--fresh", output=".", status=2).stderr
 
 
 def test_long_prompts_are_dropped_and_counted_never_cut(project):
@@ -101,7 +123,7 @@ def test_an_unsupported_model_is_refused(project):
 FAILING_REWARDS = """
 def spread(solution_str, answer):
     if answer == 0 or solution_str[:1] > "n":
-        raise KeyError("mine")
+        raise OSError("\\x1b[2J")
     return {"score": len(solution_str), "reward": "shadow"}
 """
 
@@ -109,7 +131,8 @@ def spread(solution_str, answer):
 def test_failed_calls_are_counted_and_get_their_groups_worst_score(project):
     project.write("rewards.py", FAILING_REWARDS)
     run = project.train("steps=1", "data.shuffle=false", "rollout.num_generations=8")
-    assert run.stderr.count("Traceback") == 1 and 'raise KeyError("mine")' in run.stderr
+    assert run.stderr.count("Traceback") == 1 and "raise OSError(" in run.stderr
+    assert "\x1b" not in run.stderr + run.log("text-worker") + run.log("coordinator")
     assert [sample["reward"] for sample in run.samples[:8]] == [None] * 8
     failed = [sample for sample in run.samples[8:] if "extra/reward" not in sample]
     assert failed and run.column("reward_failures") == [8 + len(failed)]
@@ -126,7 +149,8 @@ def test_a_file_that_hangs_on_import_ends_the_run_by_name(project):
 
 SPAWNING_REWARD = """
 import subprocess
-helper = subprocess.Popen(["sleep", "60"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+helpers = [subprocess.Popen(["sleep", "60"], start_new_session=new, **quiet) for new in (0, 1)]
 def spread(completion_ids): return [sum(ids) for ids in completion_ids]
 """
 
@@ -149,12 +173,15 @@ def test_ctrl_c_leaves_no_process(project):
     assert_all_end(descendants)
 
 
-def test_a_killed_supervisor_leaves_no_process(project):
+def test_a_killed_supervisor_leaves_no_process_and_no_temporary_folder(project):
     project.write("rewards.py", SPAWNING_REWARD)
     process, descendants = start_long_run(project)
+    folder = children_of(process)["text-worker"].environ()["COHORT_SCRATCH"]
+    assert os.listdir(folder)
     process.kill()
     finish(process, -signal.SIGKILL)
     assert_all_end(descendants)
+    assert not os.path.exists(folder)
 
 
 def test_a_killed_rank_ends_the_run_by_name(project):

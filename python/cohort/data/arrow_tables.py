@@ -1,14 +1,17 @@
 """Parquet files, and what the `datasets` library loads. Both are mapped from the disk."""
 
 import hashlib
+import mmap
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from cohort.data.spool import MAX_ROW_BYTES, MAX_ROWS, TOO_LARGE, room_for
 from cohort.errors import InputError, describe
+from cohort.hub import error_of_fetch
 
 ROWS_DIGESTED = 1000  # of a dataset, spread evenly
+BATCH_BYTES = 4 << 20  # of a Parquet file, unpacked at a time
 
 
 class ArrowTable:
@@ -17,9 +20,7 @@ class ArrowTable:
             raise InputError(f"{source} has over {MAX_ROWS:,} rows, which is the limit.")
         self._source = source
         self._table = table
-        sample = range(0, len(table), 1 + len(table) // ROWS_DIGESTED)
-        rows = (table[index : index + 1].to_pylist() for index in sample)
-        self.digest = digest or hashlib.sha256(ascii([len(table), *rows]).encode()).hexdigest()
+        self.digest = digest or _digest_of_sample(table)
 
     def __len__(self) -> int:
         return len(self._table)
@@ -34,6 +35,35 @@ class ArrowTable:
         return f"{self._source}, row {index + 1}"
 
 
+class _MappedTable(ArrowTable):
+    """Lets go of each row's pages, which would add up to the whole file."""
+
+    def __init__(self, source: str, unpacked: IO[bytes], digest: str) -> None:
+        import pyarrow as pa
+
+        self._pages = mmap.mmap(unpacked.fileno(), 0, access=mmap.ACCESS_READ)
+        batches = []
+        stream = pa.ipc.open_stream(pa.py_buffer(self._pages))
+        for batch in stream:
+            batches.append(batch)
+            self._pages.madvise(mmap.MADV_DONTNEED)
+        super().__init__(source, pa.Table.from_batches(batches, stream.schema), digest)
+
+    def row(self, index: int) -> Any:
+        try:
+            return super().row(index)
+        finally:
+            self._pages.madvise(mmap.MADV_DONTNEED)
+
+
+def _digest_of_sample(table: Any) -> str:
+    digest = hashlib.sha256(f"[{len(table)}".encode())
+    for index in range(0, len(table), 1 + len(table) // ROWS_DIGESTED):
+        digest.update(f", {table[index : index + 1].to_pylist()!a}".encode())
+    digest.update(b"]")
+    return digest.hexdigest()
+
+
 def open_parquet(path: str) -> ArrowTable:
     """Unpacks it first, since reading one row would unpack a whole group of rows."""
     import pyarrow as pa
@@ -42,21 +72,22 @@ def open_parquet(path: str) -> ArrowTable:
     with tempfile.NamedTemporaryFile() as unpacked, open(path, "rb") as packed:
         try:
             file = parquet.ParquetFile(path, buffer_size=1 << 20)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            row_bytes = max((g.total_byte_size // max(1, g.num_rows) for g in groups), default=0)
             with pa.ipc.new_stream(unpacked.name, file.schema_arrow) as writer:
-                for batch in file.iter_batches(batch_size=2048):
+                for batch in file.iter_batches(batch_size=1 + BATCH_BYTES // max(2048, row_bytes)):
                     with room_for(path):
                         writer.write_batch(batch)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{path} is cut short or damaged ({describe(error)}).") from error
-        table = pa.ipc.open_stream(pa.memory_map(unpacked.name)).read_all()
-        return ArrowTable(path, table, hashlib.file_digest(packed, "sha256").hexdigest())
+        return _MappedTable(path, unpacked, hashlib.file_digest(packed, "sha256").hexdigest())
 
 
 def is_saved_dataset(path: str) -> bool:
     return any(Path(path, name).exists() for name in ("state.json", "dataset_dict.json"))
 
 
-def open_dataset(path: str, name: str | None, split: str) -> ArrowTable:
+def open_dataset(path: str, name: str | None, split: str, revision: str | None) -> ArrowTable:
     """A folder that `save_to_disk` wrote, or whatever `load_dataset` takes."""
     import datasets
 
@@ -65,8 +96,10 @@ def open_dataset(path: str, name: str | None, split: str) -> ArrowTable:
         if is_saved_dataset(path):
             dataset = datasets.load_from_disk(path)
         else:
-            dataset = datasets.load_dataset(path, name, split=split)
+            dataset = datasets.load_dataset(path, name, split=split, revision=revision)
     except Exception as error:
+        if not path.startswith("/"):
+            raise error_of_fetch(f"The dataset {path} does not load", error) from error
         raise InputError(f"The dataset {path} does not load ({describe(error)}).") from error
     if isinstance(dataset, datasets.DatasetDict):
         if split not in dataset:

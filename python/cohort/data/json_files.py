@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,11 +10,15 @@ from cohort.data.spool import MAX_ROW_BYTES, TOO_LARGE, Spool
 from cohort.data.text_files import read_text
 from cohort.errors import InputError
 
+MAX_DIGITS = 100_000  # of an integer, whose parsing is quadratic
+TOO_LONG = f"a number has over {MAX_DIGITS:,} digits, which is the limit; write it as text"
+
 _CHUNK = 1 << 20
 _SPACE = re.compile(r"\s*")
 
 
 def open_json(path: str) -> Spool:
+    sys.set_int_max_str_digits(MAX_DIGITS)
     is_list = re.match(r"\s*\[\s*[{\]]", next(read_text(path, _CHUNK), ""))
     records = _items(path) if is_list else enumerate(map(str.strip, read_text(path)), 1)
     encoded = ((line, text.encode(errors="surrogateescape")) for line, text in records if text)
@@ -25,19 +30,21 @@ def _decode(record: bytes) -> Any:
         return json.loads(record.decode())
     except UnicodeError as error:
         raise ValueError("this is not UTF-8 text; save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         cause = getattr(error, "msg", type(error).__name__)
         raise ValueError(
             f"this line is cut short or is not JSON ({cause}); the file must have one whole "
             "object on each line, or be one list of objects"
         ) from error
+    except ValueError as error:
+        raise ValueError(TOO_LONG) from error
 
 
 def _items(path: str) -> Iterator[tuple[int, str]]:
     """Yields the text of each item with its first line, holding only a chunk of the file."""
     chunks = read_text(path, _CHUNK)
     text, at, line = "", 0, 1
-    decoder = json.JSONDecoder()
+    decoder = json.JSONDecoder(parse_int=str)  # which only finds where an item ends
 
     def read_more() -> bool:
         nonlocal text, at

@@ -4,62 +4,29 @@ import functools
 import json
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cohort.data.chats import Chat, as_plain_text, parse_chat
 from cohort.data.rows import Row, Rows
 from cohort.errors import InputError, describe
-from cohort.messages import Draw, Drawn, ModelFound, Prepare, Prompt
+from cohort.messages import Draw, Drawn, Prepare, Prompt
 
 MAX_DROPPED_IN_A_ROW = 10_000
 ROWS_TRIED_AT_THE_START = 1000
 MAX_EVAL_ROWS = 100_000
 MAX_TOKEN_CHARACTERS = 256  # no token is longer
-MAX_TEMPLATE_BYTES = 1 << 20
-
-Chat = list[dict[str, Any]]
 
 log = logging.getLogger(__name__)
-
-
-def load_tokenizer(model: ModelFound, chat_template: str | None) -> Any:
-    from transformers import AutoTokenizer  # here, so that bad data is refused seconds sooner
-
-    adapter = model.adapter
-    folder = (
-        adapter if adapter and Path(adapter, "tokenizer_config.json").exists() else model.folder
-    )
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        raise InputError(f"The tokenizer in {folder} does not load ({describe(error)}).") from error
-    # Without its files, transformers makes a tokenizer of special tokens alone.
-    if not set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids):
-        raise InputError(f"The tokenizer in {folder} has no vocabulary; add its tokenizer.json.")
-    if chat_template is not None:
-        try:
-            if Path(chat_template).stat().st_size > MAX_TEMPLATE_BYTES:
-                raise ValueError("it is over the limit of 1 MiB")
-            tokenizer.chat_template = Path(chat_template).read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"data.chat_template must be a Jinja file, but {chat_template:.200} cannot be read "
-                f"({getattr(error, 'strerror', error)})."
-            ) from error
-    return tokenizer
 
 
 @dataclass
 class Rendered:
     row: Row
     source: str | Chat  # as rewards get it
-    text: str  # as the model reads it
-
-    @property
-    def question(self) -> str:
-        return self.source if isinstance(self.source, str) else str(self.source[-1].get("content"))
+    text: str  # as the tokenizer gets it
+    question: str  # its last message alone
 
 
 @functools.lru_cache(maxsize=2)
@@ -76,14 +43,18 @@ class Prompts:
         self._tokenizer = tokenizer
         self._request = request
         self._options = request.data
+        bos = tokenizer.bos_token_id
+        self._bos: list[int] = tokenizer.encode("")[:1] if bos is None else [bos]
 
     def render(self, index: int) -> Rendered:
         options = self._options
         row = self.rows[index]
         prompt = row[options.prompt_column]
+        if isinstance(prompt, str) and options.chat is not False:
+            prompt = parse_chat(prompt) or prompt
         if isinstance(prompt, str):
             if not options.chat and options.system_prompt is None:
-                return Rendered(row, prompt, prompt)
+                return Rendered(row, prompt, prompt, prompt)
             prompt = [{"role": "user", "content": prompt}]
         elif options.chat is False:
             raise InputError(
@@ -96,16 +67,34 @@ class Prompts:
             raise InputError(
                 "The model has no chat template; set data.chat_template, or use plain text prompts."
             )
-        goes_on = prompt[-1]["role"] == "assistant"
-        arguments = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
-        arguments |= json.loads(options.chat_template_kwargs) | {"tokenize": False}
         try:
-            return Rendered(row, prompt, self._tokenizer.apply_chat_template(prompt, **arguments))
+            chat = as_plain_text(prompt)
+            return Rendered(row, prompt, self._apply_template(chat), str(chat[-1]["content"]))
+        except ValueError as error:
+            raise InputError(f"{self.rows.place(index)}: {error}.") from error
+
+    def _apply_template(self, chat: Chat) -> str:
+        *earlier, last = chat
+        goes_on = last["role"] == "assistant"
+        arguments = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
+        arguments |= json.loads(self._options.chat_template_kwargs) | {"tokenize": False}
+        try:
+            text: str = self._tokenizer.apply_chat_template(chat, **arguments)
+            # A template may reword a message. It has left it out only if another gives the same.
+            is_read = str(
+                last["content"]
+            ).strip() in text or text != self._tokenizer.apply_chat_template(
+                [*earlier, last | {"content": "another text"}], **arguments
+            )
         except Exception as error:
-            raise InputError(
-                f"{self.rows.place(index)}: the chat template refuses this prompt "
-                f"({describe(error)})."
+            raise ValueError(
+                f"the chat template refuses this prompt ({describe(error)})"
             ) from error
+        if not is_read:
+            raise ValueError(
+                f"the chat template leaves out the last message, whose role is {last['role']!r:.40}"
+            )
+        return text
 
     def check(self) -> None:
         """Refuses a fault that many rows share. A rarer one costs its row when that is drawn."""
@@ -173,6 +162,8 @@ class Prompts:
             ) from error
         if not ids:
             raise InputError(f"{place}: the prompt has no tokens.")
+        if self._bos and ids[:2] == self._bos * 2:  # the text has been through a template already
+            del ids[0]
         if max(ids) >= self._request.embedding_rows:
             raise InputError(f"{place}: the model has no embedding for the token {max(ids)}.")
         return ids if len(ids) <= limit else None

@@ -7,11 +7,19 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from cohort.data.chats import is_chat
 from cohort.data.sources import canonical, open_source
-from cohort.data.spool import Table
+from cohort.data.spool import Shelf, Table
 from cohort.errors import InputError, describe
 from cohort.messages import DataOptions
-from cohort.user_code import file_of, find_column, load_function, parameters_of, seed_user_code
+from cohort.user_code import (
+    column_finder,
+    file_of,
+    find_column,
+    load_function,
+    parameters_of,
+    seed_user_code,
+)
 
 MAX_DEPTH = 64
 ROWS_CHECKED_AT_THE_START = 10_000
@@ -36,6 +44,8 @@ class Rows:
             self._tables += filter(len, tables)
         self._starts = [0, *itertools.accumulate(map(len, self._tables))]
         self._map = load_function(options.map) if options.map else None
+        # A map may give something else the next time, and a reward must see the prompt's own row.
+        self._mapped_rows = Shelf()
 
         self.columns: dict[str, None] = {}  # of the rows that were checked, in order
         digest = hashlib.sha256("".join(table.digest for table in self._tables).encode())
@@ -61,14 +71,7 @@ class Rows:
         """A column that only other rows have is None here, as in `datasets`."""
         table, within = self._locate(index)
         try:
-            row = table.row(within)
-            if not isinstance(row, dict):
-                example = f'{{"{self._options.prompt_column}": "..."}}'
-                raise ValueError(f"a row must be an object, such as {example}")
-            _check_depth(row)
-            if self._map:
-                row = _padded(row, self._unmapped_columns)
-                row |= self._mapped(self._map, row, index)
+            row = self._mapped_rows.get(index) or self._read(table, within, index)
             return _padded(_with_prompt(row, self._options.prompt_column), self.columns)
         except ValueError as error:
             raise InputError(f"{table.place(within)}: {error}.") from error
@@ -77,6 +80,18 @@ class Rows:
         table, within = self._locate(index)
         return table.place(within)
 
+    def _read(self, table: Table, within: int, index: int) -> Row:
+        row: Row = table.row(within)
+        if not isinstance(row, dict):
+            example = f'{{"{self._options.prompt_column}": "..."}}'
+            raise ValueError(f"a row must be an object, such as {example}")
+        _check_depth(row)
+        if self._map:
+            row = _padded(row, self._unmapped_columns)
+            row |= self._mapped(self._map, row, index)
+            self._mapped_rows.put(index, row)
+        return row
+
     def _locate(self, index: int) -> tuple[Table, int]:
         number = bisect.bisect(self._starts, index) - 1
         return self._tables[number], index - self._starts[number]
@@ -84,7 +99,7 @@ class Rows:
     def _mapped(self, function: Callable[..., Any], row: Row, index: int) -> Mapping[str, Any]:
         asks = "tokenizer" in parameters_of(function)
         arguments = {"tokenizer": self._tokenizer()} if asks else {}
-        seed_user_code(self._seed, "map", index)  # the prompt and the reward must see one result
+        seed_user_code(self._seed, "map", index)  # whichever rows were mapped before
         try:
             result = function(row, **arguments)
         except (Exception, SystemExit) as error:
@@ -97,7 +112,8 @@ class Rows:
 
 def _padded(row: Row, columns: dict[str, None]) -> Row:
     """One file's `Answer` is another's `answer`."""
-    return {name: row.get(find_column(name, row)) for name in columns} | row
+    find = column_finder(row)
+    return {name: row.get(find(name)) for name in columns} | row
 
 
 def _check_depth(row: Row) -> None:
@@ -119,13 +135,7 @@ def _with_prompt(row: Row, column: str) -> Row:
             "add one, or set data.prompt_column"
         )
     prompt = row[found]
-    is_chat = isinstance(prompt, list) and all(
-        isinstance(message, dict)
-        and "role" in message
-        and message.keys() & {"content", "tool_calls"}
-        for message in prompt
-    )
-    if not prompt or not (is_chat or isinstance(prompt, str)):
+    if not prompt or not (is_chat(prompt) or isinstance(prompt, str)):
         raise ValueError(
             f"{column} is {prompt!r:.80}, but it must be some text or a list of messages, "
             "each with a role and a content"

@@ -49,14 +49,14 @@ def open_source(source: DataSource, usual_split: str, prompt_column: str) -> lis
     if is_loaded:
         if any(Path(path).glob("*.[ct]sv")) and not Path(path, "README.md").exists():
             raise InputError(f"{path} is a folder of CSV files; name them, as in {path}/*.csv.")
-        return [open_dataset(path, source.name, source.split or usual_split)]
+        return [open_dataset(path, source.name, source.split or usual_split, source.revision)]
     split = _SPLIT.fullmatch(source.split or "")
-    if split is None or source.name is not None:
+    if split is None or source.name is not None or source.revision is not None:
         raise InputError(
-            f"{path} takes no name, and only a split such as train[:100] or train[:5%]."
+            f"{path} takes no name or revision, and only a split such as train[:100] or train[:5%]."
         )
     if is_saved_dataset(path):
-        tables: list[Table] = [open_dataset(path, None, split[1] or usual_split)]
+        tables: list[Table] = [open_dataset(path, None, split[1] or usual_split, None)]
     elif ".py:" in path:
         tables = [_generate(path)]
     else:

@@ -2,12 +2,14 @@
 
 import contextlib
 import hashlib
+import os
+import pickle
 import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-from cohort.errors import InputError
+from cohort.errors import InputError, describe
 
 MAX_ROWS = 50_000_000
 MAX_ROW_BYTES = 16 << 20
@@ -58,6 +60,30 @@ class Spool:
 
     def place(self, index: int) -> str:
         return f"{self._prefix}{self._numbers[index]}"
+
+
+class Shelf:
+    """Rows that come in any order, by their index."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._starts: dict[int, int] = {}
+
+    def put(self, index: int, row: Any) -> None:
+        try:
+            record = pickle.dumps(row)
+        except Exception as error:
+            raise ValueError(f"the row cannot be pickled ({describe(error)})") from error
+        start = self._file.seek(0, os.SEEK_END)
+        self._file.write(record)
+        self._starts[index] = start
+
+    def get(self, index: int) -> Any:
+        """Returns None for a row that is not there."""
+        if index not in self._starts:
+            return None
+        self._file.seek(self._starts[index])
+        return pickle.load(self._file)
 
 
 @contextlib.contextmanager

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import dis
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -14,9 +17,10 @@ from cohort.errors import InputError, describe
 from cohort.rewards.native import load_native
 from cohort.rewards.results import Report
 from cohort.user_code import (
+    column_finder,
     digest_of,
     file_of,
-    find_column,
+    is_decorated,
     is_library,
     load_function,
     parameters_of,
@@ -52,19 +56,32 @@ class Reward:
         is_plural = "solution_strs" in self._named
         self._given = VERL if "solution_str" in self._named else VERL_PLURAL if is_plural else TRL
         self.takes_one = self._is_native or self._given is VERL
+        self._columns = self._asked_columns()
         unknown = kwargs.keys() - self._named.keys()
         if unknown and not self._takes_all and not self._is_native:
             raise InputError(
                 f"{reference} takes no argument {min(unknown)}; remove it from kwargs."
             )
 
+    def _asked_columns(self) -> list[str] | None:
+        """None stands for all."""
+        reads_others = self._takes_all and _reads_kwargs(self._function)
+        if self._is_native or (reads_others and self._given is TRL):
+            return None
+        if self._given is TRL:
+            return [*self._named]
+        extra = ["extra_info"] if reads_others or self._given[3] in self._named else []
+        return [*self._named, "data_source", "reward_model", "ground_truth", *extra]
+
     def summary(self) -> dict[str, Any]:
-        needed = [] if self._is_native else _required(self._named, [*self._given, *self._kwargs])
+        may_be_supplied = self._is_native or is_decorated(self._function)
+        needed = [] if may_be_supplied else _required(self._named, [*self._given, *self._kwargs])
         return {
             "takes_one": self.takes_one,
             "is_async": _is_async(self._function),
             "given": self._given,
             "needs": needed,
+            "columns": self._columns,
             "needs_ground_truth": self._given is not TRL and self._given[2] in self._named,
             "digest": digest_of(self.reference),
         }
@@ -75,17 +92,22 @@ class Reward:
             return self._function(case.prompt_text, case.texts[0], case.ids[0], case.row, step)
         arguments = _trl_arguments(case, report) if self._given is TRL else self._as_verl(case)
         chosen = dict(arguments) if self._takes_all else {}
+        find_argument, find_column = column_finder(arguments), column_finder(case.row)
         for name in self._named:
-            if (found := find_column(name, arguments)) is not None:
+            if (found := find_argument(name)) is not None:
                 chosen[name] = arguments[found]
         for name in _required(self._named, [*chosen, *self._kwargs]):  # a column, in verl's form
-            values = _repeat(case.row[find_column(name, case.row)], len(case.texts))
-            chosen[name] = values[0] if self.takes_one else values
+            if (found := find_column(name)) is not None:
+                values = _repeat(case.row[found], len(case.texts))
+                chosen[name] = values[0] if self.takes_one else values
         return self._function(**{**chosen, **self._kwargs})
 
     def _as_verl(self, case: Case) -> dict[str, Any]:
         row = case.row
         model = row.get("reward_model")
+        if isinstance(model, str):  # as a CSV file holds it
+            with contextlib.suppress(ValueError):
+                model = json.loads(model)
         holder = model if isinstance(model, dict) and "ground_truth" in model else row
         if "ground_truth" not in holder and self._given[2] in self._named:
             raise KeyError("the row has neither reward_model.ground_truth nor ground_truth")
@@ -126,6 +148,18 @@ def _parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Paramet
     every = parameters_of(function).values()
     named = {p.name: p for p in every if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     return named, any(p.kind is p.VAR_KEYWORD for p in every)
+
+
+def _reads_kwargs(function: Any) -> bool:
+    """Most rewards declare **kwargs only because TRL passes every column."""
+    code = getattr(function, "__code__", None)
+    if code is None or is_decorated(function) or {"locals", "vars", "eval"} & {*code.co_names}:
+        return True
+    name = next(p.name for p in parameters_of(function).values() if p.kind is p.VAR_KEYWORD)
+    operands = (instruction.argval for instruction in dis.get_instructions(code))
+    return name in code.co_cellvars or any(
+        name in (operand if isinstance(operand, tuple) else [operand]) for operand in operands
+    )
 
 
 def _required(named: dict[str, inspect.Parameter], given: list[str]) -> list[str]:

@@ -10,15 +10,17 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import cohort
-from cohort.errors import InputError
-from cohort.lifetime import Lifeline
+from cohort.errors import InputError, describe
+from cohort.lifetime import Lifeline, RunningClock
 from cohort.messages import RewardOptions
+from cohort.rewards.function import Case
 from cohort.rewards.results import Report
 
 MAX_ASYNC_CALLS = 256  # in one process
@@ -38,21 +40,22 @@ cohort.rewards.process.main()
 
 @dataclass
 class Job:
+    """`done` gets a Report's fields and the seconds. It may return a job to follow at once in the
+    same process."""
+
     request: dict[str, Any]
+    case: Case
     shares: bool  # a process with other async calls
-    done: Callable[[dict[str, Any]], None]  # gets a Report's fields, and the seconds
+    done: Callable[[dict[str, Any]], "Job | None"]
     began: float = 0
 
-    @property
-    def is_late(self) -> bool:
-        return bool(
-            time.monotonic() - self.began > self.request["timeout_s"] + GRACE_S * self.shares
-        )
+    def is_late(self, now: float) -> bool:
+        return bool(now - self.began > self.request["timeout_s"] + GRACE_S * self.shares)
 
-    def fail(self, what: str) -> None:
-        report = Report(self.request["count"])
-        report.fail(what)
-        self.done({"seconds": time.monotonic() - self.began if self.began else 0, **vars(report)})
+    def fail(self, what: str, now: float) -> "Job | None":
+        report = Report(len(self.case.texts))
+        report.fail(what, failure="process")
+        return self.done({"seconds": now - self.began, **vars(report)})
 
 
 class _Process:
@@ -118,7 +121,10 @@ class Pool:
         """The processes load the rewards meanwhile. They can import from `folders` too."""
         self._python = options.python or sys.executable
         rewards = [(source.function, json.loads(source.kwargs)) for source in options.sources]
-        self._setup = {"rewards": rewards, "folders": folders}
+        self._references = [source.function for source in options.sources]
+        self._copies = tempfile.TemporaryDirectory(dir=os.environ.get("COHORT_SCRATCH"))
+        self._setup = {"rewards": rewards, "folders": folders, "copies": self._copies.name}
+        self._clock = RunningClock()
         self._processes = [_Process(self._python, self._setup) for _ in range(options.workers)]
         self._waiting = {shares: collections.deque[Job]() for shares in (True, False)}
         self._summaries: list[dict[str, Any]] = []
@@ -131,8 +137,8 @@ class Pool:
         return self._summaries
 
     def submit(self, job: Job) -> None:
+        """It starts when the pool next advances."""
         self._waiting[job.shares].append(job)
-        self._hand_out()
 
     @property
     def is_calling(self) -> bool:
@@ -140,6 +146,7 @@ class Pool:
 
     def advance(self, also_wake_on: int | None = None) -> None:
         """Waits a moment for news, and then finishes, times out and starts jobs."""
+        self._hand_out()
         poll = select.poll()
         for process in self._processes:
             poll.register(process.socket, select.POLLIN | (select.POLLOUT if process.unsent else 0))
@@ -150,7 +157,7 @@ class Pool:
             ending = process.ending()  # first, so that its last answers are read
             for answer in process.exchange():
                 self._take(process, answer)
-            is_stuck = any(job.is_late for job in process.jobs.values())
+            is_stuck = any(job.is_late(self._clock()) for job in process.jobs.values())
             if ending or is_stuck or (process.is_spent and not process.jobs):
                 self._give_up(process, ending)
                 self._processes[index] = _Process(self._python, self._setup)
@@ -165,16 +172,29 @@ class Pool:
             if process.is_ready:
                 process.ending(max(0, deadline - time.monotonic()))
             process.kill()
+        self._copies.cleanup()
 
     def _take(self, process: _Process, answer: dict[str, Any]) -> None:
         if "refusal" in answer:
             raise InputError(answer["refusal"])
-        if process.is_ready:
-            process.is_spent |= answer["is_late"]
-            process.jobs.pop(answer["id"]).done(answer)
-        else:
+        if not process.is_ready:
             process.is_ready = True
             self._summaries = self._summaries or answer["rewards"]
+            self._refuse_other_code(answer["rewards"])
+            return
+        process.is_spent |= answer["failure"] == "process"
+        job = process.jobs.pop(answer["id"])
+        if following := job.done(answer):
+            if process.is_spent:
+                self._waiting[following.shares].appendleft(following)
+            else:
+                self._start(following, process)
+
+    def _refuse_other_code(self, summaries: list[dict[str, Any]]) -> None:
+        """Libraries and installed packages have no frozen copies."""
+        for reference, first, now in zip(self._references, self._summaries, summaries, strict=True):
+            if first["digest"] != now["digest"]:
+                raise InputError(f"{reference} has changed since the run began.")
 
     def _give_up(self, process: _Process, ending: str | None) -> None:
         process.kill()
@@ -182,7 +202,7 @@ class Pool:
             raise InputError(f"The process that loads the rewards, {self._python}, {ending}.")
         for job in process.jobs.values():
             if len(process.jobs) == 1:
-                job.fail(ending or job.request["late"])
+                self._fail(job, ending or job.request["late"])
             else:  # each tries again alone, which shows the one at fault
                 job.shares = False
                 self._waiting[False].appendleft(job)
@@ -190,11 +210,23 @@ class Pool:
     def _hand_out(self) -> None:
         for shares, queue in self._waiting.items():
             while queue and (process := self._find_room(shares)):
-                job = queue.popleft()
-                job.began = time.monotonic()
-                self._jobs_sent += 1
-                process.jobs[self._jobs_sent] = job
-                process.send({"id": self._jobs_sent, **job.request})
+                self._start(queue.popleft(), process)
+
+    def _start(self, job: Job, process: _Process) -> None:
+        job.began = self._clock()
+        try:
+            case = pickle.dumps(vars(job.case), protocol=4)
+        except Exception as error:
+            self._fail(job, f"could not be sent the row ({describe(error)})")
+            return
+        self._jobs_sent += 1
+        process.jobs[self._jobs_sent] = job
+        count = len(job.case.texts)
+        process.send({"id": self._jobs_sent, "case": case, "count": count, **job.request})
+
+    def _fail(self, job: Job, what: str) -> None:
+        if following := job.fail(what, self._clock()):
+            self._waiting[following.shares].appendleft(following)
 
     def _find_room(self, shares: bool) -> _Process | None:
         def has_room(process: _Process) -> bool:

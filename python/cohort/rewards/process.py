@@ -21,7 +21,8 @@ from collections.abc import Awaitable, Iterator
 from typing import Any
 
 from cohort.errors import InputError, describe
-from cohort.lifetime import leave_signals_to_the_supervisor
+from cohort.frozen_sources import freeze_sources
+from cohort.lifetime import RunningClock, forgive_lost_output, leave_signals_to_the_supervisor
 from cohort.rewards.function import Case, Reward
 from cohort.rewards.results import Report
 from cohort.user_code import file_of, seed_user_code
@@ -41,6 +42,8 @@ class RewardProcess:
     def serve(self) -> None:
         setup = self._receive()
         sys.path += setup["folders"]
+        files = [file_of(reference) for reference, _ in setup["rewards"]]
+        freeze_sources(setup["copies"], [os.path.dirname(f) for f in files if f.endswith(".py")])
         try:
             rewards = [Reward(reference, kwargs) for reference, kwargs in setup["rewards"]]
         except InputError as error:
@@ -64,20 +67,22 @@ class RewardProcess:
         def take(result: Any) -> None:
             report.take([result] if reward.takes_one else result)
 
-        def answer(is_late: bool = False) -> None:
+        def answer() -> None:
             seconds = time.monotonic() - began
-            self._send({"id": job["id"], "seconds": seconds, "is_late": is_late, **vars(report)})
+            self._send({"id": job["id"], "seconds": seconds, **vars(report)})
 
         async def finish(result: Awaitable[Any]) -> None:
             task = asyncio.ensure_future(_without_exit(result))
-            if (await asyncio.wait([task], timeout=job["timeout_s"]))[0]:
+            clock = RunningClock()
+            while not task.done() and (left := job["timeout_s"] - clock()) > 0:
+                await asyncio.wait([task], timeout=min(left, 0.25))
+            if task.done():
                 with _catching(report, reward):
                     take(task.result())
-                answer()
             else:
                 task.cancel()
-                report.fail(job["late"])
-                answer(is_late=True)
+                report.fail(job["late"], failure="process")
+            answer()
 
         with _catching(report, reward):
             seed_user_code(*job["seed"])
@@ -137,5 +142,7 @@ def main() -> None:
     descriptor = int(sys.argv.pop())  # users' files may parse the arguments when they are imported
     os.set_inheritable(descriptor, False)
     leave_signals_to_the_supervisor()
+    forgive_lost_output()
     faulthandler.enable()
-    RewardProcess(socket.socket(fileno=descriptor)).serve()
+    with contextlib.suppress(ConnectionError):  # the parent has gone, and has told why
+        RewardProcess(socket.socket(fileno=descriptor)).serve()

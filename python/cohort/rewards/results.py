@@ -21,6 +21,7 @@ class Report:
     def __init__(self, count: int) -> None:
         self.scores: list[float | None] = [None] * count
         self.faults: list[tuple[int, int, str, str]] = []  # first, end, what it did, traceback
+        self.failure: str | None = None  # of the whole call: "error", or "process" if that is lost
         self.metrics: list[tuple[str, float]] = []
         self.extras: list[dict[str, Any]] = [{} for _ in range(count)]
         self.returned: list[tuple[str, float]] = []  # numbers beside a dict's score
@@ -37,7 +38,8 @@ class Report:
         for index, value in enumerate(values):
             self._add_extra(index, column, value)
 
-    def fail(self, what: str, traceback: str = "") -> None:
+    def fail(self, what: str, traceback: str = "", failure: str = "error") -> None:
+        self.failure = failure
         self.scores = [None] * len(self.scores)
         self.faults = [(0, len(self.scores), what, traceback)]
 

@@ -1,24 +1,33 @@
 """Cuts a group into calls of each reward, and joins their answers."""
 
 import functools
+import itertools
 import json
 import logging
-import pickle
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+import math
+from collections.abc import Callable, Collection
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
-from cohort.errors import InputError, describe
-from cohort.messages import LoggedMetric, RewardFault, RewardOptions, Scored
+from cohort.errors import InputError
+from cohort.messages import LoggedMetric, RewardFault, RewardOptions, Schedule, Scored
+from cohort.rewards.chain import Answer, Call, Outcome, Search, score_chain
 from cohort.rewards.function import Case
 from cohort.rewards.pool import Job, Pool
-from cohort.user_code import find_column
+from cohort.user_code import column_finder, find_column
 
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class _Group:
+    scored: Scored
+    cases: list[Case]  # by reward, with the columns that it asks for
+
+
 class Scorer:
-    def __init__(self, options: RewardOptions, folders: list[str]) -> None:
+    def __init__(self, options: RewardOptions, schedule: Schedule, folders: list[str]) -> None:
+        self._seed, self._group_size = schedule.seed, schedule.num_generations
         self._sources = options.sources
         self.names = [source.name or source.function.rpartition(":")[2] for source in self._sources]
         for index, name in enumerate(self.names):
@@ -26,7 +35,7 @@ class Scorer:
                 raise InputError(f"Two rewards are named {name}; set rewards.{index}.name.")
         self.pool = Pool(options, folders)
 
-    def check(self, key: str, columns: Iterable[str]) -> None:
+    def check(self, key: str, columns: Collection[str]) -> None:
         """Refuses a reward that needs a column that the data under `key` lacks."""
         for source, summary in zip(self._sources, self.pool.summaries(), strict=True):
             missing = [name for name in summary["needs"] if find_column(name, columns) is None]
@@ -42,59 +51,103 @@ class Scorer:
                     f"under the reward's kwargs. It can also ask for {', '.join(summary['given'])}."
                 )
 
-    def score(
-        self, case: Case, scored: Scored, place: str, seed: int, done: Callable[[Scored], None]
-    ) -> None:
+    def score(self, case: Case, scored: Scored, place: str, done: Callable[[Scored], None]) -> None:
         """Fills in `scored`, in an order that does not depend on which call ends first."""
-        count = len(case.texts)
         summaries = self.pool.summaries()
-        calls = [
-            (reward, first, first + 1 if summary["takes_one"] else count)
-            for reward, summary in enumerate(summaries)
-            for first in range(count if summary["takes_one"] else 1)
-        ]
-        answers: dict[tuple[int, int], dict[str, Any]] = {}
-
-        def take(reward: int, first: int, answer: dict[str, Any]) -> None:
-            answers[reward, first] = answer
-            if len(answers) == len(calls):
-                done(self._join(scored, answers, place, not isinstance(case.prompt, str)))
-
-        for reward, first, end in calls:
-            timeout_s = self._sources[reward].timeout_s
-            request = {
-                "reward": reward,
-                "count": end - first,
-                "seed": (seed, scored.group, reward, first),
-                "timeout_s": timeout_s,
-                "late": f"ran past its timeout_s of {timeout_s:g}",
-            }
-            job = Job(
-                request, summaries[reward]["is_async"], functools.partial(take, reward, first)
-            )
-            part = replace(case, texts=case.texts[first:end], ids=case.ids[first:end])
-            try:
-                request["case"] = pickle.dumps(vars(part), protocol=4)
-            except Exception as error:
-                job.fail(f"could not be sent the row ({describe(error)})")
+        everyone = tuple(range(len(case.texts)))
+        chains: list[list[Call]] = [[]]  # the first has the blocking calls on the whole group
+        for reward, summary in enumerate(summaries):
+            if summary["takes_one"]:
+                chains += [[Call(reward, (member,))] for member in everyone]
+            elif summary["is_async"]:
+                chains.append([Call(reward, everyone)])
             else:
-                self.pool.submit(job)
+                chains[0].append(Call(reward, everyone))
+        cases = [replace(case, row=_asked(case.row, summary["columns"])) for summary in summaries]
+        is_chat = not isinstance(case.prompt, str)
 
-    def _join(
+        def join(outcomes: list[Outcome]) -> None:
+            outcome = sorted(itertools.chain(*outcomes), key=lambda pair: astuple(pair[0]))
+            done(self._join(scored, outcome, place, is_chat))
+
+        for chain, finish in zip(chains, _gather(len(chains), join), strict=True):
+            self._drive(score_chain(chain), None, _Group(scored, cases), finish)
+
+    def _drive(
+        self, search: Search, answers: Any, group: _Group, done: Callable[[Outcome], None]
+    ) -> None:
+        """Takes a search one round further."""
+        try:
+            chains = search.send(answers)
+        except StopIteration as end:
+            done(end.value)
+            return
+        go_on = functools.partial(self._drive, search, group=group, done=done)
+        for chain, finish in zip(chains, _gather(len(chains), go_on), strict=True):
+            self.pool.submit(self._first_job(chain, [], group, finish))
+
+    def _first_job(
         self,
-        scored: Scored,
-        answers: dict[tuple[int, int], dict[str, Any]],
-        place: str,
-        is_chat: bool,
-    ) -> Scored:
+        chain: list[Call],
+        answers: list[Answer],
+        group: _Group,
+        done: Callable[[list[Answer]], None],
+    ) -> Job:
+        """Of a chain's calls that have no answer yet. Each job leads to the next."""
+        call = chain[len(answers)]
+        count = len(call.members)
+
+        def take(answer: Answer) -> Job | None:
+            if len(answers) + 1 < len(chain):
+                return self._first_job(chain, [*answers, answer], group, done)
+            done([*answers, answer])
+            return None
+
+        def take_or_fill_up(answer: Answer) -> Job | None:
+            # A reward may count on whole groups, which evaluation and a search do not give it.
+            size = math.ceil(count / self._group_size) * self._group_size
+            if (
+                answer["failure"] != "error"
+                or size == count
+                or self.pool.summaries()[call.reward]["takes_one"]
+            ):
+                return take(answer)
+            filled = replace(call, members=(call.members * size)[:size])
+            return self._job(
+                filled, group, lambda again: take(answer if again["failure"] else again)
+            )
+
+        return self._job(call, group, take_or_fill_up)
+
+    def _job(self, call: Call, group: _Group, done: Callable[[Answer], Job | None]) -> Job:
+        def count_time(answer: Answer) -> Job | None:
+            group.scored.seconds += answer["seconds"]
+            return done(answer)
+
+        timeout_s = self._sources[call.reward].timeout_s
+        request = {
+            "reward": call.reward,
+            "seed": (self._seed, group.scored.group, call.reward, call.members[0]),
+            "timeout_s": timeout_s,
+            "late": f"ran past its timeout_s of {timeout_s:g}",
+        }
+        case = group.cases[call.reward]
+        texts, ids = [case.texts[m] for m in call.members], [case.ids[m] for m in call.members]
+        is_async = self.pool.summaries()[call.reward]["is_async"]
+        return Job(request, replace(case, texts=texts, ids=ids), is_async, count_time)
+
+    def _join(self, scored: Scored, outcome: Outcome, place: str, is_chat: bool) -> Scored:
         scored.rewards = [[None] * len(self.names) for _ in scored.completions]
         extras: list[dict[str, Any]] = [{} for _ in scored.completions]
-        for (reward, first), answer in sorted(answers.items()):
-            name = self.names[reward]
-            scored.seconds += answer["seconds"]
-            for member, score in enumerate(answer["scores"], first):
-                scored.rewards[member][reward] = score
-                extras[member] |= answer["extras"][member - first]
+        logged = set()
+        for call, answer in outcome:
+            name = self.names[call.reward]
+            # An answer is longer than its call where the group was filled up.
+            for member, score, extra in zip(
+                call.members, answer["scores"], answer["extras"], strict=False
+            ):
+                scored.rewards[member][call.reward] = score
+                extras[member] |= extra
             returned = [(f"rewards/{name}/{key}/mean", value) for key, value in answer["returned"]]
             scored.metrics += [LoggedMetric(*metric) for metric in answer["metrics"] + returned]
             for begin, end, what, traceback in answer["faults"]:
@@ -103,9 +156,32 @@ class Scorer:
                     summary += " Completions are text here; for messages, set data.chat: true."
                 if "'list'" in what and is_chat:
                     summary += ' A completion is a list here; its text is [0]["content"].'
-                log.warning("%s", f"{summary}\n{traceback}".strip())
-                scored.faults.append(
-                    RewardFault(reward, first + begin, first + end, summary, traceback)
-                )
+                if summary not in logged:
+                    logged.add(summary)
+                    log.warning("%s", f"{summary}\n{traceback}".strip())
+                scored.faults += [
+                    RewardFault(call.reward, member, member + 1, summary, traceback)
+                    for member in call.members[begin:end]
+                ]
         scored.extras = [json.dumps(extra, ensure_ascii=False) for extra in extras]
         return scored
+
+
+def _asked(row: dict[str, Any], names: list[str] | None) -> dict[str, Any]:
+    """Other columns may be large, and would be copied for every completion."""
+    if names is None:
+        return row
+    found = set(map(column_finder(row), names))
+    return {name: value for name, value in row.items() if name in found}
+
+
+def _gather(count: int, done: Callable[[list[Any]], None]) -> list[Callable[[Any], None]]:
+    """Returns so many callbacks. When all have been called, `done` gets their values in order."""
+    values: dict[int, Any] = {}
+
+    def take(index: int, value: Any) -> None:
+        values[index] = value
+        if len(values) == count:
+            done([values[i] for i in range(count)])
+
+    return [functools.partial(take, index) for index in range(count)]

@@ -1,0 +1,124 @@
+"""Loads a model's tokenizer as its files define it, and writes it for transformers 4 and 5."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from cohort.errors import InputError, describe
+from cohort.messages import ModelFound
+
+MAX_TEMPLATE_BYTES = 1 << 20
+SETTINGS, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+OLDER_FORMATS = ["vocab.json", "merges.txt", "tokenizer.model"]
+
+
+def load_tokenizer(model: ModelFound, chat_template: str | None) -> Any:
+    """AutoTokenizer would rebuild tokenizer.json as the class that it is labelled with, which can
+    give other ids. So it serves only for what that file does not say."""
+    from transformers import PreTrainedTokenizerFast  # here, so that bad data is refused sooner
+
+    folder = _vocabulary_folder(model)
+    try:
+        if (folder / "tokenizer.json").exists():
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(
+                _folder_with(model, SETTINGS), tokenizer_file=str(folder / "tokenizer.json")
+            )
+            _add_default_tokens(tokenizer, model)
+        else:
+            tokenizer = _as_labelled(folder)
+    except Exception as error:
+        raise InputError(f"The tokenizer in {folder} does not load ({describe(error)}).") from error
+    # Without its files, transformers makes a tokenizer of special tokens alone.
+    if not set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids):
+        raise InputError(f"The tokenizer in {folder} has no vocabulary; add its tokenizer.json.")
+    tokenizer.clean_up_tokenization_spaces = False  # which would show rewards "it's" for "it 's"
+    if (
+        model.adapter
+        and Path(model.adapter, TEMPLATE).exists()
+        and not Path(model.adapter, SETTINGS).exists()
+    ):
+        chat_template = chat_template or str(Path(model.adapter, TEMPLATE))
+    if chat_template is not None:
+        tokenizer.chat_template = _read_template(chat_template)
+    return tokenizer
+
+
+def digests_of(
+    tokenizer: Any, model: ModelFound, chat_template: str | None, resumes: bool
+) -> list[str]:
+    """A checkpoint may also know the same files by what AutoTokenizer makes of them."""
+    digests = [_digest(tokenizer, tokenizer.chat_template)]
+    if resumes:
+        with contextlib.suppress(Exception):  # then no checkpoint has that digest
+            labelled = _as_labelled(_folder_with(model, SETTINGS))
+            digests.append(
+                _digest(labelled, (tokenizer if chat_template else labelled).chat_template)
+            )
+    return digests
+
+
+def save_tokenizer(tokenizer: Any, model: ModelFound, folder: Path) -> None:
+    tokenizer.save_pretrained(folder)
+    for name in OLDER_FORMATS:  # which converters to other runtimes read
+        if (source := _vocabulary_folder(model) / name).exists():
+            shutil.copyfile(source, folder / name)
+    settings = json.loads((folder / SETTINGS).read_bytes())
+    # The label under which transformers 4 and 5 both take tokenizer.json as it is.
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    for name in ("add_bos_token", "add_eos_token", "auto_map", "is_local", "local_files_only"):
+        settings.pop(name, None)
+    if isinstance(settings.get("extra_special_tokens"), list):  # which is a dict in transformers 4
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    # transformers 4 would impose its own defaults of these.
+    pre_tokenizer = tokenizer.backend_tokenizer.pre_tokenizer
+    settings["add_prefix_space"] = getattr(pre_tokenizer, "add_prefix_space", False)
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
+    settings["clean_up_tokenization_spaces"] = False
+    (folder / SETTINGS).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+
+
+def _folder_with(model: ModelFound, *names: str) -> Path:
+    """An adapter's own files count before its base's."""
+    adapter = Path(model.adapter or model.folder)
+    return adapter if any((adapter / name).exists() for name in names) else Path(model.folder)
+
+
+def _vocabulary_folder(model: ModelFound) -> Path:
+    return _folder_with(model, "tokenizer.json", *OLDER_FORMATS)
+
+
+def _as_labelled(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _add_default_tokens(tokenizer: Any, model: ModelFound) -> None:
+    """Settings may leave the special tokens to the class that they name."""
+    unstated = [name for name in ("bos_token", "eos_token") if name not in tokenizer.init_kwargs]
+    if not unstated:
+        return
+    labelled = _as_labelled(_folder_with(model, SETTINGS))
+    for name in unstated:
+        if (token := getattr(labelled, name)) in tokenizer.get_vocab():
+            tokenizer.add_special_tokens({name: token})
+
+
+def _read_template(file: str) -> str:
+    try:
+        if Path(file).stat().st_size > MAX_TEMPLATE_BYTES:
+            raise ValueError("it is over the limit of 1 MiB")
+        return Path(file).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"data.chat_template must be a Jinja file, but {file:.200} cannot be read "
+            f"({getattr(error, 'strerror', error)})."
+        ) from error
+
+
+def _digest(tokenizer: Any, chat_template: Any) -> str:
+    essence = [tokenizer.get_vocab(), tokenizer.eos_token_id, chat_template]
+    return hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest()[:16]

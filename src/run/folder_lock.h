@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+
+namespace cohort::run {
+
+/// Keeps other runs out of a folder, and follows that folder when it is renamed.
+class FolderLock {
+ public:
+  /// Throws std::invalid_argument if another run has it.
+  explicit FolderLock(const std::filesystem::path& folder);
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+  ~FolderLock();
+
+  /// Where it is now. Throws std::runtime_error if it has been deleted.
+  [[nodiscard]] std::filesystem::path path() const;
+
+  /// A path that always leads to it, for this process and its children.
+  [[nodiscard]] std::filesystem::path link() const;
+
+ private:
+  std::filesystem::path first_path_;
+  int descriptor_;
+};
+
+}  // namespace cohort::run
