@@ -91,6 +91,8 @@ def role_of(process: psutil.Process) -> str:
         return words[-1]
     if "cohort.loggers" in words:
         return "logger"
+    if "cohort-janitor" in words:
+        return "janitor"
     return "supervisor" if "train" in words else "text-worker"
 
 

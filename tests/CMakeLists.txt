@@ -51,7 +51,9 @@ target_link_libraries(cohort_probe PRIVATE cohort_policy cohort_cuda)
 
 # The readers are compiled again, with sanitizers.
 set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-add_executable(cohort_fuzz fuzz.cc ../src/comm/codec.cc ../src/comm/delta.cc ../src/policy/safetensors.cc)
+add_executable(cohort_fuzz fuzz.cc ../src/comm/codec.cc ../src/comm/delta.cc
+  ../src/policy/checksum.cc ../src/policy/safetensors.cc)
+target_include_directories(cohort_fuzz SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_include_directories(cohort_fuzz PRIVATE .)
 target_link_libraries(cohort_fuzz PRIVATE cohort_comm nlohmann_json::nlohmann_json)
 target_compile_options(cohort_fuzz PRIVATE -O0 ${sanitizers})

@@ -1,6 +1,7 @@
 """Keeps a run to the code that it began with, though its processes are replaced while users edit.
 
-The first process to read a source file leaves a copy, from which all later ones import.
+The first process to load the rewards leaves a copy of each source file, from which all later ones
+import.
 """
 
 from __future__ import annotations
@@ -9,14 +10,17 @@ import contextlib
 import hashlib
 import os
 import sysconfig
+import time
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
 
 MAX_NEIGHBOURS = 1000
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+FILE_CLOCK = 5  # Linux's CLOCK_REALTIME_COARSE, by which files are dated
 
 _copies: Path | None = None
+_call_began: float | None = None
 
 
 def freeze_sources(copies: str, folders: list[str]) -> None:
@@ -38,10 +42,18 @@ def freeze_sources(copies: str, folders: list[str]) -> None:
                 read_source(str(file))
 
 
+def note_call() -> None:
+    """A call may write a file and import it, such as a completion's program. That is not frozen."""
+    global _call_began
+    _call_began = time.clock_gettime(FILE_CLOCK)
+
+
 def read_source(file: str) -> bytes:
     if _copies is None or not file.endswith(".py") or _is_installed(file):
         return Path(file).read_bytes()
     copy = _copies / hashlib.sha256(os.fsencode(file)).hexdigest()
+    if _call_began and (not copy.exists() or os.stat(file).st_ctime >= _call_began):
+        return Path(file).read_bytes()
     if not copy.exists():
         own = copy.with_suffix(f".{os.getpid()}")
         own.write_bytes(Path(file).read_bytes())

@@ -34,9 +34,8 @@ def error_of_fetch(failure: str, error: BaseException) -> Exception:
     cause: BaseException | None = error
     while cause and not constants.HF_HUB_OFFLINE:
         status = getattr(getattr(cause, "response", None), "status_code", 0)
-        kinds = {
-            kind.__name__ for kind in type(cause).__mro__
-        }  # its HTTP library has changed twice
+        # By name, since the hub's HTTP library differs between its releases.
+        kinds = {kind.__name__ for kind in type(cause).__mro__}
         if "GatedRepoError" in kinds or "is a gated" in str(cause):
             return InputError(
                 f"{failure}, as it is gated. Accept its terms on its page of the hub, and set "

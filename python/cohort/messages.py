@@ -111,6 +111,7 @@ class Save:
 @dataclass
 class Saved:
     checksum: str = ""
+    passed_probe: bool = False
 
 
 @dataclass

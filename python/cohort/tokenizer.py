@@ -49,7 +49,8 @@ def load_tokenizer(model: ModelFound, chat_template: str | None) -> Any:
 def digests_of(
     tokenizer: Any, model: ModelFound, chat_template: str | None, resumes: bool
 ) -> list[str]:
-    """A checkpoint may also know the same files by what AutoTokenizer makes of them."""
+    """The tokenizer's digest. A resume also gets that of what AutoTokenizer makes of the same
+    files, which is what some checkpoints hold."""
     digests = [_digest(tokenizer, tokenizer.chat_template)]
     if resumes:
         with contextlib.suppress(Exception):  # then no checkpoint has that digest
@@ -81,7 +82,7 @@ def save_tokenizer(tokenizer: Any, model: ModelFound, folder: Path) -> None:
 
 
 def _folder_with(model: ModelFound, *names: str) -> Path:
-    """An adapter's own files count before its base's."""
+    """The adapter's folder if it has any of these files, or else the base model's."""
     adapter = Path(model.adapter or model.folder)
     return adapter if any((adapter / name).exists() for name in names) else Path(model.folder)
 

@@ -117,7 +117,8 @@ struct Save {
 
 struct Saved {
   std::string checksum;  // of a rank's file
-  COHORT_MESSAGE(Saved, checksum)
+  bool passed_probe = false;
+  COHORT_MESSAGE(Saved, checksum, passed_probe)
 };
 
 struct Stop {

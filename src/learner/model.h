@@ -28,8 +28,8 @@ struct Pass {
   bool is_last = false;
   Pulse pulse;
 
-  /// Of this pass or an earlier one. A rank that fails goes on as one without tokens, so that the
-  /// others are not left waiting in a collective call, and can still save.
+  /// The error of this pass or an earlier one. A rank that fails goes on as one without tokens, so
+  /// that the others are not left waiting in a collective call, and can still save.
   std::exception_ptr& failure;
 
   /// Calls `work` with the input, if there is one and nothing has failed.

@@ -28,7 +28,7 @@ class StateFiles {
   /// Fills this rank's shards in place.
   void restore(std::span<const AdamW::State> states) const;
 
-  /// Of the parameters.
+  /// The names of the parameters that the files hold.
   [[nodiscard]] std::set<std::string> names() const;
 
   /// In fp32, with its shape.

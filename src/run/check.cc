@@ -54,7 +54,9 @@ void check(const Config& config) {
   for (const std::string& warning : task.warnings) progress.say(warning);
   if (const auto* fault = find_total_failure(scored)) {
     if (!fault->traceback.empty()) std::cerr << indented(fault->traceback);
-    throw std::invalid_argument(fault->summary);
+    throw std::invalid_argument(fault->summary +
+                                " It failed on both of check's made-up completions. A run ends "
+                                "only if it fails on a whole step.");
   }
   progress.show(scored, task.text);
   std::cout << "No model has run. The rewards got two made-up completions: the prompt's end, and "

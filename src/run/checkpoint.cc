@@ -71,10 +71,10 @@ void seal(const Checkpoint& checkpoint, const std::vector<std::string>& shard_ch
     const fs::path file = learner::shard_file(checkpoint.folder, shard);
     checksums[file.filename().string()] = shard_checksums[shard];
     if (!fs::exists(file)) {
-      throw std::runtime_error(
-          fmt::format("rank-{} wrote {}, but the first machine does not see it. Put the output on "
-                      "shared storage.",
-                      shard, file.string()));
+      throw std::runtime_error(fmt::format(
+          "rank-{} wrote {}, but the first machine does not see it. Unless it has just been "
+          "deleted, put the output on shared storage.",
+          shard, file.string()));
     }
   }
   std::string ahead;

@@ -72,8 +72,9 @@ Coordinator::Actions Coordinator::handle(const comm::Envelope& envelope, double 
   return advance();
 }
 
-Coordinator::Actions Coordinator::interrupt(double now) {
+Coordinator::Actions Coordinator::interrupt(double now, int64_t saved_step) {
   set_time(now);
+  saved_step_ = saved_step;
   interrupted_ = true;
   actions_ = {};
   if (phase_ == Phase::kPublishing || phase_ == Phase::kSyncing || phase_ == Phase::kEvaluating) {
@@ -193,9 +194,9 @@ void Coordinator::save_or_go_on() {
   const bool ends = interrupted_ || finished_.step >= config_.steps;
   if (finished_.step > saved_step_ && (ends || (every > 0 && finished_.step % every == 0))) {
     enter(Phase::kSaving);
-    is_probing_ = !interrupted_;  // or else the ranks may be in the midst of a collective call
+    // After an interrupt the ranks may be inside a collective call, and so cannot run a probe.
     const comm::Save request{saving_folder_(finished_.step), finished_.step,
-                             is_probing_ ? probe_ : comm::TokenIds()};
+                             interrupted_ ? comm::TokenIds() : probe_};
     ask_ranks(config_.learner.shards(), request);  // the first replica
   } else if (ends) {
     enter(Phase::kDone);
@@ -210,10 +211,13 @@ void Coordinator::save_or_go_on() {
 
 bool Coordinator::on(const comm::Saved& saved) {
   if (!answered(Phase::kSaving)) return false;
-  checksums_[sender_] = saved.checksum;
+  save_reports_[sender_] = saved;
   if (!owing_.empty()) return true;
-  actions_.saved = {finished_, batches_.sampled_groups(config_.rollout.max_staleness),
-                    in_rank_order(checksums_), is_probing_};
+  actions_.saved = {finished_, batches_.sampled_groups(config_.rollout.max_staleness)};
+  for (const comm::Saved& report : in_rank_order(save_reports_)) {
+    actions_.saved->checksums.push_back(report.checksum);
+    actions_.saved->passed_probe |= report.passed_probe;
+  }
   saved_step_ = finished_.step;
   save_or_go_on();
   return true;

@@ -38,7 +38,7 @@ class Coordinator {
     Position position;
     std::vector<comm::Group> ahead;
     std::vector<std::string> checksums;  // by shard
-    bool was_probed = false;             // and its weights gave finite logits
+    bool passed_probe = false;           // the weights gave finite logits on a few tokens
   };
 
   /// The records are to be written in this order.
@@ -63,8 +63,8 @@ class Coordinator {
 
   /// Saves the last finished step and ends. A step is waited for only once its first update has
   /// begun; if a rank's Failure follows, its other updates are skipped. Only the ranks are asked
-  /// for anything more.
-  Actions interrupt(double now);
+  /// for anything more. `saved_step` is that of the newest checkpoint on the disk, or 0.
+  Actions interrupt(double now, int64_t saved_step);
 
   /// Counts the time until `now` towards no step.
   void skip_to(double now) { now_ = now; }
@@ -136,8 +136,7 @@ class Coordinator {
   bool has_updated_ = false;  // in this step
   std::optional<comm::Update> update_;
   comm::TokenIds probe_;  // some tokens of the last step, on which a save tries the weights
-  bool is_probing_ = false;
-  std::map<std::string, std::string> checksums_;         // by rank
+  std::map<std::string, comm::Saved> save_reports_;      // by rank
   std::set<std::string> owing_;                          // ranks
   std::string sender_;                                   // of the message in hand
   std::map<std::string, comm::Trained> reports_;         // by rank

@@ -168,13 +168,12 @@ class Rank {
 
   void on(const comm::Save& request) {
     spdlog::info("saving step {}", request.version);
-    const auto pulse = [&] { pulse_(); };
-    if (!request.probe.empty() && !learner_.is_finite_on(request.probe, pulse))
-      throw policy::UnsoundWeights(request.version, decoder_.ops().dtype());
+    const bool passed_probe = probe(request);
     try {
       fs::create_directories(request.folder);
-      socket_.send(comm::Saved{learner::save_shard(request.folder, mesh_.shards.rank(),
-                                                   learner_.optimizer().states(), pulse)});
+      const std::string checksum = learner::save_shard(
+          request.folder, mesh_.shards.rank(), learner_.optimizer().states(), [&] { pulse_(); });
+      socket_.send(comm::Saved{checksum, passed_probe});
     } catch (const std::exception&) {
       // Reported here, or a broadcast that is under way would take it for its own.
       report_failure(socket_, /*cannot_save=*/true);
@@ -187,6 +186,19 @@ class Rank {
   }
 
  private:
+  /// Throws UnsoundWeights, or returns whether the probe has run. One that cannot run, say for want
+  /// of memory, is no reason to lose the weights.
+  bool probe(const comm::Save& request) {
+    if (request.probe.empty()) return false;
+    try {
+      if (learner_.is_finite_on(request.probe, [&] { pulse_(); })) return true;
+    } catch (const std::exception& error) {
+      spdlog::warn("could not probe the weights: {}", error.what());
+      return false;
+    }
+    throw policy::UnsoundWeights(request.version, decoder_.ops().dtype());
+  }
+
   /// A save does not wait for long work to end.
   void pulse_and_save() {
     auto message = pulse_() ? socket_.receive(0s) : std::nullopt;

@@ -233,6 +233,15 @@ void RunFolder::cut_after(const std::string& file, int64_t step) const {
   if (fs::exists(path() / file)) fs::resize_file(path() / file, size_up_to(path() / file, step));
 }
 
+fs::path RunFolder::checkpoint_folder(int64_t step) const {
+  return path() / "checkpoints" / fmt::format("step_{}", step);
+}
+
+int64_t RunFolder::saved_step() const {
+  const auto all = list_checkpoints(path() / "checkpoints");
+  return all.empty() ? 0 : all.rbegin()->first;
+}
+
 fs::path RunFolder::saving_folder(int64_t step) const {
   // No name serves twice: on NFS, another machine may still take it for the folder that was
   // renamed.
@@ -243,12 +252,13 @@ void RunFolder::commit(const Position& position, const Inputs& inputs,
                        std::vector<comm::Group> ahead,
                        const std::vector<std::string>& shard_checksums) {
   Checkpoint saved{saving_folder(position.step), config_, position, inputs, std::move(ahead)};
+  const Scratch leftovers(saved.folder);  // so that a save that fails can be made again
   write_folder(saved.settings(), settings_);
   seal(saved, shard_checksums);
   for (const char* file : kLineFiles) {
     if (fs::exists(path() / file)) sync(path() / file);
   }
-  saved.folder = path() / "checkpoints" / fmt::format("step_{}", position.step);
+  saved.folder = checkpoint_folder(position.step);
   move_into_place(saving_folder(position.step), saved.folder);
   checkpoint_ = std::move(saved);
 }
@@ -267,16 +277,12 @@ void RunFolder::prune(int64_t sound_version) const {
   }
 }
 
-std::optional<fs::path> RunFolder::set_aside_unsound(int64_t version) const {
-  std::optional<fs::path> newest;
+std::vector<fs::path> RunFolder::set_aside_from(int64_t first_step) const {
+  std::vector<fs::path> renamed;
   for (const auto& [step, folder] : list_checkpoints(path() / "checkpoints")) {
-    if (step < version) {
-      newest = folder;
-    } else {
-      fs::rename(folder, unused_name(folder));
-    }
+    if (step >= first_step) fs::rename(folder, renamed.emplace_back(unused_name(folder)));
   }
-  return newest;
+  return renamed;
 }
 
 fs::path RunFolder::save_model() const {

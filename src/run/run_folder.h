@@ -30,10 +30,17 @@ class RunFolder {
   /// Each new checkpoint gets the model's `settings`.
   std::optional<std::filesystem::path> open(FileTexts settings);
 
-  /// These two as in FolderLock.
+  /// Where the folder is now.
   [[nodiscard]] std::filesystem::path path() const { return lock_ ? lock_->path() : output_; }
+
+  /// A path that leads to the folder even after it is renamed, for this process and its children.
   [[nodiscard]] std::filesystem::path link() const { return lock_ ? lock_->link() : output_; }
+
   [[nodiscard]] std::filesystem::path log_file(const std::string& process) const;
+  [[nodiscard]] std::filesystem::path checkpoint_folder(int64_t step) const;
+
+  /// The step of the newest checkpoint that is on the disk now, or 0.
+  [[nodiscard]] int64_t saved_step() const;
 
   /// The launcher's job that last opened the run.
   void note_job(const std::string& job) const;
@@ -57,9 +64,9 @@ class RunFolder {
   /// sound. The weights of `sound_version` have given finite logits.
   void prune(int64_t sound_version) const;
 
-  /// Renames the checkpoints from that version on, so that no run resumes them. Returns the newest
-  /// that is left.
-  [[nodiscard]] std::optional<std::filesystem::path> set_aside_unsound(int64_t version) const;
+  /// Renames the checkpoints from that step on, so that no run resumes them. Returns their new
+  /// paths.
+  [[nodiscard]] std::vector<std::filesystem::path> set_aside_from(int64_t first_step) const;
 
   /// Writes model/ from the checkpoint, unless it is there.
   [[nodiscard]] std::filesystem::path save_model() const;

@@ -90,6 +90,7 @@ std::vector<Trial> combine(const std::vector<std::string>& settings, int64_t see
 
 std::string identity_of(Config config) {
   if (config.epochs) config.steps = 1;  // a run stores the steps that its epochs came to
+  if (!policy::is_mixed(config.precision)) config.learner.rounding.reset();
   return to_yaml(config);
 }
 

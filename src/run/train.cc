@@ -185,10 +185,9 @@ class Run {
       peers_.wind_down();
       if (unfinished_evaluation_)
         folder_.cut_after("eval_samples.jsonl", *unfinished_evaluation_ - 1);
-      follow(coordinator_.interrupt(seconds_now()));
-      const auto all = list_checkpoints(folder_.path() / "checkpoints");
-      if (all.empty()) return;
-      progress_.say(fmt::format("Step {} is saved{}.", all.rbegin()->first,
+      follow(coordinator_.interrupt(seconds_now(), folder_.saved_step()));
+      if (folder_.saved_step() == 0) return;
+      progress_.say(fmt::format("Step {} is saved{}.", folder_.saved_step(),
                                 can_resume ? ", and the same command resumes from there" : ""));
     } catch (const std::exception& error) {
       progress_.say(fmt::format("The last steps could not be saved. {}", error.what()));
@@ -196,13 +195,14 @@ class Run {
   }
 
   [[nodiscard]] std::string advise_on_unsound(int64_t version) const {
-    const auto newest = folder_.set_aside_unsound(version);
+    for (const auto& folder : folder_.set_aside_from(version))
+      progress_.say(fmt::format("A checkpoint of such weights is now {}.", folder.string()));
     if (version == 0) return "";
-    if (!newest) return " Start it with --fresh.";
+    if (folder_.saved_step() == 0) return " Start it with --fresh.";
     return fmt::format(
         " The last sound checkpoint is {}. To start from there, run `cohort export` on "
         "it, give the result as model.path, and add --fresh.",
-        newest->string());
+        folder_.checkpoint_folder(folder_.saved_step()).string());
   }
 
   void keep_checkpoints(const Coordinator::Actions& actions) {
@@ -212,7 +212,7 @@ class Run {
       folder_.commit(saved->position, task_.inputs, saved->ahead, saved->checksums);
       spdlog::info("saved step {}", saved->position.step);
       // A probe is a few tokens. While the run goes on, its samplers give a better proof.
-      if (saved->was_probed && coordinator_.done()) sound_version_ = saved->position.step;
+      if (saved->passed_probe && coordinator_.done()) sound_version_ = saved->position.step;
     }
     folder_.prune(sound_version_);
     coordinator_.skip_to(seconds_now());

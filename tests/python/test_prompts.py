@@ -1,8 +1,10 @@
 """Prompts, as the text worker draws them."""
 
+import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from cohort.data.chats import as_plain_text, parse_chat
 from cohort.errors import InputError
 from cohort.messages import Draw
 from tiny_models import BOS, TOKENS
@@ -57,3 +59,21 @@ def test_a_generators_random_rows_follow_the_seed(make_task):
     code += "def rows(): yield {'prompt': str(random.random())}"
     texts = [make_task(code=code, seed=seed).prompts.render(0).text for seed in (0, 0, 1)]
     assert texts[0] == texts[1] != texts[2]
+
+
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "ls"}]}
+RESULTS = [["a.txt", "b.txt"], {"text": "hi", "lang": "en"}, [], [{"text": "hi"}]]
+
+
+@pytest.mark.parametrize("role", ["tool", "ipython"])
+def test_calls_and_results_reach_the_template_as_they_are(role):
+    chat = [CALL, *({"role": role, "content": result} for result in RESULTS)]
+    assert as_plain_text(chat) == chat
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    assert as_plain_text([{"role": role, "content": parts}]) == [{"role": role, "content": "ab"}]
+
+
+@pytest.mark.parametrize("text", ["a", "{1} {2}", 'it\'s "}\n {" \\', "long " * 99])
+def test_messages_that_went_from_parquet_to_csv(text):
+    chat = [{"role": "system", "content": text}, {"role": "user", "content": text}]
+    assert parse_chat(str(np.array(chat))) == chat

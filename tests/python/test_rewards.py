@@ -97,22 +97,24 @@ def test_a_method_of_an_object(make_task):
 
 
 @pytest.mark.parametrize(
-    ("signature", "body"),
+    "reward",
     [
-        ("completions, answer, **kwargs", "[answer[0]] * 2"),
-        ("solution_str, answer, **kwargs", "answer"),
+        "def reward(completions, answer, **kwargs): return answer",
+        "def reward(solution_str, answer, **kwargs): return answer",
+        "class reward:\n def __call__(self, completions, answer, **kwargs): return answer",
+        "reward = functools.partial(lambda completions, answer, k, **kwargs: answer, k=1)",
     ],
 )
-def test_a_column_that_no_reward_asks_for_is_not_sent(make_task, tmp_path, signature, body):
+def test_a_column_that_no_reward_asks_for_is_not_sent(make_task, reward):
     code = f"""
-import os
+import functools, os
 class Unasked:
     def __reduce__(self): return load, ()
 def load():
     assert os.getpid() == {os.getpid()}
     return Unasked()
 def rows(): yield dict(prompt="a", answer=4, large=Unasked())
-def reward({signature}): return {body}
+{reward}
 """
     assert score(make_task(code=code)) == [4, 4]
 
@@ -301,6 +303,46 @@ def test_rewards_share_state_as_in_trl_even_past_failures(make_task):
     for group, answer in enumerate(answers[:8]):
         assert answer.rewards[0] == [1 / (1 + group), 1 / (1 + group) / (4 + group)]
     assert answers[8].rewards == [[1, 0.25], [None, None], [-0.5, None], [0.5, 0.1]]
+
+
+def test_a_reward_that_reads_anothers_list_by_position_stays_aligned(make_task):
+    code = """
+def first(completions):
+    global lengths
+    lengths = [len(text) for text in completions]
+    return [length / sum(lengths) for length in lengths]
+def second(completions):
+    assert "bb" not in completions
+    return [length for length, _ in zip(lengths, completions)]
+"""
+    task = make_task(code=code, names=["first", "second"], num_generations=4)
+    [answer] = score_groups(task, [[[A], [B, B], [A] * 3, [A] * 4]])
+    assert answer.rewards == [[0.1, 1], [0.2, None], [0.3, 3], [0.4, 4]]
+
+
+def test_if_the_rest_fail_together_too_they_keep_the_scores_that_they_got_alone(make_task):
+    code = """
+def reward(completions):
+    assert completions in (["a"], ["aaa"])
+    return [len(text) for text in completions]
+"""
+    task = make_task(code=code, num_generations=3)
+    first, failed, last = scores_of(score_groups(task, [[[A], [A] * 2, [A] * 3]])[0])
+    assert (first, last) == (1, 3) and "raised" in failed
+
+
+def test_a_reward_imports_the_program_that_it_has_just_written(make_task, tmp_path):
+    (tmp_path / "solution.py").write_text("SCORE = 'left by an earlier run'")
+    code = """
+import importlib.util, pathlib
+def reward(solution_str):
+    file = pathlib.Path(__file__).with_name("solution.py")
+    file.write_text(f"SCORE = {len(solution_str)}")
+    spec = importlib.util.spec_from_file_location("solution", file)
+    spec.loader.exec_module(solution := importlib.util.module_from_spec(spec))
+    return solution.SCORE
+"""
+    assert score(make_task(code=code)) == [2, 1]
 
 
 def test_a_reward_that_counts_on_whole_groups_scores_part_of_one(make_task):

@@ -138,7 +138,7 @@ TEST_F(ConfigTest, ARefusalNamesThePlaceTheKeyAndTheRemedy) {
       {"grpo: {minibatches: 5}", "at most rollout.prompts_per_step"},
       {"eval: {every: 5}", "0 unless data.eval is set"},
       {"eval: {num_generations: 4}", "1 unless eval.temperature"},
-      {"data.eval: {path: a, subset: b}", "{path, name, split}"},
+      {"data.eval: {path: a, subset: b}", "{path, name, split, revision}"},
       {"log: {to: [neptune]}", "tensorboard, wandb and mlflow"},
       {"model.lora.alpha: 8", "no rank above 0"},
       {"precision: {hysteresis: 3}", "only fp16-mixed"},

@@ -21,7 +21,8 @@ class Simulation {
       : coordinator(config, (start.vocab_size = 1 << 30, start)),
         config_(config),
         random_(seed),
-        first_updates_(start.position.updates) {
+        first_updates_(start.position.updates),
+        saved_step_(start.position.step) {
     perform(coordinator.start(0));
     while (hired_ < config.rollout.workers) hire(worker_name(hired_));
   }
@@ -46,7 +47,7 @@ class Simulation {
     if (std::bernoulli_distribution(failure_rate)(random_)) disturb();
   }
 
-  void interrupt() { perform(coordinator.interrupt(now_)); }
+  void interrupt() { perform(coordinator.interrupt(now_, saved_step_)); }
 
   /// As a run takes a rank's error.
   void fail_rank() {
@@ -115,6 +116,7 @@ class Simulation {
     if (actions.evaluated) evaluations.push_back(std::move(*actions.evaluated));
     if (actions.saved) {
       saves.push_back(*actions.saved);
+      saved_step_ = saves.back().position.step;
       for (const auto& [rank, updates] : saved_updates_) {
         require(first_updates_ + updates == actions.saved->position.updates,
                 "A rank saved another step.");
@@ -205,6 +207,7 @@ class Simulation {
   Config config_;
   std::mt19937 random_;
   int64_t first_updates_;
+  int64_t saved_step_;
   std::unordered_map<std::string, Peer> peers_;
   std::vector<std::string> speakers_;  // a peer, once for each answer that is on its way
   std::vector<std::string> workers_;   // the living

@@ -1,6 +1,7 @@
 """What people do to a run's folder, before the run and during it."""
 
 import shutil
+import signal
 
 import pytest
 
@@ -32,6 +33,16 @@ def test_it_is_renamed_without_its_checkpoints_and_another_takes_its_name(projec
         "checkpoints",
         ".partial",
     ]
+
+
+def test_a_signal_saves_a_step_again_whose_checkpoint_was_deleted(project):
+    def disturb(folder):
+        shutil.rmtree(folder / "checkpoints")
+        project.processes[-1].send_signal(signal.SIGTERM)
+        wait_until(lambda: project.processes[-1].poll())
+
+    assert "Step 1 is saved" in disturb_second_step(project, disturb, 143)[1]
+    assert Run(project.folder / "out").checkpoints == [1]
 
 
 @pytest.mark.long

@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-TEXT_TYPES = (None, "text", "input_text", "output_text")
+TEXT_TYPES = ("text", "input_text", "output_text")
 
 Chat = list[dict[str, Any]]
 
@@ -21,12 +21,18 @@ def is_chat(value: Any) -> bool:
 
 
 def parse_chat(text: str) -> Chat | None:
-    """The messages that a cell holds as JSON, or as pandas writes a list into a CSV file."""
-    for parse in (json.loads, ast.literal_eval) if re.match(r"\s*\[\s*{", text) else ():
+    """The messages that a cell holds as JSON, or as pandas writes a list or an array into CSV."""
+    for parse in (json.loads, _parse_python) if re.match(r"\s*\[\s*{", text) else ():
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if is_chat(chat := parse(text.strip())):
                 return list(chat)
     return None
+
+
+def _parse_python(text: str) -> Any:
+    """An array's items have a line break or a space between them, and no comma."""
+    strings_or_gap = r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|}\s+{"""
+    return ast.literal_eval(re.sub(strings_or_gap, lambda found: found[1] or "},{", text))
 
 
 def as_plain_text(chat: Chat) -> Chat:
@@ -34,22 +40,27 @@ def as_plain_text(chat: Chat) -> Chat:
     filled with None. Raises ValueError if some content is no text."""
     return [
         {name: value for name, value in message.items() if value is not None}
-        | {"content": _content_of(message)}
+        | ({"content": _content_of(message)} if "content" in message else {})
         for message in chat
     ]
 
 
 def _content_of(message: dict[str, Any]) -> Any:
-    content = message.get("content")
+    content = message["content"]
+    if content is None:  # by which some templates know a call
+        return None if message.get("tool_calls") else ""
     if not isinstance(content, (list, dict)):
-        return "" if content is None else content
-    text = ""
-    for part in content if isinstance(content, list) else [content]:
-        words = part.get("text") if isinstance(part, dict) else part
-        if isinstance(words, str) and (words is part or part.get("type") in TEXT_TYPES):
-            text += words
-        elif message["role"] == "tool":  # whose result a template writes as JSON
-            return content
-        else:
-            raise ValueError(f"a message holds {part!r:.80}, but the model reads only text")
+        return content
+    parts = content if isinstance(content, list) else [content]
+    is_typed = all(isinstance(part, dict) and part.get("type") in TEXT_TYPES for part in parts)
+    if message["role"] in ("tool", "ipython") and not (parts and is_typed):
+        return content  # a result, which the template writes as JSON
+    return "".join(map(_text_of, parts))
+
+
+def _text_of(part: Any) -> str:
+    is_text = isinstance(part, dict) and part.get("type") in (None, *TEXT_TYPES)
+    text = part.get("text") if is_text else part
+    if not isinstance(text, str):
+        raise ValueError(f"a message holds {part!r:.80}, but the model reads only text")
     return text

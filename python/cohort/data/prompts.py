@@ -69,7 +69,9 @@ class Prompts:
             )
         try:
             chat = as_plain_text(prompt)
-            return Rendered(row, prompt, self._apply_template(chat), str(chat[-1]["content"]))
+            return Rendered(
+                row, prompt, self._apply_template(chat), str(chat[-1].get("content") or "")
+            )
         except ValueError as error:
             raise InputError(f"{self.rows.place(index)}: {error}.") from error
 

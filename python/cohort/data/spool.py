@@ -74,8 +74,10 @@ class Shelf:
             record = pickle.dumps(row)
         except Exception as error:
             raise ValueError(f"the row cannot be pickled ({describe(error)})") from error
-        start = self._file.seek(0, os.SEEK_END)
-        self._file.write(record)
+        with room_for("the rows of data.map"):
+            start = self._file.seek(0, os.SEEK_END)
+            self._file.write(record)
+            self._file.flush()
         self._starts[index] = start
 
     def get(self, index: int) -> Any:

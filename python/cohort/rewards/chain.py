@@ -16,43 +16,58 @@ Answer = dict[str, Any]  # a Report's fields
 class Call:
     reward: int
     members: tuple[int, ...]  # of the group
+    is_replay: bool = False  # made again only for the state that it leaves; its answer is dropped
 
 
 Outcome = list[tuple[Call, Answer]]
 
-# Yields chains to run side by side, and gets the answers to each one's calls.
+# Yields chains to run side by side, and gets the answers to each one's calls. A chain ends at the
+# first call that fails and is no replay.
 Search = Generator[list[list[Call]], list[list[Answer]], Outcome]
 
 
 def score_chain(calls: list[Call]) -> Search:
-    """A call that fails is tried on each completion alone, and then made on those that passed.
-    Only that last call gives scores, since a reward may compare completions."""
-    failures: Outcome = []
-    searched: set[int] = set()
+    outcome: Outcome = []
     while calls:
-        [answers] = yield [calls]
-        failed = next((i for i, answer in enumerate(answers) if answer["failure"]), None)
-        if failed is None:
-            return failures + list(zip(calls, answers, strict=True))
-        call = calls[failed]
-        rest: tuple[int, ...] = ()
-        if call.reward in searched or len(call.members) == 1:
-            failures.append((call, answers[failed]))
+        replays = _replays(outcome)
+        [answers] = yield [replays + calls]
+        *passed, (call, answer) = zip(calls, answers[len(replays) :], strict=False)
+        outcome += passed
+        if answer["failure"] and len(call.members) > 1:
+            outcome += yield from _score_around_culprits(call, _replays(outcome))
         else:
-            searched.add(call.reward)
-            trials = [_for_one(calls[: failed + 1], member) for member in call.members]
-            for trial, (*_, answer) in zip(trials, (yield trials), strict=True):
-                if answer["failure"]:
-                    failures.append((trial[-1], answer))
-                else:
-                    rest += trial[-1].members
-        calls = [
-            *calls[:failed],
-            *([replace(call, members=rest)] if rest else []),
-            *calls[failed + 1 :],
-        ]
-    return failures
+            outcome.append((call, answer))
+        calls = calls[len(passed) + 1 :]
+    return outcome
 
 
-def _for_one(calls: list[Call], member: int) -> list[Call]:
-    return [replace(call, members=(member,)) for call in calls if member in call.members]
+def _score_around_culprits(call: Call, replays: list[Call]) -> Search:
+    """Tries each completion alone, and then scores those that passed together, since a reward may
+    compare them."""
+    trials = [_narrowed([*replays, call], (member,)) for member in call.members]
+    alone = [
+        (trial[-1], answers[-1]) for trial, answers in zip(trials, (yield trials), strict=True)
+    ]
+    culprits = [(trial, answer) for trial, answer in alone if answer["failure"]]
+    rest = tuple(trial.members[0] for trial, answer in alone if not answer["failure"])
+    if not rest:
+        return alone
+    chain = _narrowed([*replays, call], rest)
+    [[*_, answer]] = yield [chain]
+    if answer["failure"] and culprits:  # its failures are random, as a busy judge's are
+        return alone
+    return [*culprits, (chain[-1], answer)]
+
+
+def _replays(outcome: Outcome) -> list[Call]:
+    """One call for each reward so far, on the completions that it has scored."""
+    members: dict[int, tuple[int, ...]] = {}
+    for call, answer in outcome:
+        if not answer["failure"]:
+            members[call.reward] = members.get(call.reward, ()) + call.members
+    return [Call(reward, scored, is_replay=True) for reward, scored in members.items()]
+
+
+def _narrowed(calls: list[Call], members: tuple[int, ...]) -> list[Call]:
+    narrowed = (replace(c, members=tuple(m for m in c.members if m in members)) for c in calls)
+    return [call for call in narrowed if call.members]

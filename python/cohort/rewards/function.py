@@ -152,7 +152,9 @@ def _parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Paramet
 
 def _reads_kwargs(function: Any) -> bool:
     """Most rewards declare **kwargs only because TRL passes every column."""
-    code = getattr(function, "__code__", None)
+    if isinstance(function, functools.partial):
+        return _reads_kwargs(function.func)
+    code = getattr(function if inspect.isroutine(function) else function.__call__, "__code__", None)
     if code is None or is_decorated(function) or {"locals", "vars", "eval"} & {*code.co_names}:
         return True
     name = next(p.name for p in parameters_of(function).values() if p.kind is p.VAR_KEYWORD)

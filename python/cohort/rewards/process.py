@@ -21,7 +21,7 @@ from collections.abc import Awaitable, Iterator
 from typing import Any
 
 from cohort.errors import InputError, describe
-from cohort.frozen_sources import freeze_sources
+from cohort.frozen_sources import freeze_sources, note_call
 from cohort.lifetime import RunningClock, forgive_lost_output, leave_signals_to_the_supervisor
 from cohort.rewards.function import Case, Reward
 from cohort.rewards.results import Report
@@ -86,6 +86,7 @@ class RewardProcess:
 
         with _catching(report, reward):
             seed_user_code(*job["seed"])
+            note_call()
             result = reward.call(Case(**pickle.loads(job["case"])), report)
             if inspect.isawaitable(result):
                 task = self._loop.create_task(finish(result))

@@ -93,12 +93,12 @@ class Scorer:
         group: _Group,
         done: Callable[[list[Answer]], None],
     ) -> Job:
-        """Of a chain's calls that have no answer yet. Each job leads to the next."""
+        """The job for a chain's first call that has no answer yet. Each job leads to the next."""
         call = chain[len(answers)]
         count = len(call.members)
 
         def take(answer: Answer) -> Job | None:
-            if len(answers) + 1 < len(chain):
+            if len(answers) + 1 < len(chain) and (call.is_replay or not answer["failure"]):
                 return self._first_job(chain, [*answers, answer], group, done)
             done([*answers, answer])
             return None
