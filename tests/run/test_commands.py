@@ -1,6 +1,5 @@
 """`init`, and each command's help."""
 
-import json
 import re
 import subprocess
 import sys
@@ -29,7 +28,7 @@ def test_a_new_project_trains_as_it_is(project, tiny_model):
     run = project.train(f"model.path={tiny_model}", "steps=1", "log.to=[]", "reward_workers=1")
     assert [line["eval/rows"] for line in run.metrics] == [8, 8]
     assert run.metrics[1]["reward_failures"] == 0
-    assert "Name the city." in json.dumps(run.samples[0])
+    assert "the city." in run.samples[0]["prompt"]
 
 
 def test_init_replaces_no_file(project):

@@ -21,4 +21,4 @@ def test_a_recipe_trains_and_evaluates(project, tiny_model, recipe):
     assert [line["reward_failures"] for line in run.metrics[1:]] == [0, 0]
     if recipe == "verl_style":
         assert run.metrics[0]["eval/gsm8k/rewards/compute_score/accuracy/mean"] == 0
-    assert "Reason step by step" in run.samples[0]["prompt"]
+    assert "step by step, and end with" in run.samples[0]["prompt"]

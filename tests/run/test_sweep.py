@@ -1,5 +1,6 @@
 """A real sweep, through an interruption and a failed run to its comparison."""
 
+import html
 import signal
 
 from runs import GATED_REWARD, Run, finish, wait_until
@@ -32,7 +33,7 @@ def test_a_sweep_goes_on_after_a_failure_and_after_a_signal(project):
     assert errors.count("has finished.") == errors.count("Training into") == 1
     assert "not enough seeds to tell" in table
     assert "never differ" in table
-    assert interrupted.samples[0]["prompt"] in (output / "report.html").read_text()
+    assert html.escape(interrupted.samples[0]["prompt"]) in (output / "report.html").read_text()
 
 
 def test_a_sweep_with_one_bad_value_starts_nothing(project):
