@@ -125,6 +125,7 @@ fs::path find_checkpoint(const fs::path& source) {
   for (const auto& [step, folder] : list_checkpoints(source.parent_path())) {
     others += fmt::format("{} step_{}", others.empty() ? "; beside it are" : ",", step);
   }
+  if (!list_checkpoints(source / "../checkpoints").empty()) others = "; give the folder above it";
   throw std::invalid_argument(fmt::format(
       "{} is {}{}.", source.string(),
       fs::exists(source) ? "neither a checkpoint nor a run that has one" : "missing", others));

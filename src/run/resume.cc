@@ -55,17 +55,19 @@ void refuse_changed_settings(const Config& earlier, const Config& now,
 }
 
 std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs& now) {
-  const auto refuse = [&](std::string_view change) {
-    throw std::invalid_argument(fmt::format("{} than {} was trained with; restore them, {}.",
-                                            change, earlier.folder.string(), kRemedy));
+  const auto refuse = [&](std::string_view change, std::string_view note = "") {
+    throw std::invalid_argument(fmt::format("{} than {} was trained with; restore them, {}.{}",
+                                            change, earlier.folder.string(), kRemedy, note));
   };
   const Inputs& before = earlier.inputs;
   if (before.model != now.model || before.adapter != now.adapter)
     refuse("model.path holds other weights");
   if (before.settings != now.settings)
     refuse("model.path holds other settings or another tokenizer");
-  if (before.data != now.data)
-    refuse("data.train holds or yields other rows, or data.map makes others of them,");
+  if (before.data != now.data) {
+    refuse("data.train holds or yields other rows, or data.map makes others of them,",
+           " A function with a random generator of its own must seed it.");
+  }
   std::vector<std::string> warnings;
   for (size_t i = 0; i < now.rewards.size(); ++i) {
     if (before.rewards.at(i) == now.rewards[i]) continue;

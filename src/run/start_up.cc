@@ -1,6 +1,7 @@
 #include "run/start_up.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <set>
 
 #include "policy/checksum.h"
@@ -67,11 +68,11 @@ void inspect_model(Task& task, const Config& config, const std::optional<Checkpo
 
   policy::LoraConfig asked = config.lora;
   asked.excluded = task.model.lora.excluded;
-  if (asked.rank > 0 && asked != task.model.lora) {
+  if (const policy::LoraConfig& own = task.model.lora; asked.rank > 0 && asked != own) {
     throw std::invalid_argument(fmt::format(
-        "model.lora differs from the rank, scale or targets of the adapter in {}. Leave it out, to "
-        "use the adapter's.",
-        config.model_path));
+        "model.lora differs from the adapter in {}, which has rank {}, alpha {}, rslora {} and the "
+        "targets {}. Leave it out, to use the adapter's.",
+        config.model_path, own.rank, own.alpha, own.rslora, fmt::join(own.targets, ", ")));
   }
   nlohmann::json settings = policy::read_json_object(folder / "config.json");
   if (settings.contains("tie_word_embeddings") && settings["tie_word_embeddings"] == true)

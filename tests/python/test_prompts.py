@@ -77,3 +77,18 @@ def test_calls_and_results_reach_the_template_as_they_are(role):
 def test_messages_that_went_from_parquet_to_csv(text):
     chat = [{"role": "system", "content": text}, {"role": "user", "content": text}]
     assert parse_chat(str(np.array(chat))) == chat
+
+
+@pytest.mark.parametrize(
+    "text", ['[{"role": "user", "content": "a "b" c"}]', "[{'from': 'human', 'value': 'a'}]"]
+)
+def test_text_that_nearly_spells_messages_is_refused(text):
+    with pytest.raises(ValueError, match="looks like messages"):
+        parse_chat(text)
+
+
+@pytest.mark.parametrize(
+    "text", ['[{"from": "Oslo", "to": "Rome"}]', '[{"role": "user", "content": "a"}] Sum it up.']
+)
+def test_other_text_that_begins_with_a_list_stays_text(text):
+    assert parse_chat(text) is None

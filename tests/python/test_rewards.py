@@ -320,6 +320,24 @@ def second(completions):
     assert answer.rewards == [[0.1, 1], [0.2, None], [0.3, 3], [0.4, 4]]
 
 
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_completion_that_breaks_one_reward_costs_no_other_the_score_of_its_reader(
+    make_task, workers
+):
+    code = """
+def first(completions):
+    global lengths
+    assert "bb" not in completions
+    lengths = [len(text) for text in completions]
+    return [0] * len(completions)
+def second(completions):
+    return lengths
+"""
+    task = make_task(code=code, names=["first", "second"], workers=workers, num_generations=4)
+    [answer] = score_groups(task, [[[A], [B, B], [A] * 3, [A] * 4]])
+    assert answer.rewards == [[0, 1], [None, None], [0, 3], [0, 4]]
+
+
 def test_if_the_rest_fail_together_too_they_keep_the_scores_that_they_got_alone(make_task):
     code = """
 def reward(completions):

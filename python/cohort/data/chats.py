@@ -21,11 +21,20 @@ def is_chat(value: Any) -> bool:
 
 
 def parse_chat(text: str) -> Chat | None:
-    """The messages that a cell holds as JSON, or as pandas writes a list or an array into CSV."""
-    for parse in (json.loads, _parse_python) if re.match(r"\s*\[\s*{", text) else ():
+    """The messages that a cell holds as JSON, or as pandas writes a list or an array into CSV.
+    Raises ValueError for a near miss, which the model would otherwise read with its brackets."""
+    if not re.match(r"\s*\[\s*{", text):
+        return None
+    for parse in (json.loads, _parse_python):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if is_chat(chat := parse(text.strip())):
                 return list(chat)
+    keys = set(re.findall(r"""["'](role|content|from|value)["']\s*:""", text))
+    if text.rstrip().endswith("]") and (keys >= {"role", "content"} or keys >= {"from", "value"}):
+        raise ValueError(
+            "the prompt looks like messages, but is no valid list with role and content in each. "
+            "Mend it, or, if this text is meant, make it the content of a message"
+        )
     return None
 
 

@@ -47,8 +47,14 @@ class Prompts:
         self._bos: list[int] = tokenizer.encode("")[:1] if bos is None else [bos]
 
     def render(self, index: int) -> Rendered:
-        options = self._options
         row = self.rows[index]
+        try:
+            return self._render(row)
+        except ValueError as error:
+            raise InputError(f"{self.rows.place(index)}: {error}.") from error
+
+    def _render(self, row: Row) -> Rendered:
+        options = self._options
         prompt = row[options.prompt_column]
         if isinstance(prompt, str) and options.chat is not False:
             prompt = parse_chat(prompt) or prompt
@@ -57,9 +63,8 @@ class Prompts:
                 return Rendered(row, prompt, prompt, prompt)
             prompt = [{"role": "user", "content": prompt}]
         elif options.chat is False:
-            raise InputError(
-                f"{self.rows.place(index)}: the prompt is a list of messages, "
-                "but data.chat is false; set it to auto."
+            raise ValueError(
+                "the prompt is a list of messages, but data.chat is false; set it to auto"
             )
         if options.system_prompt is not None and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": options.system_prompt}, *prompt]
@@ -67,13 +72,8 @@ class Prompts:
             raise InputError(
                 "The model has no chat template; set data.chat_template, or use plain text prompts."
             )
-        try:
-            chat = as_plain_text(prompt)
-            return Rendered(
-                row, prompt, self._apply_template(chat), str(chat[-1].get("content") or "")
-            )
-        except ValueError as error:
-            raise InputError(f"{self.rows.place(index)}: {error}.") from error
+        chat = as_plain_text(prompt)
+        return Rendered(row, prompt, self._apply_template(chat), str(chat[-1].get("content") or ""))
 
     def _apply_template(self, chat: Chat) -> str:
         *earlier, last = chat

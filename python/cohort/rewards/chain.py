@@ -54,6 +54,14 @@ def _score_around_culprits(call: Call, replays: list[Call]) -> Search:
         return alone
     chain = _narrowed([*replays, call], rest)
     [[*_, answer]] = yield [chain]
+    # An earlier reward has kept nothing of the completions on which it failed.
+    intact = tuple(m for m in rest if all(m in replay.members for replay in replays))
+    if answer["failure"] and 0 < len(intact) < len(rest):
+        others = replace(call, members=tuple(m for m in rest if m not in intact))
+        narrower = _narrowed(chain, intact)
+        [[*_, again]] = yield [narrower]
+        if not again["failure"]:
+            return [*culprits, (others, answer), (narrower[-1], again)]
     if answer["failure"] and culprits:  # its failures are random, as a busy judge's are
         return alone
     return [*culprits, (chain[-1], answer)]
