@@ -118,7 +118,8 @@ class Run:
 
     @property
     def checkpoints(self):
-        return sorted(int(path.name[5:]) for path in self.folder.glob("checkpoints/step_*"))
+        names = (path.name for path in self.folder.glob("checkpoints/step_*"))
+        return sorted(int(name[5:]) for name in names if ".old-" not in name)
 
     @property
     def address(self):

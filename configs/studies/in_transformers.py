@@ -4,6 +4,7 @@ Usage: in_transformers.py FOLDER
 """
 
 import sys
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ def main(folder: Path) -> None:
     def adapted(dtype: torch.dtype) -> Any:
         return PeftModel.from_pretrained(load(BASE, dtype), folder / "lora/seed=0/model")
 
-    models = {
+    models: dict[str, Callable[[], Any]] = {
         "Untrained": lambda: load(BASE),
         "All weights, in fp32": lambda: load(folder / "whole/seed=0/model", torch.float32),
         "All weights, cast to bf16": lambda: load(folder / "whole/seed=0/model"),

@@ -145,7 +145,8 @@ UNSTABLE = [
     ),
 )
 def test_weights_that_are_not_finite(project, every, placement):
-    options = [*UNSTABLE, "optimizer.warmup_steps=40", placement]
+    # Past 2 / learning_rate, decay makes the weights grow even once the gradients have died out.
+    options = [*UNSTABLE, "optimizer.warmup_steps=40", "optimizer.weight_decay=3", placement]
     run = project.train(*options, "steps=100", f"checkpoint.every={every}", status=1)
     version = int(
         re.search(r"Version (\d+) of the weights gives logits that are not", run.stderr)[1]
