@@ -26,14 +26,15 @@ include(cmake/cuda.cmake)
 # A sum must round the same way wherever it is inlined, so the compiler may not fuse operations.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
-include_directories(src)
+include_directories(${PROJECT_SOURCE_DIR})
 
-add_subdirectory(src/policy)
-add_subdirectory(src/comm)
-add_subdirectory(src/rollout)
-add_subdirectory(src/learner)
-add_subdirectory(src/cuda)
-add_subdirectory(src/run)
+add_subdirectory(base)
+add_subdirectory(policy)
+add_subdirectory(comm)
+add_subdirectory(rollout)
+add_subdirectory(learner)
+add_subdirectory(cuda)
+add_subdirectory(run)
 if(COHORT_TESTS)
   add_subdirectory(tests)
   if(why_no_cuda)  # they measure CPUs

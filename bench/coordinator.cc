@@ -1,7 +1,7 @@
 // The time that a group costs the coordinator, with its simulated peers, as the workers grow.
 #include <benchmark/benchmark.h>
 
-#include "run/simulation.h"
+#include "run/coordinator/simulation.h"
 
 namespace cohort::run {
 namespace {

@@ -1,4 +1,4 @@
-"""llama.cpp's batched decoding of the workload, built for this machine. It draws no tokens."""
+"""llama.cpp's batched decoding of the workload, built for this machine. It samples no tokens."""
 
 import itertools
 import json

@@ -80,7 +80,7 @@ def read_lines(file: Path) -> list[dict[str, Any]]:
 def read_rank_log(run: Path) -> tuple[float, dict[str, float]]:
     """Returns when the first tokens were drawn, and the run's seconds in each phase."""
     log = (run / "logs/rank-0.log").read_text()
-    [stamp] = re.findall(r"(.*) info drew its first tokens", log)
+    [stamp] = re.findall(r"(.*) info sampled its first tokens", log)
     phases = re.findall(r"(\w+) ([\d.]+)", re.findall(r"seconds so far: (.*)", log)[-1])
     return datetime.fromisoformat(stamp).timestamp(), {name: float(s) for name, s in phases}
 

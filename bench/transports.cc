@@ -9,12 +9,12 @@
 #include <future>
 #include <iostream>
 
+#include "base/files.h"
 #include "comm/store.h"
 #include "comm/weight_mirror.h"
 #include "comm/weight_source.h"
 #include "learner/buffer.h"
-#include "run/files.h"
-#include "run/role.h"
+#include "run/roles/process_context.h"
 
 namespace cohort {
 namespace {
@@ -40,9 +40,9 @@ int64_t report(
   int64_t bytes = 0;
   for (double& time : seconds) {
     prepare();
-    const auto began = comm::Clock::now();
+    const auto began = Clock::now();
     bytes = move();
-    time = comm::Seconds(comm::Clock::now() - began).count();
+    time = Seconds(Clock::now() - began).count();
   }
   std::sort(seconds.begin() + 1, seconds.end());
   std::cout << fmt::format("| {} | {:.1f} | {:.0f} |\n", name, static_cast<double>(bytes) / 1e6,
@@ -88,18 +88,18 @@ struct Way {
 
 /// From the update to the worker's checked copy.
 int64_t report_transport(const Way& way, const std::array<Values, 2>& versions) {
-  const run::Scratch folder(run::make_private_folder("/tmp/cohort-"));
-  comm::Site site{.folder = folder.path(),
-                  .listen_host = comm::kLoopback,
-                  .first_host = comm::kLoopback,
-                  .key = comm::Key::generate().secret()};
-  const comm::StoreServer store(site);
-  site.store = store.address();
+  const TemporaryFolder folder(make_private_folder("/tmp/cohort-"));
+  comm::MachineInfo machine_info{.folder = folder.path(),
+                                 .listen_host = kLoopback,
+                                 .first_host = kLoopback,
+                                 .key = comm::CurveKey::generate().secret()};
+  const comm::StoreServer store(machine_info);
+  machine_info.store = store.address();
   Values live = versions[0];
   for (auto& value : live) value.shard = value.shard.clone();
-  comm::WeightSource source(site, "weights", live);
-  site.machine = way.with_curve ? -1 : 0;
-  comm::WeightMirror mirror(site);
+  comm::WeightSource source(machine_info, "weights", live);
+  machine_info.machine = way.with_curve ? -1 : 0;
+  comm::WeightMirror mirror(machine_info);
 
   int64_t version = 0;
   const auto update = [&] {
@@ -107,12 +107,12 @@ int64_t report_transport(const Way& way, const std::array<Values, 2>& versions) 
     for (size_t i = 0; i < live.size(); ++i) live[i].shard.copy_(versions[version % 2][i].shard);
   };
   const auto move = [&] {
-    const comm::Offer offer = source.publish({version, way.with_deltas});
-    comm::Sync sync{{version, offer.buffers, {offer.shard}}};
+    const comm::ShardManifest shard_manifest = source.publish({version, way.with_deltas});
+    comm::Sync sync{{version, shard_manifest.buffers, {shard_manifest.shard}}};
     std::jthread sender;
     if (way.broadcasts) {
       sender = std::jthread([&] { source.broadcast({0, 0, 2}, sync.manifest, [] {}); });
-      sync.seat = {0, 1, 2};
+      sync.broadcast_rank = {0, 1, 2};
     }
     return mirror.sync(sync, [] {}).report.bytes;
   };

@@ -41,7 +41,7 @@ find_obstacle_to_cuda(why_no_cuda)
 if(NOT why_no_cuda)
   # Later GPUs compile the PTX of sm_90 when they first load it.
   set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "")
-  set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # src/cuda names it
+  set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # cuda/CMakeLists.txt names it
   enable_language(CUDA)
 elseif(COHORT_BUILD STREQUAL cuda)
   message(FATAL_ERROR "COHORT_BUILD is cuda, but ${why_no_cuda}. CUDACXX names another nvcc.")

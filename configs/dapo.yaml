@@ -1,4 +1,4 @@
-# DAPO: a higher upper clip, groups that teach nothing replaced, and a soft penalty on length.
+# DAPO: a higher upper clip, zero-variance groups replaced, and a soft penalty on length.
 extends: gsm8k.yaml
 rewards:
   - function: ../examples/gsm8k.py:correct

@@ -32,7 +32,7 @@ ENVIRONMENT_FILES = {
 }
 REQUIREMENTS = ROOT / "requirements.txt"
 TEST_REQUIREMENTS = ROOT / "requirements-test.txt"
-TRANSFORMERS4_REQUIREMENTS = ROOT / "requirements-transformers4.txt"
+APART_REQUIREMENTS = ROOT / "requirements-apart.txt"
 STAGE_TIMEOUT_S = 2 * 3600
 
 RATTLER_INSTALL = """
@@ -180,8 +180,8 @@ def make_environment(kind: str, with_test_packages: bool) -> Path:
             stamp.touch()
         pip_options: dict[Path, list[str]] = {REQUIREMENTS: []}
         if with_test_packages:
-            apart = ["--no-deps", "--upgrade", f"--target={prefix / 'transformers4'}"]
-            pip_options |= {TEST_REQUIREMENTS: [], TRANSFORMERS4_REQUIREMENTS: apart}
+            apart = ["--no-deps", "--upgrade", f"--target={prefix / 'apart'}"]
+            pip_options |= {TEST_REQUIREMENTS: [], APART_REQUIREMENTS: apart}
         for file, options in pip_options.items():
             stamp = prefix / f".complete-{digest(file)}"
             if not stamp.exists():

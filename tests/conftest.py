@@ -1,7 +1,9 @@
+import functools
 import os
 
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # tests run side by side, so idle threads must not spin
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # scripts/gpu-check tests on GPUs
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
@@ -9,8 +11,13 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each run would compile the pa
 
 import pytest
 
-from runs import Project
+from runs import PROGRAM, Project
 from tiny_models import make_model
+
+
+def pytest_configure():
+    # Otherwise Gloo's thread preempts the one that woke it, and spins on the lock that this holds.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_addoption(parser):
@@ -27,9 +34,23 @@ def tiny_model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("model"))
 
 
+@pytest.fixture(scope="session")
+def baseline(tmp_path_factory, tiny_model):
+    """Trains an untouched project with some overrides, once for all tests that compare with it."""
+
+    @functools.cache
+    def train(*overrides):
+        return Project(tmp_path_factory.mktemp("baseline"), tiny_model).train(*overrides)
+
+    return train
+
+
 @pytest.fixture
-def project(tmp_path, tiny_model):
+def project(request, tmp_path, tiny_model):
     project = Project(tmp_path, tiny_model)
+    if request.node.get_closest_marker("processes"):
+        project.program = PROGRAM
+        del project.environment["FORK_SERVER"]
     yield project
     for process in project.processes:  # those that a failed test has left
         process.kill()

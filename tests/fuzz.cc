@@ -7,9 +7,10 @@
 #include <iostream>
 #include <random>
 
+#include "base/errors.h"
 #include "comm/codec.h"
 #include "comm/delta.h"
-#include "policy/safetensors.h"
+#include "policy/model/safetensors.h"
 #include "scratch_folder.h"
 
 namespace cohort {
@@ -85,11 +86,11 @@ bool fuzz(std::string_view name, std::vector<std::string> corpus, int64_t rounds
 template <size_t... kIndex>
 std::vector<std::string> sample_messages(std::index_sequence<kIndex...> /*all*/) {
   const comm::Group group{{3, 4, {1, 2}}, {{{9}, {-0.25}, {7}, {true}, 1.5, true}}, {0.5}};
-  const comm::Manifest manifest{1, {{0, true, "Float", 4}}, {{{0, "path", "host", 1}, {2}}}};
+  const comm::WeightManifest manifest{1, {{0, true, "Float", 4}}, {{{0, "path", "host", 1}, {2}}}};
   return {comm::encode(comm::Message(std::in_place_index<kIndex>))...,
           comm::encode(comm::Sampled{group}),
-          comm::encode(comm::Train{{group}}),
-          comm::encode(comm::Sync{manifest, comm::Seat()}),
+          comm::encode(comm::Share{{group}}),
+          comm::encode(comm::Sync{manifest, comm::BroadcastRank()}),
           comm::encode(comm::Bucket{true, {1, 2, 3}}),
           comm::encode(comm::Scored{.completions = {"a"}, .rewards = {{1.0, std::nullopt}}})};
 }
@@ -129,7 +130,7 @@ bool read_safetensors(const std::filesystem::path& file, const std::string& head
       stored.read(0, at::empty({count}, at::kFloat));
     }
     return true;
-  } catch (const std::invalid_argument&) {
+  } catch (const BadInput&) {
     return false;
   }
 }

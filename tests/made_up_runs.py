@@ -1,12 +1,11 @@
 """Run folders with chosen curves, and the real `cohort compare` on them."""
 
 import json
-import subprocess
 
 import numpy as np
 import yaml
 
-from runs import BUILD, TIMEOUT_S
+from runs import run_in_one_process
 
 
 def rising(steps=50, height=1.0):
@@ -40,8 +39,7 @@ def write_group(folder, height=1.0, settings=None, seeds=range(3), noise=0.01):
 
 
 def run_compare(*arguments, status=0):
-    command = [BUILD / "cohort", "compare", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
+    result = run_in_one_process("compare", *arguments)
     assert result.returncode == status, result.stderr
     assert result.stderr.count("\n") <= 2, result.stderr  # no traceback, and no warning
     return result

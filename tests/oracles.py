@@ -5,9 +5,6 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from datasets import Dataset
-from transformers import PrinterCallback, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
 
 from tiny_models import load_model, make_tokenizer
 
@@ -45,6 +42,11 @@ def plain_gradient(model, samples):
 
 def replay_in_trl(model_folder, samples, minibatches=1, **settings):
     """Returns the model after the last step, and each update's log and gradients."""
+    # Here, since they take seconds to import, and most of pytest's workers never need them.
+    from datasets import Dataset
+    from transformers import PrinterCallback, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
     updates = minibatches * settings.get("num_iterations", 1)
     steps = samples[-1]["step"]
     size = len(of_step(samples, 1))

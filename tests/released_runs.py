@@ -29,6 +29,7 @@ def record(program, out):
     with tempfile.TemporaryDirectory() as scratch:
         project = Project(Path(scratch), model=None)
         project.program = program
+        del project.environment["FORK_SERVER"]  # the release has a text worker of its own
         lay_out(project)
         for kind in KINDS:
             finish(project.start("train", f"{kind}.yaml"))

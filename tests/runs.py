@@ -1,12 +1,13 @@
-"""Starts the real program on a small project, and reads what it wrote."""
+"""Runs cohort on a small project, and reads what it wrote."""
 
 import contextlib
 import functools
-import importlib.metadata
 import json
 import os
 import random
 import subprocess
+import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).parent.parent
 BUILD = Path(os.environ.get("COHORT_TEST_BUILD", ROOT / ".build" / "cpu"))
+PROGRAM = BUILD / "cohort"
 TIMEOUT_S = 120
 HYBRID = "learner={ranks: 4, shard_size: 2}"
 
@@ -40,20 +42,51 @@ def spread(completion_ids, trainer_state):
 """
 
 
+def start_server(*command, **variables):
+    """It ends with this process, whose end closes its input."""
+    environment = os.environ | variables
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, env=environment, text=True, **pipes)
+
+
 @functools.cache
-def quick_start():
-    """The text worker must not need PyTorch, and starts seconds sooner without. Nor need each run
-    list the files of all packages again, as transformers does, or write a report unless asked."""
-    packages = importlib.metadata.packages_distributions()
-    return f"""
-import os, sys
-if "cohort.compare.report" in sys.orig_argv and "REPORT" not in os.environ:
-    os._exit(0)
-if "cohort.text_worker" in sys.orig_argv:
-    sys.modules["torch"] = None
-    import importlib.metadata
-    importlib.metadata.packages_distributions = lambda: {packages}
-"""
+def python_server():
+    """The address of tests/fork_server.py, and what must be kept for it to live."""
+    folder = tempfile.TemporaryDirectory()
+    address = f"{folder.name}/socket"
+    command = sys.executable, "-P", ROOT / "tests/fork_server.py", address
+    as_in_a_run = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+    server = start_server(*command, PYTHONPATH=str(ROOT / "python"), **as_in_a_run)
+    assert server.stdout.readline() == "listening\n"
+    return address, folder, server
+
+
+@functools.cache
+def one_process_server():
+    # PyTorch 2.11's flight recorder has a race between ranks that are threads of one process.
+    return start_server(BUILD / "cohort_one_process", TORCH_FR_BUFFER_SIZE="0", OMP_NUM_THREADS="1")
+
+
+def quick_python():
+    """The variables under which a command's Python processes start in a moment."""
+    return {"PYTHONPATH": str(ROOT / "tests/site"), "FORK_SERVER": python_server()[0]}
+
+
+def run_in_one_process(*arguments, cwd=".", variables=None, timeout_s=TIMEOUT_S):
+    """Runs a command of cohort as tests/one_process.cc describes."""
+    server = one_process_server()
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        request = {
+            "arguments": ["cohort", *map(str, arguments)],
+            "cwd": os.path.abspath(cwd),
+            "environment": os.environ | (quick_python() if variables is None else variables),
+            "outputs": [stdout.name, stderr.name],
+            "timeout_s": timeout_s,
+        }
+        print(json.dumps(request), file=server.stdin, flush=True)
+        status = int(server.stdout.readline())
+        texts = (Path(file.name).read_bytes().decode() for file in (stdout, stderr))
+        return subprocess.CompletedProcess(arguments, status, *texts)
 
 
 def sample_of(grid, count, always=()):
@@ -152,13 +185,17 @@ class Run:
 
 
 class Project:
-    """A user's folder, with a config, rows and rewards."""
+    """A user's folder, with a config, rows and rewards.
+
+    run() and train() use one process, which is quick, unless `program` names a real one. start()
+    always starts real processes, for what only they can show: signals, deaths, logs and machines.
+    """
 
     def __init__(self, folder, model):
         self.folder = folder
         self.config = "run.yaml"
         self.processes = []
-        self.program = BUILD / "cohort"
+        self.program = None
         config = {
             "steps": 2,
             "model": {"path": str(model)},
@@ -173,8 +210,7 @@ class Project:
         self.write("rewards.py", REWARDS)
         rows = [{"prompt": f"{'say ' * (n % 4)}{n}+{n}=", "answer": 2 * n} for n in range(12)]
         self.write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-        self.write("site/sitecustomize.py", quick_start())
-        self.environment = {"PYTHONPATH": str(folder / "site")}
+        self.environment = quick_python()
 
     def write(self, name, text):
         path = self.folder / name
@@ -185,7 +221,7 @@ class Project:
     def start(self, *arguments, prefix=(), program=None, **options):
         defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         process = subprocess.Popen(
-            [*prefix, program or self.program, *arguments],
+            [*prefix, program or self.program or PROGRAM, *arguments],
             cwd=self.folder,
             env=os.environ | self.environment,
             pipesize=1 << 20,  # so that a long run does not wait for its lines to be read
@@ -200,9 +236,18 @@ class Project:
     def start_training(self, *overrides, output="out", **options):
         return self.start("train", self.config, f"output={output}", *overrides, **options)
 
+    def run(self, *arguments, status=0, timeout_s=TIMEOUT_S):
+        """Returns the command's standard output and standard error."""
+        if self.program:
+            return finish(self.start(*arguments), status, timeout_s)
+        options = {"cwd": self.folder, "variables": self.environment, "timeout_s": timeout_s}
+        result = run_in_one_process(*arguments, **options)
+        assert result.returncode == status, result.stderr
+        return result.stdout, result.stderr
+
     def train(self, *overrides, output="out", status=0, timeout_s=TIMEOUT_S):
-        process = self.start_training(*overrides, output=output)
-        return Run(self.folder / output, *finish(process, status, timeout_s))
+        command = "train", self.config, f"output={output}", *overrides
+        return Run(self.folder / output, *self.run(*command, status=status, timeout_s=timeout_s))
 
     def refusal(self, *overrides):
         """Returns the one line with which the program refuses, having written nothing."""

@@ -7,14 +7,20 @@ import pytest
 
 from runs import BUILD
 
-SHARDS = 2
+# Each is a filter of GoogleTest. Together they select every test once.
+PARTS = [
+    pytest.param("Gpu*:StandIn*", marks=pytest.mark.cuda_build),
+    pytest.param("Long*", marks=pytest.mark.long),
+    "*Mesh*:Sharding*-Long*",
+    "-Gpu*:StandIn*:Long*:*Mesh*:Sharding*",
+]
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
-def test_googletest(shard):
-    sharding = {"GTEST_TOTAL_SHARDS": str(SHARDS), "GTEST_SHARD_INDEX": str(shard)}
+@pytest.mark.parametrize("part", PARTS)
+def test_googletest(part):
     # PyTorch 2.11's flight recorder has a race between ranks that are threads of one process.
-    variables = os.environ | sharding | {"TORCH_FR_BUFFER_SIZE": "0"}
-    command = [BUILD / "cohort_tests", "--gtest_brief=1"]
+    variables = os.environ | {"TORCH_FR_BUFFER_SIZE": "0"}
+    command = [BUILD / "cohort_tests", "--gtest_brief=1", f"--gtest_filter={part}"]
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
+    assert "] 0 tests from" not in result.stdout

@@ -1,4 +1,4 @@
-"""The errors that users are told of in a sentence."""
+"""Errors that reach the user as a message, without a traceback."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import traceback
 
 
 class InputError(Exception):
-    """Its text is a sentence that names the key, file or row, and the remedy."""
+    """The user's config, data or code is at fault. The message is a sentence that names the key,
+    file or row, and the fix."""
 
 
 class ServiceError(Exception):

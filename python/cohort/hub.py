@@ -9,8 +9,8 @@ from cohort.errors import InputError, ServiceError, describe
 from cohort.messages import FindModel, ModelFound
 
 ADAPTER_CONFIG = "adapter_config.json"
-SETTINGS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
+CONFIG_PATTERNS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+WEIGHT_PATTERNS = ["model*.safetensors", "adapter_model.safetensors"]
 
 
 def find_model(request: FindModel) -> ModelFound:
@@ -28,7 +28,9 @@ def find_model(request: FindModel) -> ModelFound:
 
 
 def error_of_fetch(failure: str, error: BaseException) -> Exception:
-    """`failure` is a sentence without its cause, which is `error`."""
+    """Returns the exception to raise for a failed download: a ServiceError if the hub is
+    unreachable or overloaded, and otherwise an InputError. `failure` begins the message, and
+    `error` supplies the cause."""
     from huggingface_hub import constants
 
     cause: BaseException | None = error
@@ -48,7 +50,8 @@ def error_of_fetch(failure: str, error: BaseException) -> Exception:
 
 
 def _base_of(adapter: Path) -> tuple[str, str, str | None]:
-    """Returns its name, the words for that in an error, and its revision."""
+    """Returns the name of an adapter's base model, how an error should refer to it, and its
+    revision."""
     file = adapter / ADAPTER_CONFIG
     try:
         settings = json.loads(file.read_bytes())
@@ -64,6 +67,8 @@ def _base_of(adapter: Path) -> tuple[str, str, str | None]:
 
 @functools.cache
 def _find(path: str, key: str, revision: str | None, weights: bool) -> str:
+    """Returns the local folder for `path`, an absolute path or a hub id, downloading it if needed.
+    `key` is the setting to name in errors."""
     if Path(path).is_absolute():
         if not Path(path).is_dir():
             raise InputError(f"{key} is {path}, which is not a folder.")
@@ -74,10 +79,10 @@ def _find(path: str, key: str, revision: str | None, weights: bool) -> str:
             )
         return path
     if not weights:
-        return _download(path, key, SETTINGS, revision or None, show_progress=False)
+        return _download(path, key, CONFIG_PATTERNS, revision or None, show_progress=False)
     folder = Path(_find(path, key, revision, False))  # named after its commit
-    is_news = sys.stderr.isatty() and not any(folder.glob("*.safetensors"))
-    return _download(path, key, WEIGHTS, folder.name, show_progress=is_news)
+    show_progress = sys.stderr.isatty() and not any(folder.glob("*.safetensors"))
+    return _download(path, key, WEIGHT_PATTERNS, folder.name, show_progress=show_progress)
 
 
 def _download(

@@ -19,14 +19,15 @@ EXAMPLES = [
 
 
 def examples() -> dict[Path, Path]:
-    """Maps each name in the project to its source."""
+    """Maps each example file's path in the new project to the file that it is copied from."""
     # pip puts the examples into the package. In a checkout they lie at the top.
     top = PACKAGE if (PACKAGE / "configs").exists() else PACKAGE.parent.parent
     return {file.relative_to(top): file for each in EXAMPLES for file in sorted(top.glob(each))}
 
 
 def write_project(folder: Path, with_examples: bool) -> None:
-    """Adds what is missing, and replaces nothing."""
+    """Copies the starter files, and the examples if asked, into `folder`. Never overwrites a
+    file."""
     wants_only_examples = with_examples and (folder / "run.yaml").exists()
     files = {Path(name): PACKAGE / "starter" / name for name in STARTER if not wants_only_examples}
     for name in files:

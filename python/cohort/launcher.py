@@ -1,4 +1,5 @@
-"""The `cohort` command that pip installs. It checks the PyTorch, then becomes the C++ program."""
+"""The `cohort` command that pip installs. It checks that the installed PyTorch is the one that
+cohort was built for, and then execs the C++ program."""
 
 import os
 import sys
@@ -12,13 +13,14 @@ NVIDIA_DEVICE = Path("/dev/nvidiactl")
 REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir SOURCE"
 
 
-def refuse(text: str) -> NoReturn:
+def exit_with_error(text: str) -> NoReturn:
     print(f"cohort: {text}", file=sys.stderr)
     sys.exit(2)
 
 
 def warn_of_idle_gpus(arguments: list[str]) -> None:
-    """pip hides what a build prints, so this is where most users hear that it left CUDA out."""
+    """Says why this is a CPU-only build, on `--version` or when a GPU would go unused. pip hides a
+    build's output, so most users first learn of it here."""
     why = (PROGRAM / "why_no_cuda").read_text().strip()
     has_gpu = NVIDIA_DEVICE.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
     computes = arguments[:1] not in (["compare"], ["export"], ["init"])
@@ -28,13 +30,13 @@ def warn_of_idle_gpus(arguments: list[str]) -> None:
 
 def main() -> NoReturn:
     if not PROGRAM.exists():
-        refuse(
+        exit_with_error(
             "This install is editable, and so has no program. In a checkout, use scripts/cohort."
         )
     built_for = (PROGRAM / "torch_flavour").read_text().strip()
     pytorch = find_pytorch()
     if pytorch is None or pytorch.flavour != built_for:
-        refuse(
+        exit_with_error(
             f"This cohort was built for PyTorch {built_for}, but {sys.executable} has "
             f"{pytorch.flavour if pytorch else 'none'}. Install that version, or build again "
             f"from cohort's folder or URL: {REBUILD}"

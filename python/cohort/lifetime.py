@@ -1,4 +1,4 @@
-"""A Python process as one of a run's: when it ends, what ends with it, and what it outlasts."""
+"""Signals, output, clocks and cleanup for the Python processes that a run starts."""
 
 import contextlib
 import io
@@ -11,24 +11,27 @@ from typing import Any
 
 
 def leave_signals_to_the_supervisor() -> None:
+    """Ignores SIGINT and SIGTERM. The supervisor, the `cohort` process that started the run,
+    handles them and decides when this process stops."""
     # A handler, since SIG_IGN would pass to the programs that rewards start and later terminate.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
-class _ForgivingFile(io.FileIO):
+class _ErrorIgnoringFile(io.FileIO):
     def write(self, data: Any) -> int:
         with contextlib.suppress(OSError):
             return super().write(data) or len(data)
         return len(data)
 
 
-def forgive_lost_output() -> None:
-    """A closed pipe or terminal is then no failure of the code that prints."""
+def ignore_output_errors() -> None:
+    """Makes stdout and stderr drop what they cannot write, so that a closed pipe or terminal does
+    not raise in the code that prints."""
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(
-            _ForgivingFile(descriptor, "w", closefd=False),
+            _ErrorIgnoringFile(descriptor, "w", closefd=False),
             "utf-8",
             "backslashreplace",
             write_through=True,
@@ -38,8 +41,11 @@ def forgive_lost_output() -> None:
 
 
 class RunningClock:
-    """To be read several times a second. A longer pause was a stop of the whole job, which is no
-    reward's fault, and is left out."""
+    """A clock in seconds that leaves out time during which the job was suspended, as by Ctrl-Z.
+
+    Call it several times a second. A longer gap is taken for a suspension and counts as half a
+    second, so that it does not make a reward time out.
+    """
 
     def __init__(self) -> None:
         self._last = time.monotonic()
@@ -51,27 +57,31 @@ class RunningClock:
         return self._seconds
 
 
-class Lifeline:
-    """Kills a process group when it is cut, or when this process has ended, however it did."""
+class ProcessGroupGuard:
+    """Kills a process group when `kill` is called, or when this process ends, even by SIGKILL.
+
+    A shell in that group waits on a pipe whose write end only this process holds. When the pipe
+    closes, for whatever reason, the shell kills the group.
+    """
 
     def __init__(self, group: int) -> None:
-        ended, alive = os.pipe()
-        self._alive = [alive]  # a bare descriptor, which outlasts Python's exit handlers
+        read_end, write_end = os.pipe()
+        self._write_end = [write_end]  # a bare descriptor, which outlasts Python's exit handlers
         self._watcher = subprocess.Popen(
             ["/bin/sh", "-c", f"trap '' INT TERM; read _; kill -9 -{group}"],
-            stdin=ended,
+            stdin=read_end,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             process_group=group,
         )
-        os.close(ended)
-        os.register_at_fork(after_in_child=self._let_go)
+        os.close(read_end)
+        os.register_at_fork(after_in_child=self._close_pipe)
 
-    def _let_go(self) -> None:
-        while self._alive:
-            os.close(self._alive.pop())
+    def _close_pipe(self) -> None:
+        while self._write_end:
+            os.close(self._write_end.pop())
 
-    def cut(self) -> None:
-        self._let_go()
+    def kill(self) -> None:
+        self._close_pipe()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._watcher.wait(5)

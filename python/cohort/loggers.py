@@ -1,4 +1,5 @@
-"""Follows a run's files, and passes each step on to TensorBoard, W&B or MLflow."""
+"""A process that tails a run's metrics.jsonl and samples.jsonl, and sends each step to one logger:
+TensorBoard, W&B or MLflow. If the logger fails, training goes on without it."""
 
 import contextlib
 import json
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from cohort.errors import describe
-from cohort.lifetime import Lifeline, leave_signals_to_the_supervisor
+from cohort.lifetime import ProcessGroupGuard, leave_signals_to_the_supervisor
 
 COLUMNS = ["step", "prompt", "completion", "reward", "advantage"]
 MAX_FAILURES_IN_A_ROW = 20
@@ -22,6 +23,8 @@ Line = dict[str, Any]
 
 @dataclass
 class Run:
+    """The run to log. `first_step` is the first step of this launch, which may be a resume."""
+
     folder: Path
     first_step: int
     project: str
@@ -32,11 +35,12 @@ class Run:
 
         return yaml.safe_load((self.folder / "config.yaml").read_text())
 
-    def earlier_id(self, logger: str) -> str | None:
+    def saved_id(self, logger: str) -> str | None:
+        """Returns the id that `logger` gave this run in an earlier launch, if any."""
         file = self.folder / "logs" / f"{logger}.id"
         return file.read_text().strip() or None if file.exists() else None
 
-    def keep_id(self, logger: str, run_id: str) -> None:
+    def save_id(self, logger: str, run_id: str) -> None:
         (self.folder / "logs" / f"{logger}.id").write_text(run_id)
 
 
@@ -72,11 +76,11 @@ class WeightsAndBiases:
         self._run = wandb.init(
             project=run.project,
             name=run.name,
-            id=run.earlier_id("wandb"),
+            id=run.saved_id("wandb"),
             resume="allow",
             dir=os.environ.get("WANDB_DIR", run.folder.resolve()),
         )
-        run.keep_id("wandb", self._run.id)
+        run.save_id("wandb", self._run.id)
         self._run.config.update(run.settings(), allow_val_change=True)
         self._run.define_metric("*", step_metric="step")  # its own step cannot go back on a resume
 
@@ -95,15 +99,16 @@ class MLflow:
 
         self._mlflow = mlflow
         mlflow.set_experiment(run.project)
-        earlier = run.earlier_id("mlflow")
-        run.keep_id("mlflow", mlflow.start_run(earlier, run_name=run.name).info.run_id)
+        earlier = run.saved_id("mlflow")
+        run.save_id("mlflow", mlflow.start_run(earlier, run_name=run.name).info.run_id)
         if earlier is None:  # a parameter cannot change
-            mlflow.log_params(_flat(run.settings()))
+            mlflow.log_params(_flatten(run.settings()))
 
     def log(self, step: int, metrics: dict[str, float], samples: list[Line]) -> None:
         self._mlflow.log_metrics({_mlflow_name(n): value for n, value in metrics.items()}, step)
         if samples:
-            # The file that log_table writes. That also lists it in a tag, which soon overflows.
+            # Writes the same file as log_table, which would also list it in a tag that soon
+            # overflows.
             rows = [[sample[column] for column in COLUMNS] for sample in samples]
             self._mlflow.log_dict(
                 {"columns": COLUMNS, "data": rows}, f"completions/step_{step}.json"
@@ -117,21 +122,22 @@ def _mlflow_name(name: str) -> str:
     return re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:250]
 
 
-def _flat(value: Any, name: str = "") -> dict[str, str]:
+def _flatten(value: Any, name: str = "") -> dict[str, str]:
     if not isinstance(value, dict):
         return {_mlflow_name(name): str(value)[:5000]}
-    parts = (_flat(item, f"{name}.{key}".lstrip(".")) for key, item in value.items())
+    parts = (_flatten(item, f"{name}.{key}".lstrip(".")) for key, item in value.items())
     return {key: text for part in parts for key, text in part.items()}
 
 
-class Follower:
-    """Reads the whole lines of a file that grows, in the order of their steps."""
+class JsonlTail:
+    """Reads a growing JSONL file whose lines are ordered by step."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
 
-    def take(self, first_step: int, last_step: float = float("inf")) -> list[Line]:
+    def read_new(self, first_step: int, last_step: float = float("inf")) -> list[Line]:
+        """Returns the unread, complete lines from `first_step` to `last_step`, inclusive."""
         lines = []
         with self._path.open("rb") as file:
             file.seek(self._offset)
@@ -145,20 +151,21 @@ class Follower:
         return lines
 
 
-def follow(name: str, run: Run, end_mark: Path) -> None:
+def follow(name: str, run: Run, end_file: Path) -> None:
+    """Sends new steps to the logger `name` until the run creates `end_file`."""
     kinds = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
     logger: Any = kinds[name](run)
-    metrics, samples = (Follower(run.folder / f"{file}.jsonl") for file in ("metrics", "samples"))
+    metrics, samples = (JsonlTail(run.folder / f"{file}.jsonl") for file in ("metrics", "samples"))
     failures = 0
     has_ended = False
     while not has_ended:  # the supervisor bounds this wait: the process dies with it
         time.sleep(0.1)
-        has_ended = end_mark.exists()
-        for line in metrics.take(run.first_step):
+        has_ended = end_file.exists()
+        for line in metrics.read_new(run.first_step):
             step = line.pop("step")
             numbers = {key: value for key, value in line.items() if value is not None}
             try:
-                logger.log(step, numbers, samples.take(step, step))
+                logger.log(step, numbers, samples.read_new(step, step))
                 failures = 0
             except Exception:
                 traceback.print_exc()
@@ -168,16 +175,16 @@ def follow(name: str, run: Run, end_mark: Path) -> None:
 
 
 def main() -> None:
-    _, name, folder, first_step, project, run_name, end_mark = sys.argv
+    _, name, folder, first_step, project, run_name, end_file = sys.argv
     del sys.argv[1:]
     leave_signals_to_the_supervisor()
-    Lifeline(os.getpid())
+    ProcessGroupGuard(os.getpid())
     with open(os.dup(2), "w") as terminal, open(f"{folder}/logs/{name}.log", "a") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
         print(f"Logging from step {first_step}")
         try:
-            follow(name, Run(Path(folder), int(first_step), project, run_name), Path(end_mark))
+            follow(name, Run(Path(folder), int(first_step), project, run_name), Path(end_file))
         except Exception as error:
             traceback.print_exc()
             with contextlib.suppress(OSError):

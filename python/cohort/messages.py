@@ -1,4 +1,4 @@
-"""The text worker's part of src/comm/messages.h, under the same names."""
+"""The text worker's part of comm/protocol/, under the same names."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -78,14 +78,14 @@ class LoggedMetric:
 
 
 @dataclass
-class Working:
+class StillWorking:
     pass
 
 
 @dataclass
 class Hello:
     name: str
-    protocol: int = 3
+    protocol: int = 4
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Failure:
     bad_input: bool
     text: str
     cannot_save: bool = False
-    unsound_version: int | None = None
+    non_finite_version: int | None = None
 
 
 @dataclass
@@ -162,14 +162,14 @@ class Prepared:
 
 
 @dataclass
-class Draw:
+class FetchPrompts:
     cursor: int
     first_group: int
     count: int
 
 
 @dataclass
-class Drawn:
+class PromptsFetched:
     prompts: list[Prompt]
     cursor: int
 
@@ -197,8 +197,8 @@ class Scored:
     seconds: float = 0
 
 
-Request = OpenLog | Save | Stop | FindModel | Prepare | Draw | Score
-Answer = Hello | Working | Failure | Saved | ModelFound | Prepared | Drawn | Scored
+Request = OpenLog | Save | Stop | FindModel | Prepare | FetchPrompts | Score
+Answer = Hello | StillWorking | Failure | Saved | ModelFound | Prepared | PromptsFetched | Scored
 
 
 def encode(message: Answer) -> bytes:

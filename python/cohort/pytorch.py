@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class PyTorch(NamedTuple):
+    """Where a PyTorch is installed, and which build it is."""
+
     folder: Path
     libraries: Path
     version: str

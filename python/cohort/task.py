@@ -1,4 +1,4 @@
-"""A run's data, tokenizer and rewards together."""
+"""A run's task: its data, tokenizer and rewards."""
 
 import contextlib
 import functools
@@ -12,9 +12,9 @@ from cohort.data.prompts import Prompts
 from cohort.data.rows import Rows
 from cohort.errors import InputError
 from cohort.messages import Prepare, Prepared, Score, Scored
-from cohort.rewards.function import Case
+from cohort.rewards.function import RewardInput
 from cohort.rewards.scorer import Scorer
-from cohort.tokenizer import digests_of, load_tokenizer, save_tokenizer
+from cohort.tokenizer import load_tokenizer, save_tokenizer, tokenizer_digests
 from cohort.user_code import file_of, seed_user_code
 
 MAX_STEPS = 1_000_000_000
@@ -22,7 +22,8 @@ MAX_STEPS = 1_000_000_000
 
 @contextlib.contextmanager
 def _without_pytorch() -> Iterator[None]:
-    """transformers then spares the seconds of importing it, and has no models in this process."""
+    """Hides torch from imports. transformers then loads seconds faster, but offers no models in
+    this process."""
     is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
     try:
         yield
@@ -32,6 +33,9 @@ def _without_pytorch() -> Iterator[None]:
 
 
 class Task:
+    """Loads and checks the data, the tokenizer and the rewards, and then serves prompts and scores
+    completions."""
+
     def __init__(self, request: Prepare) -> None:
         self._request = request
         data, schedule = request.data, request.schedule
@@ -68,13 +72,14 @@ class Task:
                 raise InputError(f"epochs makes over {MAX_STEPS:,} steps, which is the limit.")
 
     def summary(self) -> Prepared:
+        """Describes the task to the coordinator, with the digests that a resume checks."""
         eos = self.tokenizer.eos_token_id
         vocabulary = self.tokenizer.get_vocab()
         request = self._request
-        digests = digests_of(
+        digests = tokenizer_digests(
             self.tokenizer, request.model, request.data.chat_template, request.resumes
         )
-        eval_prompts, dropped = self._eval.first_ones() if self._eval else ([], 0)
+        eval_prompts, dropped = self._eval.eval_prompts() if self._eval else ([], 0)
         return Prepared(
             vocab_size=min(max(vocabulary.values()) + 1, request.embedding_rows),
             eos_ids=[] if eos is None else [eos],
@@ -92,7 +97,8 @@ class Task:
         save_tokenizer(self.tokenizer, self._request.model, Path(folder))
 
     def score(self, request: Score, done: Callable[[Scored], None]) -> None:
-        """Returns at once. `done` is called while the pool advances."""
+        """Queues one group of completions for scoring, and returns at once. A later
+        `scorer.pool.advance()` calls `done` with the result."""
         prompts = self._eval if request.group < 0 and self._eval else self.prompts
         rendered = prompts.render(request.row)
         texts = self.tokenizer.batch_decode(request.completions, skip_special_tokens=True)
@@ -111,7 +117,9 @@ class Task:
         }
         source = rendered.row.get("data_source")
         self.scorer.score(
-            Case(rendered.source, rendered.text, rendered.row, texts, request.completions, state),
+            RewardInput(
+                rendered.source, rendered.text, rendered.row, texts, request.completions, state
+            ),
             Scored(
                 request.group,
                 self.tokenizer.batch_decode([request.prompt])[0],

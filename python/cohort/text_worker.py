@@ -1,4 +1,5 @@
-"""The text worker's loop: it answers the coordinator's requests while the rewards run."""
+"""The text worker: the Python process that finds the model, tokenizes prompts and scores
+completions for the coordinator, the C++ process that drives the run."""
 
 import logging
 import os
@@ -11,7 +12,7 @@ import zmq
 from cohort import messages
 from cohort.errors import InputError, ServiceError, describe
 from cohort.hub import find_model
-from cohort.lifetime import Lifeline, forgive_lost_output, leave_signals_to_the_supervisor
+from cohort.lifetime import ProcessGroupGuard, ignore_output_errors, leave_signals_to_the_supervisor
 from cohort.task import Task
 
 NAME = "text-worker"
@@ -20,13 +21,16 @@ log = logging.getLogger("cohort")
 
 
 class TextWorker:
+    """Answers the coordinator's requests, which cohort.messages defines, on a ZeroMQ socket."""
+
     def __init__(self, socket: zmq.Socket[bytes]) -> None:
         self._socket = socket
         self._task: Task | None = None
-        self._last_pulse = 0.0
+        self._last_progress_time = 0.0
 
     def serve(self) -> None:
-        """The supervisor bounds this loop: the process dies with it."""
+        """Answers requests until Stop. It needs no timeout, as this process dies with its
+        parent."""
         self._send(messages.Hello(NAME))
         while True:
             try:
@@ -36,8 +40,8 @@ class TextWorker:
                 self._answer(request)
             except Exception as error:
                 log.exception("failed")
-                is_worded = isinstance(error, (InputError, ServiceError))
-                text = str(error) if is_worded else f"{NAME} failed ({describe(error)})."
+                has_user_message = isinstance(error, (InputError, ServiceError))
+                text = str(error) if has_user_message else f"{NAME} failed ({describe(error)})."
                 self._send(messages.Failure(isinstance(error, InputError), text))
                 self._task = None
         if self._task:
@@ -47,14 +51,15 @@ class TextWorker:
         self._socket.send(messages.encode(answer))
 
     def _receive(self) -> messages.Request:
+        """Waits for the next request, and keeps the reward calls going meanwhile."""
         while True:
             while self._task and not self._socket.poll(0):
                 pool = self._task.scorer.pool
                 pool.advance(also_wake_on=self._socket.fileno())
-                # Calls have deadlines of their own.
-                if pool.is_calling and time.monotonic() - self._last_pulse > 0.2:
-                    self._last_pulse = time.monotonic()
-                    self._send(messages.Working())
+                # Reward calls have their own timeouts, so tell the coordinator to keep waiting.
+                if pool.is_calling and time.monotonic() - self._last_progress_time > 0.2:
+                    self._last_progress_time = time.monotonic()
+                    self._send(messages.StillWorking())
             if frame := self._socket.recv():  # a probe is empty
                 return messages.decode(frame)
 
@@ -68,8 +73,8 @@ class TextWorker:
             case messages.OpenLog(file), Task() as task:
                 _open_log(file)
                 log.info("Python %s, tokenizer %s", sys.version, task.tokenizer.name_or_path)
-            case messages.Draw() as request, Task() as task:
-                self._send(task.prompts.draw(request))
+            case messages.FetchPrompts() as request, Task() as task:
+                self._send(task.prompts.fetch(request))
             case messages.Score() as request, Task() as task:
                 task.score(request, self._send)
             case messages.Save(folder), Task() as task:
@@ -78,7 +83,8 @@ class TextWorker:
 
 
 class _PrintableFormatter(logging.Formatter):
-    """Users' errors may hold escape codes, which a terminal would obey when it shows the log."""
+    """Escapes control characters. Users' errors may hold some, which a terminal would obey when it
+    shows the log."""
 
     def format(self, record: logging.LogRecord) -> str:
         controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
@@ -94,9 +100,9 @@ def _open_log(file: str) -> None:
 def main() -> None:
     address = sys.argv.pop()  # users' files may parse the arguments when they are imported
     leave_signals_to_the_supervisor()
-    Lifeline(os.getpid())
+    ProcessGroupGuard(os.getpid())
     os.dup2(2, 1)  # what users' code prints must not mix with a command's result
-    forgive_lost_output()
+    ignore_output_errors()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -11,24 +11,29 @@ from cohort.errors import InputError, describe
 from cohort.messages import ModelFound
 
 MAX_TEMPLATE_BYTES = 1 << 20
-SETTINGS, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+CONFIG_FILE, TEMPLATE_FILE = "tokenizer_config.json", "chat_template.jinja"
 OLDER_FORMATS = ["vocab.json", "merges.txt", "tokenizer.model"]
 
 
 def load_tokenizer(model: ModelFound, chat_template: str | None) -> Any:
-    """AutoTokenizer would rebuild tokenizer.json as the class that it is labelled with, which can
-    give other ids. So it serves only for what that file does not say."""
+    """Loads tokenizer.json exactly as written. `chat_template` names a file that overrides the
+    model's template.
+
+    AutoTokenizer would rebuild the tokenizer as the class that tokenizer_config.json names, which
+    can give other ids. So it is used only for what tokenizer.json does not say, or if that file is
+    missing.
+    """
     from transformers import PreTrainedTokenizerFast  # here, so that bad data is refused sooner
 
     folder = _vocabulary_folder(model)
     try:
         if (folder / "tokenizer.json").exists():
             tokenizer = PreTrainedTokenizerFast.from_pretrained(
-                _folder_with(model, SETTINGS), tokenizer_file=str(folder / "tokenizer.json")
+                _folder_with(model, CONFIG_FILE), tokenizer_file=str(folder / "tokenizer.json")
             )
             _add_default_tokens(tokenizer, model)
         else:
-            tokenizer = _as_labelled(folder)
+            tokenizer = _load_auto_tokenizer(folder)
     except Exception as error:
         raise InputError(f"The tokenizer in {folder} does not load ({describe(error)}).") from error
     # Without its files, transformers makes a tokenizer of special tokens alone.
@@ -37,37 +42,36 @@ def load_tokenizer(model: ModelFound, chat_template: str | None) -> Any:
     tokenizer.clean_up_tokenization_spaces = False  # which would show rewards "it's" for "it 's"
     if (
         model.adapter
-        and Path(model.adapter, TEMPLATE).exists()
-        and not Path(model.adapter, SETTINGS).exists()
+        and Path(model.adapter, TEMPLATE_FILE).exists()
+        and not Path(model.adapter, CONFIG_FILE).exists()
     ):
-        chat_template = chat_template or str(Path(model.adapter, TEMPLATE))
+        chat_template = chat_template or str(Path(model.adapter, TEMPLATE_FILE))
     if chat_template is not None:
         tokenizer.chat_template = _read_template(chat_template)
     return tokenizer
 
 
-def digests_of(
+def tokenizer_digests(
     tokenizer: Any, model: ModelFound, chat_template: str | None, resumes: bool
 ) -> list[str]:
-    """The tokenizer's digest. A resume also gets that of what AutoTokenizer makes of the same
-    files, which is what some checkpoints hold."""
+    """Returns the digests by which a checkpoint may know this tokenizer: its own and, on a resume,
+    that of AutoTokenizer's version of the same files, which some checkpoints hold."""
     digests = [_digest(tokenizer, tokenizer.chat_template)]
     if resumes:
         with contextlib.suppress(Exception):  # then no checkpoint has that digest
-            labelled = _as_labelled(_folder_with(model, SETTINGS))
-            digests.append(
-                _digest(labelled, (tokenizer if chat_template else labelled).chat_template)
-            )
+            auto = _load_auto_tokenizer(_folder_with(model, CONFIG_FILE))
+            digests.append(_digest(auto, (tokenizer if chat_template else auto).chat_template))
     return digests
 
 
 def save_tokenizer(tokenizer: Any, model: ModelFound, folder: Path) -> None:
+    """Saves the tokenizer so that transformers 4 and 5 both load it with the same ids."""
     tokenizer.save_pretrained(folder)
     for name in OLDER_FORMATS:  # which converters to other runtimes read
         if (source := _vocabulary_folder(model) / name).exists():
             shutil.copyfile(source, folder / name)
-    settings = json.loads((folder / SETTINGS).read_bytes())
-    # The label under which transformers 4 and 5 both take tokenizer.json as it is.
+    settings = json.loads((folder / CONFIG_FILE).read_bytes())
+    # With this class, transformers 4 and 5 both take tokenizer.json as it is.
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     for name in ("add_bos_token", "add_eos_token", "auto_map", "is_local", "local_files_only"):
         settings.pop(name, None)
@@ -78,7 +82,7 @@ def save_tokenizer(tokenizer: Any, model: ModelFound, folder: Path) -> None:
     settings["add_prefix_space"] = getattr(pre_tokenizer, "add_prefix_space", False)
     settings["model_input_names"] = ["input_ids", "attention_mask"]
     settings["clean_up_tokenization_spaces"] = False
-    (folder / SETTINGS).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+    (folder / CONFIG_FILE).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
 
 def _folder_with(model: ModelFound, *names: str) -> Path:
@@ -91,20 +95,20 @@ def _vocabulary_folder(model: ModelFound) -> Path:
     return _folder_with(model, "tokenizer.json", *OLDER_FORMATS)
 
 
-def _as_labelled(folder: Path) -> Any:
+def _load_auto_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _add_default_tokens(tokenizer: Any, model: ModelFound) -> None:
-    """Settings may leave the special tokens to the class that they name."""
+    """Adds the BOS and EOS tokens that tokenizer_config.json leaves to its class's defaults."""
     unstated = [name for name in ("bos_token", "eos_token") if name not in tokenizer.init_kwargs]
     if not unstated:
         return
-    labelled = _as_labelled(_folder_with(model, SETTINGS))
+    auto = _load_auto_tokenizer(_folder_with(model, CONFIG_FILE))
     for name in unstated:
-        if (token := getattr(labelled, name)) in tokenizer.get_vocab():
+        if (token := getattr(auto, name)) in tokenizer.get_vocab():
             tokenizer.add_special_tokens({name: token})
 
 
@@ -121,5 +125,5 @@ def _read_template(file: str) -> str:
 
 
 def _digest(tokenizer: Any, chat_template: Any) -> str:
-    essence = [tokenizer.get_vocab(), tokenizer.eos_token_id, chat_template]
-    return hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest()[:16]
+    identity = [tokenizer.get_vocab(), tokenizer.eos_token_id, chat_template]
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,4 +1,7 @@
-"""Imports the functions that a config names, and gives them their arguments and seeds."""
+"""Imports the user's functions, and inspects and seeds them.
+
+A config names a function by a reference: `file.py:name`, `module:name`, or `/library.so:symbol`.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +23,12 @@ from cohort.frozen_sources import read_source
 
 
 def file_of(reference: str) -> str:
+    """Returns the file or module part of a reference."""
     return reference.rpartition(":")[0]
 
 
 def is_library(reference: str) -> bool:
+    """Whether a reference names a symbol in a shared library."""
     return reference.startswith("/") and not file_of(reference).endswith(".py")
 
 
@@ -33,8 +38,11 @@ def _as_argument(name: str) -> str:
 
 
 def column_finder(columns: Collection[Any]) -> Callable[[Any], Any]:
-    """From a name to itself, or else to the only column that is spelt like it: `Ship City` for
-    `ship_city`. Any other name gives None."""
+    """Returns a function that looks a name up in `columns`.
+
+    An exact match wins. Otherwise case is ignored, and spaces and hyphens count as underscores, so
+    `ship_city` finds `Ship City`. With no match, or several, it returns None.
+    """
     by_spelling: dict[str, Any] = {}
 
     def find(name: Any) -> Any:
@@ -53,7 +61,8 @@ def find_column(name: str, columns: Collection[Any]) -> Any:
 
 
 def seed_user_code(*key: object) -> None:
-    """Makes users' random numbers repeat with the run's seed, whatever was called before."""
+    """Seeds `random` and NumPy from `key`, so that users' random numbers do not depend on earlier
+    calls."""
     random.seed(str(key))
     numpy_seed = random.getrandbits(32)
     if "numpy" in sys.modules:
@@ -81,7 +90,11 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    """A decorator's own count, unless it passes **kwargs on and names none but its function's."""
+    """Returns the parameters with which to call `function`.
+
+    For a decorated function these are the wrapper's, unless the wrapper takes **kwargs and names no
+    parameter that the wrapped function lacks. Then they are the wrapped function's.
+    """
     options: dict[str, Any] = {}
     if sys.version_info >= (3, 14):  # an annotation may name what only a type checker imports
         import annotationlib
@@ -89,7 +102,7 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
         options["annotation_format"] = annotationlib.Format.FORWARDREF
     try:
         own = inspect.signature(function, follow_wrapped=False, **options).parameters
-    except ValueError:  # compiled code need not tell
+    except ValueError:  # compiled code may have no signature
         own = {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}  # type: ignore[assignment]
     kinds = {p.name: p.kind for p in own.values() if p.kind is not p.VAR_POSITIONAL}
     if is_decorated(function) and inspect.Parameter.VAR_KEYWORD in kinds.values():
@@ -106,7 +119,7 @@ def is_decorated(function: Callable[..., Any]) -> bool:
 
 
 def digest_of(reference: str) -> str:
-    """Of the file that holds a function that has been loaded."""
+    """Hashes the file that defines a function. The function must have been loaded already."""
     source = file_of(reference)
     file = source if source.startswith("/") else getattr(sys.modules[source], "__file__", None)
     content = read_source(file) if file and Path(file).is_file() else b""
@@ -114,7 +127,8 @@ def digest_of(reference: str) -> str:
 
 
 def _line_that_trains(module: ast.Module) -> int | None:
-    """Finds where importing would make a trainer, by itself or through the file's functions."""
+    """Returns the top-level line that would create a trainer on import, directly or through the
+    file's own functions, or None."""
     functions = {item.name: item for item in module.body if isinstance(item, ast.FunctionDef)}
 
     def trains(node: ast.AST) -> bool:
@@ -134,15 +148,18 @@ def _line_that_trains(module: ast.Module) -> int | None:
 
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
+    """Imports a .py file by its path, once. Refuses a script that would start training."""
     if line := _line_that_trains(ast.parse(read_source(str(path)), str(path))):
         raise InputError(
             f"{path} starts a training run in line {line} when it is imported. Put the training "
             'under `if __name__ == "__main__":`, or move the function to a file of its own.'
         )
-    # Its neighbours come last on the path, so that a file named like a library hides nothing.
+    # The file's folder goes last on sys.path, so that a file named like a library does not shadow
+    # it.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    # Under its own name it is the very module that its neighbours and subprocesses import.
+    # If possible, import it under its own name, so that it is the same module that files beside it
+    # and subprocesses import.
     if path.stem.isidentifier() and path.stem not in sys.modules:
         found = importlib.util.find_spec(path.stem)
         if found and found.origin == str(path):

@@ -60,11 +60,11 @@ TEST(Codec, RefusesAMessageCutAtAnyByteAndSurvivesDamage) {
 TEST(Sockets, CarryMessagesBothWaysAndNeverDropOneSilently) {
   const ScratchFolder folder;
   const std::string path = folder / "socket";
-  std::optional<Router> router(Listening{path});
+  std::optional<Router> router(ListenOptions{path});
   EXPECT_FALSE(router->receive(1ms));
   EXPECT_FALSE(router->send({"nobody", Stop{}}));
   Dealer dealer(path);
-  dealer.send(Working{});
+  dealer.send(StillWorking{});
   const std::string peer = router->receive(10s).value_or(Envelope()).peer;
   EXPECT_TRUE(router->probe(peer));
   EXPECT_TRUE(router->send({peer, Publish{5}}));

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <random>
 
+#include "comm/protocol/control.h"
+
 namespace cohort::comm {
 namespace {
 

@@ -17,20 +17,20 @@ namespace {
 
 class GpuNccl : public testing::Test {
  protected:
-  GpuNccl() { site.store = store.address(); }
+  GpuNccl() { machine_info.store = store.address(); }
 
   at::Device device = policy::gpu::open(0);
   ScratchFolder folder;
-  Site site{.folder = folder / "", .heartbeat_timeout_s = 0.5};
-  StoreServer store{site};
+  MachineInfo machine_info{.folder = folder / "", .heartbeat_timeout_s = 0.5};
+  StoreServer store{machine_info};
 };
 
 // LibTorch reads the time for connecting only once, so on a GPU this needs a process of its own.
 using GpuNcclFault = GpuNccl;
 TEST_F(GpuNcclFault, AMemberThatNeverComesIsAnErrorAndTheProcessLivesOn) {
   at::Tensor part = at::arange(8, at::device(device).dtype(at::kByte));
-  const Manifest manifest{0, {{.shard_bytes = 8}}, {{}}};
-  Broadcaster broadcaster(site, device);
+  const WeightManifest manifest{0, {{.shard_bytes = 8}}, {{}}};
+  Broadcaster broadcaster(machine_info, device);
   const auto began = Clock::now();
   EXPECT_TRUE(broadcaster.run({1, 0, 2}, manifest, [&](size_t, size_t) { return part; }));
   EXPECT_GT(Clock::now() - began, Seconds(1)) << "it failed for another reason";
@@ -42,7 +42,7 @@ TEST_F(GpuNccl, AGroupOfOneRunsEachCollectiveAfterTheWorkBeforeIt) {
   constexpr std::chrono::seconds kTimeout(60);
   for (const bool may_fail : {false, true}) {
     const std::string name = may_fail ? "weights" : "mesh";
-    const auto backend = make_nccl(connect_to_store(site, name, kTimeout), 0, 1,
+    const auto backend = make_nccl(connect_to_store(machine_info, name, kTimeout), 0, 1,
                                    {name, device, kTimeout, true, may_fail});
     at::Tensor values = at::arange(1000, at::device(device).dtype(at::kFloat)).mul(2);
     at::Tensor gathered = values.mul(0);

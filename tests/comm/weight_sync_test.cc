@@ -19,7 +19,7 @@ using testing::HasSubstr;
 using testing::ThrowsMessage;
 
 constexpr int64_t kShards = 2;
-constexpr int64_t kMatrix = kStreamBucketBytes + 3;  // bf16 values, so three buckets
+constexpr int64_t kMatrix = kZmqBucketBytes + 3;  // bf16 values, so three buckets
 constexpr int64_t kTrainedBytes = kShards * ((2 * kMatrix) + (int64_t{4} * 7));
 constexpr int64_t kFrozenBytes = kShards * 2 * 1000;
 
@@ -27,26 +27,26 @@ constexpr int64_t kFrozenBytes = kShards * 2 * 1000;
 class WeightSync : public testing::Test {
  protected:
   WeightSync() {
-    site.store = store.address();
+    machine_info.store = store.address();
     const auto generator = at::detail::createCPUGenerator(1);
     for (int shard = 0; shard < kShards; ++shard) {
       values.push_back({{0, true, at::randn({kMatrix}, generator).to(at::kBFloat16)},
                         {0, true, at::randn({7}, generator)},
                         {1, false, at::randn({1000}, generator).to(at::kHalf)}});
-      sources.emplace_back(site, std::to_string(shard), values.back());
+      sources.emplace_back(machine_info, std::to_string(shard), values.back());
     }
   }
 
   /// Changes every `stride`th value that trains, and publishes.
-  Manifest publish(int64_t stride) {
-    Manifest manifest{++version};
+  WeightManifest publish(int64_t stride) {
+    WeightManifest manifest{++version};
     for (const auto& shard : values) {
       for (const int buffer : {0, 1}) shard[buffer].shard.slice(0, 0, {}, stride).mul_(-1.01);
     }
     for (WeightSource& source : sources) {
-      const Offer offer = source.publish({version, /*with_deltas=*/true});
-      manifest.buffers = offer.buffers;
-      manifest.shards.push_back(offer.shard);
+      const ShardManifest shard_manifest = source.publish({version, /*with_deltas=*/true});
+      manifest.buffers = shard_manifest.buffers;
+      manifest.shards.push_back(shard_manifest.shard);
     }
     return manifest;
   }
@@ -66,16 +66,18 @@ class WeightSync : public testing::Test {
 
   /// A group of the shards and two workers, of which those in `mirrors` come.
   std::vector<Synced> broadcast(int64_t group, const std::vector<WeightMirror*>& mirrors) {
-    const Manifest manifest = publish(1);
+    const WeightManifest manifest = publish(1);
     std::vector<std::future<Synced>> members;
-    Seat seat{group, 0, kShards + 2};
+    BroadcastRank broadcast_rank{group, 0, kShards + 2};
     for (WeightSource& source : sources) {
-      members.push_back(std::async([&, seat] { return source.broadcast(seat, manifest, [] {}); }));
-      ++seat.rank;
+      members.push_back(std::async(
+          [&, broadcast_rank] { return source.broadcast(broadcast_rank, manifest, [] {}); }));
+      ++broadcast_rank.rank;
     }
     for (WeightMirror* mirror : mirrors) {
-      members.push_back(std::async([&, mirror, seat] { return sync(*mirror, {manifest, seat}); }));
-      ++seat.rank;
+      members.push_back(std::async(
+          [&, mirror, broadcast_rank] { return sync(*mirror, {manifest, broadcast_rank}); }));
+      ++broadcast_rank.rank;
     }
     std::vector<Synced> reports(members.size());
     std::ranges::transform(members, reports.begin(), [](auto& member) { return member.get(); });
@@ -83,12 +85,12 @@ class WeightSync : public testing::Test {
   }
 
   ScratchFolder folder;
-  Site site{.folder = folder / "",
-            .listen_host = kLoopback,
-            .first_host = kLoopback,
-            .key = Key::generate().secret(),
-            .heartbeat_timeout_s = 2};
-  StoreServer store{site};
+  MachineInfo machine_info{.folder = folder / "",
+                           .listen_host = kLoopback,
+                           .first_host = kLoopback,
+                           .key = CurveKey::generate().secret(),
+                           .heartbeat_timeout_s = 2};
+  StoreServer store{machine_info};
   std::vector<std::vector<WeightSource::Value>> values;
   std::list<WeightSource> sources;
   int64_t version = -1;
@@ -96,8 +98,8 @@ class WeightSync : public testing::Test {
 
 TEST_F(WeightSync, TheStreamSendsTheSmallerOfWholeAndDeltaAndFrozenBuffersOnce) {
   for (const int64_t machine : {0, -1}) {  // the local socket, and CURVE
-    site.machine = machine;
-    WeightMirror mirror(site);
+    machine_info.machine = machine;
+    WeightMirror mirror(machine_info);
     EXPECT_EQ(sync(mirror, {publish(1)}).bytes, kTrainedBytes + kFrozenBytes);
     EXPECT_LT(sync(mirror, {publish(100)}).bytes, kTrainedBytes / 40);
     EXPECT_EQ(sync(mirror, {publish(1)}).bytes, kTrainedBytes);
@@ -107,16 +109,16 @@ TEST_F(WeightSync, TheStreamSendsTheSmallerOfWholeAndDeltaAndFrozenBuffersOnce) 
 }
 
 TEST_F(WeightSync, TheRankMayTrainOnWhileThePublishedVersionIsFetched) {
-  const Manifest manifest = publish(1);
+  const WeightManifest manifest = publish(1);
   const at::Tensor published = whole(0);
   values[0][0].shard.zero_();
-  EXPECT_TRUE(WeightMirror(site).sync({manifest}, [] {}).units[0][0].equal(published));
+  EXPECT_TRUE(WeightMirror(machine_info).sync({manifest}, [] {}).units[0][0].equal(published));
 }
 
 TEST_F(WeightSync, AWithdrawnOrDamagedVersionIsNeverReturned) {
-  WeightMirror mirror(site);
-  const Manifest withdrawn = publish(1);
-  Manifest manifest = publish(1);
+  WeightMirror mirror(machine_info);
+  const WeightManifest withdrawn = publish(1);
+  WeightManifest manifest = publish(1);
   EXPECT_THAT([&] { sync(mirror, {withdrawn}); },
               ThrowsMessage<std::runtime_error>(HasSubstr("of version 0 is not published")));
   manifest.shards[1].checksums[0] ^= 1;
@@ -126,8 +128,8 @@ TEST_F(WeightSync, AWithdrawnOrDamagedVersionIsNeverReturned) {
 }
 
 TEST_F(WeightSync, ABroadcastThatAMemberMissesEndsOverTheStreamAndANewGroupForms) {
-  WeightMirror first(site);
-  WeightMirror second(site);
+  WeightMirror first(machine_info);
+  WeightMirror second(machine_info);
   for (const Synced& report : broadcast(1, {&first, &second})) EXPECT_FALSE(report.broadcast_error);
   EXPECT_EQ(broadcast(1, {&first, &second}).back().bytes, kTrainedBytes);
   EXPECT_TRUE(broadcast(1, {&first}).back().broadcast_error);

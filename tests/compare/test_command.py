@@ -56,7 +56,7 @@ def test_fail_if_worse(tmp_path):
         ([rising() / 9], 2, "could never fail"),
     ],
 )
-def test_the_gate_does_not_pass_what_it_cannot_judge(tmp_path, curves, status, message):
+def test_fail_if_worse_does_not_pass_what_it_cannot_judge(tmp_path, curves, status, message):
     old = write_group(tmp_path / "old", noise=0)
     for seed, curve in enumerate(curves):
         write_run(tmp_path / "new" / f"seed={seed}", curve, seed)

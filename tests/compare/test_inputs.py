@@ -194,7 +194,7 @@ def test_length_sets_runs_apart_only_through_the_schedule(tmp_path, schedule, wa
     assert len(compared(tmp_path).groups) == groups
 
 
-def test_short_runs_and_a_flat_baseline_come_with_advice(tmp_path):
+def test_short_runs_and_a_constant_baseline_come_with_advice(tmp_path):
     for steps, rewards, count in (5, [1.0] * 5, 3), (50, rising(), 1):
         for rate in 1, 2:
             folder = tmp_path / str(steps) / str(rate)

@@ -30,16 +30,16 @@ def verdicts_of(*groups, **options):
     return [g.against_baseline.verdict for g in compare(groups, Options(**options)).groups[1:]]
 
 
-def simulate(chance, seeds, spread=0.05):
-    """Each seed has a height of its own, and noise that lingers from step to step."""
-    noise = np.cumsum(chance.normal(0, 0.01, (seeds, 30)), axis=1)
-    return rising(30) * chance.normal(1, spread, (seeds, 1)) + noise
+def simulate(rng, seeds, spread=0.05):
+    """Returns a rising curve for each seed, with a random scale and random-walk noise."""
+    noise = np.cumsum(rng.normal(0, 0.01, (seeds, 30)), axis=1)
+    return rising(30) * rng.normal(1, spread, (seeds, 1)) + noise
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_intervals_are_scipys(seed):
-    chance = np.random.default_rng(seed)
-    a, b = (chance.normal(0, chance.uniform(0.1, 3), chance.integers(2, 9)) for _ in "ab")
+    rng = np.random.default_rng(seed)
+    a, b = (rng.normal(0, rng.uniform(0.1, 3), rng.integers(2, 9)) for _ in "ab")
     ours, theirs = mean_of(a), stats.ttest_1samp(a, 0).confidence_interval(0.95)
     assert (ours.low, ours.high) == pytest.approx(theirs)
     ours, test = difference_of(a, b, 0.99), stats.ttest_ind(a, b, equal_var=False)
@@ -62,7 +62,7 @@ def test_a_paired_difference_is_scipys():
 
 
 @pytest.mark.parametrize(
-    ("seeds", "shift", "rivals", "by", "grain"),
+    ("seeds", "seed_offset", "other_groups", "by", "resolution"),
     [
         (3, 0, 1, "final", None),  # paired
         (3, 100, 1, "area", None),
@@ -72,31 +72,38 @@ def test_a_paired_difference_is_scipys():
         pytest.param(10, 100, 1, "final", None, marks=pytest.mark.long),
     ],
 )
-def test_identical_settings_are_seldom_called_different(seeds, shift, rivals, by, grain):
-    chance = np.random.default_rng(0)
+def test_identical_settings_are_seldom_called_different(
+    seeds, seed_offset, other_groups, by, resolution
+):
+    rng = np.random.default_rng(0)
 
-    def draw(first_seed):
-        curves = simulate(chance, seeds, 0.2 if grain else 0.05)
-        return group_of(np.round(curves / grain) * grain if grain else curves, first_seed)
+    def sample_group(first_seed):
+        curves = simulate(rng, seeds, 0.2 if resolution else 0.05)
+        return group_of(
+            np.round(curves / resolution) * resolution if resolution else curves, first_seed
+        )
 
-    trials = (verdicts_of(draw(0), *map(draw, [shift] * rivals), by=by) for _ in range(TRIALS))
+    trials = (
+        verdicts_of(sample_group(0), *map(sample_group, [seed_offset] * other_groups), by=by)
+        for _ in range(TRIALS)
+    )
     false_alarms = sum(bool({BETTER, WORSE} & set(verdicts)) for verdicts in trials)
     assert stats.binomtest(false_alarms, TRIALS, 0.05, "greater").pvalue > 0.05, false_alarms
 
 
 def test_a_planted_gap_is_found():
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     found = Counter()
     for _ in range(50):
-        base, lower, higher = (group_of(simulate(chance, 5) * scale) for scale in (1, 0.6, 1.4))
+        base, lower, higher = (group_of(simulate(rng, 5) * scale) for scale in (1, 0.6, 1.4))
         found[tuple(verdicts_of(base, lower, higher))] += 1
     assert found[WORSE, BETTER] >= 45
 
 
 def test_pairs_show_a_gap_that_the_spread_of_seeds_hides():
-    chance = np.random.default_rng(0)
-    curves = simulate(chance, 4, spread=0.5)
-    lower = curves - 0.1 + chance.normal(0, 0.01, curves.shape)
+    rng = np.random.default_rng(0)
+    curves = simulate(rng, 4, spread=0.5)
+    lower = curves - 0.1 + rng.normal(0, 0.01, curves.shape)
     assert verdicts_of(group_of(curves), group_of(lower)) == [WORSE]
     assert verdicts_of(group_of(curves), group_of(lower, first_seed=10)) == [UNKNOWN]
     assert verdicts_of(group_of(curves), group_of(lower), margin=0.2) == [EQUIVALENT]
@@ -132,12 +139,12 @@ def test_the_default_threshold_lies_the_way_that_the_baseline_went():
     assert (fall.steps_to_threshold.mean, stay.reached) == (89, 0)
 
 
-def test_seeds_without_a_twin_count():
+def test_unpaired_seeds_count():
     curves = simulate(np.random.default_rng(0), 2)
     assert verdicts_of(group_of(curves), group_of([*curves, *[curves[0] * 0] * 9])) == [WORSE]
 
 
-def test_the_first_step_at_which_runs_part():
+def test_the_first_step_at_which_runs_diverge():
     curves = simulate(np.random.default_rng(0), 2)
     other = curves.copy()
     other[1, 16:] += 1e-12

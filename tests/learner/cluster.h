@@ -89,13 +89,18 @@ class Cluster {
     for (auto& thread : threads) thread.get();
   }
 
-  std::vector<comm::Trained> train(const std::vector<comm::Train>& shares) {
+  comm::Trained train_rank(int rank, const comm::Share& share) {
+    ranks[rank]->add_share(share);
+    return ranks[rank]->train({}, [] {});
+  }
+
+  std::vector<comm::Trained> train(const std::vector<comm::Share>& shares) {
     std::vector<comm::Trained> reports(ranks.size());
-    on_each([&](int rank) { reports[rank] = ranks[rank]->train(shares[rank], [] {}); });
+    on_each([&](int rank) { reports[rank] = train_rank(rank, shares[rank]); });
     return reports;
   }
   std::vector<comm::Trained> train() {
-    return train(share_out(random_groups(), options_, 0).minibatches[0]);
+    return train(split_batch(random_groups(), options_, 0).minibatches[0]);
   }
 
   void update(int64_t number, double learning_rate) {

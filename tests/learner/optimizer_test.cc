@@ -8,7 +8,7 @@
 namespace cohort::learner {
 namespace {
 
-Buffer ones(policy::Kind kind, at::ScalarType master = at::kFloat) {
+Buffer ones(policy::ParameterKind kind, at::ScalarType master = at::kFloat) {
   const policy::BufferLayout layout{kind, true, {{"weight", {}, {1}, 0}}, 1};
   return {layout, 0, at::ones({1}, at::kBFloat16), at::ones({1}, master), at::ones({1}, master)};
 }
@@ -27,11 +27,12 @@ INSTANTIATE_TEST_SUITE_P(All, AdamWTest,
                          testing::Values(policy::Kernels::kTuned, policy::Kernels::kReference));
 
 TEST_P(AdamWTest, UpdatesTooSmallForBf16AddUpOnlyInAnFp32Master) {
-  const Unit unit = {ones(policy::Kind::kMatrix), ones(policy::Kind::kMatrix, at::kBFloat16)};
+  const Unit unit = {ones(policy::ParameterKind::kMatrix),
+                     ones(policy::ParameterKind::kMatrix, at::kBFloat16)};
   const AdamW optimizer = optimizer_of(unit, {.max_grad_norm = 0});
   for (int number = 1; number <= 100; ++number) {
     const comm::Updated counts = optimizer.step({number, 1e-5, 1});
-    EXPECT_EQ(counts.meant, 2);
+    EXPECT_EQ(counts.attempted, 2);
     EXPECT_EQ(counts.lost, 1);
   }
   EXPECT_NEAR(unit[0].master.item<float>(), 0.999, 3e-6);
@@ -39,7 +40,7 @@ TEST_P(AdamWTest, UpdatesTooSmallForBf16AddUpOnlyInAnFp32Master) {
 }
 
 TEST(TunedAdamW, IdleMomentsDecayToZeroWithoutTurningSubnormal) {
-  const Unit unit = {ones(policy::Kind::kMatrix)};
+  const Unit unit = {ones(policy::ParameterKind::kMatrix)};
   const auto ops = make_ops(policy::Kernels::kTuned, policy::Precision::kBf16Mixed);
   const AdamW optimizer(*ops, std::span(&unit, 1), {.betas = {0.9, 0.9}});
   const AdamW::State& state = optimizer.states()[0];
@@ -57,7 +58,7 @@ TEST_P(AdamWTest, DitheredValuesFollowSmallUpdatesWhichTheNearestHide) {
   const auto generator = at::detail::createCPUGenerator(1);
   const at::Tensor stored = at::randn({kSize}, generator).mul(0.05).to(at::kBFloat16);
   const policy::BufferLayout layout{
-      policy::Kind::kMatrix, true, {{"weight", {}, {kSize}, 0}}, kSize};
+      policy::ParameterKind::kMatrix, true, {{"weight", {}, {kSize}, 0}}, kSize};
   for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
     for (const auto rounding : {policy::Rounding::kDither, policy::Rounding::kNearest}) {
       const Unit unit = {{layout, 0, stored.to(dtype).clone(), stored.to(at::kFloat),
@@ -84,17 +85,17 @@ TEST_P(AdamWTest, DitheredValuesFollowSmallUpdatesWhichTheNearestHide) {
 }
 
 TEST_P(AdamWTest, WeightDecaySparesNormsAndBiases) {
-  const Unit unit = {ones(policy::Kind::kMatrix), ones(policy::Kind::kVector)};
+  const Unit unit = {ones(policy::ParameterKind::kMatrix), ones(policy::ParameterKind::kVector)};
   for (const Buffer& buffer : unit) buffer.grad.zero_();
-  EXPECT_EQ(optimizer_of(unit, {.weight_decay = 0.5}).step({1, 0.1, 0}).meant, 1);
+  EXPECT_EQ(optimizer_of(unit, {.weight_decay = 0.5}).step({1, 0.1, 0}).attempted, 1);
   EXPECT_FLOAT_EQ(unit[0].master.item<float>(), 0.95);
   EXPECT_EQ(unit[1].master.item<float>(), 1);
 }
 
 TEST_P(AdamWTest, ALearningRateOfZeroLosesNothing) {
-  const Unit unit = {ones(policy::Kind::kMatrix)};
+  const Unit unit = {ones(policy::ParameterKind::kMatrix)};
   const comm::Updated counts = optimizer_of(unit, {}).step({1, 0, 1});
-  EXPECT_EQ(counts.meant, 0);
+  EXPECT_EQ(counts.attempted, 0);
   EXPECT_EQ(counts.lost, 0);
 }
 

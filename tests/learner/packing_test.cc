@@ -38,7 +38,7 @@ TEST(Pack, TheTokenMeanIsTheSameHoweverTheBatchIsCut) {
     for (const MicroBatch& batch : batches) {
       for (const double term : batch.advantages) sum += term;
     }
-    EXPECT_EQ(sum * share_out(groups, {}, 0).minibatches[0][0].token_weight, 1.75);
+    EXPECT_EQ(sum * split_batch(groups, {}, 0).minibatches[0][0].token_weight, 1.75);
   }
 }
 
@@ -56,9 +56,9 @@ TEST(Pack, CutsAGroupOnlyWhereItsPromptIsCheapToRepeat) {
 
 TEST(ShareOut, ZeroAdvantagesAreSkippedButCounted) {
   const std::vector groups = {group({{5, 5}, {6, 6}}, {0, 0})};
-  EXPECT_TRUE(share_out(groups, {}, 0).minibatches[0][0].groups.empty());
-  EXPECT_EQ(share_out(groups, {}, 0).minibatches[0][0].token_weight, 0.25);
-  EXPECT_EQ(share_out(groups, {.grpo = {.beta = 1}}, 0).minibatches[0][0].passes, 1);
+  EXPECT_TRUE(split_batch(groups, {}, 0).minibatches[0][0].groups.empty());
+  EXPECT_EQ(split_batch(groups, {}, 0).minibatches[0][0].token_weight, 0.25);
+  EXPECT_EQ(split_batch(groups, {.grpo = {.beta = 1}}, 0).minibatches[0][0].passes, 1);
 }
 
 TEST(ShareOut, GivesEachCompletionToOneRankAndEachRankAboutEqualWork) {
@@ -74,8 +74,8 @@ TEST(ShareOut, GivesEachCompletionToOneRankAndEachRankAboutEqualWork) {
       total += std::ssize(ids[0]) + std::ssize(ids[1]);
     }
     int64_t shared = 0;
-    const Shares shares = share_out(groups, {.ranks = ranks, .micro_batch_tokens = 60}, 0);
-    for (const comm::Train& share : shares.minibatches[0]) {
+    const Shares shares = split_batch(groups, {.ranks = ranks, .micro_batch_tokens = 60}, 0);
+    for (const comm::Share& share : shares.minibatches[0]) {
       const auto pieces = pack(share.groups, 60);
       int64_t tokens = 0;
       for (const MicroBatch& piece : pieces) tokens += std::ssize(piece.targets);
@@ -94,7 +94,7 @@ TEST(Pack, ANanInAMaskedSlotGoesNowhere) {
   const MicroBatch batch = pack(groups, 100).at(0);
   EXPECT_THAT(batch.targets, ElementsAre(5, 7));
   EXPECT_THAT(batch.sampler_logprobs, ElementsAre(-1, -1));
-  EXPECT_EQ(share_out(groups, {}, 0).minibatches[0][0].token_weight, 0.5);
+  EXPECT_EQ(split_batch(groups, {}, 0).minibatches[0][0].token_weight, 0.5);
 }
 
 }  // namespace

@@ -1,11 +1,11 @@
 #include <gtest/gtest.h>
 
+#include "base/checksum.h"
 #include "learner/cluster.h"
 #include "learner/state_files.h"
 #include "peak_memory.h"
-#include "policy/checksum.h"
 #include "policy/dither_oracle.h"
-#include "run/update.h"
+#include "run/coordinator/update.h"
 
 namespace cohort::learner {
 namespace {
@@ -20,19 +20,16 @@ Options mesh(int64_t replicas, int64_t shards, Sharding sharding = kHybridShard)
   return options;
 }
 
-std::vector<Options> all_meshes() {
-  std::vector<Options> all = {mesh(2, 2)};
-  for (const int64_t size : {2, 4}) {
-    all.insert(all.end(), {mesh(1, size), mesh(1, size, kFullShard), mesh(1, size, kShardGradOp),
-                           mesh(size, 1), mesh(size, 1, kNoShard)});
-  }
-  return all;
+/// Each strategy of sharding, on so many ranks.
+std::vector<Options> meshes_of(int64_t size) {
+  return {mesh(1, size), mesh(1, size, kFullShard), mesh(1, size, kShardGradOp), mesh(size, 1),
+          mesh(size, 1, kNoShard)};
 }
 
 /// The first rank gets `first` micro-batches, the last the rest of the six, and the others none.
-std::vector<comm::Train> lopsided(const Options& options, int64_t first) {
+std::vector<comm::Share> lopsided(const Options& options, int64_t first) {
   const std::vector<comm::Group> groups = random_groups();
-  std::vector<comm::Train> shares(options.ranks, {{}, std::max(first, 6 - first), 1.0 / 48});
+  std::vector<comm::Share> shares(options.ranks, {{}, std::max(first, 6 - first), 1.0 / 48});
   shares.front().groups.assign(groups.begin(), groups.begin() + first);
   shares.back().groups.assign(groups.begin() + first, groups.end());
   return shares;
@@ -55,7 +52,9 @@ class ShardingTest : public testing::Test {
 
 class MeshTest : public ShardingTest, public testing::WithParamInterface<Options> {};
 
-INSTANTIATE_TEST_SUITE_P(All, MeshTest, testing::ValuesIn(all_meshes()));
+INSTANTIATE_TEST_SUITE_P(Hybrid, MeshTest, testing::Values(mesh(2, 2)));
+INSTANTIATE_TEST_SUITE_P(TwoRanks, MeshTest, testing::ValuesIn(meshes_of(2)));
+INSTANTIATE_TEST_SUITE_P(LongFourRanks, MeshTest, testing::ValuesIn(meshes_of(4)));
 
 TEST_P(MeshTest, AnySharesGiveOneRanksGradientAndReplicasStayBitEqual) {
   for (const int64_t lora_rank : {0, 3}) {
@@ -66,7 +65,7 @@ TEST_P(MeshTest, AnySharesGiveOneRanksGradientAndReplicasStayBitEqual) {
     Cluster one(model.files(lora_rank), {options.grpo, options.optimizer});
     Cluster many(model.files(lora_rank), options);
     int64_t number = 0;
-    for (const auto& shares : {share_out(random_groups(), options, 0).minibatches[0],
+    for (const auto& shares : {split_batch(random_groups(), options, 0).minibatches[0],
                                lopsided(options, 5), lopsided(options, 6), lopsided(options, 0)}) {
       one.train();
       const auto update = decide(many.train(shares), options).value_or(comm::Update());
@@ -95,9 +94,9 @@ TEST_P(MeshTest, ValuesStartAsStoredAndDependOnlyOnEachMasterAndItsPlace) {
     }
     for (const auto& rank : cluster.ranks) {
       for (const auto& [buffer, exp_avg, exp_avg_sq] : rank->optimizer().states()) {
-        if (buffer.layout.kind == policy::Kind::kVector) continue;
+        if (buffer.layout.kind == policy::ParameterKind::kVector) continue;
         for (const Piece& piece : buffer.pieces()) {
-          const uint32_t place = policy::hash_of(piece.parameter->name) + piece.first;
+          const uint32_t place = hash_of(piece.parameter->name) + piece.first;
           EXPECT_TRUE(
               piece.of(buffer.value)
                   .equal(policy::dither_in_fp64(piece.of(buffer.master), at::kBFloat16, place)));
@@ -109,12 +108,12 @@ TEST_P(MeshTest, ValuesStartAsStoredAndDependOnlyOnEachMasterAndItsPlace) {
 
 TEST_P(MeshTest, ARankThatFailsLeavesNoOtherWaiting) {
   Cluster cluster(model.files(), GetParam());
-  std::vector<comm::Train> shares = share_out(random_groups(), GetParam(), 0).minibatches[0];
+  std::vector<comm::Share> shares = split_batch(random_groups(), GetParam(), 0).minibatches[0];
   shares.back().groups.front().prompt.ids[0] = 1000;  // which has no embedding
   std::vector<int> failed(shares.size());
   cluster.on_each([&](int rank) {
     try {
-      std::ignore = cluster.ranks[rank]->train(shares[rank], [] {});
+      cluster.train_rank(rank, shares[rank]);
     } catch (const c10::Error&) {
       failed[rank] = 1;
     }
@@ -125,7 +124,7 @@ TEST_P(MeshTest, ARankThatFailsLeavesNoOtherWaiting) {
 
 TEST_P(MeshTest, AnOverflowOnOneRankSkipsTheUpdateOnAll) {
   Cluster cluster(model.files(), GetParam(), Precision::kFp16Mixed);
-  std::vector<comm::Train> shares = share_out(random_groups(), GetParam(), 0).minibatches[0];
+  std::vector<comm::Share> shares = split_batch(random_groups(), GetParam(), 0).minibatches[0];
   EXPECT_TRUE(decide(cluster.train(shares), GetParam()));
   shares.back().groups.back().advantages.back() = 1e9;
   EXPECT_FALSE(decide(cluster.train(shares), GetParam()));
@@ -156,9 +155,9 @@ TEST_F(ShardingTest, ReducingInBf16RoundsTheSumButNotTheShard) {
 TEST_F(ShardingTest, ActivationCheckpointingSavesMemoryAndChangesNoBit) {
   Cluster plain(model.files(), {}, Precision::kBf16Mixed);
   Cluster recomputing(model.files(), {.activation_checkpointing = true}, Precision::kBf16Mixed);
-  const comm::Train batch = share_out(random_groups(), {}, 0).minibatches[0].front();
-  const auto peak = [&](const Cluster& cluster) {
-    return peak_memory([&] { std::ignore = cluster.ranks[0]->train(batch, [] {}); });
+  const comm::Share batch = split_batch(random_groups(), {}, 0).minibatches[0].front();
+  const auto peak = [&](Cluster& cluster) {
+    return peak_memory([&] { cluster.train_rank(0, batch); });
   };
   EXPECT_LT(peak(recomputing), peak(plain));
   EXPECT_TRUE(plain.whole(&Buffer::grad).equal(recomputing.whole(&Buffer::grad)));
@@ -198,7 +197,7 @@ TEST_F(ShardingTest, ABf16BaseAndItsFp32FactorsTakeOneAllGatherAndStayExact) {
   const at::Tensor masters = cluster.whole(&Buffer::master);
   ASSERT_FALSE(masters.equal(masters.to(at::kBFloat16).to(at::kFloat)));
   cluster.on_each([&](int rank) {
-    Gathers gathers = cluster.ranks[rank]->model().gather_in_order();
+    UnitGatherer gathers = cluster.ranks[rank]->model().gather_in_order();
     for (int unit = 0; unit < 4; ++unit) {
       for (const at::Tensor& whole : gathers.next()) EXPECT_EQ(whole.scalar_type(), at::kBFloat16);
     }

@@ -100,7 +100,7 @@ def test_equal_rewards_train_nothing_but_still_run_the_optimizer(project, tiny_m
         *("steps=1", "precision.mode=fp32", "optimizer.weight_decay=10"),
         "rewards.0.function=rewards.py:constant",
     )
-    assert "teach nothing" in run.stderr
+    assert "zero variance" in run.stderr
     line = run.metrics[0]
     assert (line["grad_norm"], line["updates"], line["logprob_gap/max"]) == (0, 1, None)
     start = load_model(tiny_model).named_parameters()

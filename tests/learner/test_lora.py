@@ -14,7 +14,7 @@ from oracles import (
     revealed_gradient,
     token_logprobs,
 )
-from runs import HYBRID, finish
+from runs import HYBRID
 from tiny_models import edit_json, load_model, make_model
 
 IDS = torch.arange(2, 40)[None]
@@ -64,7 +64,7 @@ def test_an_adapter_on_some_layers_of_another_base_trains_and_returns_to_peft(
     edit_json(project.folder / "adapter/adapter_config.json", base_model_name_or_path="/gone")
     options = ["model={path: adapter, base: base}", "precision.mode=fp32", "rollout.workers=1"]
     run = project.train(*options, "checkpoint.every=1", "optimizer.learning_rate=0.02")
-    finish(project.start("export", "out/checkpoints/step_1", "merged", "--merge"))
+    project.run("export", "out/checkpoints/step_1", "merged", "--merge")
     for step, judge in enumerate([model, load_model(project.folder / "merged")], 1):
         for sample in of_step(run.samples, step):
             expected = token_logprobs(judge, sample).tolist()
@@ -86,12 +86,12 @@ def test_a_new_adapter_starts_at_the_base_loads_in_peft_and_merges(project, tiny
     for sample in of_step(run.samples, 1):
         assert sample["logprobs"] == pytest.approx(token_logprobs(base, sample).tolist(), abs=1e-4)
 
-    finish(project.start("export", "out/checkpoints/step_3", "third"))
+    project.run("export", "out/checkpoints/step_3", "third")
     third = PeftModel.from_pretrained(load_model(tiny_model), project.folder / "third")
     for sample in of_step(run.samples, 4):
         assert sample["logprobs"] == pytest.approx(token_logprobs(third, sample).tolist(), abs=1e-4)
 
-    finish(project.start("export", "out", "merged", "--merge"))
+    project.run("export", "out", "merged", "--merge")
     expected = AutoPeftModelForCausalLM.from_pretrained(run.folder / "model")(IDS).logits
     assert (expected - base(IDS).logits).abs().max() > 0.5
     assert_close(load_model(project.folder / "merged")(IDS).logits, expected, atol=1e-4)

@@ -10,7 +10,6 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from oracles import assert_close, of_step, token_logprobs
-from runs import finish
 from tiny_models import load_model, make_model
 
 # Enough weights that some thousands change their value at a rate of 2e-6.
@@ -44,7 +43,7 @@ def masters_of(run, step):
 
 
 def export(project, *options):
-    _, stderr = finish(project.start("export", "out", "-".join(["to", *options]), *options))
+    _, stderr = project.run("export", "out", "-".join(["to", *options]), *options)
     return project.folder / "-".join(["to", *options]), stderr
 
 
@@ -89,7 +88,7 @@ def test_an_fp32_run_keeps_its_training_in_bf16(project):
         exported, {name: dither(name, value) for name, value in run.weights.items()}, rtol=0, atol=0
     )
     assert 0.9 < share_kept(load_file(model / "model.safetensors"), exported, run.weights) < 1.1
-    assert "fp8" in finish(project.start("export", "out", "no", "--dtype", "fp8"), 2)[1]
+    assert "fp8" in project.run("export", "out", "no", "--dtype", "fp8", status=2)[1]
 
 
 @pytest.fixture
@@ -113,7 +112,7 @@ def test_an_fp32_model_is_dithered_as_it_loads(project, on_grid, lora_rank):
 def test_eval_rounds_as_the_key_says(project, on_grid):
     def score(*options):
         command = ["eval", "run.yaml", "data.eval=rows.jsonl", "eval.temperature=1", *options]
-        return json.loads(finish(project.start(*command))[0])["eval/reward"]
+        return json.loads(project.run(*command)[0])["eval/reward"]
 
     many = "eval.num_generations=40"  # so that some token differs
     assert score(many, *on_grid) == score(many) != score(many, "precision.rounding=nearest")

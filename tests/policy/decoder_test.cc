@@ -2,7 +2,7 @@
 
 #include <ATen/ops/cat.h>
 
-#include "policy/ops_fixture.h"
+#include "policy/ops/ops_fixture.h"
 #include "policy/upload.h"
 
 namespace cohort::policy {
@@ -15,7 +15,7 @@ class DecoderTest : public TunedTest {
     for (const UnitLayout& layout : unit_layouts(config)) {
       units.emplace_back();
       for (const BufferLayout& buffer : layout) {
-        const bool is_matrix = buffer.kind != Kind::kVector;
+        const bool is_matrix = buffer.kind != ParameterKind::kVector;
         units.back().bind(buffer,
                           is_matrix ? operand({buffer.size}).mul(0.2) : normal({buffer.size}));
       }
@@ -38,14 +38,14 @@ class DecoderTest : public TunedTest {
     const Span prompt{between(100, 130), prompt_length};
     const int32_t own = between(0, 30);
     Batch batch = decoder.make_batch(ids.first(prompt_length), {{{0, prompt_length}, {}, prompt}},
-                                     std::vector{prompt_length - 1}, Keys::kInCache);
+                                     std::vector{prompt_length - 1}, KeyLocation::kInCache);
     std::vector<at::Tensor> logprobs;
     for (int32_t at = prompt_length; at < std::ssize(ids); ++at) {
       const Distribution next = decoder.next_token(units[0], batch, blocks(batch, cache));
       logprobs.push_back(next.logprobs.select(1, ids[at]));
       batch =
           decoder.make_batch(ids.subspan(at, 1), {{{0, 1}, prompt, {own, at - prompt_length + 1}}},
-                             std::vector{0}, Keys::kInCache);
+                             std::vector{0}, KeyLocation::kInCache);
     }
     return at::cat(logprobs);
   }
@@ -86,7 +86,7 @@ TEST_P(DecoderTest, ATokenHasTheSameBitsDecodedAloneAsPackedWithOthers) {
   }
 
   at::set_num_threads(3);
-  const Batch batch = decoder.make_batch(ids, segments, outputs, Keys::kInBatch);
+  const Batch batch = decoder.make_batch(ids, segments, outputs, KeyLocation::kInBatch);
   const at::Tensor packed =
       decoder.logprobs(units[0], batch, blocks(batch), index_tensor(targets, at::kCPU));
   EXPECT_TRUE(packed.equal(at::cat(decoded)));
@@ -96,7 +96,7 @@ TEST_P(DecoderTest, ATokenHasTheSameBitsDecodedAloneAsPackedWithOthers) {
 TEST_P(DecoderTest, RotationsAreFp32AndTellPositions256And257Apart) {
   const Span rows{0, 258};
   const Batch batch =
-      decoder.make_batch(std::vector<int32_t>(258), {{rows, {}, rows}}, {}, Keys::kInBatch);
+      decoder.make_batch(std::vector<int32_t>(258), {{rows, {}, rows}}, {}, KeyLocation::kInBatch);
   EXPECT_FLOAT_EQ(batch.rotations[256][0].item<float>(), std::cos(256.0F));
   EXPECT_FLOAT_EQ(batch.rotations[257][0].item<float>(), std::cos(257.0F));
 }

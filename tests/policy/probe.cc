@@ -1,22 +1,21 @@
-// Gives the Python tests the decoder's whole distribution after each token of one sequence.
-// Usage: cohort_probe MODEL tuned|reference fp32|bf16 OUT.safetensors ID...
+#include "policy/probe.h"
+
 #include <ATen/ops/empty.h>
 
 #include <iostream>
 #include <numeric>
 
 #include "policy/decoder.h"
-#include "policy/model_files.h"
+#include "policy/model/model_files.h"
 
 namespace cohort::policy {
 namespace {
 
-void probe(const std::vector<std::string>& arguments) {
-  const ModelFiles files(arguments.at(1));
+std::vector<TensorSource> probe_decoder(Kernels kernels, std::span<const std::string> arguments) {
+  const ModelFiles files(arguments[1]);
   const Decoder decoder(
       files.config(),
-      make_ops(arguments.at(2) == "tuned" ? Kernels::kTuned : Kernels::kReference,
-               arguments.at(3) == "fp32" ? Precision::kFp32 : Precision::kBf16Mixed),
+      make_ops(kernels, arguments[0] == "fp32" ? Precision::kFp32 : Precision::kBf16Mixed),
       {files.config().vocab_size});
   std::vector<UnitWeights> units;
   for (const UnitLayout& layout : unit_layouts(files.config())) {
@@ -30,27 +29,49 @@ void probe(const std::vector<std::string>& arguments) {
   }
 
   std::vector<int32_t> ids;
-  for (size_t i = 5; i < arguments.size(); ++i) ids.push_back(std::stoi(arguments[i]));
+  for (const std::string& id : arguments.subspan(2)) ids.push_back(std::stoi(id));
   std::vector<int32_t> outputs(ids.size());
   std::iota(outputs.begin(), outputs.end(), 0);
   const Span all{0, static_cast<int32_t>(ids.size())};
-  const Batch batch = decoder.make_batch(ids, {{all, {}, all}}, outputs, Keys::kInBatch);
+  const Batch batch = decoder.make_batch(ids, {{all, {}, all}}, outputs, KeyLocation::kInBatch);
   at::Tensor hidden = Decoder::embed(units[0], batch);
   for (size_t unit = 1; unit < units.size(); ++unit)
     hidden = decoder.block(units[unit], batch, hidden);
   const Distribution next = decoder.next_token(units[0], batch, hidden);
-  write_safetensors(arguments.at(4), {{"logprobs", next.logprobs}, {"entropy", next.entropy}});
+  return {{"logprobs", next.logprobs}, {"entropy", next.entropy}};
+}
+
+std::vector<TensorSource> probe_fp8(Kernels kernels, const std::string& file) {
+  const auto read = [&](const char* name) {
+    const StoredTensor stored = list_safetensors(file).at(name);
+    at::Tensor tensor = at::empty(stored.shape, stored.dtype);
+    stored.read(0, tensor.view(-1));
+    return tensor;
+  };
+  const auto ops = make_ops(kernels, Precision::kFp8Mixed);
+  const at::Tensor input = read("input").requires_grad_();
+  Weight weight{read("weight")};
+  weight.grad = weight.value.new_zeros(weight.value.sizes(), at::kFloat);
+  const Weight no_bias;
+  const at::Tensor output = ops->linear(input, weight, no_bias, ops->block_operands());
+  output.backward(read("output_grad"));
+  return {{"output", output.detach()}, {"input_grad", input.grad()}, {"weight_grad", weight.grad}};
 }
 
 }  // namespace
-}  // namespace cohort::policy
 
-int main(int argc, char** argv) {
+int probe(const std::vector<std::string>& arguments) {
+  const Kernels kernels = arguments.at(1) == "tuned" ? Kernels::kTuned : Kernels::kReference;
   try {
-    cohort::policy::probe({argv, argv + argc});
+    write_safetensors(arguments.at(2),
+                      arguments.at(0) == "fp8"
+                          ? probe_fp8(kernels, arguments.at(3))
+                          : probe_decoder(kernels, std::span(arguments).subspan(3)));
     return 0;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return 2;
   }
 }
+
+}  // namespace cohort::policy

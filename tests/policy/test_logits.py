@@ -1,22 +1,20 @@
 """The decoder against transformers."""
 
 import json
-import subprocess
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from runs import BUILD, TIMEOUT_S
+from runs import run_in_one_process
 from tiny_models import TOKENS, edit_json, load_model, make_model
 
 IDS = torch.randint(len(TOKENS), (300,), generator=torch.Generator().manual_seed(0))
 
 
 def probe(folder, kernels="tuned", precision="fp32"):
-    command = [BUILD / "cohort_probe", folder, kernels, precision, folder / "probe"]
-    ids = map(str, IDS.tolist())
-    return subprocess.run([*command, *ids], capture_output=True, text=True, timeout=TIMEOUT_S)
+    command = "probe", "decoder", kernels, folder / "probe", precision, folder
+    return run_in_one_process(*command, *IDS.tolist())
 
 
 def distribution(folder, *options):

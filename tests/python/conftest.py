@@ -9,7 +9,12 @@ from tiny_models import TOKENS
 
 @pytest.fixture
 def make_task(tmp_path, tiny_model):
-    """`rows` are written as JSONL, or as they are if they are bytes. `reward` is in `code`."""
+    """Returns a factory of Tasks on the tiny model.
+
+    `rows` are written as JSONL, or unchanged if they are bytes. `code` is a Python file that
+    defines the rewards in `names`, and may define `rows` (a data source) and `mapping` (data.map).
+    Other keywords override the data options.
+    """
     tasks = []
 
     def make(

@@ -125,10 +125,10 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(save, name, content, caus
 
 def test_a_json_list_is_the_same_wherever_its_chunks_end(save, monkeypatch):
     for seed in range(30):
-        chance = random.Random(seed)
-        monkeypatch.setattr(json_files, "_CHUNK", chance.randint(8, 60))
-        rows = chance.choices(ROWS, k=chance.randint(1, 9))
-        assert read(save("a.json", json.dumps(rows, indent=chance.choice([None, 2])))) == rows
+        rng = random.Random(seed)
+        monkeypatch.setattr(json_files, "_CHUNK", rng.randint(8, 60))
+        rows = rng.choices(ROWS, k=rng.randint(1, 9))
+        assert read(save("a.json", json.dumps(rows, indent=rng.choice([None, 2])))) == rows
 
 
 def test_parquet_keeps_its_types(tmp_path):

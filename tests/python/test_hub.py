@@ -12,7 +12,7 @@ from cohort.hub import error_of_fetch, find_model
 from cohort.messages import FindModel
 
 
-class Refuser(http.server.BaseHTTPRequestHandler):
+class FailingHub(http.server.BaseHTTPRequestHandler):
     """A repository is named after the status and the code with which the hub refuses it."""
 
     def do_GET(self):
@@ -28,7 +28,7 @@ class Refuser(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    with http.server.HTTPServer(("127.0.0.1", 0), Refuser) as server:
+    with http.server.HTTPServer(("127.0.0.1", 0), FailingHub) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
@@ -45,12 +45,12 @@ def cache(tmp_path, monkeypatch):
         ("501-Broken", ServiceError, "out of reach"),
     ],
 )
-def test_the_hubs_own_fault_is_no_bad_input(cache, name, kind, words):
+def test_hub_errors_are_input_errors_or_service_errors(cache, name, kind, words):
     with pytest.raises(kind, match=words):
         find_model(FindModel(f"org/{name}", weights=False))
 
 
-def test_nor_is_a_broken_connection(cache):
+def test_a_broken_connection_is_a_service_error(cache):
     assert isinstance(error_of_fetch("", ConnectionResetError()), ServiceError)
 
 

@@ -1,4 +1,4 @@
-"""Prompts, as the text worker draws them."""
+"""Prompts, as the text worker fetches them."""
 
 import numpy as np
 import pytest
@@ -6,24 +6,24 @@ from transformers import AutoTokenizer
 
 from cohort.data.chats import as_plain_text, parse_chat
 from cohort.errors import InputError
-from cohort.messages import Draw
+from cohort.messages import FetchPrompts
 from tiny_models import BOS, TOKENS
 
 A, B = TOKENS.index("a"), TOKENS.index("b")
 CHAT = [{"role": "user", "content": "hi"}]
 
 
-def draw(task, count=1, cursor=0):
-    return task.prompts.draw(Draw(cursor, 0, count)).prompts
+def fetch(task, count=1, cursor=0):
+    return task.prompts.fetch(FetchPrompts(cursor, 0, count)).prompts
 
 
 def test_a_plain_prompt_gets_one_bos_and_a_templated_one_no_second(make_task, tiny_model):
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     templated = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     assert templated.count(BOS) == 1
-    assert draw(make_task([{"prompt": "ab"}]))[0].ids == [BOS, A, B]
-    assert draw(make_task([{"prompt": CHAT}]))[0].ids == templated
-    assert draw(make_task(chat=True))[0].ids == templated
+    assert fetch(make_task([{"prompt": "ab"}]))[0].ids == [BOS, A, B]
+    assert fetch(make_task([{"prompt": CHAT}]))[0].ids == templated
+    assert fetch(make_task(chat=True))[0].ids == templated
 
 
 def test_system_prompt_and_template_arguments(make_task):
@@ -33,23 +33,23 @@ def test_system_prompt_and_template_arguments(make_task):
 
 def test_each_epoch_is_a_new_seeded_permutation(make_task):
     rows = [{"prompt": str(n)} for n in range(20)]
-    order = [prompt.row for prompt in draw(make_task(rows), 40)]
+    order = [prompt.row for prompt in fetch(make_task(rows), 40)]
     assert sorted(order[:20]) == sorted(order[20:]) == list(range(20))
     assert order[:20] != order[20:]
-    assert [prompt.row for prompt in draw(make_task(rows), 9, cursor=15)] == order[15:24]
-    assert [prompt.row for prompt in draw(make_task(rows, seed=1), 40)] != order
+    assert [prompt.row for prompt in fetch(make_task(rows), 9, cursor=15)] == order[15:24]
+    assert [prompt.row for prompt in fetch(make_task(rows, seed=1), 40)] != order
 
 
 def test_a_bad_row_far_into_a_file_is_skipped_and_named_in_the_log(make_task, caplog):
     task = make_task(b'{"prompt": "a"}\n' * 10_000 + b'oops\n{"prompt": "b"}', shuffle=False)
-    drawn = task.prompts.draw(Draw(10_000, 0, 1))
-    assert (drawn.prompts[0].row, drawn.cursor) == (10_001, 10_002)
+    fetched = task.prompts.fetch(FetchPrompts(10_000, 0, 1))
+    assert (fetched.prompts[0].row, fetched.cursor) == (10_001, 10_002)
     assert "rows.jsonl:10001: this line" in caplog.text
 
 
 def test_a_row_that_cannot_be_encoded_is_refused_early_or_dropped_late(make_task):
     rows = [{"prompt": "a"}] * 1000 + [{"prompt": "\ud83d"}]
-    assert draw(make_task(rows, shuffle=False), cursor=1000)[0].row == 0
+    assert fetch(make_task(rows, shuffle=False), cursor=1000)[0].row == 0
     with pytest.raises(InputError, match=r"rows\.jsonl:1000: the prompt is not valid text"):
         make_task(rows[1:])
 

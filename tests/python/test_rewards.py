@@ -14,7 +14,7 @@ import trl.rewards
 from transformers import AutoTokenizer
 
 from cohort.errors import InputError
-from cohort.messages import Draw, Score
+from cohort.messages import FetchPrompts, Score
 from runs import BUILD, ROOT, assert_all_end, read_so_far
 from tiny_models import EOS, TOKENS
 
@@ -34,7 +34,8 @@ def score_groups(task, groups, row=0):
 
 
 def scores_of(answer):
-    """A completion that failed has its summary in place of a score."""
+    """Returns the first reward's scores, with the error message in place of a failed
+    completion's."""
     scores = [of_completion[0] for of_completion in answer.rewards]
     for fault in answer.faults:
         scores[fault.first : fault.end] = [fault.summary] * (fault.end - fault.first)
@@ -154,8 +155,9 @@ async def reward(completions):
 TEXTS = ["<think>\nso</think> \\boxed{1/2}", "<think>a a a a</think> \\boxed{3}", "is 0.5", "no"]
 
 
-class Spelling:
-    """Spells any text, which the tiny tokenizer cannot."""
+class CodePointTokenizer:
+    """Decodes ids as Unicode code points, so that tests can use text that the tiny tokenizer
+    lacks."""
 
     def batch_decode(self, completions, **_):
         return ["".join(map(chr, ids)) for ids in completions]
@@ -196,7 +198,7 @@ def test_trls_rewards_and_math_verify_give_what_a_direct_call_gives(
     task = make_task(
         [{"prompt": CHAT, "solution": arguments["solution"][0]}], function=name, kwargs=kwargs
     )
-    task.tokenizer = Spelling()
+    task.tokenizer = CodePointTokenizer()
     assert scores_of(score_groups(task, [ids])[0]) == expected
 
 
@@ -218,7 +220,7 @@ def test_a_verl_reward_on_a_parquet_file_in_verls_layout(make_task, tmp_path):
 
     function = f"{ROOT}/examples/verl_style.py:compute_score"
     task = make_task(source=source, function=function, kwargs={"format_score": 0.1})
-    task.tokenizer = Spelling()
+    task.tokenizer = CodePointTokenizer()
     [answer] = score_groups(task, [[list(map(ord, text)) for text in ("#### 72", "#### 7", "72")]])
     assert scores_of(answer) == [1, 0.1, 0]
     assert json.loads(answer.extras[1]) == {"accuracy": False, "number": "7"}
@@ -241,7 +243,7 @@ def test_rewards_in_a_shared_library(make_task, tiny_model):
     assert scores_of(score_groups(task, [ids])[0]) == [1, 0.5, None]
 
 
-FAULTY = """
+FAULTY_REWARD = """
 import asyncio, ctypes, os, sys, time
 {kind}def reward(completions):
     if "b" in completions:
@@ -274,15 +276,17 @@ def test_a_fault_costs_only_its_completion_and_the_rest_are_scored_together(
     make_task, kind, fault, cause
 ):
     pause = "await asyncio.sleep(0.05)" if kind else ""
-    code = FAULTY.format(kind=kind, fault=fault, pause=pause)
+    code = FAULTY_REWARD.format(kind=kind, fault=fault, pause=pause)
     task = make_task(code=code, timeout_s=1, num_generations=3)
-    sound = [[A], [A, A]]
-    before, faulty, after = map(scores_of, score_groups(task, [sound, [[A], [B], [A, A]], sound]))
+    healthy = [[A], [A, A]]
+    before, faulty, after = map(
+        scores_of, score_groups(task, [healthy, [[A], [B], [A, A]], healthy])
+    )
     assert before == after == faulty[::2] == [0.5, 1]
     assert cause in faulty[1] and "rows.jsonl:1" in faulty[1]
 
 
-SHARING = """
+STATE_SHARING_REWARDS = """
 import os
 verdicts = {}
 def correct(completions, **_):
@@ -297,9 +301,11 @@ def brief(completions, **_):
 
 
 def test_rewards_share_state_as_in_trl_even_past_failures(make_task):
-    task = make_task(code=SHARING, names=["correct", "brief"], workers=3, num_generations=4)
-    sound = [[[A] * (4 + group), [A] * 20] for group in range(8)]
-    answers = score_groups(task, [*sound, [[A] * 4, [A] * 3, [B], [A] * 5]])
+    task = make_task(
+        code=STATE_SHARING_REWARDS, names=["correct", "brief"], workers=3, num_generations=4
+    )
+    healthy = [[[A] * (4 + group), [A] * 20] for group in range(8)]
+    answers = score_groups(task, [*healthy, [[A] * 4, [A] * 3, [B], [A] * 5]])
     for group, answer in enumerate(answers[:8]):
         assert answer.rewards[0] == [1 / (1 + group), 1 / (1 + group) / (4 + group)]
     assert answers[8].rewards == [[1, 0.25], [None, None], [-0.5, None], [0.5, 0.1]]
@@ -321,7 +327,7 @@ def second(completions):
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-def test_a_completion_that_breaks_one_reward_costs_no_other_the_score_of_its_reader(
+def test_a_reward_that_reads_anothers_state_loses_only_the_completion_that_failed(
     make_task, workers
 ):
     code = """
@@ -363,7 +369,7 @@ def reward(solution_str):
     assert score(make_task(code=code)) == [2, 1]
 
 
-def test_a_reward_that_counts_on_whole_groups_scores_part_of_one(make_task):
+def test_a_partial_group_is_padded_for_a_reward_that_assumes_whole_groups(make_task):
     code = """
 import numpy
 def reward(completions):
@@ -403,7 +409,7 @@ def mapping(row):
 def reward(prompts, answer): return [int(prompts[0]), answer[0]]
 """
     task = make_task([{}] * 1100, code, shuffle=False)
-    [prompt] = task.prompts.draw(Draw(1050, 0, 1)).prompts
+    [prompt] = task.prompts.fetch(FetchPrompts(1050, 0, 1)).prompts
     number = int("".join(TOKENS[id] for id in prompt.ids[1:]))
     assert scores_of(score_groups(task, [[[A], [A]]], prompt.row)[0]) == [number, number]
 
@@ -455,7 +461,7 @@ def reward(completions):
     assert_all_end([psutil.Process(pid)] if psutil.pid_exists(pid) else [])
 
 
-MEETING = """
+BARRIER_REWARD = """
 import asyncio, os, pathlib, time, uuid
 folder = pathlib.Path({folder!r})
 {kind}def reward(completions):
@@ -472,7 +478,7 @@ folder = pathlib.Path({folder!r})
 def test_blocking_calls_run_one_in_each_process_and_async_ones_all_at_once(
     make_task, tmp_path, kind, pause, size
 ):
-    code = MEETING.format(folder=str(tmp_path), kind=kind, pause=pause, size=size)
+    code = BARRIER_REWARD.format(folder=str(tmp_path), kind=kind, pause=pause, size=size)
     answers = score_groups(make_task(code=code, workers=3, timeout_s=30), [[[A], [A]]] * 40)
     counts, processes = zip(*map(scores_of, answers), strict=True)
     assert min(counts) == size and len(set(processes)) <= 3

@@ -21,8 +21,8 @@ from tokenizers import (
 )
 
 from cohort.errors import InputError
-from cohort.messages import Draw, ModelFound, Score
-from cohort.tokenizer import digests_of, load_tokenizer
+from cohort.messages import FetchPrompts, ModelFound, Score
+from cohort.tokenizer import load_tokenizer, tokenizer_digests
 from runs import TIMEOUT_S
 
 BOS, EOS, TURN = "<|bos|>", "<|eos|>", "<|turn|>"
@@ -35,7 +35,7 @@ TEMPLATES = [
     TURNS.replace("CONTENT", "m.content if m.content is string else ''"),
     TURNS.replace("CONTENT", "'calls' if 'tool_calls' in m else m.content"),
 ]
-LABELS = [
+TOKENIZER_CLASSES = [
     "LlamaTokenizerFast",
     "LlamaTokenizer",
     "Qwen2Tokenizer",
@@ -59,92 +59,99 @@ FORMS = {
 }
 
 
-def make_core(layout, adds_bos, size=290):
-    """Byte-level as in GPT-2 or Llama 3, or SentencePiece's as in Llama 2 or Mistral."""
-    core = Tokenizer(models.BPE(byte_fallback=layout.startswith("pieces")))
+def make_backend(layout, adds_bos, size=290):
+    """Trains a small tokenizer: byte-level as in GPT-2 or Llama 3, or SentencePiece-style as in
+    Llama 2 or Mistral."""
+    backend = Tokenizer(models.BPE(byte_fallback=layout.startswith("pieces")))
     alphabet = []
     if layout.startswith("bytes"):
-        alphabet, core.decoder = pre_tokenizers.ByteLevel.alphabet(), decoders.ByteLevel()
-        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=layout == "bytes, spaced")
+        alphabet, backend.decoder = pre_tokenizers.ByteLevel.alphabet(), decoders.ByteLevel()
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=layout == "bytes, spaced")
         if layout == "bytes, split":
             split = pre_tokenizers.Split(Regex(r" ?\p{L}+|\p{N}{1,3}|\s+|."), "isolated")
-            core.pre_tokenizer = pre_tokenizers.Sequence(
+            backend.pre_tokenizer = pre_tokenizers.Sequence(
                 [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
             )
     elif layout == "pieces, legacy":
-        core.normalizer = normalizers.Sequence(
+        backend.normalizer = normalizers.Sequence(
             [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
         )
-        core.decoder = decoders.Sequence(
+        backend.decoder = decoders.Sequence(
             [decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1)]
         )
     else:
-        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-        core.decoder = decoders.Metaspace(prepend_scheme="first")
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        backend.decoder = decoders.Metaspace(prepend_scheme="first")
     trainer = trainers.BpeTrainer(
         vocab_size=size if alphabet else size - 230,
         special_tokens=[BOS, EOS, TURN],
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    core.train_from_iterator([*TEXTS, "user\nassistant\n"] * 2, trainer)
+    backend.train_from_iterator([*TEXTS, "user\nassistant\n"] * 2, trainer)
     if adds_bos:
-        core.post_processor = processors.TemplateProcessing(f"{BOS} $A", special_tokens=[(BOS, 0)])
-    return core
+        backend.post_processor = processors.TemplateProcessing(
+            f"{BOS} $A", special_tokens=[(BOS, 0)]
+        )
+    return backend
 
 
-def write_tokenizer(folder, core, template, chance):
+def write_tokenizer(folder, backend, template, rng):
     folder.mkdir(parents=True, exist_ok=True)
-    core.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": chance.choice(LABELS), "bos_token": BOS, "eos_token": EOS}
-    settings |= chance.choice([{}, {"add_bos_token": True}, {"add_bos_token": False}])
-    settings |= chance.choice([{}, {"legacy": True}, {"clean_up_tokenization_spaces": True}])
-    settings |= chance.choice(
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": rng.choice(TOKENIZER_CLASSES),
+        "bos_token": BOS,
+        "eos_token": EOS,
+    }
+    settings |= rng.choice([{}, {"add_bos_token": True}, {"add_bos_token": False}])
+    settings |= rng.choice([{}, {"legacy": True}, {"clean_up_tokenization_spaces": True}])
+    settings |= rng.choice(
         [{}, {"additional_special_tokens": [TURN]}, {"extra_special_tokens": [TURN]}]
     )
-    if chance.random() < 0.5:
+    if rng.random() < 0.5:
         settings["chat_template"] = template
     else:
         (folder / "chat_template.jinja").write_text(template)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "config.json").write_text(
-        json.dumps({"model_type": chance.choice(["llama", "mistral", "qwen3"])})
+        json.dumps({"model_type": rng.choice(["llama", "mistral", "qwen3"])})
     )
 
 
 def make_case(folder, seed):
     """Returns the model, the tokenizer.json that counts, and its template."""
-    chance = random.Random(seed)
-    layout = chance.choice(["bytes", "bytes, spaced", "bytes, split", "pieces", "pieces, legacy"])
-    core, template = make_core(layout, chance.random() < 0.6), chance.choice(TEMPLATES)
+    rng = random.Random(seed)
+    layout = rng.choice(["bytes", "bytes, spaced", "bytes, split", "pieces", "pieces, legacy"])
+    backend, template = make_backend(layout, rng.random() < 0.6), rng.choice(TEMPLATES)
     base, adapter = folder / "base", folder / "adapter"
-    holder = chance.choice(["model", "base", "adapter", "adapter, but for its settings"])
+    holder = rng.choice(["model", "base", "adapter", "adapter, but for its settings"])
     write_tokenizer(
-        base, make_core(layout, False, 280) if "adapter" in holder else core, template, chance
+        base, make_backend(layout, False, 280) if "adapter" in holder else backend, template, rng
     )
     if holder == "model":
-        return ModelFound(str(base), "", None, ""), core, template
+        return ModelFound(str(base), "", None, ""), backend, template
     adapter.mkdir()
     if holder == "adapter":
-        template = chance.choice(TEMPLATES)
-        write_tokenizer(adapter, core, template, chance)
+        template = rng.choice(TEMPLATES)
+        write_tokenizer(adapter, backend, template, rng)
         (adapter / "config.json").unlink()
     elif holder != "base":
-        core.save(str(adapter / "tokenizer.json"))
-    return ModelFound(str(base), "", str(adapter), ""), core, template
+        backend.save(str(adapter / "tokenizer.json"))
+    return ModelFound(str(base), "", str(adapter), ""), backend, template
 
 
-def own_ids(core, template, form, text):
-    """By `tokenizers` and Jinja alone."""
+def reference_ids(backend, template, form, text):
+    """Returns a prompt's expected ids, computed with `tokenizers` and Jinja alone."""
     if form in ("plain", "templated"):
-        return core.encode(FORMS[form](text), add_special_tokens=form == "plain").ids
+        return backend.encode(FORMS[form](text), add_special_tokens=form == "plain").ids
     messages = FORMS["messages"](text)
     rendered = (
         jinja2.Environment(keep_trailing_newline=True)
         .from_string(template)
         .render(messages=messages, add_generation_prompt=True, bos_token=BOS)
     )
-    return core.encode(rendered, add_special_tokens=False).ids
+    return backend.encode(rendered, add_special_tokens=False).ids
 
 
 RELOAD = """
@@ -163,7 +170,7 @@ print(json.dumps([transformers.__version__[0], [ids(folder, texts) for folder in
 
 
 def reload_in_transformers(version, folders):
-    path = {"PYTHONPATH": str(Path(sys.prefix, "transformers4")), "USE_TORCH": "0"}
+    path = {"PYTHONPATH": str(Path(sys.prefix, "apart")), "USE_TORCH": "0"}
     output = subprocess.check_output(
         [sys.executable, "-c", RELOAD],
         input=json.dumps([folders, TEXTS]).encode(),
@@ -183,29 +190,29 @@ def test_any_layout_gives_its_own_ids_in_a_run_and_in_transformers_4_and_5(
     rows = [{"prompt": FORMS[form](text)} for form, text in prompts]
     expected = {}
     for seed in range(cases):
-        model, core, template = make_case(tmp_path / str(seed), seed)
+        model, backend, template = make_case(tmp_path / str(seed), seed)
         task = make_task(rows, model=model, shuffle=False)
-        drawn = task.prompts.draw(Draw(0, 0, len(rows))).prompts
-        for prompt, (form, text) in zip(drawn, prompts, strict=True):
-            assert prompt.ids == own_ids(core, template, form, text), (seed, form, text)
+        fetched = task.prompts.fetch(FetchPrompts(0, 0, len(rows))).prompts
+        for prompt, (form, text) in zip(fetched, prompts, strict=True):
+            assert prompt.ids == reference_ids(backend, template, form, text), (seed, form, text)
             assert prompt.ids.count(0) <= 1
 
-        answers, completion = [], core.encode(TEXTS[1] + EOS, add_special_tokens=False).ids
-        task.score(Score(1, 0, 0, [completion] * 2, drawn[0].ids), answers.append)
+        answers, completion = [], backend.encode(TEXTS[1] + EOS, add_special_tokens=False).ids
+        task.score(Score(1, 0, 0, [completion] * 2, fetched[0].ids), answers.append)
         while not answers:
             task.scorer.pool.advance()
-        assert answers[0].prompt == core.decode(drawn[0].ids, skip_special_tokens=False), seed
-        assert answers[0].completions[0] == core.decode(completion), seed
+        assert answers[0].prompt == backend.decode(fetched[0].ids, skip_special_tokens=False), seed
+        assert answers[0].completions[0] == backend.decode(completion), seed
         task.scorer.pool.close()
 
         saved = tmp_path / str(seed) / "saved"
         task.save_tokenizer(str(saved))
         (saved / "config.json").write_bytes(Path(model.folder, "config.json").read_bytes())
         ids = [
-            [own_ids(core, template, form, text) for text in TEXTS]
+            [reference_ids(backend, template, form, text) for text in TEXTS]
             for form in ("plain", "messages")
         ]
-        expected[str(saved)] = [*ids, core.token_to_id(EOS), ["attention_mask", "input_ids"]]
+        expected[str(saved)] = [*ids, backend.token_to_id(EOS), ["attention_mask", "input_ids"]]
     for version in "45":
         assert (
             dict(zip(expected, reload_in_transformers(version, [*expected]), strict=True))
@@ -214,14 +221,14 @@ def test_any_layout_gives_its_own_ids_in_a_run_and_in_transformers_4_and_5(
 
 
 def test_special_tokens_that_are_left_to_the_class(tmp_path):
-    core = Tokenizer(models.BPE({"a": 0, "<s>": 1, "</s>": 2}, []))
-    core.save(str(tmp_path / "tokenizer.json"))
+    backend = Tokenizer(models.BPE({"a": 0, "<s>": 1, "</s>": 2}, []))
+    backend.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     model = ModelFound(str(tmp_path), "", None, "")
     tokenizer = load_tokenizer(model, None)
     assert (tokenizer.bos_token_id, tokenizer.eos_token_id, len(tokenizer)) == (1, 2, 3)
     # AutoTokenizer adds an <unk>, and a checkpoint may hold the digest of that.
-    assert len({*digests_of(tokenizer, model, None, resumes=True)}) == 2
+    assert len({*tokenizer_digests(tokenizer, model, None, resumes=True)}) == 2
 
 
 def test_what_the_model_would_not_read_is_refused(make_task, tmp_path):

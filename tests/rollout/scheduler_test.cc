@@ -34,9 +34,9 @@ struct Simulation {
       }
     }
     std::vector<Token> tokens;
-    tokens.reserve(plan.draws.size());
-    for (const auto& [output, key] : plan.draws) {
-      tokens.push_back({next_token(contexts.at(plan.outputs.at(output)), key.member)});
+    tokens.reserve(plan.next_tokens.size());
+    for (const auto& [output, place] : plan.next_tokens) {
+      tokens.push_back({next_token(contexts.at(plan.outputs.at(output)), place.member)});
     }
     return tokens;
   }
@@ -127,11 +127,11 @@ TEST(Scheduler, WaitingWorkTakesTheSlotsOfASequenceThatEnds) {
   scheduler.add({.ids = {5}});
   scheduler.record(scheduler.plan(), std::vector<Token>(3, {7}));
   const Plan first = scheduler.plan();
-  ASSERT_EQ(first.draws.size(), 2);
+  ASSERT_EQ(first.next_tokens.size(), 2);
   scheduler.record(first, std::vector<Token>{{0}, {7}});
   const Plan second = scheduler.plan();
-  ASSERT_EQ(second.draws.size(), 2);
-  EXPECT_EQ(second.draws[1].key.member, 2);
+  ASSERT_EQ(second.next_tokens.size(), 2);
+  EXPECT_EQ(second.next_tokens[1].place.member, 2);
 }
 
 TEST(Scheduler, WantsNoSlotsForCompletionsThatAPassCannotRun) {

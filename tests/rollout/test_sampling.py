@@ -1,12 +1,15 @@
 """What a run samples, against transformers."""
 
+import re
+
+import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from oracles import of_step, token_logprobs
-from runs import finish
+from runs import PROGRAM
 from tiny_models import EOS, TOKENS, edit_json, load_model, make_model
 
 
@@ -19,17 +22,19 @@ def assert_logprobs(model, samples, **options):
 @pytest.mark.parametrize("mode", ["bf16-mixed", pytest.param("fp32", marks=pytest.mark.long)])
 def test_the_gap_is_zero_and_a_seed_repeats_on_any_threads(project, mode):
     options = (f"precision.mode={mode}", "steps=4", "learner.micro_batch_tokens=50")
-    first = project.train(*options, output="first")
+    first = project.train(*options, output="first")  # on one thread
     assert first.column("logprob_gap/max") == [0] * 4
-    project.environment["OMP_NUM_THREADS"] = "1"
+    project.program = PROGRAM
+    project.environment["OMP_NUM_THREADS"] = "3"
     project.config = "first/config.yaml"
     second = project.train(output="second")
     for name in ("samples.jsonl", "model/model.safetensors", "config.yaml"):
         assert (first.folder / name).read_bytes() == (second.folder / name).read_bytes()
 
 
+@pytest.mark.processes
 def test_an_instruction_set_can_be_forced(project):
-    last = finish(project.start("--version"))[0].split()[-1]
+    last = project.run("--version")[0].split()[-1]
     project.environment["COHORT_INSTRUCTION_SET"] = last
     run = project.train("steps=1")
     assert f"threads, {last}\n" in run.log("rank-0")
@@ -57,7 +62,7 @@ def test_each_step_samples_from_the_newest_weights(project):
     assert_logprobs(load_model(one.folder / "model"), of_step(two.samples, 2))
 
 
-def test_truncation_changes_the_draw_but_not_the_logprob(project, tiny_model):
+def test_the_filters_change_the_token_but_not_the_logprob(project, tiny_model):
     project.write("rows.jsonl", '{"prompt": "a"}')
     run = project.train(
         *("steps=1", "precision.mode=fp32", "rollout.temperature=0.7"),
@@ -74,6 +79,16 @@ def test_truncation_changes_the_draw_but_not_the_logprob(project, tiny_model):
     shares = drawn.bincount(minlength=len(TOKENS)) / len(drawn)
     assert torch.equal(shares > 0, expected > 0)
     assert ((shares - expected).abs() <= 4 * (expected / len(drawn)).sqrt()).all()
+
+
+def test_memory_fraction_bounds_the_cache_and_changes_no_sample(project, baseline):
+    def room_for(tokens):  # a token's keys and values take 128 bytes
+        return f"rollout.memory_fraction={tokens * 128 / psutil.virtual_memory().available:.15f}"
+
+    # The batch's 12 sequences would take about 170 tokens, and the longest one takes 31.
+    project.train("steps=4", room_for(60)).assert_repeats(baseline("steps=4"))
+    stderr = project.train(room_for(10), output="none", status=1).stderr
+    assert 0 < int(re.search(r"The KV cache has room for (\d+) tokens", stderr)[1]) <= 12
 
 
 def test_every_eos_id_stops_and_counts_as_a_stop(project):

@@ -15,7 +15,7 @@ from cohort.compare.comparison import Comparison, Options, compare
 from cohort.compare.discovery import find_runs
 from cohort.compare.files import replace_file
 from cohort.compare.groups import Group, group_runs
-from cohort.compare.verdict import TELLTALES, WORSE
+from cohort.compare.verdict import FINGERPRINT_METRICS, WORSE
 from cohort.errors import InputError, describe
 
 MAX_RUNS = 10_000
@@ -64,15 +64,17 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def load_groups(paths: list[Path], baseline: Path | None, metric: str) -> list[Group]:
+    """Reads the runs under `paths` and `baseline`, and groups those that differ only in seed."""
     chosen = find_runs(baseline) if baseline else {}
     readers = chosen | {run: reader for path in paths for run, reader in find_runs(path).items()}
     if len(readers) > MAX_RUNS:
         raise InputError(f"These are {len(readers)} runs, over the limit of {MAX_RUNS}.")
-    runs = {path: read({metric, *PLOTTED, *TELLTALES}) for path, read in readers.items()}
+    runs = {path: read({metric, *PLOTTED, *FINGERPRINT_METRICS}) for path, read in readers.items()}
     return group_runs(list(runs.values()), [runs[path] for path in chosen])
 
 
-def objection_to(comparison: Comparison) -> str | None:
+def failure_reason(comparison: Comparison) -> str | None:
+    """Returns why --fail-if-worse should fail, or None if it passes."""
     for group in comparison.groups:
         if group.against_baseline and group.against_baseline.verdict == WORSE:
             return f"{group.name} is worse than the baseline."
@@ -87,7 +89,7 @@ def objection_to(comparison: Comparison) -> str | None:
 
 
 def main() -> str | None:
-    """Returns why --fail-if-worse fails."""
+    """Runs the command. Returns why --fail-if-worse fails, if it does."""
     arguments = parse_arguments()
     groups = load_groups(arguments.runs, arguments.baseline, arguments.metric)
     if arguments.fail_if_worse and len(groups) == 1:
@@ -107,10 +109,10 @@ def main() -> str | None:
         print(terminal.render(groups, comparison))
         for file in filter(None, (arguments.html, arguments.plot)):
             print(f"The curves are in {terminal.printable(str(file))}", file=sys.stderr)
-    return objection_to(comparison) if arguments.fail_if_worse else None
+    return failure_reason(comparison) if arguments.fail_if_worse else None
 
 
-def end(status: int, message: object) -> NoReturn:
+def exit_with(status: int, message: object) -> NoReturn:
     print(f"cohort: {terminal.printable(str(message))}", file=sys.stderr)
     sys.exit(status)
 
@@ -119,11 +121,10 @@ if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGPIPE):
         signal.signal(number, signal.SIG_DFL)
     try:
-        if objection := main():
-            end(FAILED, objection)
+        if reason := main():
+            exit_with(FAILED, reason)
     except (InputError, OSError) as error:
-        end(BAD_INPUT, error)
-    except (
-        ModuleNotFoundError
-    ) as error:  # some are imported only when an input or a flag needs them
-        end(BAD_INPUT, describe(error))
+        exit_with(BAD_INPUT, error)
+    except ModuleNotFoundError as error:
+        # Some packages are imported only when an input or a flag needs them.
+        exit_with(BAD_INPUT, describe(error))

@@ -1,4 +1,4 @@
-"""A group's curve as it is drawn: the mean over its runs and their range, in few points."""
+"""The curve to plot for a group of runs: their mean and range, reduced to a few hundred points."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ import numpy as np
 from cohort.compare.groups import Group
 from cohort.compare.run import SECONDS, TOKENS, Curve, Floats
 
+# The metrics that the HTML page plots, with their titles.
 PLOTTED = {
     "reward": "Reward",
     "entropy": "Entropy",
@@ -20,12 +21,14 @@ PLOTTED = {
     "eval/reward": "Held-out reward",
 }
 AXES = {"step": "Step", "tokens": "Tokens", "time": "Seconds"}
-# Okabe and Ito's, which the colour-blind can tell apart.
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"]
 
 
 @dataclass(frozen=True)
 class Band:
+    """The mean, minimum and maximum of a metric over a group's runs, at each point."""
+
     x: dict[str, Floats]  # by axis
     mean: Floats
     low: Floats
@@ -33,7 +36,8 @@ class Band:
 
 
 def band_of(group: Group, metric: str, points: int = 400) -> Band | None:
-    """A point stands for one logged step, or in a long run for several in a row."""
+    """Returns a group's band, or None if no run has the metric. In a long run, each point averages
+    several consecutive steps."""
     runs = [run for run in group.runs if run.curve(metric).finite().steps.size]
     if not runs:
         return None
@@ -49,7 +53,8 @@ def band_of(group: Group, metric: str, points: int = 400) -> Band | None:
 
 
 def bin_means(curve: Curve, starts: Floats) -> Floats:
-    """NaN for a bin without values. Steps before the first start count for nothing."""
+    """Averages a curve in the bins that begin at `starts`. An empty bin gives NaN, and steps before
+    the first bin are ignored."""
     bins = np.searchsorted(starts, curve.steps, side="right")
     sums, counts = (np.bincount(bins, each, starts.size + 1)[1:] for each in (curve.values, None))
     return _ratio(sums, counts)

@@ -1,4 +1,8 @@
-"""The figures of each group, and its verdict against the first."""
+"""Summarises each group of runs, and judges it against the baseline, which is the first group.
+
+A group is a set of runs that differ only in seed. The field names of Comparison, and of the classes
+within it, are the keys of the --json output.
+"""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +18,7 @@ from cohort.compare.verdict import Judge, Verdict
 from cohort.compare.window import Window, choose_window
 from cohort.errors import InputError
 
-# Shares of the baseline's change from its first value to its final one.
+# Fractions of the baseline's change from its first value to its final one.
 DEFAULT_THRESHOLD = 0.9
 DEFAULT_MARGIN = 0.05
 LOWER_IS_BETTER = re.compile(
@@ -25,6 +29,8 @@ LOWER_IS_BETTER = re.compile(
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of `cohort compare` that affect the statistics."""
+
     metric: str = "reward"
     goal: str | None = None  # max or min
     by: str = "final"
@@ -35,14 +41,17 @@ class Options:
 
 @dataclass(frozen=True)
 class Summary:
+    """One group's statistics: a row of the table."""
+
     name: str
     settings: dict[str, Any]
     runs: list[str]
     seeds: list[int | None]
     final: Estimate
     area: Estimate
-    reached: int  # runs, of the threshold
-    steps_to_threshold: Estimate | None  # unless some run fell short, as the rest would flatter
+    reached: int  # the number of runs that reached the threshold
+    # None unless every run reached the threshold, as the mean of those that did would be biased.
+    steps_to_threshold: Estimate | None
     seconds_to_threshold: Estimate | None
     against_baseline: Verdict | None
 
@@ -62,6 +71,12 @@ class Comparison:
 
 
 def compare(groups: list[Group], options: Options) -> Comparison:
+    """Compares the groups over the steps that their runs share.
+
+    Each run is reduced to its final value and its mean height ("area"), and each group to the mean
+    of those over its seeds, with a confidence interval. The threshold to reach and the margin of
+    equivalence default to fractions of the baseline's change during training.
+    """
     metric = options.metric
     window, left_out = choose_window(groups, metric, options.steps)
     reasons = [
@@ -78,7 +93,7 @@ def compare(groups: list[Group], options: Options) -> Comparison:
     goal = options.goal or ("min" if LOWER_IS_BETTER.fullmatch(metric) else "max")
     level = start + DEFAULT_THRESHOLD * change if options.threshold is None else options.threshold
     margin = DEFAULT_MARGIN * abs(change) if options.margin is None else options.margin
-    # The chance of a false verdict is shared out, so that many groups make it no likelier.
+    # Bonferroni correction, so that more groups do not make a false verdict likelier.
     confidence = 1 - (1 - CONFIDENCE) / max(1, len(kept) - 1)
     judge = Judge(metric, window, options.by, 1 if goal == "max" else -1, margin, confidence)
 
@@ -110,7 +125,7 @@ def compare(groups: list[Group], options: Options) -> Comparison:
 
 
 def _advice(options: Options, window: Window, runs: list[Run], improved: bool) -> Iterator[str]:
-    """Where the default figures mislead."""
+    """Yields hints for the cases in which the default statistics mislead."""
     if options.metric == "reward":
         if options.by == "final" and window.final_from == window.last:
             yield "In runs this short, Final is the reward of one batch. --by area uses them all."
@@ -126,10 +141,12 @@ def _advice(options: Options, window: Window, runs: list[Run], improved: bool) -
 def _summarise(
     group: Group, runs: list[Run], baseline: list[Run], judge: Judge, target: tuple[float, int]
 ) -> Summary:
+    """Summarises a group. `target` is the threshold, and the direction (1 or -1) in which to cross
+    it."""
     window = judge.window
     curves = [run.curve(judge.metric) for run in runs]
-    arrivals = [window.arrival(run, judge.metric, *target) for run in runs]
-    table = np.array([arrival or (np.nan, np.nan) for arrival in arrivals])
+    arrivals = [window.time_to_threshold(run, judge.metric, *target) for run in runs]
+    table = np.array([time_to_threshold or (np.nan, np.nan) for time_to_threshold in arrivals])
     steps, seconds = (None if np.isnan(column).any() else mean_of(column) for column in table.T)
     return Summary(
         name=group.name,
@@ -138,7 +155,7 @@ def _summarise(
         seeds=[run.seed for run in runs],
         final=mean_of([window.final(curve) for curve in curves]),
         area=mean_of([window.area(curve) for curve in curves]),
-        reached=sum(arrival is not None for arrival in arrivals),
+        reached=sum(time_to_threshold is not None for time_to_threshold in arrivals),
         steps_to_threshold=steps,
         seconds_to_threshold=seconds,
         against_baseline=None if runs is baseline else judge.verdict_on(runs, baseline),

@@ -11,11 +11,12 @@ from cohort.compare.run import Run
 from cohort.errors import InputError
 
 MAX_FOLDERS = 100_000
-SET_ASIDE = re.compile(r"^\.|\.old-\d+$")
+IGNORED_FOLDER = re.compile(r"^\.|\.old-\d+$")
 SEED = re.compile(r"[-_,. ]?seed[-_= ]?(\d{1,18})", re.IGNORECASE)
 # The folders that transformers and NeMo-RL make for each launch's logs.
-LAUNCH = re.compile(r"runs$|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d|exp_\d+$")
+LAUNCH_FOLDER = re.compile(r"runs$|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d|exp_\d+$")
 
+# Reads a run, given the names of the metrics to keep.
 Reader = Callable[[Collection[str]], Run]
 
 
@@ -24,7 +25,7 @@ def find_runs(path: Path) -> dict[Path, Reader]:
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder's path.")
     path = path.resolve()
-    found = _in_file(path) if path.is_file() else _under(path)
+    found = _in_file(path) if path.is_file() else _in_folder(path)
     if not found:
         raise InputError(
             f"{path} holds no run. Name a folder with metrics.jsonl, trainer_state.json or "
@@ -34,14 +35,15 @@ def find_runs(path: Path) -> dict[Path, Reader]:
 
 
 def _read(reader: Reader, wanted: Collection[str]) -> Run:
-    """Where a run has no config, a part of its path such as seed=1 tells its seed."""
+    """Reads a run. If it has no config, takes its seed from a part of its path such as seed=1, and
+    its family from the path without that part."""
     run = reader(wanted)
     if not run.settings:
         run.family = run.path
         for path in (run.path, *run.path.parents):
             if match := SEED.search(path.name):
                 below = takewhile(
-                    lambda part: not LAUNCH.match(part), run.path.relative_to(path).parts
+                    lambda part: not LAUNCH_FOLDER.match(part), run.path.relative_to(path).parts
                 )
                 run.seed = int(match[1])
                 run.family = path.parent.joinpath(SEED.sub("", path.name), *below)
@@ -62,13 +64,13 @@ def _in_file(file: Path) -> dict[Path, Reader]:
     return {file: partial(read_events, file, [file])} if _is_event_file(file) else {}
 
 
-def _by_name(path: Path) -> list[str | int]:
-    """Puts checkpoint-9 before checkpoint-10."""
+def _natural_order(path: Path) -> list[str | int]:
+    """A sort key that puts checkpoint-9 before checkpoint-10."""
     parts = re.split("([0-9]+)", str(path))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
-def _under(top: Path) -> dict[Path, Reader]:
+def _in_folder(top: Path) -> dict[Path, Reader]:
     found: dict[Path, Reader] = {}
     seen = set()
     waiting = [top]
@@ -81,12 +83,14 @@ def _under(top: Path) -> dict[Path, Reader]:
         if (folder / "metrics.jsonl").is_file():
             found[folder] = partial(read_cohort, folder)
             continue
-        states = sorted(folder.glob("checkpoint-*/trainer_state.json"), key=_by_name)
+        states = sorted(folder.glob("checkpoint-*/trainer_state.json"), key=_natural_order)
         if states := [*states, *folder.glob("trainer_state.json")]:
             found[folder] = partial(read_trainer_state, folder, states[-1])
             continue
-        entries = sorted(folder.iterdir(), key=_by_name, reverse=True)
+        entries = sorted(folder.iterdir(), key=_natural_order, reverse=True)
         if events := list(filter(_is_event_file, entries)):
             found[folder] = partial(read_events, folder, events)
-        waiting += [path for path in entries if path.is_dir() and not SET_ASIDE.search(path.name)]
+        waiting += [
+            path for path in entries if path.is_dir() and not IGNORED_FOLDER.search(path.name)
+        ]
     return found

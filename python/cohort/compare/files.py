@@ -1,11 +1,11 @@
-"""Writes a result."""
+"""Writes output files atomically."""
 
 import os
 from pathlib import Path
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Readers find the old content or the new, never a part."""
+    """Writes a file so that readers see the old content or the new, never a part."""
     if path.exists() and not path.is_file():  # such as /dev/stdout
         path.write_bytes(content)
         return

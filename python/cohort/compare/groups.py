@@ -20,22 +20,25 @@ MAX_KEYS_IN_NAME = 4
 
 @dataclass(eq=False)
 class Group:
+    """Runs that differ only in seed."""
+
     runs: list[Run]
     name: str = ""
     settings: dict[str, Any] = field(default_factory=dict)  # those that differ between groups
 
 
 def settings_of(run: Run) -> dict[str, Any]:
-    """Those that shape a run's curves. Its length does so only through the schedule."""
+    """Returns the settings that affect a run's curves. `steps` and `epochs` count only if the
+    learning rate's schedule depends on them."""
     warmup = run.settings.get("optimizer.warmup_steps")
-    is_share = isinstance(warmup, float) and 0 < warmup < 1
-    is_steady = run.settings.get("optimizer.schedule") == "constant" and not is_share
+    is_fraction = isinstance(warmup, float) and 0 < warmup < 1
+    ignores_length = run.settings.get("optimizer.schedule") == "constant" and not is_fraction
     return {
         key: value
         for key, value in run.settings.items()
         if not key.startswith(BOOKKEEPING_SECTIONS)
         and not key.endswith(BOOKKEEPING_ENDINGS)
-        and not (is_steady and key in ("steps", "epochs"))
+        and not (ignores_length and key in ("steps", "epochs"))
         and _applies(key, run.settings)
     }
 
@@ -52,14 +55,17 @@ def text_of(value: Any) -> str:
 
 
 def group_runs(runs: Sequence[Run], baseline: Collection[Run] = ()) -> list[Group]:
-    """The baseline's group comes first. One run of a group stands for all of it."""
+    """Groups and names the runs, with the baseline's group first. If `baseline` is a single run,
+    its whole group is the baseline."""
 
     def identity(run: Run) -> Hashable:
         settings = sorted((key, text_of(value)) for key, value in settings_of(run).items())
         return run.source, run.family, tuple(settings), len(baseline) > 1 and run in baseline
 
-    groups = [Group(part) for alike in _split(runs, identity) for part in _without_repeats(alike)]
-    _name(groups)
+    groups = [
+        Group(part) for alike in _split(runs, identity) for part in _split_repeated_seeds(alike)
+    ]
+    _name_groups(groups)
     chosen = [group for group in groups if any(run in baseline for run in group.runs)]
     if len(chosen) > 1:
         hint = " Other trainers' runs form a group where their paths differ only in a part seed=N."
@@ -78,20 +84,23 @@ def _split(runs: Sequence[Run], key: Callable[[Run], Hashable]) -> list[list[Run
     return list(parts.values())
 
 
-def _without_repeats(runs: list[Run]) -> list[list[Run]]:
-    """The same seed twice is no second sample. Such runs are told apart by their folders."""
+def _split_repeated_seeds(runs: list[Run]) -> list[list[Run]]:
+    """Splits runs by folder until no part has a seed twice, since a repeated seed is not an
+    independent sample."""
     if len({run.seed for run in runs}) == len(runs):
         return [runs]
     depth = len(_common_folder(runs).parts)
     parts = _split(runs, lambda run: run.path.parts[: depth + 1])
-    return [group for part in parts for group in _without_repeats(part)]
+    return [group for part in parts for group in _split_repeated_seeds(part)]
 
 
 def _common_folder(runs: Sequence[Run]) -> Path:
     return Path(os.path.commonpath([run.path for run in runs]))
 
 
-def _name(groups: list[Group]) -> None:
+def _name_groups(groups: list[Group]) -> None:
+    """Names each group by the settings in which groups differ, or else by its folder. Equal names
+    get the folder added, and then a number."""
     configs = [settings for group in groups if (settings := settings_of(group.runs[0]))]
     keys = dict.fromkeys(key for settings in configs for key in settings)
     differing = [
@@ -99,7 +108,11 @@ def _name(groups: list[Group]) -> None:
         for key in keys
         if len({text_of(each.get(key)) for each in configs if _applies(key, each)}) > 1
     ]
-    shown = differing if len(differing) <= MAX_KEYS_IN_NAME else _telling(differing, configs)
+    shown = (
+        differing
+        if len(differing) <= MAX_KEYS_IN_NAME
+        else _distinguishing_keys(differing, configs)
+    )
     places = [group.runs[0].family or _common_folder(group.runs) for group in groups]
     top = Path(os.path.commonpath(places))
     folders = [_folder_name(place, top) for place in places]
@@ -132,16 +145,16 @@ def _folder_name(place: Path, top: Path) -> str:
     return f"{place.parent.name}/{place.name}" if is_trial else place.name
 
 
-def _telling(keys: list[str], configs: list[dict[str, Any]]) -> list[str]:
-    """A few keys, each of which tells more of the configs apart than those before it."""
+def _distinguishing_keys(keys: list[str], configs: list[dict[str, Any]]) -> list[str]:
+    """Greedily picks the few keys that tell the most configs apart."""
 
-    def kinds(chosen: list[str]) -> int:
+    def count_distinct(chosen: list[str]) -> int:
         return len({tuple(text_of(each.get(key)) for key in chosen) for each in configs})
 
-    telling: list[str] = []
-    while len(telling) < MAX_KEYS_IN_NAME and kinds(telling) < kinds(keys):
-        telling.append(max(keys, key=lambda key: kinds([*telling, key])))
-    return telling
+    selected: list[str] = []
+    while len(selected) < MAX_KEYS_IN_NAME and count_distinct(selected) < count_distinct(keys):
+        selected.append(max(keys, key=lambda key: count_distinct([*selected, key])))
+    return selected
 
 
 def _shorten(text: str, limit: int = 40) -> str:

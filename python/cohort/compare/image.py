@@ -19,7 +19,7 @@ SETTINGS = {"text.parse_math": False, "svg.hashsalt": "cohort", "svg.fonttype": 
 
 
 def render(groups: list[Group], comparison: Comparison, axes: Sequence[str], kind: str) -> bytes:
-    """One panel for each of `axes`."""
+    """Plots the metric with one panel for each x axis in `axes`. `kind` is png or svg."""
     metric, last = comparison.metric, comparison.steps.last
     with rc_context(SETTINGS):
         figure = Figure(figsize=(3 + 4 * len(axes), 4), layout="constrained")

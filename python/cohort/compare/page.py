@@ -1,4 +1,4 @@
-"""A comparison as one HTML file that needs nothing else."""
+"""Renders a comparison as one self-contained HTML file."""
 
 import html
 import importlib.util
@@ -18,7 +18,8 @@ from cohort.errors import InputError
 
 
 def _plotly() -> str:
-    """Its JavaScript is all that is used, and importing the package would slow every run's end."""
+    """Returns Plotly's JavaScript, without importing the package, which would slow every run's
+    end."""
     spec = importlib.util.find_spec("plotly")
     if spec is None or spec.origin is None:
         raise InputError("The page needs the package plotly, which is not installed.")

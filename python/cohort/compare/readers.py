@@ -42,7 +42,7 @@ ALIASES = {
 }
 
 
-class Log:
+class MetricLog:
     """Collects the wanted metrics. A step that comes again, as after a resume, counts once."""
 
     def __init__(self, wanted: Iterable[str]) -> None:
@@ -78,7 +78,8 @@ def _curve_of(by_step: dict[float, Any]) -> Curve:
 
 
 def _running_total(per_step: Curve) -> Curve:
-    """A trainer that logs every few steps gives their mean."""
+    """Accumulates a per-step quantity. A trainer that logs every few steps gives their mean, so
+    each value is multiplied by the steps since the last."""
     return Curve(per_step.steps, np.cumsum(per_step.values * np.diff(per_step.steps, prepend=0)))
 
 
@@ -88,13 +89,14 @@ def _is_entry(entry: Any) -> bool:
     )
 
 
-def _own_name(name: str) -> str:
+def _cohort_name(name: str) -> str:
+    """Translates another trainer's name for a metric into cohort's."""
     name = re.sub("^eval_", "eval/", name.removeprefix("train/"))
     return ALIASES.get(name, name)
 
 
 def parse_line(line: bytes) -> Any:
-    """Returns None for what is not JSON."""
+    """Parses a line of JSON, which may hold NaN. Returns None if it is invalid."""
     try:
         return orjson.loads(line)
     except orjson.JSONDecodeError:
@@ -114,6 +116,7 @@ def _read_whole(file: Path, limit: int, parse: Callable[[bytes], Any]) -> Any:
 
 
 def _flatten(value: Any, key: str = "", depth: int = 0) -> dict[str, Any]:
+    """Flattens a nested config into dotted keys."""
     if key == "rewards" and isinstance(value, list):
         value = dict(enumerate(value))
     if not isinstance(value, dict) or depth == 3:
@@ -133,7 +136,7 @@ def _parse_config(text: bytes) -> dict[str, Any]:
 
 def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
     file = folder / "metrics.jsonl"
-    log = Log(wanted)
+    log = MetricLog(wanted)
     damaged = []
     with file.open("rb") as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_BYTES), b""), 1):
@@ -148,7 +151,8 @@ def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
         )
     if (folder / "config.yaml").is_file():
         run.settings = _read_whole(folder / "config.yaml", MAX_RECORD_BYTES, _parse_config)
-        run.settings.setdefault("precision.rounding", "nearest")  # before there was a choice
+        # For configs that predate this key.
+        run.settings.setdefault("precision.rounding", "nearest")
         seed = run.settings.pop("seed", 0)
         run.seed = seed if isinstance(seed, int) else None
     return run
@@ -159,14 +163,15 @@ def read_trainer_state(path: Path, file: Path, wanted: Iterable[str]) -> Run:
     history = state.get("log_history") if isinstance(state, dict) else None
     if not isinstance(history, list):
         raise InputError(f"{file} has no log_history, so it is not a trainer_state.json.")
-    log = Log(wanted)
+    log = MetricLog(wanted)
     for entry in filter(_is_entry, history):
-        log.add(entry["step"], {_own_name(name): value for name, value in entry.items()})
+        log.add(entry["step"], {_cohort_name(name): value for name, value in entry.items()})
     return log.to_run(path, "TRL")
 
 
 def _records(file: Path) -> Iterator[bytes]:
-    """TensorBoard's own reader works out checksums in Python, which is many times slower."""
+    """Yields the records of an event file, without verifying their checksums. TensorBoard's own
+    reader computes those in Python, which is many times slower."""
     with file.open("rb") as stream:
         while len(header := stream.read(12)) == 12:  # the length, and its checksum
             [size] = struct.unpack_from("<Q", header)
@@ -181,9 +186,9 @@ def _scalars_of(event: Any) -> dict[str, float]:
     scalars = {}
     for item in event.summary.value:
         if item.HasField("simple_value"):
-            scalars[_own_name(item.tag)] = item.simple_value
+            scalars[_cohort_name(item.tag)] = item.simple_value
         elif len(numbers := [*item.tensor.float_val, *item.tensor.double_val]) == 1:
-            scalars[_own_name(item.tag)] = numbers[0]
+            scalars[_cohort_name(item.tag)] = numbers[0]
     return scalars
 
 
@@ -191,7 +196,7 @@ def read_events(path: Path, files: Iterable[Path], wanted: Iterable[str]) -> Run
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 
-    log = Log(wanted)
+    log = MetricLog(wanted)
     clock: dict[float, float] = {}  # seconds since its file was opened, or the step before ended
     for file in sorted(files):  # their names begin with the time
         previous = None

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-# Running totals, by which curves can be drawn too.
+# Running totals, which can serve as the x axis in place of the step.
 TOKENS = "num_tokens"
 SECONDS = "total_time"
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One metric of one run, by step."""
+
     steps: Floats  # rising
     values: Floats  # NaN where the run logged no finite number
 
@@ -24,7 +26,7 @@ class Curve:
         return Curve(self.steps[known], self.values[known])
 
     def at(self, steps: Floats) -> Floats:
-        """Straight lines join the finite values. Outside of them the curve is NaN."""
+        """Interpolates linearly between the finite values. Returns NaN outside their range."""
         known = self.finite()
         if not known.steps.size:
             return np.full(len(steps), np.nan)
@@ -39,7 +41,7 @@ class Run:
     path: Path
     source: str  # the kind of file: cohort, TRL or TensorBoard
     curves: dict[str, Curve]  # of the metrics that were asked for
-    metrics: set[str]  # all that it has
+    metrics: set[str]  # the names of all metrics that the run logged
     seed: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key; only cohort has them
     family: Path | None = None  # without settings: the path that its other seeds share

@@ -14,12 +14,15 @@ MAX_CHARACTERS = 4000
 
 @dataclass(frozen=True)
 class Example:
+    """One prompt and a few of its completions."""
+
     step: Any
     prompt: str
     completions: list[tuple[str, str]]  # the reward, and the text
 
 
 def examples_of(run: Run) -> list[Example]:
+    """Returns the first and the last group in a run's samples.jsonl."""
     file = run.path / "samples.jsonl"
     if not file.is_file():
         return []

@@ -13,14 +13,14 @@ CURVE_WIDTH = 20
 
 
 def printable(text: str) -> str:
-    """Without control characters, which could command a terminal."""
+    """Escapes control characters, which a terminal would obey."""
     return "".join(
         character if character.isprintable() else ascii(character)[1:-1] for character in text
     )
 
 
-def _small_curves(groups: list[Group], comparison: Comparison) -> list[str]:
-    """All have one scale, and span the steps that were compared."""
+def _sparklines(groups: list[Group], comparison: Comparison) -> list[str]:
+    """Returns a sparkline for each group, all on one scale and over the compared steps."""
     first, last = comparison.steps.first, comparison.steps.last
     by_name = {group.name: group for group in groups}
     bands = [band_of(by_name[group.name], comparison.metric) for group in comparison.groups]
@@ -36,7 +36,7 @@ def _small_curves(groups: list[Group], comparison: Comparison) -> list[str]:
 
 
 def render(groups: list[Group], comparison: Comparison) -> str:
-    curves = ["Curve", *_small_curves(groups, comparison)]
+    curves = ["Curve", *_sparklines(groups, comparison)]
     table = wording.table(comparison)
     rows = [[*map(printable, row), curve] for row, curve in zip(table, curves, strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -44,8 +44,8 @@ def render(groups: list[Group], comparison: Comparison) -> str:
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if verdicts := wording.verdicts(comparison):
         lines += ["", f"{wording.heading(comparison)}:"]
-    for name, verdict, grounds in verdicts:
-        lines += [f"  {name}: {verdict}", f"    {grounds}"]
+    for name, verdict, evidence in verdicts:
+        lines += [f"  {name}: {verdict}", f"    {evidence}"]
     if comparison.notes:
         lines += ["", *(f"Note: {note}" for note in comparison.notes)]
     return "\n".join(map(printable, lines))

@@ -1,4 +1,4 @@
-"""The steps over which runs are compared, and the figures of one run within them."""
+"""The range of steps over which runs are compared, and one run's statistics within it."""
 
 import difflib
 import math
@@ -10,28 +10,31 @@ from cohort.compare.groups import Group
 from cohort.compare.run import SECONDS, Curve, Run
 from cohort.errors import InputError
 
-SMOOTHING = 5  # values, whose mean must reach the threshold
+SMOOTHING = 5  # the most values in the moving average that must reach the threshold
 
 
 @dataclass(frozen=True)
 class Window:
+    """The steps from `first` to `last`, inclusive."""
+
     first: int
     last: int
 
     @property
     def final_from(self) -> int:
-        """Where the last tenth begins."""
+        """The first step of the window's last tenth."""
         return self.last - math.ceil((self.last - self.first + 1) / 10) + 1
 
     def final(self, curve: Curve) -> float:
-        """NaN where the run logged there, but no finite value."""
+        """Returns a curve's mean over the last tenth, or NaN if no value logged there is finite. If
+        nothing was logged there, interpolates at the last step."""
         values = curve.values[(self.final_from <= curve.steps) & (curve.steps <= self.last)]
         if not values.size:
             return float(curve.at(np.array([self.last]))[0])
         return float(np.nanmean(values)) if np.isfinite(values).any() else math.nan
 
     def area(self, curve: Curve) -> float:
-        """Over the number of steps, so that it is the curve's mean height."""
+        """Returns the area under a curve divided by the window's width: its mean height."""
         known = curve.finite()
         steps = np.unique(np.clip([self.first, *known.steps, self.last], self.first, self.last))
         heights = np.interp(steps, known.steps, known.values)
@@ -40,8 +43,11 @@ class Window:
         trapezoids = np.diff(steps) * (heights[1:] + heights[:-1]) / 2
         return float(trapezoids.sum()) / (self.last - self.first)
 
-    def arrival(self, run: Run, metric: str, level: float, sign: int) -> tuple[float, float] | None:
-        """The step and the seconds at which a run reaches a level."""
+    def time_to_threshold(
+        self, run: Run, metric: str, level: float, sign: int
+    ) -> tuple[float, float] | None:
+        """Returns the step and the seconds at which a run's moving average first reaches `level`,
+        from below if `sign` is 1 and from above if it is -1. Returns None if it never does."""
         known = run.curve(metric).finite()
         values = known.values[known.steps <= self.last]
         if not values.size:
@@ -71,7 +77,11 @@ def _refuse_missing(runs: list[Run], metric: str) -> None:
 def choose_window(
     groups: list[Group], metric: str, steps: int | None
 ) -> tuple[Window, dict[Run, str]]:
-    """Returns the steps that all runs share, and why some runs had to be left out for that."""
+    """Returns the steps that the runs share, and the reason for each run that is left out.
+
+    A run is left out if it lacks the metric, has no finite final value, or ends before `steps`. If
+    `steps` is None, it must be at least half as long as its group's longest run.
+    """
     _refuse_missing([run for group in groups for run in group.runs], metric)
     left_out = {}
     kept = []

@@ -1,19 +1,20 @@
-"""A comparison in words and cells, for the terminal and the page alike."""
+"""The sentences and table cells of a comparison, shared by the terminal and the HTML page."""
 
 import math
 
 from cohort.compare.comparison import Comparison, Summary
 from cohort.compare.intervals import Estimate
-from cohort.compare.verdict import EQUIVALENT, Parting, Verdict
+from cohort.compare.verdict import EQUIVALENT, FirstDivergence, Verdict
 
 
-def _estimate(estimate: Estimate, sign: str = "") -> str:
-    if estimate.high is None or (reach := estimate.high - estimate.mean) == 0:
+def _format_estimate(estimate: Estimate, sign: str = "") -> str:
+    """Formats "mean ± half-width", with the decimals that give the half-width two digits."""
+    if estimate.high is None or (half_width := estimate.high - estimate.mean) == 0:
         return f"{estimate.mean:{sign}.4g}" + ("" if estimate.high is None else " ± 0")
-    decimals = max(0, 1 - math.floor(math.log10(reach))) if math.isfinite(reach) else 99
-    if decimals > 6 or reach > 1e9:
-        return f"{estimate.mean:{sign}.4g} ± {reach:.2g}"
-    return f"{estimate.mean:{sign}.{decimals}f} ± {reach:.{decimals}f}"
+    decimals = max(0, 1 - math.floor(math.log10(half_width))) if math.isfinite(half_width) else 99
+    if decimals > 6 or half_width > 1e9:
+        return f"{estimate.mean:{sign}.4g} ± {half_width:.2g}"
+    return f"{estimate.mean:{sign}.{decimals}f} ± {half_width:.{decimals}f}"
 
 
 def caption(comparison: Comparison) -> str:
@@ -35,8 +36,17 @@ def _row(group: Summary) -> list[str]:
     seeds = len(group.runs)
     steps, seconds = group.steps_to_threshold, group.seconds_to_threshold
     missed = f"only {group.reached} of {seeds}" if group.reached else "never"
-    arrival = [_estimate(steps) if steps else missed, _estimate(seconds) if seconds else "-"]
-    return [group.name, str(seeds), _estimate(group.final), _estimate(group.area), *arrival]
+    arrival = [
+        _format_estimate(steps) if steps else missed,
+        _format_estimate(seconds) if seconds else "-",
+    ]
+    return [
+        group.name,
+        str(seeds),
+        _format_estimate(group.final),
+        _format_estimate(group.area),
+        *arrival,
+    ]
 
 
 def heading(comparison: Comparison) -> str:
@@ -49,27 +59,29 @@ def heading(comparison: Comparison) -> str:
 
 
 def verdicts(comparison: Comparison) -> list[tuple[str, str, str]]:
-    """The name, the verdict and its grounds, for each group but the baseline."""
+    """Returns the name, the verdict and the evidence for each group but the baseline."""
     return [
-        (group.name, _word(verdict, comparison.margin), _grounds(verdict))
+        (group.name, _verdict_text(verdict, comparison.margin), _evidence(verdict))
         for group in comparison.groups
         if (verdict := group.against_baseline)
     ]
 
 
-def _word(verdict: Verdict, margin: float) -> str:
+def _verdict_text(verdict: Verdict, margin: float) -> str:
     return verdict.verdict + (f" within {margin:.2g}" if verdict.verdict == EQUIVALENT else "")
 
 
-def _grounds(verdict: Verdict) -> str:
-    gaps = f"Final {_estimate(verdict.final, '+')}, area {_estimate(verdict.area, '+')}"
+def _evidence(verdict: Verdict) -> str:
+    gaps = (
+        f"Final {_format_estimate(verdict.final, '+')}, area {_format_estimate(verdict.area, '+')}"
+    )
     pairing = "paired by seed" if verdict.paired else "not paired"
-    return f"{gaps}, {pairing}. {_parting(verdict.partings)}".rstrip()
+    return f"{gaps}, {pairing}. {_divergence_text(verdict.partings)}".rstrip()
 
 
-def _parting(partings: list[Parting]) -> str:
-    parted = [parting for parting in partings if parting.step is not None]
-    if not parted:
-        return "Runs with the same seed never differ." if partings else ""
-    first = min(parted, key=lambda parting: parting.step or 0)
+def _divergence_text(divergences: list[FirstDivergence]) -> str:
+    diverged = [divergence for divergence in divergences if divergence.step is not None]
+    if not diverged:
+        return "Runs with the same seed never differ." if divergences else ""
+    first = min(diverged, key=lambda divergence: divergence.step or 0)
     return f"Runs of seed {first.seed} first differ at step {first.step}, in {first.metric}."

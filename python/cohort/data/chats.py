@@ -12,6 +12,7 @@ Chat = list[dict[str, Any]]
 
 
 def is_chat(value: Any) -> bool:
+    """Whether `value` is a list of messages, each with a role and with content or tool calls."""
     return isinstance(value, list) and all(
         isinstance(message, dict)
         and "role" in message
@@ -21,8 +22,11 @@ def is_chat(value: Any) -> bool:
 
 
 def parse_chat(text: str) -> Chat | None:
-    """The messages that a cell holds as JSON, or as pandas writes a list or an array into CSV.
-    Raises ValueError for a near miss, which the model would otherwise read with its brackets."""
+    """Parses messages stored as text: JSON, or a list or array as pandas writes it to CSV.
+
+    Returns None for ordinary text. Raises ValueError for text that looks like messages but is
+    malformed, which the model would otherwise read with its brackets.
+    """
     if not re.match(r"\s*\[\s*{", text):
         return None
     for parse in (json.loads, _parse_python):
@@ -33,20 +37,20 @@ def parse_chat(text: str) -> Chat | None:
     if text.rstrip().endswith("]") and (keys >= {"role", "content"} or keys >= {"from", "value"}):
         raise ValueError(
             "the prompt looks like messages, but is no valid list with role and content in each. "
-            "Mend it, or, if this text is meant, make it the content of a message"
+            "Fix it, or, if this text is meant, make it the content of a message"
         )
     return None
 
 
 def _parse_python(text: str) -> Any:
-    """An array's items have a line break or a space between them, and no comma."""
+    """Parses the repr of a list, or of a NumPy array, which has no commas between its items."""
     strings_or_gap = r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|}\s+{"""
     return ast.literal_eval(re.sub(strings_or_gap, lambda found: found[1] or "},{", text))
 
 
 def as_plain_text(chat: Chat) -> Chat:
-    """As every template reads it: with content as text, and without the fields that a table has
-    filled with None. Raises ValueError if some content is no text."""
+    """Normalizes messages for any chat template: joins content parts into text, and drops the
+    fields that a table has padded with None. Raises ValueError for content that is not text."""
     return [
         {name: value for name, value in message.items() if value is not None}
         | ({"content": _content_of(message)} if "content" in message else {})
@@ -56,7 +60,7 @@ def as_plain_text(chat: Chat) -> Chat:
 
 def _content_of(message: dict[str, Any]) -> Any:
     content = message["content"]
-    if content is None:  # by which some templates know a call
+    if content is None:  # some templates recognize a tool call by this
         return None if message.get("tool_calls") else ""
     if not isinstance(content, (list, dict)):
         return content

@@ -21,18 +21,27 @@ Record = tuple[int, list[str]]  # its first line, and its cells
 
 @dataclass
 class _Header:
+    """A guess at a file's delimiter and header row."""
+
     delimiter: str
     line: int
     cells: list[str]
     has_prompt: bool
-    agreeing: int  # records that it splits into as many cells, if that is more than one
+    matching_records: int  # records with as many cells as the header; 0 if it has only one
 
 
 def open_csv(path: str, prompt_column: str) -> Spool:
+    """Reads a CSV file, detecting its delimiter and header.
+
+    It prefers the delimiter that reveals the prompt column, then the one that splits the most
+    records into as many cells as the header, and then the one with the widest header.
+    """
     csv.field_size_limit(MAX_ROW_BYTES)
-    usual = "\t" if ".tsv" in path.lower() else ","
-    guesses = [_find_header(path, mark, prompt_column) for mark in usual + DELIMITERS]
-    header = max(guesses, key=lambda guess: (guess.has_prompt, guess.agreeing, _width(guess.cells)))
+    expected = "\t" if ".tsv" in path.lower() else ","
+    guesses = [_find_header(path, mark, prompt_column) for mark in expected + DELIMITERS]
+    header = max(
+        guesses, key=lambda guess: (guess.has_prompt, guess.matching_records, _width(guess.cells))
+    )
     names = [cell.strip() for cell in header.cells[: _width(header.cells)]]
     for name, count in collections.Counter(filter(None, names)).items():
         if count > 1:
@@ -52,14 +61,14 @@ def open_csv(path: str, prompt_column: str) -> Spool:
 
 
 def _width(cells: list[str]) -> int:
-    """Without the empty cells that a spreadsheet leaves at the end."""
+    """Counts cells, without the empty ones that a spreadsheet leaves at the end of a row."""
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def _records(path: str, delimiter: str, is_spaced: bool = False) -> Iterator[Record]:
-    """Leaves blank rows out."""
+def _records(path: str, delimiter: str, space_after_delimiter: bool = False) -> Iterator[Record]:
+    """Yields the file's records, except blank ones."""
     reader = csv.reader(
-        read_text(path), delimiter=delimiter, strict=True, skipinitialspace=is_spaced
+        read_text(path), delimiter=delimiter, strict=True, skipinitialspace=space_after_delimiter
     )
     line = 1
     try:
@@ -75,25 +84,31 @@ def _records(path: str, delimiter: str, is_spaced: bool = False) -> Iterator[Rec
 
 
 def _find_header(path: str, delimiter: str, prompt_column: str) -> _Header:
-    """The first record that names the prompt, or else the first as wide as most are."""
+    """Finds the header, which may lie below a title: the first record that names the prompt column,
+    or else the first that has at least the most common width."""
     records: list[Record] = []
-    with contextlib.suppress(InputError):  # it comes again, if this is the file's delimiter
+    with contextlib.suppress(InputError):  # raised again later, if this delimiter is chosen
         records += itertools.islice(_records(path, delimiter), RECORDS_SEARCHED)
     widths = collections.Counter(_width(cells) for _, cells in records)
-    usual = max(widths, key=lambda width: (widths[width], width), default=0)
+    expected = max(widths, key=lambda width: (widths[width], width), default=0)
     wanted = prompt_column.casefold()
     naming = [record for record in records if wanted in (c.strip().casefold() for c in record[1])]
-    wide = (record for record in records if _width(record[1]) >= usual)
+    wide = (record for record in records if _width(record[1]) >= expected)
     line, header = next(itertools.chain(naming, wide), (0, []))
-    agreeing = sum(len(cells) == len(header) > 1 for _, cells in records)
-    return _Header(delimiter, line, header, bool(naming), agreeing)
+    matching_records = sum(len(cells) == len(header) > 1 for _, cells in records)
+    return _Header(delimiter, line, header, bool(naming), matching_records)
 
 
 def _rows(path: str, header: _Header, width: int) -> Iterator[tuple[int, bytes]]:
-    is_spaced = width > 1 and all(cell.startswith(" ") for cell in header.cells[1:width])
-    repeated = [cell.lstrip(" ") for cell in header.cells] if is_spaced else header.cells
+    """Yields the line number and the serialized cells of each row below the header."""
+    space_after_delimiter = width > 1 and all(
+        cell.startswith(" ") for cell in header.cells[1:width]
+    )
+    repeated = (
+        [cell.lstrip(" ") for cell in header.cells] if space_after_delimiter else header.cells
+    )
     cells: list[str] = []
-    for line, cells in _records(path, header.delimiter, is_spaced):
+    for line, cells in _records(path, header.delimiter, space_after_delimiter):
         if line <= header.line or cells == repeated:  # joined files have a header each
             continue
         if width > 1 and cells == ["```"]:  # the end of a block that was pasted from a chat
@@ -103,7 +118,8 @@ def _rows(path: str, header: _Header, width: int) -> Iterator[tuple[int, bytes]]
                 f"{path}:{line}: this row has {len(cells)} cells, but the header in line "
                 f"{header.line} has {width}; put a cell that holds {header.delimiter!r} in quotes."
             )
-        yield line, marshal.dumps(cells[:width], 2)  # later versions do not always write the same
+        # Marshal version 2, as later ones do not always give the same bytes, and these are hashed.
+        yield line, marshal.dumps(cells[:width], 2)
     if width > 1 and cells and cells[0].strip().casefold() in TOTALS:
         raise InputError(
             f"{path}:{line}: the last row looks like a spreadsheet's total; remove it."

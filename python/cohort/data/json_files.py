@@ -41,49 +41,50 @@ def _decode(record: bytes) -> Any:
 
 
 def _items(path: str) -> Iterator[tuple[int, str]]:
-    """Yields the text of each item with its first line, holding only a chunk of the file."""
+    """Yields the first line number and the text of each item of a JSON list, holding only a chunk
+    of the file in memory."""
     chunks = read_text(path, _CHUNK)
-    text, at, line = "", 0, 1
+    text, position, line = "", 0, 1
     decoder = json.JSONDecoder(parse_int=str)  # which only finds where an item ends
 
     def read_more() -> bool:
-        nonlocal text, at
+        nonlocal text, position
         more = next(chunks, "")
-        text, at = text[at:] + more, 0
+        text, position = text[position:] + more, 0
         return bool(more)
 
     def move_to(end: int) -> None:
-        nonlocal at, line
-        line += text.count("\n", at, end)
-        at = end
+        nonlocal position, line
+        line += text.count("\n", position, end)
+        position = end
 
-    def next_mark() -> str:
+    def peek() -> str:
         while True:
-            move_to(space.end() if (space := _SPACE.match(text, at)) else at)
-            if at < len(text) or not read_more():
-                return text[at : at + 1]
+            move_to(space.end() if (space := _SPACE.match(text, position)) else position)
+            if position < len(text) or not read_more():
+                return text[position : position + 1]
 
-    mark = next_mark()
-    while mark in ("[", ","):
-        at += 1
-        if (mark := next_mark()) == "]":
+    character = peek()
+    while character in ("[", ","):
+        position += 1
+        if (character := peek()) == "]":
             break
         while True:
             try:
-                end = decoder.raw_decode(text, at)[1]
+                end = decoder.raw_decode(text, position)[1]
                 break
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", "it is nested too deep")
-                if len(text) - at > MAX_ROW_BYTES or not read_more():
+                if len(text) - position > MAX_ROW_BYTES or not read_more():
                     raise InputError(
                         f"{path}:{line}: this row is cut short or is not JSON ({cause}); "
                         f"{TOO_LARGE}."
                     ) from error
-        yield line, text[at:end]
+        yield line, text[position:end]
         move_to(end)
-        mark = next_mark()
-    at += 1
-    if mark != "]" or next_mark():
+        character = peek()
+    position += 1
+    if character != "]" or peek():
         raise InputError(
             f"{path}:{line}: the list is cut short, lacks a comma or has text after it."
         )

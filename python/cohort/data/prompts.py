@@ -1,4 +1,11 @@
-"""Turns rows into prompt ids, in a seeded order."""
+"""Turns rows into tokenized prompts, in a seeded order.
+
+Training reads the rows as an endless sequence of epochs, and a cursor is a position in that
+sequence: divmod(cursor, number of rows) gives the epoch and the position within it. With
+data.shuffle, each epoch is a permutation that depends only on the seed and the epoch's number, so
+the cursor is all that a resume needs. A row that is invalid or too long is skipped, but still
+advances the cursor.
+"""
 
 import functools
 import json
@@ -11,7 +18,7 @@ import numpy as np
 from cohort.data.chats import Chat, as_plain_text, parse_chat
 from cohort.data.rows import Row, Rows
 from cohort.errors import InputError, describe
-from cohort.messages import Draw, Drawn, Prepare, Prompt
+from cohort.messages import FetchPrompts, Prepare, Prompt, PromptsFetched
 
 MAX_DROPPED_IN_A_ROW = 10_000
 ROWS_TRIED_AT_THE_START = 1000
@@ -23,6 +30,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Rendered:
+    """A row and its prompt, before and after the chat template."""
+
     row: Row
     source: str | Chat  # as rewards get it
     text: str  # as the tokenizer gets it
@@ -36,7 +45,8 @@ def _permutation(seed: int, epoch: int, size: int) -> Any:
 
 
 class Prompts:
-    """It keeps no cursor: the same request always gets the same answer."""
+    """The prompts of one data set. The caller keeps the cursor, so the same request always gets the
+    same answer."""
 
     def __init__(self, rows: Rows, tokenizer: Any, request: Prepare) -> None:
         self.rows = rows
@@ -47,6 +57,7 @@ class Prompts:
         self._bos: list[int] = tokenizer.encode("")[:1] if bos is None else [bos]
 
     def render(self, index: int) -> Rendered:
+        """Applies the system prompt and the chat template, where they apply, to row `index`."""
         row = self.rows[index]
         try:
             return self._render(row)
@@ -77,13 +88,14 @@ class Prompts:
 
     def _apply_template(self, chat: Chat) -> str:
         *earlier, last = chat
-        goes_on = last["role"] == "assistant"
-        arguments = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
+        is_prefill = last["role"] == "assistant"
+        arguments = {"add_generation_prompt": not is_prefill, "continue_final_message": is_prefill}
         arguments |= json.loads(self._options.chat_template_kwargs) | {"tokenize": False}
         try:
             text: str = self._tokenizer.apply_chat_template(chat, **arguments)
-            # A template may reword a message. It has left it out only if another gives the same.
-            is_read = str(
+            # A template may reword the last message. It has dropped the message only if different
+            # content renders to the same text.
+            includes_last = str(
                 last["content"]
             ).strip() in text or text != self._tokenizer.apply_chat_template(
                 [*earlier, last | {"content": "another text"}], **arguments
@@ -92,38 +104,43 @@ class Prompts:
             raise ValueError(
                 f"the chat template refuses this prompt ({describe(error)})"
             ) from error
-        if not is_read:
+        if not includes_last:
             raise ValueError(
                 f"the chat template leaves out the last message, whose role is {last['role']!r:.40}"
             )
         return text
 
     def check(self) -> None:
-        """Refuses a fault that many rows share. A rarer one costs its row when that is drawn."""
+        """Encodes the first rows, so that an error common to many stops the run at its start. A bad
+        row further on is skipped when it is fetched."""
         for index in range(min(len(self.rows), ROWS_TRIED_AT_THE_START)):
             self._encode(index)
         self._next_that_fits(0)
 
-    def first_ones(self) -> tuple[list[Prompt], int]:
-        """For evaluation: the first rows that fit, and how many of them do not."""
+    def eval_prompts(self) -> tuple[list[Prompt], int]:
+        """Returns the prompts of the first eval.max_rows rows, and how many of those rows were
+        dropped as too long."""
         count = min(len(self.rows), self._options.max_eval_rows or len(self.rows))
         if count > MAX_EVAL_ROWS:
             raise InputError(f"data.eval has over {MAX_EVAL_ROWS:,} rows; set eval.max_rows.")
         encoded = ((index, self._encode(index)) for index in range(count))
         prompts = [Prompt(0, index, ids) for index, ids in encoded if ids]
         if not prompts:
-            raise self._none_fits("data.eval", count)
+            raise self._no_prompt_fits_error("data.eval", count)
         return prompts, count - len(prompts)
 
-    def draw(self, request: Draw) -> Drawn:
+    def fetch(self, request: FetchPrompts) -> PromptsFetched:
+        """Returns the next `request.count` usable prompts, and the cursor after them."""
         prompts: list[Prompt] = []
         cursor = request.cursor
         for group in range(request.first_group, request.first_group + request.count):
             cursor, index, ids = self._next_that_fits(cursor)
             prompts.append(Prompt(group, index, ids))
-        return Drawn(prompts, cursor)
+        return PromptsFetched(prompts, cursor)
 
     def _next_that_fits(self, first: int) -> tuple[int, int, list[int]]:
+        """Finds the first usable prompt from the cursor `first` on. Returns the cursor after it,
+        its row's index, and its token ids."""
         size = len(self.rows)
         # Twice the size, as a row may open one epoch and close the next.
         tries = min(2 * size, MAX_DROPPED_IN_A_ROW)
@@ -139,16 +156,16 @@ class Prompts:
             if ids:
                 return cursor + 1, index, ids
             log.info("dropped %s, whose prompt is too long", self.rows.place(index))
-        raise self._none_fits("data.train", min(size, tries))
+        raise self._no_prompt_fits_error("data.train", min(size, tries))
 
-    def _none_fits(self, key: str, count: int) -> InputError:
+    def _no_prompt_fits_error(self, key: str, count: int) -> InputError:
         return InputError(
             f"None of {count} prompts of {key} fits in {self._options.max_prompt_tokens} tokens, "
             f"which is {self._request.prompt_limit}."
         )
 
     def _encode(self, index: int) -> list[int] | None:
-        """Returns None for a prompt that is too long."""
+        """Returns the token ids of row `index`, or None if its prompt is too long."""
         rendered = self.render(index)
         place = self.rows.place(index)
         limit = self._options.max_prompt_tokens

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cohort.data.chats import is_chat
-from cohort.data.sources import canonical, open_source
-from cohort.data.spool import Shelf, Table
+from cohort.data.sources import canonical_bytes, open_source
+from cohort.data.spool import RowCache, Table
 from cohort.errors import InputError, describe
 from cohort.messages import DataOptions
 from cohort.user_code import (
@@ -29,10 +29,14 @@ Row = dict[str, Any]
 
 
 class Rows:
+    """Random access to the rows of all sources, concatenated. data.map is applied when a row is
+    first read."""
+
     def __init__(
         self, options: DataOptions, is_eval: bool, seed: int, tokenizer: Callable[[], Any]
     ) -> None:
-        """Refuses a bad row among the first ones. A later one raises InputError when it is read."""
+        """Opens the sources and checks the first rows. A bad row further on raises InputError when
+        it is read."""
         self._options = options
         self._seed = seed
         self._tokenizer = tokenizer
@@ -44,8 +48,9 @@ class Rows:
             self._tables += filter(len, tables)
         self._starts = [0, *itertools.accumulate(map(len, self._tables))]
         self._map = load_function(options.map) if options.map else None
-        # A map may give something else the next time, and a reward must see the prompt's own row.
-        self._mapped_rows = Shelf()
+        # Cached because data.map may not be deterministic, and a reward must see the row that its
+        # prompt came from.
+        self._mapped_rows = RowCache()
 
         self.columns: dict[str, None] = {}  # of the rows that were checked, in order
         digest = hashlib.sha256("".join(table.digest for table in self._tables).encode())
@@ -54,41 +59,44 @@ class Rows:
         edges = [edge for start in self._starts[1:] for edge in (start - 1, start % len(self))]
         checked = sorted({*range(min(len(self), count)), *edges})
         self._unmapped_columns: dict[str, None] = {}
-        for table, within in map(self._locate, checked if self._map else []):
+        for table, offset in map(self._locate, checked if self._map else []):
             with contextlib.suppress(ValueError, TypeError):  # such a row is refused below
-                self._unmapped_columns.update(dict.fromkeys(table.row(within)))
+                self._unmapped_columns.update(dict.fromkeys(table.row(offset)))
         for index in checked:
             row = self[index]
             self.columns.update(dict.fromkeys(row))
             if self._map:
-                digest.update(canonical(row))
+                digest.update(canonical_bytes(row))
         self.digest = digest.hexdigest()[:16]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Row:
-        """A column that only other rows have is None here, as in `datasets`."""
-        table, within = self._locate(index)
+        """Returns a row. A column that only other rows have is None, as in `datasets`."""
+        table, offset = self._locate(index)
         try:
-            row = self._mapped_rows.get(index) or self._read(table, within, index)
-            return _padded(_with_prompt(row, self._options.prompt_column), self.columns)
+            row = self._mapped_rows.get(index) or self._read(table, offset, index)
+            return _fill_missing_columns(
+                _with_prompt(row, self._options.prompt_column), self.columns
+            )
         except ValueError as error:
-            raise InputError(f"{table.place(within)}: {error}.") from error
+            raise InputError(f"{table.place(offset)}: {error}.") from error
 
     def place(self, index: int) -> str:
-        table, within = self._locate(index)
-        return table.place(within)
+        """Says where a row comes from, for messages: for example, `train.csv:12`."""
+        table, offset = self._locate(index)
+        return table.place(offset)
 
-    def _read(self, table: Table, within: int, index: int) -> Row:
-        row: Row = table.row(within)
+    def _read(self, table: Table, offset: int, index: int) -> Row:
+        row: Row = table.row(offset)
         if not isinstance(row, dict):
             example = f'{{"{self._options.prompt_column}": "..."}}'
             raise ValueError(f"a row must be an object, such as {example}")
         _check_depth(row)
         if self._map:
-            row = _padded(row, self._unmapped_columns)
-            row |= self._mapped(self._map, row, index)
+            row = _fill_missing_columns(row, self._unmapped_columns)
+            row |= self._apply_map(self._map, row, index)
             self._mapped_rows.put(index, row)
         return row
 
@@ -96,10 +104,10 @@ class Rows:
         number = bisect.bisect(self._starts, index) - 1
         return self._tables[number], index - self._starts[number]
 
-    def _mapped(self, function: Callable[..., Any], row: Row, index: int) -> Mapping[str, Any]:
-        asks = "tokenizer" in parameters_of(function)
-        arguments = {"tokenizer": self._tokenizer()} if asks else {}
-        seed_user_code(self._seed, "map", index)  # whichever rows were mapped before
+    def _apply_map(self, function: Callable[..., Any], row: Row, index: int) -> Mapping[str, Any]:
+        takes_tokenizer = "tokenizer" in parameters_of(function)
+        arguments = {"tokenizer": self._tokenizer()} if takes_tokenizer else {}
+        seed_user_code(self._seed, "map", index)  # independent of the rows mapped before
         try:
             result = function(row, **arguments)
         except (Exception, SystemExit) as error:
@@ -110,8 +118,9 @@ class Rows:
         return result
 
 
-def _padded(row: Row, columns: dict[str, None]) -> Row:
-    """One file's `Answer` is another's `answer`."""
+def _fill_missing_columns(row: Row, columns: dict[str, None]) -> Row:
+    """Adds the `columns` that a row lacks. Each takes the value of a column spelt like it, as one
+    file's `Answer` is another's `answer`, or else None."""
     find = column_finder(row)
     return {name: row.get(find(name)) for name in columns} | row
 
@@ -127,6 +136,7 @@ def _check_depth(row: Row) -> None:
 
 
 def _with_prompt(row: Row, column: str) -> Row:
+    """Checks a row's prompt, and returns the row with the prompt under the exact name `column`."""
     found = find_column(column, row)
     if found is None:
         columns = ", ".join(map(str, row))[:200] or "none"

@@ -23,6 +23,8 @@ _SPLIT = re.compile(r"([\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 
 
 class _Slice:
+    """The part of a table that a split such as train[:100] or train[:5%] selects."""
+
     def __init__(self, table: Table, start: str | None, stop: str | None) -> None:
         def bound(text: str | None) -> int | None:
             if text is None or not text.endswith("%"):
@@ -43,20 +45,24 @@ class _Slice:
         return self._table.place(self._indices[index])
 
 
-def open_source(source: DataSource, usual_split: str, prompt_column: str) -> list[Table]:
+def open_source(source: DataSource, default_split: str, prompt_column: str) -> list[Table]:
+    """Opens a hub data set, a folder, a `file.py:function`, a file or a glob. A glob gives one
+    table for each file."""
     path = source.path
-    is_loaded = not path.startswith("/") or (Path(path).is_dir() and not is_saved_dataset(path))
-    if is_loaded:
+    uses_load_dataset = not path.startswith("/") or (
+        Path(path).is_dir() and not is_saved_dataset(path)
+    )
+    if uses_load_dataset:
         if any(Path(path).glob("*.[ct]sv")) and not Path(path, "README.md").exists():
             raise InputError(f"{path} is a folder of CSV files; name them, as in {path}/*.csv.")
-        return [open_dataset(path, source.name, source.split or usual_split, source.revision)]
+        return [open_dataset(path, source.name, source.split or default_split, source.revision)]
     split = _SPLIT.fullmatch(source.split or "")
     if split is None or source.name is not None or source.revision is not None:
         raise InputError(
             f"{path} takes no name or revision, and only a split such as train[:100] or train[:5%]."
         )
     if is_saved_dataset(path):
-        tables: list[Table] = [open_dataset(path, None, split[1] or usual_split, None)]
+        tables: list[Table] = [open_dataset(path, None, split[1] or default_split, None)]
     elif ".py:" in path:
         tables = [_generate(path)]
     else:
@@ -65,7 +71,9 @@ def open_source(source: DataSource, usual_split: str, prompt_column: str) -> lis
     return [_Slice(table, split[2], split[3]) for table in tables]
 
 
-def canonical(row: Any) -> bytes:
+def canonical_bytes(row: Any) -> bytes:
+    """Serializes a row for hashing, to the same bytes in every process."""
+
     def plain(value: Any) -> Any:
         # Of other objects only the type counts, since a repr may hold an address.
         return value.tolist() if hasattr(value, "tolist") else type(value).__name__
@@ -93,6 +101,7 @@ def _open_file(path: str, prompt_column: str) -> Table:
 
 
 def _generate(reference: str) -> Spool:
+    """Calls the user's function, and stores the rows that it yields."""
     function = load_function(reference)
     digest = hashlib.sha256()
 
@@ -106,7 +115,7 @@ def _generate(reference: str) -> Spool:
                     )
                 if not isinstance(row, Mapping):
                     raise InputError(f"{reference} must yield dicts, but it yielded {row!r:.80}.")
-                digest.update(canonical(dict(row)))
+                digest.update(canonical_bytes(dict(row)))
                 yield number, pickle.dumps(dict(row))
         except InputError:
             raise

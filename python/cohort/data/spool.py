@@ -17,18 +17,25 @@ TOO_LARGE = "a row may have at most 16 MiB"
 
 
 class Table(Protocol):
+    """Random access to the rows of one source. `digest` identifies its content."""
+
     digest: str
 
     def __len__(self) -> int: ...
 
     def row(self, index: int) -> Any:
-        """Raises ValueError, with the rest of a sentence, if that row cannot be read."""
+        """Returns a row, or raises ValueError with a message that can follow the row's `place`."""
 
-    def place(self, index: int) -> str: ...
+    def place(self, index: int) -> str:
+        """Says where a row comes from, for messages: for example, `train.csv:12`."""
 
 
 class Spool:
-    """A Table of records, each with the number by which users find it in their source."""
+    """A Table stored in a temporary file.
+
+    Each record comes with its line or row number in the source, which messages show after `prefix`.
+    `decode` turns a record into a row when it is read.
+    """
 
     def __init__(
         self, prefix: str, records: Iterable[tuple[int, bytes]], decode: Callable[[bytes], Any]
@@ -62,8 +69,8 @@ class Spool:
         return f"{self._prefix}{self._numbers[index]}"
 
 
-class Shelf:
-    """Rows that come in any order, by their index."""
+class RowCache:
+    """Rows by index, pickled into a temporary file. They may be added in any order."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -90,6 +97,7 @@ class Shelf:
 
 @contextlib.contextmanager
 def room_for(source: str) -> Iterator[None]:
+    """Turns a failure to write the temporary copy of `source` into advice to set TMPDIR."""
     try:
         yield
     except OSError as error:

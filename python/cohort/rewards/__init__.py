@@ -1,4 +1,8 @@
 """Users' reward functions, and the processes that call them.
 
-Those processes may run another interpreter, so what they import needs only Python 3.9.
+`scorer` splits a group of completions into calls, `chain` retries the calls that fail, and `pool`
+sends them to reward processes. There, `process` receives a call, `function` or `native` makes it,
+and `results` checks what it returns.
+
+A reward process may run another interpreter, so whatever it imports must work on Python 3.9.
 """

@@ -1,21 +1,26 @@
-"""Scores a group with rewards that follow one another, and finds the completions that break one.
+"""Scores a group with a sequence of rewards, and isolates the completions that make one fail.
 
-TRL calls its rewards in order in one process, and a later one may use what an earlier one has
-kept. So a chain of calls runs in one process, and a call that is made again has those before it
-made again too.
+TRL calls its rewards in order in one process, so a later reward may read state that an earlier one
+left. A chain is such a sequence of calls, run in one process. When a call is retried, perhaps in a
+new process, the calls before it are replayed first to rebuild that state.
+
+Nothing here calls a reward. The functions are generators that yield the chains to run, and are sent
+the answers.
 """
 
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
-Answer = dict[str, Any]  # a Report's fields
+Answer = dict[str, Any]  # the fields of a results.CallResult
 
 
 @dataclass(frozen=True)
 class Call:
-    reward: int
-    members: tuple[int, ...]  # of the group
+    """One call of one reward on some of a group's completions."""
+
+    reward: int  # index in the config's rewards
+    members: tuple[int, ...]  # indices of the completions in their group
     is_replay: bool = False  # made again only for the state that it leaves; its answer is dropped
 
 
@@ -27,6 +32,8 @@ Search = Generator[list[list[Call]], list[list[Answer]], Outcome]
 
 
 def score_chain(calls: list[Call]) -> Search:
+    """Runs `calls` in order, and returns the calls whose answers count, with those answers. After a
+    failure, it isolates the completions at fault and goes on with the next call."""
     outcome: Outcome = []
     while calls:
         replays = _replays(outcome)
@@ -34,41 +41,47 @@ def score_chain(calls: list[Call]) -> Search:
         *passed, (call, answer) = zip(calls, answers[len(replays) :], strict=False)
         outcome += passed
         if answer["failure"] and len(call.members) > 1:
-            outcome += yield from _score_around_culprits(call, _replays(outcome))
+            outcome += yield from _isolate_failures(call, _replays(outcome))
         else:
             outcome.append((call, answer))
         calls = calls[len(passed) + 1 :]
     return outcome
 
 
-def _score_around_culprits(call: Call, replays: list[Call]) -> Search:
-    """Tries each completion alone, and then scores those that passed together, since a reward may
-    compare them."""
-    trials = [_narrowed([*replays, call], (member,)) for member in call.members]
+def _isolate_failures(call: Call, replays: list[Call]) -> Search:
+    """Finds the completions on which `call` fails, and scores the others.
+
+    Each completion is first tried alone. Those that pass are then scored together, since a reward
+    may compare them. If that fails too, it is tried again without the completions that an earlier
+    reward failed on, whose state is missing. If that does not help, and some completion did fail
+    alone, the failures are taken to be random, as a busy judge's are, and each completion keeps the
+    answer that it got alone. If none failed alone, the joint failure stands.
+    """
+    trials = [_restrict_to([*replays, call], (member,)) for member in call.members]
     alone = [
         (trial[-1], answers[-1]) for trial, answers in zip(trials, (yield trials), strict=True)
     ]
-    culprits = [(trial, answer) for trial, answer in alone if answer["failure"]]
-    rest = tuple(trial.members[0] for trial, answer in alone if not answer["failure"])
-    if not rest:
+    failed = [(trial, answer) for trial, answer in alone if answer["failure"]]
+    passing = tuple(trial.members[0] for trial, answer in alone if not answer["failure"])
+    if not passing:
         return alone
-    chain = _narrowed([*replays, call], rest)
+    chain = _restrict_to([*replays, call], passing)
     [[*_, answer]] = yield [chain]
-    # An earlier reward has kept nothing of the completions on which it failed.
-    intact = tuple(m for m in rest if all(m in replay.members for replay in replays))
-    if answer["failure"] and 0 < len(intact) < len(rest):
-        others = replace(call, members=tuple(m for m in rest if m not in intact))
-        narrower = _narrowed(chain, intact)
+    # An earlier reward has left no state for the completions on which it failed.
+    intact = tuple(m for m in passing if all(m in replay.members for replay in replays))
+    if answer["failure"] and 0 < len(intact) < len(passing):
+        others = replace(call, members=tuple(m for m in passing if m not in intact))
+        narrower = _restrict_to(chain, intact)
         [[*_, again]] = yield [narrower]
         if not again["failure"]:
-            return [*culprits, (others, answer), (narrower[-1], again)]
-    if answer["failure"] and culprits:  # its failures are random, as a busy judge's are
+            return [*failed, (others, answer), (narrower[-1], again)]
+    if answer["failure"] and failed:  # the failures look random
         return alone
-    return [*culprits, (chain[-1], answer)]
+    return [*failed, (chain[-1], answer)]
 
 
 def _replays(outcome: Outcome) -> list[Call]:
-    """One call for each reward so far, on the completions that it has scored."""
+    """Returns one replay for each reward in `outcome`, on the completions that it has scored."""
     members: dict[int, tuple[int, ...]] = {}
     for call, answer in outcome:
         if not answer["failure"]:
@@ -76,6 +89,7 @@ def _replays(outcome: Outcome) -> list[Call]:
     return [Call(reward, scored, is_replay=True) for reward, scored in members.items()]
 
 
-def _narrowed(calls: list[Call], members: tuple[int, ...]) -> list[Call]:
+def _restrict_to(calls: list[Call], members: tuple[int, ...]) -> list[Call]:
+    """Limits each call to `members`, and drops the calls that have no completion left."""
     narrowed = (replace(c, members=tuple(m for m in c.members if m in members)) for c in calls)
     return [call for call in narrowed if call.members]

@@ -15,7 +15,7 @@ from typing import Any
 
 from cohort.errors import InputError, describe
 from cohort.rewards.native import load_native
-from cohort.rewards.results import Report
+from cohort.rewards.results import CallResult
 from cohort.user_code import (
     column_finder,
     digest_of,
@@ -26,132 +26,175 @@ from cohort.user_code import (
     parameters_of,
 )
 
-TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-VERL_PLURAL = tuple(f"{name}s" for name in VERL)
+TRL_ARGUMENTS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+)
+VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+VERL_BATCH_ARGUMENTS = tuple(f"{name}s" for name in VERL_ARGUMENTS)
 
 
 @dataclass
-class Case:
-    """Some completions of one prompt."""
+class RewardInput:
+    """The input of one reward call: some completions of one prompt, and that prompt's row."""
 
     prompt: Any  # text or messages
     prompt_text: str
     row: dict[str, Any]
     texts: list[str]
     ids: list[list[int]]
-    state: dict[str, Any]
+    state: dict[str, Any]  # the attributes of trainer_state
 
 
 class Reward:
+    """One loaded reward function.
+
+    Its parameters decide how it is called. With `solution_str` it is a verl reward, called once for
+    each completion, and with `solution_strs` a batched verl reward. Any other Python function is
+    called as in TRL. A symbol in a shared library is called once for each completion.
+    """
+
     def __init__(self, reference: str, kwargs: dict[str, Any]) -> None:
         self.reference = reference
         self._is_native = is_library(reference)
         if self._is_native:
             self._function = load_native(reference, kwargs)
         else:
-            self._function, kwargs = _make(reference, load_function(reference), kwargs)
+            self._function, kwargs = _instantiate(reference, load_function(reference), kwargs)
         self._kwargs = kwargs
-        self._named, self._takes_all = _parameters(self._function)
+        self._named, self._has_var_kwargs = _parameters(self._function)
         is_plural = "solution_strs" in self._named
-        self._given = VERL if "solution_str" in self._named else VERL_PLURAL if is_plural else TRL
-        self.takes_one = self._is_native or self._given is VERL
+        self._standard_names = (
+            VERL_ARGUMENTS
+            if "solution_str" in self._named
+            else VERL_BATCH_ARGUMENTS
+            if is_plural
+            else TRL_ARGUMENTS
+        )
+        self.takes_one = self._is_native or self._standard_names is VERL_ARGUMENTS
         self._columns = self._asked_columns()
         unknown = kwargs.keys() - self._named.keys()
-        if unknown and not self._takes_all and not self._is_native:
+        if unknown and not self._has_var_kwargs and not self._is_native:
             raise InputError(
                 f"{reference} takes no argument {min(unknown)}; remove it from kwargs."
             )
 
     def _asked_columns(self) -> list[str] | None:
-        """None stands for all."""
-        reads_others = self._takes_all and _reads_kwargs(self._function)
-        if self._is_native or (reads_others and self._given is TRL):
+        """Returns the names of the columns that the reward may read, or None for all columns."""
+        reads_others = self._has_var_kwargs and _reads_kwargs(self._function)
+        if self._is_native or (reads_others and self._standard_names is TRL_ARGUMENTS):
             return None
-        if self._given is TRL:
+        if self._standard_names is TRL_ARGUMENTS:
             return [*self._named]
-        extra = ["extra_info"] if reads_others or self._given[3] in self._named else []
+        extra = ["extra_info"] if reads_others or self._standard_names[3] in self._named else []
         return [*self._named, "data_source", "reward_model", "ground_truth", *extra]
 
     def summary(self) -> dict[str, Any]:
+        """Describes the reward to the parent process, which does not import it. `given` lists the
+        arguments that cohort supplies, and `needs` those that must come from columns."""
         may_be_supplied = self._is_native or is_decorated(self._function)
-        needed = [] if may_be_supplied else _required(self._named, [*self._given, *self._kwargs])
+        needed = (
+            []
+            if may_be_supplied
+            else _required(self._named, [*self._standard_names, *self._kwargs])
+        )
         return {
             "takes_one": self.takes_one,
             "is_async": _is_async(self._function),
-            "given": self._given,
+            "given": self._standard_names,
             "needs": needed,
             "columns": self._columns,
-            "needs_ground_truth": self._given is not TRL and self._given[2] in self._named,
+            "needs_ground_truth": self._standard_names is not TRL_ARGUMENTS
+            and self._standard_names[2] in self._named,
             "digest": digest_of(self.reference),
         }
 
-    def call(self, case: Case, report: Report) -> Any:
+    def call(self, inputs: RewardInput, result: CallResult) -> Any:
+        """Calls the reward, and returns its unchecked value, which may be awaitable. What it logs
+        goes into `result`."""
         if self._is_native:
-            step = case.state["global_step"]
-            return self._function(case.prompt_text, case.texts[0], case.ids[0], case.row, step)
-        arguments = _trl_arguments(case, report) if self._given is TRL else self._as_verl(case)
-        chosen = dict(arguments) if self._takes_all else {}
-        find_argument, find_column = column_finder(arguments), column_finder(case.row)
+            step = inputs.state["global_step"]
+            return self._function(
+                inputs.prompt_text, inputs.texts[0], inputs.ids[0], inputs.row, step
+            )
+        arguments = (
+            _trl_arguments(inputs, result)
+            if self._standard_names is TRL_ARGUMENTS
+            else self._verl_arguments(inputs)
+        )
+        chosen = dict(arguments) if self._has_var_kwargs else {}
+        find_argument, find_column = column_finder(arguments), column_finder(inputs.row)
         for name in self._named:
             if (found := find_argument(name)) is not None:
                 chosen[name] = arguments[found]
         for name in _required(self._named, [*chosen, *self._kwargs]):  # a column, in verl's form
             if (found := find_column(name)) is not None:
-                values = _repeat(case.row[found], len(case.texts))
+                values = _repeat(inputs.row[found], len(inputs.texts))
                 chosen[name] = values[0] if self.takes_one else values
         return self._function(**{**chosen, **self._kwargs})
 
-    def _as_verl(self, case: Case) -> dict[str, Any]:
-        row = case.row
+    def _verl_arguments(self, inputs: RewardInput) -> dict[str, Any]:
+        row = inputs.row
         model = row.get("reward_model")
         if isinstance(model, str):  # as a CSV file holds it
             with contextlib.suppress(ValueError):
                 model = json.loads(model)
         holder = model if isinstance(model, dict) and "ground_truth" in model else row
-        if "ground_truth" not in holder and self._given[2] in self._named:
+        if "ground_truth" not in holder and self._standard_names[2] in self._named:
             raise KeyError("the row has neither reward_model.ground_truth nor ground_truth")
-        count = len(case.texts)
+        count = len(inputs.texts)
         lists = [
             _repeat(row.get("data_source"), count),
-            case.texts,
+            inputs.texts,
             _repeat(holder.get("ground_truth"), count),
             _repeat(row.get("extra_info") or {}, count),
         ]
-        return dict(zip(self._given, [values[0] for values in lists] if self.takes_one else lists))
+        return dict(
+            zip(self._standard_names, [values[0] for values in lists] if self.takes_one else lists)
+        )
 
 
 def _repeat(value: Any, count: int) -> list[Any]:
-    """Each completion has its own, as a reward may change it."""
+    """Returns `count` deep copies, one for each completion, as a reward may change its
+    arguments."""
     return [copy.deepcopy(value) for _ in range(count)]
 
 
-def _trl_arguments(case: Case, report: Report) -> dict[str, Any]:
-    count = len(case.texts)
-    is_chat = not isinstance(case.prompt, str)
+def _trl_arguments(inputs: RewardInput, result: CallResult) -> dict[str, Any]:
+    count = len(inputs.texts)
+    is_chat = not isinstance(inputs.prompt, str)
     left_out = ("prompt", "completion")
     return {
-        **{name: _repeat(value, count) for name, value in case.row.items() if name not in left_out},
-        "prompts": _repeat(case.prompt, count),
+        **{
+            name: _repeat(value, count)
+            for name, value in inputs.row.items()
+            if name not in left_out
+        },
+        "prompts": _repeat(inputs.prompt, count),
         "completions": [
-            [{"role": "assistant", "content": t}] if is_chat else t for t in case.texts
+            [{"role": "assistant", "content": t}] if is_chat else t for t in inputs.texts
         ],
-        "completion_ids": case.ids,
-        "trainer_state": SimpleNamespace(**case.state),
-        "log_metric": report.log_metric,
-        "log_extra": report.log_extra,
+        "completion_ids": inputs.ids,
+        "trainer_state": SimpleNamespace(**inputs.state),
+        "log_metric": result.log_metric,
+        "log_extra": result.log_extra,
     }
 
 
 def _parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The named ones, and whether there is **kwargs."""
+    """Returns a function's named parameters, and whether it takes **kwargs."""
     every = parameters_of(function).values()
     named = {p.name: p for p in every if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     return named, any(p.kind is p.VAR_KEYWORD for p in every)
 
 
 def _reads_kwargs(function: Any) -> bool:
-    """Most rewards declare **kwargs only because TRL passes every column."""
+    """Whether a function may use its **kwargs, judging by its bytecode. Most rewards declare it
+    only because TRL passes every column, and need not be sent those columns."""
     if isinstance(function, functools.partial):
         return _reads_kwargs(function.func)
     code = getattr(function if inspect.isroutine(function) else function.__call__, "__code__", None)
@@ -165,6 +208,7 @@ def _reads_kwargs(function: Any) -> bool:
 
 
 def _required(named: dict[str, inspect.Parameter], given: list[str]) -> list[str]:
+    """Returns the parameters that have no default and are not in `given`."""
     return [name for name, p in named.items() if p.default is p.empty and name not in given]
 
 
@@ -174,13 +218,21 @@ def _is_async(function: Any) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-def _make(
+def _instantiate(
     reference: str, function: Callable[..., Any], kwargs: dict[str, Any]
 ) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """Calls a class or a factory. Returns the reward, and the kwargs that are left for it."""
+    """If `function` is a class or a factory, calls it with `kwargs` to make the reward.
+
+    A factory is a synchronous function that needs nothing but `kwargs`, and takes neither **kwargs
+    nor an argument of TRL or verl. Returns the reward, and the kwargs still to pass on each call.
+    """
     if not inspect.isclass(function):
-        named, takes_all = _parameters(function)
-        sees_completions = takes_all or named.keys() & {*TRL, *VERL, *VERL_PLURAL}
+        named, has_var_kwargs = _parameters(function)
+        sees_completions = has_var_kwargs or named.keys() & {
+            *TRL_ARGUMENTS,
+            *VERL_ARGUMENTS,
+            *VERL_BATCH_ARGUMENTS,
+        }
         if sees_completions or _required(named, [*kwargs]) or _is_async(function):
             return function, kwargs
     try:

@@ -1,4 +1,4 @@
-"""Rewards in a shared library, behind include/cohort/reward.h."""
+"""Calls rewards in a shared library, through the C interface in include/cohort/reward.h."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ SCORED, NOT_APPLICABLE = 0, 1
 
 
 class _Completion(ctypes.Structure):
+    """The struct that a native reward receives. Its layout must match reward.h."""
+
     _fields_ = (
         ("size", ctypes.c_size_t),
         ("prompt", ctypes.c_char_p),
@@ -27,6 +29,7 @@ class _Completion(ctypes.Structure):
 
 
 def load_native(reference: str, kwargs: dict[str, Any]) -> Callable[..., float | None]:
+    """Loads `/library.so:symbol`, and returns a function that scores one completion with it."""
     path, _, symbol = reference.rpartition(":")
     try:
         function = ctypes.CDLL(path)[symbol]

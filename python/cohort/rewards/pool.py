@@ -1,4 +1,13 @@
-"""A pool of reward processes. One that hangs or dies is replaced, and costs only its own call."""
+"""A pool of processes that call rewards, so that one that hangs or crashes cannot stop the run.
+
+The pool has no threads: its owner calls `advance` in a loop. A process runs either one blocking
+call or many async calls at a time. A process that dies, or overruns a call's timeout, is killed
+with its children and replaced. If it was running one job, that job fails. If it was running
+several, each is retried in a process of its own, which shows the one at fault.
+
+A process that cancels an overdue async call by itself finishes its other jobs, takes no new ones,
+and is then replaced too.
+"""
 
 import collections
 import contextlib
@@ -18,17 +27,17 @@ from typing import Any
 
 import cohort
 from cohort.errors import InputError, describe
-from cohort.lifetime import Lifeline, RunningClock
+from cohort.lifetime import ProcessGroupGuard, RunningClock
 from cohort.messages import RewardOptions
-from cohort.rewards.function import Case
-from cohort.rewards.results import Report
+from cohort.rewards.function import RewardInput
+from cohort.rewards.results import CallResult
 
 MAX_ASYNC_CALLS = 256  # in one process
-GRACE_S = 1.0  # in which a process can cancel an async call by itself
+GRACE_S = 1.0  # extra time for a process to cancel an overdue async call by itself
 
 # The current folder is not on the path, where a user's random.py would hide the library's.
 # The package is loaded by its file: reward_python lacks it, and must not see what lies beside it.
-_START = f"""
+_BOOTSTRAP = f"""
 import importlib.util, sys
 sys.path[:] = filter(None, sys.path)
 spec = importlib.util.spec_from_file_location("cohort", {cohort.__file__!a})
@@ -40,42 +49,48 @@ cohort.rewards.process.main()
 
 @dataclass
 class Job:
-    """`done` gets a Report's fields and the seconds. It may return a job to follow at once in the
-    same process."""
+    """One reward call for the pool to run.
+
+    `done` receives the answer: the fields of a CallResult, and the `seconds` taken. It may return
+    another job, which runs next in the same process unless that process has to be replaced.
+    """
 
     request: dict[str, Any]
-    case: Case
-    shares: bool  # a process with other async calls
+    inputs: RewardInput
+    can_share: bool  # whether it may run in one process with other async calls
     done: Callable[[dict[str, Any]], "Job | None"]
     began: float = 0
 
-    def is_late(self, now: float) -> bool:
-        return bool(now - self.began > self.request["timeout_s"] + GRACE_S * self.shares)
+    def has_timed_out(self, now: float) -> bool:
+        return bool(now - self.began > self.request["timeout_s"] + GRACE_S * self.can_share)
 
     def fail(self, what: str, now: float) -> "Job | None":
-        report = Report(len(self.case.texts))
-        report.fail(what, failure="process")
-        return self.done({"seconds": now - self.began, **vars(report)})
+        """Completes the job with a failure of its process. Returns the next job, if any."""
+        result = CallResult(len(self.inputs.texts))
+        result.fail(what, failure="process")
+        return self.done({"seconds": now - self.began, **vars(result)})
 
 
 class _Process:
+    """One reward process, and the non-blocking socket to it."""
+
     def __init__(self, python: str, setup: dict[str, Any]) -> None:
-        self.socket, theirs = socket.socketpair()
-        with theirs:
+        self.socket, child_socket = socket.socketpair()
+        with child_socket:
             try:
                 self._process = subprocess.Popen(
-                    [python, "-c", _START, str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
+                    [python, "-c", _BOOTSTRAP, str(child_socket.fileno())],
+                    pass_fds=[child_socket.fileno()],
                     process_group=0,
                 )
             except OSError as error:
                 raise InputError(
                     f"reward_python is {python}, which does not start ({error.strerror})."
                 ) from error
-        self._lifeline = Lifeline(self._process.pid)
+        self._guard = ProcessGroupGuard(self._process.pid)
         self.socket.setblocking(False)
         self.is_ready = False
-        self.is_spent = False  # a cancelled call may have left threads or programs behind
+        self.needs_restart = False  # a cancelled call may have left threads or programs behind
         self.jobs: dict[int, Job] = {}
         self.unsent = bytearray()
         self._unread = bytearray()
@@ -87,10 +102,11 @@ class _Process:
         self._flush()
 
     def _flush(self) -> None:
-        with contextlib.suppress(OSError):  # it is full, or has ended
+        with contextlib.suppress(OSError):  # the socket is full, or the process has ended
             del self.unsent[: self.socket.send(self.unsent) if self.unsent else 0]
 
     def exchange(self) -> list[dict[str, Any]]:
+        """Sends what is buffered, and returns the answers that have arrived."""
         self._flush()
         with contextlib.suppress(OSError):
             while data := self.socket.recv(1 << 20):
@@ -98,7 +114,8 @@ class _Process:
         *lines, self._unread = self._unread.split(b"\n")
         return [json.loads(line) for line in lines]
 
-    def ending(self, timeout_s: float = 0) -> str | None:
+    def exit_reason(self, timeout_s: float = 0) -> str | None:
+        """Says how the process ended, or returns None if it still runs after `timeout_s`."""
         try:
             status = self._process.wait(timeout_s)
         except subprocess.TimeoutExpired:
@@ -108,17 +125,19 @@ class _Process:
         return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
     def kill(self) -> None:
-        """With all that it started. The lifeline keeps the group's id from being reused."""
+        """Kills the process and all that it started. The guard's shell is in the same process
+        group, which keeps the group's id from being reused before this."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self.socket.close()
-        self._lifeline.cut()
-        self.ending(5)
+        self._guard.kill()
+        self.exit_reason(5)
 
 
 class Pool:
     def __init__(self, options: RewardOptions, folders: list[str]) -> None:
-        """The processes load the rewards meanwhile. They can import from `folders` too."""
+        """Starts the processes, without waiting for them to load the rewards. `folders` are added
+        to their sys.path."""
         self._python = options.python or sys.executable
         rewards = [(source.function, json.loads(source.kwargs)) for source in options.sources]
         self._references = [source.function for source in options.sources]
@@ -126,27 +145,29 @@ class Pool:
         self._setup = {"rewards": rewards, "folders": folders, "copies": self._copies.name}
         self._clock = RunningClock()
         self._processes = [_Process(self._python, self._setup) for _ in range(options.workers)]
-        self._waiting = {shares: collections.deque[Job]() for shares in (True, False)}
+        self._waiting = {can_share: collections.deque[Job]() for can_share in (True, False)}
         self._summaries: list[dict[str, Any]] = []
         self._jobs_sent = 0
 
     def summaries(self) -> list[dict[str, Any]]:
-        """Waits for one process to load the rewards. The supervisor bounds that wait."""
+        """Returns each reward's `Reward.summary()`, waiting until one process has loaded them. The
+        run's supervisor process limits that wait."""
         while not self._summaries:
             self.advance()
         return self._summaries
 
     def submit(self, job: Job) -> None:
-        """It starts when the pool next advances."""
-        self._waiting[job.shares].append(job)
+        """Queues a job, which starts in a later `advance`."""
+        self._waiting[job.can_share].append(job)
 
     @property
     def is_calling(self) -> bool:
         return any(process.jobs for process in self._processes)
 
     def advance(self, also_wake_on: int | None = None) -> None:
-        """Waits a moment for news, and then finishes, times out and starts jobs."""
-        self._hand_out()
+        """Waits up to 0.1 s for an answer, or for input on the descriptor `also_wake_on`. Then
+        completes jobs, replaces dead or stuck processes, and starts queued jobs."""
+        self._dispatch()
         poll = select.poll()
         for process in self._processes:
             poll.register(process.socket, select.POLLIN | (select.POLLOUT if process.unsent else 0))
@@ -154,86 +175,90 @@ class Pool:
             poll.register(also_wake_on, select.POLLIN)
         poll.poll(100)
         for index, process in enumerate(self._processes):
-            ending = process.ending()  # first, so that its last answers are read
+            exit_reason = process.exit_reason()  # first, so that its last answers are read
             for answer in process.exchange():
-                self._take(process, answer)
-            is_stuck = any(job.is_late(self._clock()) for job in process.jobs.values())
-            if ending or is_stuck or (process.is_spent and not process.jobs):
-                self._give_up(process, ending)
+                self._handle_answer(process, answer)
+            is_stuck = any(job.has_timed_out(self._clock()) for job in process.jobs.values())
+            if exit_reason or is_stuck or (process.needs_restart and not process.jobs):
+                self._kill_and_requeue(process, exit_reason)
                 self._processes[index] = _Process(self._python, self._setup)
-        self._hand_out()
+        self._dispatch()
 
     def close(self) -> None:
-        """Gives users' exit handlers a moment."""
+        """Stops the processes, allowing 3 seconds for users' exit handlers."""
         for process in self._processes:
             process.send(None)
         deadline = time.monotonic() + 3
         for process in self._processes:
             if process.is_ready:
-                process.ending(max(0, deadline - time.monotonic()))
+                process.exit_reason(max(0, deadline - time.monotonic()))
             process.kill()
         self._copies.cleanup()
 
-    def _take(self, process: _Process, answer: dict[str, Any]) -> None:
+    def _handle_answer(self, process: _Process, answer: dict[str, Any]) -> None:
         if "refusal" in answer:
             raise InputError(answer["refusal"])
         if not process.is_ready:
             process.is_ready = True
             self._summaries = self._summaries or answer["rewards"]
-            self._refuse_other_code(answer["rewards"])
+            self._check_code_unchanged(answer["rewards"])
             return
-        process.is_spent |= answer["failure"] == "process"
+        process.needs_restart |= answer["failure"] == "process"
         job = process.jobs.pop(answer["id"])
-        if following := job.done(answer):
-            if process.is_spent:
-                self._waiting[following.shares].appendleft(following)
+        if next_job := job.done(answer):
+            if process.needs_restart:
+                self._waiting[next_job.can_share].appendleft(next_job)
             else:
-                self._start(following, process)
+                self._start(next_job, process)
 
-    def _refuse_other_code(self, summaries: list[dict[str, Any]]) -> None:
-        """Libraries and installed packages have no frozen copies."""
+    def _check_code_unchanged(self, summaries: list[dict[str, Any]]) -> None:
+        """Refuses a new process whose rewards differ from the first one's. Users' source files are
+        snapshotted, but shared libraries and installed packages can change during a run."""
         for reference, first, now in zip(self._references, self._summaries, summaries, strict=True):
             if first["digest"] != now["digest"]:
                 raise InputError(f"{reference} has changed since the run began.")
 
-    def _give_up(self, process: _Process, ending: str | None) -> None:
+    def _kill_and_requeue(self, process: _Process, exit_reason: str | None) -> None:
+        """Kills a process. A lone job fails, and several jobs are queued to run one at a time."""
         process.kill()
         if not process.is_ready:
-            raise InputError(f"The process that loads the rewards, {self._python}, {ending}.")
+            raise InputError(f"The process that loads the rewards, {self._python}, {exit_reason}.")
         for job in process.jobs.values():
             if len(process.jobs) == 1:
-                self._fail(job, ending or job.request["late"])
+                self._fail(job, exit_reason or job.request["late"])
             else:  # each tries again alone, which shows the one at fault
-                job.shares = False
+                job.can_share = False
                 self._waiting[False].appendleft(job)
 
-    def _hand_out(self) -> None:
-        for shares, queue in self._waiting.items():
-            while queue and (process := self._find_room(shares)):
+    def _dispatch(self) -> None:
+        for can_share, queue in self._waiting.items():
+            while queue and (process := self._find_free_process(can_share)):
                 self._start(queue.popleft(), process)
 
     def _start(self, job: Job, process: _Process) -> None:
         job.began = self._clock()
         try:
-            case = pickle.dumps(vars(job.case), protocol=4)
+            case = pickle.dumps(vars(job.inputs), protocol=4)
         except Exception as error:
             self._fail(job, f"could not be sent the row ({describe(error)})")
             return
         self._jobs_sent += 1
         process.jobs[self._jobs_sent] = job
-        count = len(job.case.texts)
+        count = len(job.inputs.texts)
         process.send({"id": self._jobs_sent, "case": case, "count": count, **job.request})
 
     def _fail(self, job: Job, what: str) -> None:
-        if following := job.fail(what, self._clock()):
-            self._waiting[following.shares].appendleft(following)
+        if next_job := job.fail(what, self._clock()):
+            self._waiting[next_job.can_share].appendleft(next_job)
 
-    def _find_room(self, shares: bool) -> _Process | None:
+    def _find_free_process(self, can_share: bool) -> _Process | None:
+        """Returns the least busy process that can take a job, if any."""
+
         def has_room(process: _Process) -> bool:
             first = next(iter(process.jobs.values()), None)
             fits = first is None or (
-                shares and first.shares and len(process.jobs) < MAX_ASYNC_CALLS
+                can_share and first.can_share and len(process.jobs) < MAX_ASYNC_CALLS
             )
-            return process.is_ready and not process.is_spent and fits
+            return process.is_ready and not process.needs_restart and fits
 
         return min(filter(has_room, self._processes), key=lambda p: len(p.jobs), default=None)

@@ -1,7 +1,9 @@
-"""A reward process. It calls rewards on its main thread, where `signal.alarm` works.
+"""A reward process, started by the pool. It calls rewards on its main thread, where `signal.alarm`
+works.
 
-Its parent sends pickles, each behind its length, and it answers in lines of JSON. It is given
-either one blocking call, or any number of async ones.
+The parent sends length-prefixed pickles: first the rewards to load, then jobs, and None to stop.
+The process answers in lines of JSON. It is given either one blocking call or many async calls at a
+time.
 """
 
 from __future__ import annotations
@@ -21,10 +23,10 @@ from collections.abc import Awaitable, Iterator
 from typing import Any
 
 from cohort.errors import InputError, describe
-from cohort.frozen_sources import freeze_sources, note_call
-from cohort.lifetime import RunningClock, forgive_lost_output, leave_signals_to_the_supervisor
-from cohort.rewards.function import Case, Reward
-from cohort.rewards.results import Report
+from cohort.frozen_sources import freeze_sources, mark_call_start
+from cohort.lifetime import RunningClock, ignore_output_errors, leave_signals_to_the_supervisor
+from cohort.rewards.function import Reward, RewardInput
+from cohort.rewards.results import CallResult
 from cohort.user_code import file_of, seed_user_code
 
 MAX_TRACEBACK = 8000
@@ -40,6 +42,8 @@ class RewardProcess:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def serve(self) -> None:
+        """Loads the rewards, and runs jobs until told to stop. The event loop runs only while async
+        calls are pending, and pauses whenever the parent sends a job."""
         setup = self._receive()
         sys.path += setup["folders"]
         files = [file_of(reference) for reference, _ in setup["rewards"]]
@@ -61,43 +65,46 @@ class RewardProcess:
             self._start(job, rewards[job["reward"]])
 
     def _start(self, job: dict[str, Any], reward: Reward) -> None:
-        report = Report(job["count"])
+        """Calls a reward. Answers when a blocking call returns, or schedules the answer of an async
+        one."""
+        call_result = CallResult(job["count"])
         began = time.monotonic()
 
-        def take(result: Any) -> None:
-            report.take([result] if reward.takes_one else result)
+        def record(result: Any) -> None:
+            call_result.set_scores([result] if reward.takes_one else result)
 
         def answer() -> None:
             seconds = time.monotonic() - began
-            self._send({"id": job["id"], "seconds": seconds, **vars(report)})
+            self._send({"id": job["id"], "seconds": seconds, **vars(call_result)})
 
         async def finish(result: Awaitable[Any]) -> None:
-            task = asyncio.ensure_future(_without_exit(result))
+            task = asyncio.ensure_future(_contain_exit(result))
             clock = RunningClock()
             while not task.done() and (left := job["timeout_s"] - clock()) > 0:
                 await asyncio.wait([task], timeout=min(left, 0.25))
             if task.done():
-                with _catching(report, reward):
-                    take(task.result())
+                with _recording_errors(call_result, reward):
+                    record(task.result())
             else:
                 task.cancel()
-                report.fail(job["late"], failure="process")
+                call_result.fail(job["late"], failure="process")
             answer()
 
-        with _catching(report, reward):
+        with _recording_errors(call_result, reward):
             seed_user_code(*job["seed"])
-            note_call()
-            result = reward.call(Case(**pickle.loads(job["case"])), report)
+            mark_call_start()
+            result = reward.call(RewardInput(**pickle.loads(job["case"])), call_result)
             if inspect.isawaitable(result):
                 task = self._loop.create_task(finish(result))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
                 return
-            take(result)
+            record(result)
         answer()
 
     def _receive(self) -> Any:
-        """The parent bounds this wait: the process dies with it."""
+        """Returns the parent's next message, or None at the end. It needs no timeout, as this
+        process dies with its parent."""
         size = int.from_bytes(self._read(8), "little")
         return pickle.loads(self._read(size)) if size else None
 
@@ -113,8 +120,9 @@ class RewardProcess:
         self._parent.sendall(json.dumps(answer).encode() + b"\n")
 
 
-async def _without_exit(result: Awaitable[Any]) -> Any:
-    """asyncio lets these two end its loop."""
+async def _contain_exit(result: Awaitable[Any]) -> Any:
+    """Awaits `result`, turning SystemExit and KeyboardInterrupt, which would end the event loop,
+    into ordinary errors."""
     try:
         return await result
     except (SystemExit, KeyboardInterrupt) as error:
@@ -122,7 +130,9 @@ async def _without_exit(result: Awaitable[Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _catching(report: Report, reward: Reward) -> Iterator[None]:
+def _recording_errors(call_result: CallResult, reward: Reward) -> Iterator[None]:
+    """Records any exception as the call's failure, with cohort's own frames cut from the top of the
+    traceback."""
     try:
         yield
     except BaseException as error:
@@ -134,7 +144,7 @@ def _catching(report: Report, reward: Reward) -> Iterator[None]:
         ):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
-        report.fail(
+        call_result.fail(
             f"raised {describe(error, file_of(reward.reference))}", text[-MAX_TRACEBACK:].rstrip()
         )
 
@@ -143,7 +153,7 @@ def main() -> None:
     descriptor = int(sys.argv.pop())  # users' files may parse the arguments when they are imported
     os.set_inheritable(descriptor, False)
     leave_signals_to_the_supervisor()
-    forgive_lost_output()
+    ignore_output_errors()
     faulthandler.enable()
     with contextlib.suppress(ConnectionError):  # the parent has gone, and has told why
         RewardProcess(socket.socket(fileno=descriptor)).serve()

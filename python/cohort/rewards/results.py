@@ -15,13 +15,17 @@ MAX_NAME_LENGTH = 200
 MAX_EXTRA_BYTES = 1 << 20
 
 
-class Report:
-    """What one call has to say about its completions."""
+class CallResult:
+    """The scores, logged values and errors of one reward call on `count` completions. Its
+    attributes are sent to the parent process as JSON."""
 
     def __init__(self, count: int) -> None:
         self.scores: list[float | None] = [None] * count
-        self.faults: list[tuple[int, int, str, str]] = []  # first, end, what it did, traceback
-        self.failure: str | None = None  # of the whole call: "error", or "process" if that is lost
+        # Each fault is (first completion, end completion, what went wrong, traceback).
+        self.faults: list[tuple[int, int, str, str]] = []
+        # Set if the whole call failed: "error" if the reward raised or returned no list of scores,
+        # or "process" if it timed out, its process died, or its row could not be sent.
+        self.failure: str | None = None
         self.metrics: list[tuple[str, float]] = []
         self.extras: list[dict[str, Any]] = [{} for _ in range(count)]
         self.returned: list[tuple[str, float]] = []  # numbers beside a dict's score
@@ -39,12 +43,14 @@ class Report:
             self._add_extra(index, column, value)
 
     def fail(self, what: str, traceback: str = "", failure: str = "error") -> None:
+        """Fails the whole call. `what` continues the sentence "The reward ..."."""
         self.failure = failure
         self.scores = [None] * len(self.scores)
         self.faults = [(0, len(self.scores), what, traceback)]
 
-    def take(self, result: Any) -> None:
-        """`result` should have a number, None or a dict with a score for each completion."""
+    def set_scores(self, result: Any) -> None:
+        """Records what the reward returned, which should hold a number, None or a dict with a
+        "score" for each completion. A bad item fails only its own completion."""
         count = len(self.scores)
         if inspect.isgenerator(result) or isinstance(result, map):
             result = list(itertools.islice(result, count + 1))
@@ -76,7 +82,7 @@ class Report:
         return float(value)
 
     def _add_extra(self, index: int, name: str, value: Any) -> None:
-        plain = _plain(value)
+        plain = _to_json_value(value)
         if len(self.extras[index]) == MAX_NAMES or len(json.dumps(plain)) > MAX_EXTRA_BYTES:
             raise ValueError(f"a completion may have {MAX_NAMES} extras, of 1 MiB each")
         self.extras[index][_name(name)] = plain
@@ -86,13 +92,13 @@ def _name(name: Any) -> str:
     return str(name)[:MAX_NAME_LENGTH]
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _to_json_value(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
+        return [_to_json_value(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     is_plain = (

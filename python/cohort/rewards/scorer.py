@@ -1,4 +1,4 @@
-"""Cuts a group into calls of each reward, and joins their answers."""
+"""Splits the scoring of a group of completions into reward calls, and merges their answers."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from typing import Any
 from cohort.errors import InputError
 from cohort.messages import LoggedMetric, RewardFault, RewardOptions, Schedule, Scored
 from cohort.rewards.chain import Answer, Call, Outcome, Search, score_chain
-from cohort.rewards.function import Case
+from cohort.rewards.function import RewardInput
 from cohort.rewards.pool import Job, Pool
 from cohort.user_code import column_finder, find_column
 
@@ -21,11 +21,15 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Group:
+    """A group that is being scored."""
+
     scored: Scored
-    cases: list[Case]  # by reward, with the columns that it asks for
+    inputs_by_reward: list[RewardInput]  # each with only the columns that its reward reads
 
 
 class Scorer:
+    """Scores groups with all of a run's rewards, in a pool of processes."""
+
     def __init__(self, options: RewardOptions, schedule: Schedule, folders: list[str]) -> None:
         self._seed, self._group_size = schedule.seed, schedule.num_generations
         self._sources = options.sources
@@ -51,42 +55,54 @@ class Scorer:
                     f"under the reward's kwargs. It can also ask for {', '.join(summary['given'])}."
                 )
 
-    def score(self, case: Case, scored: Scored, place: str, done: Callable[[Scored], None]) -> None:
-        """Fills in `scored`, in an order that does not depend on which call ends first."""
+    def score(
+        self, inputs: RewardInput, scored: Scored, place: str, done: Callable[[Scored], None]
+    ) -> None:
+        """Starts scoring a group. When all calls have ended, fills in `scored` and passes it to
+        `done`. `place` names the row in error messages.
+
+        Blocking rewards that take the whole group form one chain: they run in order in one process,
+        as in TRL. Each async reward, and each call of a per-completion reward, runs independently.
+        The result does not depend on which call ends first.
+        """
         summaries = self.pool.summaries()
-        everyone = tuple(range(len(case.texts)))
+        whole_group = tuple(range(len(inputs.texts)))
         chains: list[list[Call]] = [[]]  # the first has the blocking calls on the whole group
         for reward, summary in enumerate(summaries):
             if summary["takes_one"]:
-                chains += [[Call(reward, (member,))] for member in everyone]
+                chains += [[Call(reward, (member,))] for member in whole_group]
             elif summary["is_async"]:
-                chains.append([Call(reward, everyone)])
+                chains.append([Call(reward, whole_group)])
             else:
-                chains[0].append(Call(reward, everyone))
-        cases = [replace(case, row=_asked(case.row, summary["columns"])) for summary in summaries]
-        is_chat = not isinstance(case.prompt, str)
+                chains[0].append(Call(reward, whole_group))
+        inputs_by_reward = [
+            replace(inputs, row=_select_columns(inputs.row, summary["columns"]))
+            for summary in summaries
+        ]
+        is_chat = not isinstance(inputs.prompt, str)
 
         def join(outcomes: list[Outcome]) -> None:
             outcome = sorted(itertools.chain(*outcomes), key=lambda pair: astuple(pair[0]))
             done(self._join(scored, outcome, place, is_chat))
 
         for chain, finish in zip(chains, _gather(len(chains), join), strict=True):
-            self._drive(score_chain(chain), None, _Group(scored, cases), finish)
+            self._drive(score_chain(chain), None, _Group(scored, inputs_by_reward), finish)
 
     def _drive(
         self, search: Search, answers: Any, group: _Group, done: Callable[[Outcome], None]
     ) -> None:
-        """Takes a search one round further."""
+        """Sends `answers` to a `score_chain` generator and submits the chains that it yields.
+        Repeats when they have all ended, until the generator returns its outcome to `done`."""
         try:
             chains = search.send(answers)
         except StopIteration as end:
             done(end.value)
             return
-        go_on = functools.partial(self._drive, search, group=group, done=done)
-        for chain, finish in zip(chains, _gather(len(chains), go_on), strict=True):
-            self.pool.submit(self._first_job(chain, [], group, finish))
+        resume = functools.partial(self._drive, search, group=group, done=done)
+        for chain, finish in zip(chains, _gather(len(chains), resume), strict=True):
+            self.pool.submit(self._next_job(chain, [], group, finish))
 
-    def _first_job(
+    def _next_job(
         self,
         chain: list[Call],
         answers: list[Answer],
@@ -97,27 +113,29 @@ class Scorer:
         call = chain[len(answers)]
         count = len(call.members)
 
-        def take(answer: Answer) -> Job | None:
+        def on_answer(answer: Answer) -> Job | None:
             if len(answers) + 1 < len(chain) and (call.is_replay or not answer["failure"]):
-                return self._first_job(chain, [*answers, answer], group, done)
+                return self._next_job(chain, [*answers, answer], group, done)
             done([*answers, answer])
             return None
 
-        def take_or_fill_up(answer: Answer) -> Job | None:
-            # A reward may count on whole groups, which evaluation and a search do not give it.
+        def retry_padded_on_error(answer: Answer) -> Job | None:
+            # A reward may assume num_generations completions, but evaluation and retries can give
+            # it fewer. If it fails then, repeat the completions up to whole groups and try once
+            # more.
             size = math.ceil(count / self._group_size) * self._group_size
             if (
                 answer["failure"] != "error"
                 or size == count
                 or self.pool.summaries()[call.reward]["takes_one"]
             ):
-                return take(answer)
-            filled = replace(call, members=(call.members * size)[:size])
+                return on_answer(answer)
+            padded = replace(call, members=(call.members * size)[:size])
             return self._job(
-                filled, group, lambda again: take(answer if again["failure"] else again)
+                padded, group, lambda again: on_answer(answer if again["failure"] else again)
             )
 
-        return self._job(call, group, take_or_fill_up)
+        return self._job(call, group, retry_padded_on_error)
 
     def _job(self, call: Call, group: _Group, done: Callable[[Answer], Job | None]) -> Job:
         def count_time(answer: Answer) -> Job | None:
@@ -131,18 +149,19 @@ class Scorer:
             "timeout_s": timeout_s,
             "late": f"ran past its timeout_s of {timeout_s:g}",
         }
-        case = group.cases[call.reward]
-        texts, ids = [case.texts[m] for m in call.members], [case.ids[m] for m in call.members]
+        inputs = group.inputs_by_reward[call.reward]
+        texts, ids = [inputs.texts[m] for m in call.members], [inputs.ids[m] for m in call.members]
         is_async = self.pool.summaries()[call.reward]["is_async"]
-        return Job(request, replace(case, texts=texts, ids=ids), is_async, count_time)
+        return Job(request, replace(inputs, texts=texts, ids=ids), is_async, count_time)
 
     def _join(self, scored: Scored, outcome: Outcome, place: str, is_chat: bool) -> Scored:
+        """Fills in `scored` with the scores, metrics, extras and faults of all calls."""
         scored.rewards = [[None] * len(self.names) for _ in scored.completions]
         extras: list[dict[str, Any]] = [{} for _ in scored.completions]
         logged = set()
         for call, answer in outcome:
             name = self.names[call.reward]
-            # An answer is longer than its call where the group was filled up.
+            # An answer is longer than its call if the group was padded.
             for member, score, extra in zip(
                 call.members, answer["scores"], answer["extras"], strict=False
             ):
@@ -167,8 +186,9 @@ class Scorer:
         return scored
 
 
-def _asked(row: dict[str, Any], names: list[str] | None) -> dict[str, Any]:
-    """Other columns may be large, and would be copied for every completion."""
+def _select_columns(row: dict[str, Any], names: list[str] | None) -> dict[str, Any]:
+    """Keeps the columns in `names`, or all if it is None. The others may be large, and would be
+    copied for every completion."""
     if names is None:
         return row
     found = set(map(column_finder(row), names))
@@ -176,12 +196,12 @@ def _asked(row: dict[str, Any], names: list[str] | None) -> dict[str, Any]:
 
 
 def _gather(count: int, done: Callable[[list[Any]], None]) -> list[Callable[[Any], None]]:
-    """Returns so many callbacks. When all have been called, `done` gets their values in order."""
+    """Returns `count` callbacks. When all have been called, `done` gets their values in order."""
     values: dict[int, Any] = {}
 
-    def take(index: int, value: Any) -> None:
+    def on_answer(index: int, value: Any) -> None:
         values[index] = value
         if len(values) == count:
             done([values[i] for i in range(count)])
 
-    return [functools.partial(take, index) for index in range(count)]
+    return [functools.partial(on_answer, index) for index in range(count)]

@@ -1,0 +1,170 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/protocol/fields.h"
+#include "comm/protocol/trajectory.h"
+
+/// Requests to the text worker, the Python process that holds the data, the tokenizer and the
+/// rewards. python/cohort/messages.py declares the same structs.
+namespace cohort::comm {
+
+/// Asks for a model's folder, which the text worker downloads if it is on the hub.
+struct FindModel {
+  std::string path;
+  bool weights = false;  // false fetches only the small files, which suffice to refuse a model
+  std::optional<std::string> revision;  // of `path` on the hub
+  std::optional<std::string> base;      // replaces the base model that an adapter names
+  std::string commit;                   // the base's commit that a resumed run used, or empty
+  COHORT_MESSAGE(FindModel, path, weights, revision, base, commit)
+};
+
+struct ModelFound {
+  std::string folder;                  // of the base model
+  std::string base;                    // that model as a user names it, such as a hub id
+  std::optional<std::string> adapter;  // the adapter's folder, if the path was a PEFT adapter
+  std::string revision;                // the base's commit on the hub, or empty
+  COHORT_MESSAGE(ModelFound, folder, base, adapter, revision)
+};
+
+/// One item of the config's `rewards`.
+struct RewardSource {
+  std::string function;
+  std::optional<std::string> name;
+  std::string kwargs = "{}";  // JSON
+  double timeout_s = 300;
+  COHORT_FIELDS(function, name, kwargs, timeout_s)
+};
+
+/// One item of the config's `data.train` or `data.eval`.
+struct DataSource {
+  std::string path;  // a file, a folder, file.py:function or a hub id
+  std::optional<std::string> name;
+  std::optional<std::string> split;
+  std::optional<std::string> revision;
+  COHORT_FIELDS(path, name, split, revision)
+};
+
+/// The config's `data` section.
+struct DataOptions {
+  std::vector<DataSource> train;
+  std::vector<DataSource> eval;
+  std::optional<std::string> map;
+  std::string prompt_column = "prompt";
+  std::optional<bool> chat;  // unset: apply the chat template only to lists of messages
+  std::optional<std::string> system_prompt;
+  std::optional<std::string> chat_template;
+  std::string chat_template_kwargs = "{}";  // JSON
+  bool shuffle = true;
+  std::optional<int64_t> max_prompt_tokens;
+  std::optional<int64_t> max_eval_rows;
+  COHORT_FIELDS(train, eval, map, prompt_column, chat, system_prompt, chat_template,
+                chat_template_kwargs, shuffle, max_prompt_tokens, max_eval_rows)
+};
+
+struct RewardOptions {
+  std::vector<RewardSource> sources;
+  int64_t workers = 4;                // the number of reward processes
+  std::optional<std::string> python;  // their interpreter
+  COHORT_FIELDS(sources, workers, python)
+};
+
+/// The settings that decide which rows each step gets, and what rewards see as `trainer_state`.
+struct Schedule {
+  int64_t seed = 0;
+  int64_t steps = 0;
+  std::optional<double> epochs;  // if set, it decides the steps
+  int64_t prompts_per_step = 0;
+  int64_t max_completion_length = 0;
+  int64_t num_generations = 0;
+  COHORT_FIELDS(seed, steps, epochs, prompts_per_step, max_completion_length, num_generations)
+};
+
+/// Tells the text worker to load the tokenizer, the data and the rewards.
+struct Prepare {
+  ModelFound model;
+  int64_t embedding_rows = 0;
+  DataOptions data;          // with max_prompt_tokens set
+  std::string prompt_limit;  // where max_prompt_tokens comes from, in words for an error
+  RewardOptions rewards;
+  Schedule schedule;
+  bool resumes = false;
+  COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule, resumes)
+};
+
+struct Prepared {
+  int64_t vocab_size = 0;  // the number of ids that both the tokenizer and the embedding have
+  TokenIds eos_ids;
+  int64_t rows = 0;  // of the training data
+  int64_t steps = 0;
+  std::vector<Prompt> eval_prompts;
+  int64_t dropped_eval_rows = 0;
+  std::vector<std::string> reward_names;
+  std::string data_digest;
+  /// The tokenizer's digest, and on a resume its alternative forms. A checkpoint may match any.
+  std::vector<std::string> tokenizer_digests;
+  std::vector<std::string> reward_digests;  // of each reward's file
+  COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, steps, eval_prompts, dropped_eval_rows,
+                 reward_names, data_digest, tokenizer_digests, reward_digests)
+};
+
+/// Asks for the next prompts of the training data.
+struct FetchPrompts {
+  int64_t cursor = 0;  // the number of rows consumed so far, over all epochs
+  int64_t first_group = 0;
+  int64_t count = 0;
+  COHORT_MESSAGE(FetchPrompts, cursor, first_group, count)
+};
+
+struct PromptsFetched {
+  std::vector<Prompt> prompts;
+  int64_t cursor = 0;  // after these prompts, and after any rows that were dropped
+  COHORT_MESSAGE(PromptsFetched, prompts, cursor)
+};
+
+/// Asks for one group's rewards. The answer comes when they are done, so in any order.
+struct Score {
+  int64_t step = 0;
+  int64_t group = 0;
+  int64_t row = 0;
+  std::vector<TokenIds> completions;
+  TokenIds prompt;
+  COHORT_MESSAGE(Score, step, group, row, completions, prompt)
+};
+
+/// One reward function failed on a group's completions in the range [first, end).
+struct RewardFault {
+  size_t reward = 0;  // the function's index
+  size_t first = 0;
+  size_t end = 0;
+  std::string summary;  // one sentence
+  std::string traceback;
+  COHORT_FIELDS(reward, first, end, summary, traceback)
+};
+
+/// A metric that a reward function logged.
+struct LoggedMetric {
+  std::string name;
+  double value = 0;
+  COHORT_FIELDS(name, value)
+};
+
+struct Scored {
+  int64_t group = 0;
+  std::string prompt;    // decoded from the ids that the model read
+  std::string question;  // the prompt's last message, for the terminal
+  std::optional<std::string> data_source;
+  std::vector<std::string> completions;
+  std::vector<std::vector<std::optional<double>>> rewards;  // [completions, functions]
+  std::vector<RewardFault> faults;
+  std::vector<LoggedMetric> metrics;
+  std::vector<std::string> extras;  // for each completion, a JSON object of what rewards logged
+  double seconds = 0;               // spent inside the reward functions
+  COHORT_MESSAGE(Scored, group, prompt, question, data_source, completions, rewards, faults,
+                 metrics, extras, seconds)
+};
+
+}  // namespace cohort::comm

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/protocol/control.h"
+#include "comm/protocol/fields.h"
+#include "comm/protocol/text.h"
+#include "comm/protocol/trajectory.h"
+
+/// Requests to sample and to train, which go to the learner's ranks and to rollout workers.
+namespace cohort::comm {
+
+/// All that a rollout worker needs besides the weights, so that it reads no file.
+struct InitSampler {
+  std::string config;       // the text of the run's config.yaml
+  std::string config_json;  // the text of the model's config.json
+  int64_t vocab_size = 0;
+  TokenIds eos_ids;
+  MachineInfo machine_info;
+  std::vector<std::string> lora_excluded;  // policy::LoraConfig::excluded
+  COHORT_MESSAGE(InitSampler, config, config_json, vocab_size, eos_ids, machine_info, lora_excluded)
+};
+
+/// Tells a rank to load its shard of the model.
+struct Load {
+  InitSampler sampling;
+  ModelFound model;
+  std::string fingerprint;                // of the weights, as the first machine sees them
+  std::optional<std::string> checkpoint;  // the folder to resume from
+  bool is_frozen = false;                 // the rank will only sample, so it needs no masters
+  COHORT_MESSAGE(Load, sampling, model, fingerprint, checkpoint, is_frozen)
+};
+
+struct Loaded {
+  COHORT_MESSAGE(Loaded)
+};
+
+/// Asks a sampler for a group of completions for each prompt. Each group is answered by itself.
+struct Sample {
+  int64_t version = 0;  // of the weights that the sampler must hold
+  std::vector<Prompt> prompts;
+  COHORT_MESSAGE(Sample, version, prompts)
+};
+
+struct Sampled {
+  Group group;
+  COHORT_MESSAGE(Sampled, group)
+};
+
+/// Gives a rank its share of one minibatch, which it keeps for the step. It has no answer.
+struct Share {
+  std::vector<Group> groups;
+  int64_t passes = 0;       // the most micro-batches of any rank; each rank makes that many passes
+  double token_weight = 0;  // the weight of one token in the minibatch's loss
+  int64_t minibatch = 0;
+  COHORT_MESSAGE(Share, groups, passes, token_weight, minibatch)
+};
+
+/// Tells a rank to keep a minibatch's log-probs before the step's first update changes the weights.
+/// It has no answer.
+struct ComputeOldLogprobs {
+  int64_t minibatch = 0;
+  COHORT_MESSAGE(ComputeOldLogprobs, minibatch)
+};
+
+/// Asks for the gradient of a minibatch. It changes no weight.
+struct Train {
+  int64_t minibatch = 0;
+  double loss_scale = 1;
+  bool is_first = true;  // no update of this step came before, so these log-probs are the old ones
+  COHORT_MESSAGE(Train, minibatch, loss_scale, is_first)
+};
+
+/// Sums over the tokens of one rank's share.
+struct Trained {
+  double tokens = 0;
+  double loss = 0;
+  double kl = 0;
+  double clipped = 0;
+  double gap = 0;  // |the learner's old log-prob − the sampler's|
+  double gap_max = 0;
+  double grad_squares = 0;  // over the rank's shard of the whole gradient, without the loss scale
+  COHORT_MESSAGE(Trained, tokens, loss, kl, clipped, gap, gap_max, grad_squares)
+};
+
+/// Tells a rank to apply the last gradient. All ranks get it or none does, so a Save always finds
+/// them at the same update.
+struct Update {
+  int64_t number = 0;  // from 1
+  double learning_rate = 0;
+  double grad_norm = 0;
+  COHORT_MESSAGE(Update, number, learning_rate, grad_norm)
+};
+
+/// Sums over the weights of one rank's shard.
+struct Updated {
+  double attempted = 0;  // the weights whose update was not 0
+  double lost = 0;       // those among them whose master was rounded back to where it was
+  double moved = 0;      // Σ (the master's change)²
+  double visible = 0;    // Σ the value's change · the master's change
+  COHORT_MESSAGE(Updated, attempted, lost, moved, visible)
+};
+
+}  // namespace cohort::comm

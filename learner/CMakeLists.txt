@@ -1,0 +1,13 @@
+add_library(cohort_learner STATIC
+  advantages.cc
+  buffer.cc
+  learner.cc
+  loss.cc
+  loss_scaler.cc
+  model.cc
+  optimizer.cc
+  packing.cc
+  schedule.cc
+  state_files.cc
+  unit_collectives.cc)
+target_link_libraries(cohort_learner PUBLIC cohort_policy cohort_comm)

@@ -1,0 +1,144 @@
+#include "learner/learner.h"
+
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
+
+#include "base/stopwatch.h"
+#include "learner/loss.h"
+#include "policy/upload.h"
+
+namespace cohort::learner {
+namespace {
+
+/// Sums a minibatch's metrics on the device, so that the host waits for them only once.
+class Totals {
+ public:
+  explicit Totals(at::Device device)
+      : sums_(at::zeros({kCount}, at::device(device).dtype(at::kDouble))) {}
+
+  void add(const LossInputs& inputs, const TokenLosses& losses) {
+    const at::NoGradGuard no_grad;
+    const at::Tensor gaps = inputs.old_logprobs.sub(inputs.sampler_logprobs).abs();
+    tokens_ += static_cast<double>(gaps.numel());
+    sums_[kLoss].add_(losses.loss.sum());
+    if (losses.kl.defined()) sums_[kKl].add_(losses.kl.sum());
+    sums_[kClipped].add_(losses.clipped.sum());
+    sums_[kGap].add_(gaps.sum());
+    sums_[kGapMax].clamp_min_(gaps.max());
+  }
+
+  void add_squares(const at::Tensor& squares) { sums_[kSquares].add_(squares); }
+
+  [[nodiscard]] comm::Trained read() const {
+    const at::Tensor sums = sums_.cpu();
+    const auto* of = sums.const_data_ptr<double>();
+    return {.tokens = tokens_,
+            .loss = of[kLoss],
+            .kl = of[kKl],
+            .clipped = of[kClipped],
+            .gap = of[kGap],
+            .gap_max = of[kGapMax],
+            .grad_squares = of[kSquares]};
+  }
+
+ private:
+  enum Entry : uint8_t { kLoss, kKl, kClipped, kGap, kGapMax, kSquares, kCount };
+
+  at::Tensor sums_;
+  double tokens_ = 0;
+};
+
+}  // namespace
+
+Learner::Learner(const policy::Decoder& decoder, const policy::ModelFiles& files,
+                 const comm::Mesh& mesh, const Options& options)
+    : decoder_(decoder),
+      options_(options),
+      policy_(decoder, load_units(files, decoder.ops(), mesh.shards, options), mesh, options),
+      optimizer_(decoder_.ops(), policy_.units(), options.optimizer) {
+  if (options.grpo.beta != 0)
+    reference_.emplace(decoder, frozen_copy(policy_.units()), mesh, options);
+}
+
+Pass::Input Learner::input_of(const MicroBatch& micro_batch) const {
+  return {decoder_.make_batch(micro_batch.ids, micro_batch.segments, micro_batch.outputs,
+                              policy::KeyLocation::kInBatch),
+          policy::index_tensor(micro_batch.targets, decoder_.ops().device())};
+}
+
+void Learner::add_share(const comm::Share& share) {
+  minibatches_[share.minibatch] = {pack(share.groups, options_.micro_batch_tokens),
+                                   std::vector<at::Tensor>(share.passes), share.token_weight};
+}
+
+void Learner::compute_old_logprobs(int64_t minibatch, const ProgressCallback& on_progress) {
+  Minibatch& share = minibatches_.at(minibatch);
+  std::exception_ptr failure;
+  for (size_t index = 0; index < share.passes(); ++index) {
+    Pass pass{.on_progress = on_progress, .failure = failure};
+    if (index < share.micro_batches.size()) pass.input = input_of(share.micro_batches[index]);
+    share.old_logprobs[index] = policy_.logprobs(pass);
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+bool Learner::is_finite_on(const comm::TokenIds& ids, const ProgressCallback& on_progress) const {
+  comm::Group group;
+  group.prompt.ids = {ids.at(0)};
+  group.advantages = {0};
+  comm::Completion& rest = group.completions.emplace_back();
+  rest.ids.assign(ids.begin() + 1, ids.end());
+  rest.logprobs.resize(rest.ids.size());
+  rest.mask.resize(rest.ids.size(), true);
+  std::exception_ptr failure;
+  const at::Tensor logprobs =
+      policy_.logprobs({.input = input_of(pack({&group, 1}, options_.micro_batch_tokens).at(0)),
+                        .on_progress = on_progress,
+                        .failure = failure});
+  if (failure) std::rethrow_exception(failure);
+  return logprobs.cpu().isfinite().all().item<bool>();
+}
+
+comm::Trained Learner::train(const comm::Train& request, const ProgressCallback& on_progress) {
+  for (const AdamW::State& state : optimizer_.states()) state.buffer.grad.zero_();
+  Minibatch& share = minibatches_.at(request.minibatch);
+  const at::Device device = decoder_.ops().device();
+  Totals totals(device);
+  Stopwatch stopwatch;
+  std::exception_ptr failure;
+  for (size_t index = 0; index < share.passes(); ++index) {
+    Pass pass{
+        .is_last = index + 1 == share.passes(), .on_progress = on_progress, .failure = failure};
+    LossInputs inputs;
+    if (index < share.micro_batches.size()) {
+      const MicroBatch& micro_batch = share.micro_batches[index];
+      pass.input = input_of(micro_batch);
+      inputs.sampler_logprobs = policy::upload(at::tensor(micro_batch.sampler_logprobs), device);
+      inputs.advantages = policy::upload(at::tensor(micro_batch.advantages), device);
+      inputs.completions = policy::index_tensor(micro_batch.completions, device);
+    }
+    const at::Tensor reference = reference_ ? reference_->logprobs(pass) : at::Tensor();
+    policy_.accumulate_gradient(pass, [&](const at::Tensor& logprobs) {
+      inputs.logprobs = logprobs.to(at::kDouble);
+      at::Tensor& old = share.old_logprobs[index];
+      if (request.is_first) old = logprobs.detach();
+      inputs.old_logprobs = old.to(at::kDouble);
+      if (reference_) inputs.reference_logprobs = reference.to(at::kDouble);
+      const TokenLosses losses = token_losses(inputs, options_.grpo);
+      totals.add(inputs, losses);
+      seconds_.forward += stopwatch.lap();
+      return losses.loss.sum().mul(share.token_weight * request.loss_scale);
+    });
+    seconds_.backward += stopwatch.lap();
+  }
+  if (failure) std::rethrow_exception(failure);
+
+  for (const AdamW::State& state : optimizer_.states()) {
+    if (request.loss_scale != 1) state.buffer.grad.div_(request.loss_scale);
+    totals.add_squares(decoder_.ops().sum_of_squares(state.buffer.grad.to(at::kFloat)));
+  }
+  return totals.read();
+}
+
+}  // namespace cohort::learner

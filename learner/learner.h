@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "comm/protocol/training.h"
+#include "comm/protocol/trajectory.h"
+#include "learner/model.h"
+#include "learner/optimizer.h"
+#include "learner/options.h"
+#include "learner/packing.h"
+
+namespace cohort::learner {
+
+/// One rank's part in turning scored groups into updates of the policy.
+class Learner {
+ public:
+  /// Seconds spent in all calls of train() so far.
+  struct Timings {
+    double forward = 0;
+    double backward = 0;
+  };
+
+  Learner(const policy::Decoder& decoder, const policy::ModelFiles& files, const comm::Mesh& mesh,
+          const Options& options);
+
+  /// Packs this rank's share of a minibatch into micro-batches, replacing that of the last step.
+  void add_share(const comm::Share& share);
+
+  /// Computes a minibatch's gradient, and leaves this rank's shard of it for the optimizer. It
+  /// changes no weight. All ranks must call it.
+  [[nodiscard]] comm::Trained train(const comm::Train& request,
+                                    const ProgressCallback& on_progress);
+
+  /// Computes and keeps the old log-probs of a minibatch that will be trained on only after other
+  /// updates have changed the weights. All ranks must call it.
+  void compute_old_logprobs(int64_t minibatch, const ProgressCallback& on_progress);
+
+  /// Whether the policy's log-probs are finite on a sequence of two or more tokens. All ranks that
+  /// share a replica of the model must call it.
+  [[nodiscard]] bool is_finite_on(const comm::TokenIds& ids,
+                                  const ProgressCallback& on_progress) const;
+
+  [[nodiscard]] const Model& model() const { return policy_; }
+  [[nodiscard]] const AdamW& optimizer() const { return optimizer_; }
+  [[nodiscard]] Timings seconds() const { return seconds_; }
+
+ private:
+  /// This rank's share of one minibatch.
+  struct Minibatch {
+    std::vector<MicroBatch> micro_batches;
+    std::vector<at::Tensor> old_logprobs;  // by pass; passes may outnumber the micro-batches
+    double token_weight = 0;               // the weight of one token in the minibatch's loss
+
+    [[nodiscard]] size_t passes() const { return old_logprobs.size(); }
+  };
+
+  [[nodiscard]] Pass::Input input_of(const MicroBatch& micro_batch) const;
+
+  policy::Decoder decoder_;
+  Options options_;
+  Model policy_;
+  std::optional<Model> reference_;  // for the KL term: the policy that the run began with
+  AdamW optimizer_;
+  std::map<int64_t, Minibatch> minibatches_;  // of the current step, by index
+  Timings seconds_;
+};
+
+}  // namespace cohort::learner

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <vector>
+
+#include "comm/protocol/training.h"
+#include "learner/buffer.h"
+#include "learner/options.h"
+
+namespace cohort::learner {
+
+/// AdamW on this rank's shard of the master weights. Norms and biases get no weight decay.
+class AdamW {
+ public:
+  /// One buffer with its moments. It shares the model's tensors, so a resume fills them in place.
+  struct State {
+    Buffer buffer;
+    at::Tensor exp_avg;
+    at::Tensor exp_avg_sq;
+  };
+
+  AdamW(const policy::Ops& ops, std::span<const Unit> units, const OptimizerOptions& options);
+
+  /// Clips the gradients, updates the master weights, and rounds them to the compute dtype.
+  [[nodiscard]] comm::Updated step(const comm::Update& update) const;
+
+  /// The state of each buffer that trains.
+  [[nodiscard]] const std::vector<State>& states() const { return states_; }
+
+ private:
+  const policy::Ops& ops_;
+  OptimizerOptions options_;
+  std::vector<State> states_;
+};
+
+}  // namespace cohort::learner

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "policy/precision.h"
+
+namespace cohort::learner {
+
+enum class LossType : uint8_t { kGrpo, kDapo, kDrGrpo, kCispo, kSapo };
+
+/// Which standard deviation of the rewards divides the advantages.
+enum class ScaleRewards : uint8_t { kGroup, kBatch, kNone };
+
+/// Whether the policy ratio is each token's own, or the geometric mean over its completion.
+enum class RatioLevel : uint8_t { kToken, kSequence };
+
+/// The importance-sampling correction, which weighs the loss by the learner's old probability over
+/// the sampler's, for each token or each sequence. A ratio above `correction_max` is truncated to
+/// it, or masked to 0.
+enum class Correction : uint8_t {
+  kTokenTruncate,
+  kTokenMask,
+  kSequenceTruncate,
+  kSequenceMask,
+  kNone
+};
+
+struct GrpoOptions {
+  LossType loss_type = LossType::kDapo;
+  double epsilon = 0.2;
+  std::optional<double> epsilon_high;  // unset: epsilon, or 5 for cispo
+  double beta = 0;                     // the KL coefficient; with 0 there is no reference model
+  bool use_bias_correction_kl = true;
+  Correction correction = Correction::kTokenTruncate;
+  double correction_max = 3;
+  ScaleRewards scale_rewards = ScaleRewards::kGroup;
+  RatioLevel importance_sampling_level = RatioLevel::kToken;
+  bool mask_truncated_completions = false;
+  int64_t num_iterations = 1;
+  int64_t minibatches = 1;
+  int64_t dynamic_sampling = 0;
+
+  [[nodiscard]] int64_t updates_per_step() const { return num_iterations * minibatches; }
+
+  /// Whether each completion weighs the same, whatever its length.
+  [[nodiscard]] bool averages_completions() const {
+    return loss_type == LossType::kGrpo || loss_type == LossType::kSapo;
+  }
+};
+
+enum class Schedule : uint8_t { kConstant, kLinear, kCosine };
+
+struct OptimizerOptions {
+  double learning_rate = 1e-6;
+  std::array<double, 2> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double max_grad_norm = 1;  // 0 does not clip
+  Schedule schedule = Schedule::kConstant;
+  double warmup_steps = 0;  // a value below 1 is a fraction of the run's steps
+  double min_lr_rate = 0;
+};
+
+/// The settings of loss scaling in fp16-mixed, with DeepSpeed's names.
+struct LossScalerOptions {
+  double loss_scale = 0;  // 0 is dynamic
+  int64_t initial_scale_power = 16;
+  int64_t loss_scale_window = 1000;
+  int64_t hysteresis = 2;
+  double min_loss_scale = 1;
+
+  bool operator==(const LossScalerOptions&) const = default;
+};
+
+/// The dtype in which gradients are summed across ranks.
+enum class ReduceDtype : uint8_t { kFp32, kBf16 };
+
+/// How the weights are sharded, named after FSDP's ShardingStrategy.
+enum class Sharding : uint8_t { kHybridShard, kFullShard, kShardGradOp, kNoShard };
+
+struct Options {
+  GrpoOptions grpo;
+  OptimizerOptions optimizer;
+  LossScalerOptions scaler;
+  std::optional<policy::Rounding> rounding;  // unset: a resumed run's own, and otherwise dither
+  ReduceDtype reduce_dtype = ReduceDtype::kFp32;
+  int64_t ranks = 1;
+  Sharding sharding = Sharding::kHybridShard;
+  std::optional<int64_t> shard_size;  // for hybrid_shard; unset: one machine's ranks
+  int64_t micro_batch_tokens = 2048;
+  bool activation_checkpointing = false;
+  bool is_frozen = false;  // for an evaluation, which needs no masters
+
+  [[nodiscard]] policy::Rounding rounding_or_default() const {
+    return rounding.value_or(policy::Rounding::kDither);
+  }
+
+  /// The number of ranks over which one replica of the model is sharded.
+  [[nodiscard]] int64_t shards() const {
+    return sharding == Sharding::kNoShard ? 1 : shard_size.value_or(ranks);
+  }
+};
+
+}  // namespace cohort::learner

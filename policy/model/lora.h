@@ -1,0 +1,56 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <filesystem>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace cohort::policy {
+
+/// The linear layers of a transformer block, in the order that the decoder stacks them.
+constexpr std::array<std::string_view, 7> kProjections = {
+    "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"};
+
+constexpr const char* kAdapterConfig = "adapter_config.json";
+constexpr const char* kAdapterWeights = "adapter_model.safetensors";
+constexpr const char* kPeftPrefix = "base_model.model.";  // begins each name in kAdapterWeights
+
+/// The advice in errors about an adapter that cohort cannot train.
+constexpr const char* kMergeRemedy =
+    "Load the base in fp32, merge the adapter with PEFT's merge_and_unload, and train that model";
+
+/// LoRA's settings. The output of each target projection gains scale() · B · A · input, and only
+/// the factors A and B train.
+struct LoraConfig {
+  int64_t rank = 0;  // 0: there is no adapter
+  double alpha = 32;
+  std::vector<std::string> targets{kProjections.begin(), kProjections.end()};  // in their order
+  bool rslora = false;
+  std::vector<std::string> excluded;  // full names of target modules that the adapter leaves out
+
+  [[nodiscard]] double scale() const {
+    return alpha / (rslora ? std::sqrt(rank) : static_cast<double>(rank));
+  }
+  [[nodiscard]] bool adapts(std::string_view projection) const {
+    return rank > 0 && std::ranges::count(targets, projection) > 0;
+  }
+  bool operator==(const LoraConfig&) const = default;
+};
+
+/// Reads a PEFT adapter's settings. `factors` names the adapter's tensors, and `layers` counts the
+/// model's blocks. The targets are inferred from those names, however PEFT chose them. Throws
+/// BadInput for a variant of LoRA with other arithmetic.
+LoraConfig read_adapter_config(const std::filesystem::path& folder,
+                               const std::set<std::string>& factors, int64_t layers);
+
+/// Writes adapter_config.json. `base` is the hub id or the folder of the model that the adapter
+/// belongs to, and `revision` is its commit on the hub, or empty.
+void write_adapter_config(const std::filesystem::path& folder, const LoraConfig& config,
+                          const std::string& base, const std::string& revision);
+
+}  // namespace cohort::policy

@@ -1,0 +1,162 @@
+#include "policy/model/model_files.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/empty.h>
+
+#include <fmt/format.h>
+#include <ranges>
+#include <set>
+
+#include "base/checksum.h"
+#include "base/errors.h"
+#include "base/json_file.h"
+
+namespace cohort::policy {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
+constexpr const char* kHeadName = "lm_head.weight";
+
+[[noreturn]] void refuse_other_format(const fs::path& file, std::string_view library) {
+  throw BadInput(
+      fmt::format("{} is missing. If the weights are in a .bin file, load them with {}, and call "
+                  "save_pretrained, which writes safetensors.",
+                  file.string(), library));
+}
+
+std::set<fs::path> weight_files(const fs::path& folder) {
+  const fs::path single = folder / "model.safetensors";
+  const fs::path index = folder / "model.safetensors.index.json";
+  if (fs::exists(single)) return {single};
+  if (!fs::exists(index)) refuse_other_format(single, "transformers");
+  std::set<fs::path> files;
+  const nlohmann::json weight_map = read_json_object(index)["weight_map"];
+  for (const auto& name : weight_map) {
+    if (!name.is_string()) {
+      throw BadInput(fmt::format("{} has a malformed weight_map.", index.string()));
+    }
+    files.insert(folder / name.get<std::string>());
+  }
+  return files;
+}
+
+using Tensors = std::map<std::string, StoredTensor>;
+
+/// Checks either the base's parameters or LoRA's factors.
+void check_parameters(const fs::path& folder, const ModelConfig& config, bool factors,
+                      Tensors unused) {
+  const auto refuse = [&](const std::string& problem) {
+    throw BadInput(fmt::format("The weights in {} {}.", folder.string(), problem));
+  };
+  for (const UnitLayout& unit : unit_layouts(config)) {
+    for (const BufferLayout& buffer : unit) {
+      if ((buffer.kind == ParameterKind::kFactor) != factors) continue;
+      for (const Parameter& parameter : buffer.parameters) {
+        const auto stored = unused.extract(parameter.name);
+        if (stored.empty()) refuse("lack " + parameter.name);
+        if (stored.mapped().shape != parameter.shape) {
+          refuse(c10::str("give ", parameter.name, " the shape ",
+                          at::IntArrayRef(stored.mapped().shape), ", but the settings imply ",
+                          at::IntArrayRef(parameter.shape)));
+        }
+      }
+    }
+  }
+  for (const auto& [name, stored] : unused) {
+    // Some exports repeat a tied head or store RoPE's frequencies.
+    if (factors)
+      refuse(fmt::format("hold {}, which cohort does not adapt. {}", name, kMergeRemedy));
+    if (name != kHeadName && !name.ends_with("rotary_emb.inv_freq")) {
+      refuse(fmt::format("hold {}, for which the settings have no place", name));
+    }
+  }
+}
+
+bool has_own_head(const Tensors& tensors) {
+  if (!tensors.contains(kHeadName) || !tensors.contains(kEmbeddingName)) return false;
+  const StoredTensor& head = tensors.at(kHeadName);
+  const StoredTensor& embedding = tensors.at(kEmbeddingName);
+  if (head.shape != embedding.shape) return true;
+  constexpr int64_t kChunk = 1 << 20;
+  const int64_t size = c10::multiply_integers(head.shape);
+  for (int64_t first = 0; first < size; first += kChunk) {
+    const at::Tensor both = at::empty({2, std::min(kChunk, size - first)}, at::kFloat);
+    head.read(first, both[0]);
+    embedding.read(first, both[1]);
+    if (!both[0].equal(both[1])) return true;
+  }
+  return false;
+}
+
+Tensors list_factors(const fs::path& adapter) {
+  if (!fs::exists(adapter / kAdapterWeights))
+    refuse_other_format(adapter / kAdapterWeights, "PEFT");
+  const std::string_view prefix = kPeftPrefix;
+  Tensors factors;
+  for (const auto& [name, stored] : list_safetensors(adapter / kAdapterWeights)) {
+    factors[name.substr(name.starts_with(prefix) ? prefix.size() : 0)] = stored;
+  }
+  return factors;
+}
+
+/// Initialises a LoRA factor as PEFT does: A is uniform and B is 0. Each rank generates the whole
+/// factor, so the values do not depend on the sharding.
+at::Tensor new_factor(const Parameter& parameter, uint64_t seed) {
+  const at::Tensor values = at::empty({parameter.size()}, at::kFloat);
+  if (parameter.name.ends_with("lora_B.weight")) return values.zero_();
+  const double bound = 1 / std::sqrt(static_cast<double>(parameter.shape[1]));
+  return values.uniform_(-bound, bound,
+                         at::detail::createCPUGenerator(hash_of(parameter.name, seed)));
+}
+
+}  // namespace
+
+ModelFiles::ModelFiles(const fs::path& folder, const Lora& lora, std::optional<bool> tied_head)
+    : config_(read_model_config(folder)), seed_(lora.seed) {
+  for (const fs::path& file : weight_files(folder)) tensors_.merge(list_safetensors(file));
+  config_.tied_head = config_.tied_head && (tied_head ? *tied_head : !has_own_head(tensors_));
+  // safetensors keeps one name of a shared tensor, and that may be the head's.
+  if (config_.tied_head && tensors_.contains(kHeadName))
+    tensors_.emplace(kEmbeddingName, tensors_[kHeadName]);
+  check_parameters(folder, config_, /*factors=*/false, tensors_);
+  config_.lora = lora.config;
+  if (lora.adapter) {
+    Tensors factors = list_factors(*lora.adapter);
+    const auto names = std::views::keys(factors);
+    config_.lora = read_adapter_config(*lora.adapter, {names.begin(), names.end()}, config_.layers);
+    check_parameters(*lora.adapter, config_, /*factors=*/true, factors);
+    tensors_.merge(factors);
+  }
+}
+
+void ModelFiles::read(const Parameter& parameter, int64_t first, const at::Tensor& out) const {
+  if (const auto stored = tensors_.find(parameter.name); stored != tensors_.end()) {
+    stored->second.read(first, out);
+  } else {
+    out.copy_(new_factor(parameter, seed_).narrow(0, first, out.numel()));
+  }
+}
+
+at::ScalarType ModelFiles::stored_dtype(const BufferLayout& layout) const {
+  at::ScalarType dtype = tensors_.at(layout.parameters.front().name).dtype;
+  for (const Parameter& parameter : layout.parameters) {
+    dtype = at::promoteTypes(dtype, tensors_.at(parameter.name).dtype);
+  }
+  return dtype;
+}
+
+std::string ModelFiles::fingerprint() const {
+  uint64_t hash = 0;
+  for (const auto& [name, stored] : tensors_) {
+    const at::Tensor start =
+        at::empty({std::min<int64_t>(c10::multiply_integers(stored.shape), 4096)}, at::kFloat);
+    stored.read(0, start);
+    hash =
+        hash_of({static_cast<const char*>(start.data_ptr()), start.nbytes()}, hash_of(name, hash));
+  }
+  return fmt::format("{:016x}", hash);
+}
+
+}  // namespace cohort::policy

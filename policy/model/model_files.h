@@ -1,0 +1,48 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "policy/model/model_config.h"
+#include "policy/model/safetensors.h"
+#include "policy/model/weights.h"
+
+namespace cohort::policy {
+
+/// The initial weights: a Hugging Face model folder, with one safetensors file or several, and
+/// perhaps LoRA's factors.
+class ModelFiles {
+ public:
+  struct Lora {
+    std::optional<std::filesystem::path> adapter;  // a PEFT adapter's folder
+    LoraConfig config;                             // of new factors, where there is no adapter
+    uint64_t seed;
+  };
+
+  /// Throws BadInput unless the files hold exactly the parameters that their config implies.
+  ///
+  /// An LM head that differs from the embedding stays untied whatever config.json says, as it does
+  /// in transformers. A caller that knows the result of that comparison passes it as `tied_head`.
+  explicit ModelFiles(const std::filesystem::path& folder, const Lora& lora = {},
+                      std::optional<bool> tied_head = {});
+
+  [[nodiscard]] const ModelConfig& config() const { return config_; }
+
+  /// Fills the flat tensor `out` with a parameter's elements from `first` on, and reads no others.
+  void read(const Parameter& parameter, int64_t first, const at::Tensor& out) const;
+
+  /// The narrowest dtype that holds the buffer's values exactly.
+  [[nodiscard]] at::ScalarType stored_dtype(const BufferLayout& layout) const;
+
+  /// A hash of each tensor's name and first values, which tells one model's weights from another's.
+  [[nodiscard]] std::string fingerprint() const;
+
+ private:
+  ModelConfig config_;
+  uint64_t seed_;
+  std::map<std::string, StoredTensor> tensors_;
+};
+
+}  // namespace cohort::policy

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "policy/model/model_config.h"
+#include "policy/ops/ops.h"
+
+namespace cohort::policy {
+
+/// What the decoder uses a weight for. Parameters of one role are stacked, so that q, k and v, or
+/// gate and up, take one matmul.
+enum class WeightRole : uint8_t {
+  kEmbedding,
+  kFinalNorm,
+  kHead,
+  kAttentionNorm,
+  kQkv,
+  kQkvBias,
+  kQueryNorm,
+  kKeyNorm,
+  kOutput,
+  kOutputBias,
+  kMlpNorm,
+  kGateUp,
+  kGateUpBias,
+  kDown,
+  kDownBias,
+  kFirstFactor,  // LoRA's A and B for each of kProjections
+  kCount = kFirstFactor + (2 * kProjections.size()),
+};
+
+enum class LoraFactor : uint8_t { kA, kB };
+
+/// The role of a LoRA factor of the projection kProjections[projection].
+constexpr WeightRole factor_role(size_t projection, LoraFactor factor) {
+  return static_cast<WeightRole>(static_cast<size_t>(WeightRole::kFirstFactor) + (2 * projection) +
+                                 static_cast<size_t>(factor));
+}
+
+/// PEFT's name for a LoRA factor, given the name of the matrix that it adapts.
+std::string factor_name(std::string_view matrix, LoraFactor factor);
+
+/// One named tensor of the model, and its place in a flat buffer.
+struct Parameter {
+  std::string name;  // its key in transformers' state dict
+  WeightRole role;
+  std::vector<int64_t> shape;
+  int64_t offset;  // in its buffer, in elements
+
+  [[nodiscard]] int64_t size() const { return c10::multiply_integers(shape); }
+  [[nodiscard]] at::Tensor view(const at::Tensor& buffer) const {
+    return buffer.narrow(0, offset, size()).view(shape);
+  }
+};
+
+/// The kinds of parameter, each with a buffer of its own. Matrices and LoRA's factors are rounded
+/// to the compute dtype. Vectors (norms and biases) stay fp32.
+enum class ParameterKind : uint8_t { kMatrix, kVector, kFactor };
+
+/// The parameters of one kind in one unit, end to end in a flat buffer.
+struct BufferLayout {
+  ParameterKind kind;
+  bool trains = true;
+  std::vector<Parameter> parameters;
+  int64_t size = 0;
+
+  /// The dtype in which the decoder reads this buffer.
+  [[nodiscard]] at::ScalarType dtype(Precision precision) const {
+    return kind == ParameterKind::kVector ? at::kFloat : compute_dtype(precision);
+  }
+};
+
+/// The buffers of one unit: the weights that are gathered and loaded together, like an FSDP unit.
+using UnitLayout = std::vector<BufferLayout>;
+
+/// Returns the root unit (embedding, final norm and LM head), then one unit for each block.
+std::vector<UnitLayout> unit_layouts(const ModelConfig& config);
+
+/// One unit's weights, as views of buffers that the caller owns. An absent role is undefined.
+class UnitWeights {
+ public:
+  /// Points the roles of `layout` at flat values, or at flat fp32 gradients.
+  void bind(const BufferLayout& layout, const at::Tensor& values);
+  void bind_gradient(const BufferLayout& layout, const at::Tensor& grads);
+
+  /// Repacks the matrices of `layout` for the matmul of `ops`, which pays off when they serve many
+  /// small batches. Packed matrices serve only the forward pass, and do not keep their buffer
+  /// alive.
+  void pack(const BufferLayout& layout, const Ops& ops);
+
+  const Weight& operator[](WeightRole role) const { return weights_[static_cast<size_t>(role)]; }
+
+  /// The role that holds the LM head. A tied head is the embedding, whose gradient sums both uses.
+  [[nodiscard]] WeightRole head_role() const {
+    return (*this)[WeightRole::kHead].value.defined() ? WeightRole::kHead : WeightRole::kEmbedding;
+  }
+
+ private:
+  std::array<Weight, static_cast<size_t>(WeightRole::kCount)> weights_;
+};
+
+}  // namespace cohort::policy

@@ -1,0 +1,332 @@
+#include "policy/ops/cpu/attention.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <vector>
+
+#include "policy/ops/cpu/parallel.h"
+#include "policy/ops/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "policy/ops/cpu/attention.cc"
+#include <hwy/foreach_target.h>
+
+#include "policy/ops/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cohort::policy::cpu::HWY_NAMESPACE {
+
+constexpr int kTileRows = 6;
+constexpr int64_t kQueryRows = 48;  // rows of a QueryBlock, whose scores are computed together
+
+/// A view of a matrix with any strides.
+template <typename T>
+struct Strided {
+  T* data;
+  int64_t row_stride;
+  int64_t column_stride = 1;
+
+  [[nodiscard]] T* at(int64_t row, int64_t column = 0) const {
+    return data + (row * row_stride) + (column * column_stride);
+  }
+  [[nodiscard]] Strided from(int64_t row, int64_t column) const {
+    return {at(row, column), row_stride, column_stride};
+  }
+  [[nodiscard]] Strided transposed() const { return {data, column_stride, row_stride}; }
+};
+
+/// Adds left · right to a tile of `out`, kRows by two vectors, which stays in registers meanwhile.
+template <int kRows, typename T>
+HWY_NOINLINE void add_tile(Strided<float> left, Strided<T> right, int64_t depth,
+                           Strided<float> out) {
+  Vector sums[kRows][2];
+  HWY_UNROLL(6)
+  for (int row = 0; row < kRows; ++row) {
+    sums[row][0] = load(out.at(row));
+    sums[row][1] = load(out.at(row) + kLanes);
+  }
+  for (int64_t k = 0; k < depth; ++k) {
+    const Vector low = load(right.at(k));
+    const Vector high = load(right.at(k) + kLanes);
+    HWY_UNROLL(6)
+    for (int row = 0; row < kRows; ++row) {
+      const Vector element = splat(*left.at(row, k));
+      sums[row][0] = hn::MulAdd(element, low, sums[row][0]);
+      sums[row][1] = hn::MulAdd(element, high, sums[row][1]);
+    }
+  }
+  HWY_UNROLL(6)
+  for (int row = 0; row < kRows; ++row) {
+    store(sums[row][0], out.at(row));
+    store(sums[row][1], out.at(row) + kLanes);
+  }
+}
+
+/// out += left · right, adding the terms in order of depth. `columns` is a multiple of kTile.
+template <typename T>
+void add_product(Strided<float> left, Strided<T> right, Strided<float> out, int64_t rows,
+                 int64_t depth, int64_t columns) {
+  for (int64_t column = 0; column < columns; column += 2 * kLanes) {
+    for (int64_t row = 0; row < rows; row += kTileRows) {
+      with_constant<kTileRows>(rows - row, [&](auto count) HWY_ATTR {
+        add_tile<decltype(count)::value>(left.from(row, 0), right.from(0, column), depth,
+                                         out.from(row, column));
+      });
+    }
+  }
+}
+
+int64_t padded(int64_t head_dim) { return ceil_div(head_dim, kTile) * kTile; }
+
+template <typename T>
+Strided<T> tile_of(const Attention& attention, const Slots& slots, int64_t slot, int64_t kv_head) {
+  const int64_t tile = (slot / kTile * attention.kv_heads) + kv_head;
+  return {static_cast<T*>(slots.tiles) + (tile * attention.head_dim * kTile), kTile};
+}
+
+template <typename T>
+Strided<T> rows_from(const Attention& attention, const Slots& slots, int64_t slot,
+                     int64_t kv_head) {
+  const int64_t width = padded(attention.head_dim);
+  const int64_t row = (slot * attention.kv_heads) + kv_head;
+  return {static_cast<T*>(slots.rows) + (row * width), attention.kv_heads * width};
+}
+
+/// A temporary fp32 matrix, which starts as zeros.
+class Scratch : public Strided<float> {
+ public:
+  Scratch(int64_t rows, int64_t columns) : Strided{nullptr, columns}, memory_(rows * columns) {
+    data = memory_.data();
+  }
+
+ private:
+  std::vector<float> memory_;
+};
+
+/// Attention for a block of queries: consecutive tokens of one segment, with query heads that share
+/// a KV head. A row is one head of one token.
+///
+/// Unlike flash attention, it holds the block's whole [rows, context] matrix of scores, which is
+/// small because the rows are few. The context is two ranges of slots: the shared prompt, then the
+/// sequence's own tokens. Forward computes P = softmax(scale · Q · Kᵀ), with zeros for each row's
+/// future, and then O = P · V.
+///
+/// Backward saves nothing from forward. It computes P again and, given dO:
+///   dP = dO · Vᵀ
+///   dS = scale · P ∘ (dP − rowsum(P ∘ dP))
+///   dQ = dS · K,  dK += dSᵀ · Q,  dV += Pᵀ · dO
+/// So three products serve both passes: dots() multiplies by Kᵀ or Vᵀ, weighted_sum() by V or K,
+/// and add_to_slots() accumulates dK or dV.
+template <typename T>
+class QueryBlock {
+ public:
+  QueryBlock(const Attention& attention, const Segment& segment, Span tokens, Span heads)
+      : attention_(attention),
+        tokens_(tokens),
+        heads_(heads),
+        kv_head_(heads.begin / (attention.heads() / attention.kv_heads)),
+        rows_(int64_t{tokens.length} * heads.length),
+        width_(padded(attention.head_dim)),
+        context_(segment.first_position() + tokens.end() - segment.tokens.begin),
+        key_spans_{segment.prefix,
+                   {segment.own.begin, static_cast<int32_t>(context_ - segment.prefix.length)}} {}
+
+  void forward(const Matrix& out) const {
+    scatter(weighted_sum(probabilities(gather(attention_.query)), attention_.values), out);
+  }
+
+  void backward(const Matrix& grad, const Matrix& query_grad, float* key_grad,
+                float* value_grad) const {
+    const Scratch queries = gather(attention_.query);
+    const Scratch out_grad = gather(grad);
+    const Scratch probs = probabilities(queries);
+    const Scratch score_grad = dots(out_grad, attention_.values);
+    for (int64_t row = 0; row < rows_; ++row) {
+      const float* p = probs.at(row);
+      float* ds = score_grad.at(row);
+      const Vector mean = splat(dot(p, ds, context_));
+      for_each_vector(context_, [&](int64_t at, int64_t count) HWY_ATTR {
+        const Vector centred = hn::Sub(load(ds + at, count), mean);
+        store(hn::Mul(hn::Mul(load(p + at, count), centred), splat(scale())), ds + at, count);
+      });
+    }
+    scatter(weighted_sum(score_grad, attention_.keys), query_grad);
+    add_to_slots(score_grad, queries, key_grad);
+    add_to_slots(probs, out_grad, value_grad);
+  }
+
+ private:
+  [[nodiscard]] float scale() const {
+    return 1 / std::sqrt(static_cast<float>(attention_.head_dim));
+  }
+
+  [[nodiscard]] T* place(const Matrix& matrix, int64_t row) const {
+    const int64_t head = heads_.begin + (row % heads_.length);
+    return matrix.row<T>(tokens_.begin + (row / heads_.length)) + (head * attention_.head_dim);
+  }
+
+  [[nodiscard]] Scratch gather(const Matrix& matrix) const {
+    Scratch rows(rows_, width_);
+    for (int64_t row = 0; row < rows_; ++row) {
+      convert(place(matrix, row), attention_.head_dim, rows.at(row));
+    }
+    return rows;
+  }
+
+  void scatter(const Scratch& rows, const Matrix& matrix) const {
+    for (int64_t row = 0; row < rows_; ++row) {
+      convert(rows.at(row), attention_.head_dim, place(matrix, row));
+    }
+  }
+
+  /// Returns [rows, context]: the dot product of each row with each slot that is seen.
+  [[nodiscard]] Scratch dots(const Scratch& rows, const Slots& slots) const {
+    Scratch out(rows_, context_);
+    const Scratch whole(rows_, kTile);
+    int64_t position = 0;
+    for (const Span span : key_spans_) {
+      for (int64_t slot = span.begin; slot < span.end();) {
+        const int64_t count = std::min(kTile - (slot % kTile), span.end() - slot);
+        std::fill_n(whole.data, rows_ * kTile, 0.0F);
+        add_product(rows, tile_of<T>(attention_, slots, slot, kv_head_), whole, rows_,
+                    attention_.head_dim, kTile);
+        for (int64_t row = 0; row < rows_; ++row) {
+          convert(whole.at(row, slot % kTile), count, out.at(row, position));
+        }
+        slot += count;
+        position += count;
+      }
+    }
+    return out;
+  }
+
+  [[nodiscard]] Scratch probabilities(const Scratch& queries) const {
+    Scratch scores = dots(queries, attention_.keys);
+    for (int64_t row = 0; row < rows_; ++row) {
+      const int64_t visible = context_ - tokens_.length + (row / heads_.length) + 1;
+      softmax(scores.at(row), visible, scale(), scores.at(row));
+      std::fill(scores.at(row, visible), scores.at(row, context_), 0.0F);
+    }
+    return scores;
+  }
+
+  /// Returns [rows, padded head_dim]: the slots that are seen, summed with each row's weights.
+  [[nodiscard]] Scratch weighted_sum(const Scratch& weights, const Slots& slots) const {
+    Scratch out(rows_, width_);
+    int64_t position = 0;
+    for (const Span span : key_spans_) {
+      add_product(weights.from(0, position), rows_from<T>(attention_, slots, span.begin, kv_head_),
+                  out, rows_, span.length, width_);
+      position += span.length;
+    }
+    return out;
+  }
+
+  /// The transpose of weighted_sum(): adds weightsᵀ · rows to the gradients of the slots that are
+  /// seen.
+  void add_to_slots(const Scratch& weights, const Scratch& rows, float* slot_grads) const {
+    int64_t position = 0;
+    for (const Span span : key_spans_) {
+      add_product<float>(weights.from(0, position).transposed(), rows,
+                         {slot_grads + (span.begin * width_), width_}, span.length, rows_, width_);
+      position += span.length;
+    }
+  }
+
+  const Attention& attention_;
+  Span tokens_;
+  Span heads_;
+  int64_t kv_head_;
+  int64_t rows_;
+  int64_t width_;
+  int64_t context_;                // positions that the last token sees
+  std::array<Span, 2> key_spans_;  // the slots of the prefix, then those of the sequence itself
+};
+
+/// The tokens of one QueryBlock.
+struct TokenRange {
+  const Segment* segment;
+  Span tokens;
+};
+
+std::vector<TokenRange> token_ranges(const Attention& attention, int64_t max_tokens) {
+  const auto step = static_cast<int32_t>(max_tokens);
+  std::vector<TokenRange> token_blocks;
+  for (const Segment& segment : attention.segments) {
+    for (int32_t token = segment.tokens.begin; token < segment.tokens.end(); token += step) {
+      token_blocks.push_back({&segment, {token, std::min(step, segment.tokens.end() - token)}});
+    }
+  }
+  return token_blocks;
+}
+
+template <typename T>
+void write_slot(const Attention& attention, const T* input, const Slots& slots, int64_t slot) {
+  const int64_t size = attention.head_dim;
+  for (int64_t head = 0; head < attention.kv_heads; ++head, input += size) {
+    if (slots.tiles != nullptr) {
+      const Strided<T> tile = tile_of<T>(attention, slots, slot, head);
+      for (int64_t i = 0; i < size; ++i) *tile.at(i, slot % kTile) = input[i];
+    }
+    if (slots.rows != nullptr) {
+      std::copy_n(input, size, rows_from<T>(attention, slots, slot, head).data);
+    }
+  }
+}
+
+void write_slots(const Attention& attention, const Matrix& input, const Slots& slots) {
+  with_type(input.dtype, [&]<typename T>(T) HWY_ATTR {
+    for (const Segment& segment : attention.segments) {
+      for (int32_t token = 0; token < segment.tokens.length; ++token) {
+        write_slot(attention, input.row<T>(segment.tokens.begin + token), slots,
+                   segment.first_slot() + token);
+      }
+    }
+  });
+}
+
+void forward(const Attention& attention, const Matrix& out) {
+  const auto group = static_cast<int32_t>(attention.heads() / attention.kv_heads);
+  const std::vector<TokenRange> token_blocks = token_ranges(attention, ceil_div(kQueryRows, group));
+  parallel(std::ssize(token_blocks) * attention.kv_heads, 1,
+           [&](int64_t task, int64_t /*end*/) HWY_ATTR {
+             const TokenRange& block = token_blocks[task % std::ssize(token_blocks)];
+             const Span heads{static_cast<int32_t>(task / std::ssize(token_blocks)) * group, group};
+             with_type(out.dtype, [&]<typename T>(T) HWY_ATTR {
+               QueryBlock<T>(attention, *block.segment, block.tokens, heads).forward(out);
+             });
+           });
+}
+
+void backward(const Attention& attention, const Matrix& grad, const Matrix& query_grad,
+              const Matrix& key_grads, const Matrix& value_grads) {
+  const std::vector<TokenRange> token_blocks = token_ranges(attention, kQueryRows);
+  // One thread takes a whole head, so that a shared prompt's gradient is summed in a fixed order.
+  parallel(attention.heads(), 1, [&](int64_t head, int64_t /*end*/) HWY_ATTR {
+    with_type(grad.dtype, [&]<typename T>(T) HWY_ATTR {
+      for (const TokenRange& block : token_blocks) {
+        QueryBlock<T>(attention, *block.segment, block.tokens, {static_cast<int32_t>(head), 1})
+            .backward(grad, query_grad, key_grads.row<float>(head), value_grads.row<float>(head));
+      }
+    });
+  });
+}
+
+const AttentionKernels& attention() {
+  static constexpr AttentionKernels kKernels{write_slots, forward, backward};
+  return kKernels;
+}
+
+}  // namespace cohort::policy::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace cohort::policy::cpu {
+
+HWY_EXPORT(attention);
+
+const AttentionKernels& attention() { return HWY_DYNAMIC_DISPATCH(attention)(); }
+
+}  // namespace cohort::policy::cpu
+#endif

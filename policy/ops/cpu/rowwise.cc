@@ -1,0 +1,205 @@
+#include "policy/ops/cpu/rowwise.h"
+
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "policy/ops/cpu/parallel.h"
+#include "policy/ops/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "policy/ops/cpu/rowwise.cc"
+#include <hwy/foreach_target.h>
+
+#include "policy/ops/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cohort::policy::cpu::HWY_NAMESPACE {
+
+constexpr int64_t kGrain = 1 << 14;  // the fewest elements that are worth waking a thread for
+
+/// Calls body(row, T()) for each row, in parallel. T is the matrix's element type.
+template <typename Body>
+void for_each_row(const Matrix& matrix, const Body& body) {
+  parallel(matrix.rows, ceil_div(kGrain, matrix.columns), [&](int64_t begin, int64_t end) HWY_ATTR {
+    with_type(matrix.dtype, [&](auto type) HWY_ATTR {
+      for (int64_t row = begin; row < end; ++row) body(row, type);
+    });
+  });
+}
+
+template <typename T>
+float inverse_rms(const T* x, int64_t size, float eps) {
+  return 1 / std::sqrt((dot(x, x, size) / static_cast<float>(size)) + eps);
+}
+
+void rms_norm(const Matrix& input, const float* weight, float eps, const Matrix& out) {
+  with_type(out.dtype, [&]<typename Out>(Out) HWY_ATTR {
+    for_each_row(input, [&]<typename In>(int64_t row, In) HWY_ATTR {
+      const In* x = input.row<In>(row);
+      Out* y = out.row<Out>(row);
+      const Vector scale = splat(inverse_rms(x, input.columns, eps));
+      for_each_vector(input.columns, [&](int64_t at, int64_t count) HWY_ATTR {
+        store(hn::Mul(hn::Mul(load(x + at, count), scale), load(weight + at, count)), y + at,
+              count);
+      });
+    });
+  });
+}
+
+void rms_norm_backward(const Matrix& input, const float* weight, float eps, const Matrix& grad,
+                       const Matrix& input_grad, const Matrix& weight_terms) {
+  const int64_t size = input.columns;
+  with_type(grad.dtype, [&]<typename Out>(Out) HWY_ATTR {
+    for_each_row(input, [&]<typename In>(int64_t row, In) HWY_ATTR {
+      const In* x = input.row<In>(row);
+      const Out* dy = grad.row<Out>(row);
+      In* dx = input_grad.row<In>(row);
+      auto* terms = weight_terms.row<float>(row);
+      const Vector scale = splat(inverse_rms(x, size, eps));
+      const auto normed = [&](int64_t at, int64_t count)
+                              HWY_ATTR { return hn::Mul(load(x + at, count), scale); };
+      for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
+        store(hn::Mul(load(dy + at, count), normed(at, count)), terms + at, count);
+      });
+      const Vector along = splat(dot(terms, weight, size) / static_cast<float>(size));
+      for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
+        const Vector weighted = hn::Mul(load(dy + at, count), load(weight + at, count));
+        store(hn::Mul(hn::NegMulAdd(normed(at, count), along, weighted), scale), dx + at, count);
+      });
+    });
+  });
+}
+
+void rope(const Matrix& input, const Matrix& rotations, float direction, const Matrix& out) {
+  const int64_t half = input.columns / 2;
+  const int64_t heads = input.rows / rotations.rows;
+  for_each_row(input, [&]<typename T>(int64_t row, T) HWY_ATTR {
+    const T* x = input.row<T>(row);
+    T* y = out.row<T>(row);
+    const float* table = rotations.row<float>(row / heads);
+    for_each_vector(half, [&](int64_t at, int64_t count) HWY_ATTR {
+      const Vector cos = load(table + at, count);
+      const Vector sin = hn::Mul(load(table + half + at, count), splat(direction));
+      const Vector first = load(x + at, count);
+      const Vector second = load(x + half + at, count);
+      store(hn::NegMulAdd(second, sin, hn::Mul(first, cos)), y + at, count);
+      store(hn::MulAdd(first, sin, hn::Mul(second, cos)), y + half + at, count);
+    });
+  });
+}
+
+HWY_INLINE Vector sigmoid(Vector x) {
+  const Vector small = exp_nonpositive(hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfThenElse(hn::Lt(x, zeros()), small, splat(1)), hn::Add(splat(1), small));
+}
+
+void swiglu(const Matrix& gate_up, const Matrix& out) {
+  const int64_t size = out.columns;
+  for_each_row(gate_up, [&]<typename T>(int64_t row, T) HWY_ATTR {
+    const T* x = gate_up.row<T>(row);
+    T* y = out.row<T>(row);
+    for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
+      const Vector gate = load(x + at, count);
+      store(hn::Mul(hn::Mul(gate, sigmoid(gate)), load(x + size + at, count)), y + at, count);
+    });
+  });
+}
+
+void swiglu_backward(const Matrix& gate_up, const Matrix& grad, const Matrix& gate_up_grad) {
+  const int64_t size = grad.columns;
+  for_each_row(gate_up, [&]<typename T>(int64_t row, T) HWY_ATTR {
+    const T* x = gate_up.row<T>(row);
+    const T* dy = grad.row<T>(row);
+    T* dx = gate_up_grad.row<T>(row);
+    for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
+      const Vector gate = load(x + at, count);
+      const Vector gate_sigmoid = sigmoid(gate);
+      const Vector silu = hn::Mul(gate, gate_sigmoid);
+      const Vector slope = hn::MulAdd(silu, hn::Sub(splat(1), gate_sigmoid), gate_sigmoid);
+      const Vector incoming = load(dy + at, count);
+      store(hn::Mul(hn::Mul(incoming, load(x + size + at, count)), slope), dx + at, count);
+      store(hn::Mul(incoming, silu), dx + size + at, count);
+    });
+  });
+}
+
+HWY_INLINE Vector logprob(Vector logits, float scale, float log_sum) {
+  return hn::Sub(hn::Mul(logits, splat(scale)), splat(log_sum));
+}
+
+void log_softmax(const Matrix& logits, float scale, const Matrix& probs, float* log_sums,
+                 float* entropies) {
+  for_each_row(logits, [&](int64_t row, auto /*type*/) HWY_ATTR {
+    auto* x = logits.row<float>(row);
+    const float log_sum = softmax(x, logits.columns, scale, probs.row<float>(row));
+    for_each_vector(logits.columns, [&](int64_t at, int64_t count) HWY_ATTR {
+      store(logprob(load(x + at, count), scale, log_sum), x + at, count);
+    });
+    log_sums[row] = log_sum;
+    entropies[row] = -dot(x, probs.row<float>(row), logits.columns);
+  });
+}
+
+void logits_backward(const Matrix& logits, float scale, const float* log_sums,
+                     const int64_t* targets, const float* grad, const Matrix& logits_grad) {
+  for_each_row(logits_grad, [&]<typename T>(int64_t row, T) HWY_ATTR {
+    const float* x = logits.row<float>(row);
+    T* dx = logits_grad.row<T>(row);
+    const Vector gain = splat(grad[row] * scale);
+    const Vector target = splat(static_cast<float>(targets[row]));
+    const float log_sum = log_sums[row];
+    for_each_vector(logits.columns, [&](int64_t at, int64_t count) HWY_ATTR {
+      const Vector probs = exp_nonpositive(logprob(load(x + at, count), scale, log_sum));
+      const Vector chosen = hn::IfThenElseZero(hn::Eq(hn::Iota(kFloats, at), target), splat(1));
+      store(hn::Mul(hn::Sub(chosen, probs), gain), dx + at, count);
+    });
+  });
+}
+
+void add_column_sums(const Matrix& input, float* sums) {
+  parallel(input.columns, 128, [&](int64_t begin, int64_t end) HWY_ATTR {
+    with_type(input.dtype, [&]<typename T>(T) HWY_ATTR {
+      for (int64_t row = 0; row < input.rows; ++row) {
+        const T* x = input.row<T>(row) + begin;
+        float* out = sums + begin;
+        for_each_vector(end - begin, [&](int64_t at, int64_t count) HWY_ATTR {
+          store(hn::Add(load(out + at, count), load(x + at, count)), out + at, count);
+        });
+      }
+    });
+  });
+}
+
+double sum_of_squares(const float* values, int64_t size) {
+  constexpr int64_t kRun = 1024;  // short enough to sum in fp32
+  std::vector<double> sums(ceil_div(size, kGrain));
+  parallel(size, kGrain, [&](int64_t begin, int64_t end) HWY_ATTR {
+    double sum = 0;
+    for (int64_t at = begin; at < end; at += kRun) {
+      sum += dot(values + at, values + at, std::min(kRun, end - at));
+    }
+    sums[begin / kGrain] = sum;
+  });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+const RowwiseKernels& rowwise() {
+  static constexpr RowwiseKernels kKernels{rms_norm,        rms_norm_backward, rope,
+                                           swiglu,          swiglu_backward,   log_softmax,
+                                           logits_backward, add_column_sums,   sum_of_squares};
+  return kKernels;
+}
+
+}  // namespace cohort::policy::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace cohort::policy::cpu {
+
+HWY_EXPORT(rowwise);
+
+const RowwiseKernels& rowwise() { return HWY_DYNAMIC_DISPATCH(rowwise)(); }
+
+}  // namespace cohort::policy::cpu
+#endif

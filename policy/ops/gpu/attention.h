@@ -1,0 +1,20 @@
+#pragma once
+
+#include "policy/ops/ops.h"
+
+/// Attention on a GPU for segments that share a prefix (the completions of one prompt), built from
+/// variable-length flash attention, which knows only independent sequences.
+namespace cohort::policy::gpu {
+
+/// Builds the index that flash attention reads, and uploads it once for all layers.
+Segments describe(std::vector<Segment> list, KeyLocation keys, at::Device device);
+
+/// Attention within the batch, for training. Each segment gets a copy of its prefix's keys and
+/// values, since flash attention's backward pass cannot share any. The copies last for one call.
+at::Tensor attention(const Qkv& qkv, const Segments& segments);
+
+/// Stores the batch's keys and values in the cache. It then attends to the prefixes and to each
+/// sequence's own keys in two calls, with no copy, and merges the results by their logsumexps.
+at::Tensor cached_attention(const Qkv& qkv, const Segments& segments, const KeyValues& cache);
+
+}  // namespace cohort::policy::gpu

@@ -1,0 +1,283 @@
+#include "policy/ops/gpu/gpu_ops.h"
+
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mm.h>
+
+#include <algorithm>
+
+#include "policy/gpu.h"
+#include "policy/ops/autograd.h"
+#include "policy/ops/fp8.h"
+#include "policy/ops/gpu/attention.h"
+#include "policy/ops/gpu/operands.h"
+#include "policy/ops/reference.h"
+#include "policy/upload.h"
+
+namespace cohort::policy::gpu {
+namespace {
+
+constexpr int64_t kHeadRows = 512;         // rows of logits that forward computes at a time
+constexpr int64_t kHeadVocabulary = 8192;  // columns of logits that backward computes at a time
+
+/// Views a tensor as a matrix, with its last dimension as the columns.
+Rows flattened_rows(const at::Tensor& tensor) {
+  return rows_of(tensor.view({-1, tensor.size(-1)}));
+}
+
+int64_t count_chunks(const at::Tensor& flat) { return (flat.numel() + kChunk - 1) / kChunk; }
+
+/// sum += left · right, where only the sum is fp32.
+void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right) {
+  TORCH_INTERNAL_ASSERT(sum.scalar_type() == at::kFloat && sum.is_contiguous() &&
+                        left.scalar_type() == right.scalar_type() &&
+                        sum.sizes() == at::IntArrayRef({left.size(0), right.size(1)}));
+  at::addmm_out(sum, sum, left, right, at::kFloat);
+}
+
+// A quantised matrix is one tensor of bytes, as Weight::packed is: its values, then its scales.
+
+fp8::Operand unpack(const at::Tensor& bytes, int64_t rows, int64_t columns) {
+  const int64_t height = fp8::aligned(rows);
+  const int64_t size = height * fp8::aligned(columns);
+  return {bytes.narrow(0, 0, size).view(at::kFloat8_e4m3fn).view({height, -1}),
+          bytes.slice(0, size).view(at::kFloat), rows};
+}
+
+at::Tensor quantise(const at::Tensor& matrix) {
+  const at::Tensor x = matrix.contiguous();
+  const int64_t height = fp8::aligned(x.size(0));
+  const int64_t width = fp8::aligned(x.size(1));
+  at::Tensor bytes = x.new_empty({height * (width + 4)}, at::kByte);
+  const fp8::Operand out = unpack(bytes, x.size(0), x.size(1));
+  launch(Quantise{rows_of(x), x.size(0), pointer_to<c10::Float8_e4m3fn>(out.values), width,
+                  pointer_to<float>(out.inverse_scales)},
+         height, width);
+  return bytes;
+}
+
+/// Returns left · rightᵀ. With `packed`, only the shape of `right` is read.
+at::Tensor product(const at::Tensor& left, const at::Tensor& right, OperandFormat operands,
+                   const at::Tensor& packed = {}) {
+  if (operands == OperandFormat::kPlain) return left.mm(right.t());
+  return fp8::product(
+      unpack(quantise(left), left.size(0), left.size(1)),
+      unpack(packed.defined() ? packed : quantise(right), right.size(0), right.size(1)));
+}
+
+/// Returns fp32 logits. They include the head's padding rows, since cuBLAS is slow on odd sizes.
+at::Tensor logits_of(const at::Tensor& hidden, const at::Tensor& head) {
+  TORCH_INTERNAL_ASSERT(hidden.scalar_type() == head.scalar_type());
+  return at::mm(hidden, head.t(), at::kFloat);
+}
+
+Logits logits_view(const at::Tensor& logits, const HeadOptions& options, int64_t first_id = 0) {
+  return {pointer_to<float>(logits), logits.size(1), options.vocab_size - first_id,
+          static_cast<float>(1 / options.temperature)};
+}
+
+/// Recomputes the logits a range of the vocabulary at a time, so each row of the head is read once.
+at::Tensor head_backward(const at::Tensor& grad, const at::Tensor& hidden, const Weight& head,
+                         const HeadOptions& options, const at::Tensor& targets,
+                         const at::Tensor& log_sums) {
+  const at::Tensor hidden_grad = hidden.new_zeros(hidden.sizes(), at::kFloat);
+  for (int64_t first = 0; first < options.vocab_size; first += kHeadVocabulary) {
+    const auto range = [&](const at::Tensor& all) {
+      return all.slice(0, first, first + kHeadVocabulary);
+    };
+    const at::Tensor logits = logits_of(hidden, range(head.value));
+    const at::Tensor logits_grad = hidden.new_empty(logits.sizes());
+    launch(
+        LogitsBackward{logits_view(logits, options, first), first, pointer_to<int64_t>(targets),
+                       pointer_to<float>(log_sums), pointer_to<float>(grad), rows_of(logits_grad)},
+        logits.size(0), logits.size(1));
+    add_product(hidden_grad, logits_grad, range(head.value));
+    if (head.grad.defined()) add_product(range(head.grad), logits_grad.t(), hidden);
+  }
+  return hidden_grad;
+}
+
+class GpuOps final : public Ops {
+ public:
+  GpuOps(Precision precision, at::Device device)
+      : Ops(precision, device), reference_(make_reference_ops(precision, device)) {}
+
+  [[nodiscard]] bool supports_cuda_graphs() const override { return has_flash(); }
+
+  [[nodiscard]] at::Tensor pack(const at::Tensor& matrix, OperandFormat operands) const override {
+    return operands == OperandFormat::kFp8 ? quantise(matrix) : at::Tensor();
+  }
+
+  [[nodiscard]] at::Tensor linear(const at::Tensor& input, const Weight& weight, const Weight& bias,
+                                  OperandFormat operands) const override {
+    const at::Tensor x = plain(input);
+    const at::Tensor output = product(x, weight.value, operands, weight.packed);
+    if (bias.value.defined()) output.add_(bias.value);  // cuBLAS would need the bias rounded
+    return with_backward(output, {input}, [=, &weight, &bias](const at::Tensor& grad) -> Grads {
+      if (bias.grad.defined()) bias.grad.add_(grad.sum(0, /*keepdim=*/false, at::kFloat));
+      if (weight.grad.defined() && operands == OperandFormat::kPlain) {
+        add_product(weight.grad, grad.t(), x);
+      } else if (weight.grad.defined()) {
+        weight.grad.add_(product(grad.t(), x.t(), operands));
+      }
+      return {product(grad, weight.value.t(), operands)};
+    });
+  }
+
+  [[nodiscard]] at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,
+                                    double eps) const override {
+    const at::Tensor x = plain(input);
+    const at::Tensor output = x.new_empty(x.sizes(), dtype());
+    const int64_t width = x.size(-1);
+    const auto epsilon = static_cast<float>(eps);
+    launch(RmsNorm{flattened_rows(x), pointer_to<float>(weight.value), epsilon,
+                   flattened_rows(output)},
+           x.numel() / width, width);
+    return with_backward(output, {input}, [=, &weight](const at::Tensor& grad) -> Grads {
+      const at::Tensor dx = x.new_empty(x.sizes());
+      const at::Tensor terms = x.new_empty({x.numel() / width, width}, at::kFloat);
+      launch(RmsNormBackward{flattened_rows(x), pointer_to<float>(weight.value), epsilon,
+                             flattened_rows(plain(grad)), flattened_rows(dx), rows_of(terms)},
+             terms.size(0), width);
+      if (weight.grad.defined()) weight.grad.add_(terms.sum(0));
+      return {dx};
+    });
+  }
+
+  [[nodiscard]] at::Tensor rope(const at::Tensor& input,
+                                const at::Tensor& rotations) const override {
+    const auto rotate = [rotations](const at::Tensor& heads, float direction) {
+      at::Tensor output = heads.new_empty(heads.sizes());
+      const Rope kernel{tokens_of(heads), rows_of(rotations), direction, tokens_of(output)};
+      launch(kernel, heads.size(0), kernel.x.width);
+      return output;
+    };
+    return with_backward(rotate(input.detach(), 1), {input}, [rotate](const at::Tensor& grad) {
+      return Grads{rotate(plain(grad), -1)};
+    });
+  }
+
+  [[nodiscard]] at::Tensor swiglu(const at::Tensor& gate_up) const override {
+    const at::Tensor x = plain(gate_up);
+    const at::Tensor output = x.new_empty({x.size(0), x.size(1) / 2});
+    launch(Swiglu{rows_of(x), rows_of(output)}, x.size(0), output.size(1));
+    return with_backward(output, {gate_up}, [x](const at::Tensor& grad) -> Grads {
+      const at::Tensor dx = x.new_empty(x.sizes());
+      launch(SwigluBackward{rows_of(x), rows_of(plain(grad)), rows_of(dx)}, x.size(0),
+             grad.size(1));
+      return {dx};
+    });
+  }
+
+  [[nodiscard]] Segments describe(std::vector<Segment> list, KeyLocation keys) const override {
+    return has_flash() ? gpu::describe(std::move(list), keys, device())
+                       : reference_->describe(std::move(list), keys);
+  }
+
+  [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments) const override {
+    return has_flash() ? gpu::attention(qkv, segments) : reference_->attention(qkv, segments);
+  }
+
+  [[nodiscard]] KeyValues make_cache(int64_t slots, int64_t kv_heads,
+                                     int64_t head_dim) const override {
+    return reference_->make_cache(slots, kv_heads, head_dim);
+  }
+
+  [[nodiscard]] at::Tensor cached_attention(const Qkv& qkv, const Segments& segments,
+                                            const KeyValues& cache) const override {
+    return has_flash() ? gpu::cached_attention(qkv, segments, cache)
+                       : reference_->cached_attention(qkv, segments, cache);
+  }
+
+  [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,
+                                    const HeadOptions& options,
+                                    const at::Tensor& targets) const override {
+    const at::Tensor x = plain(hidden);
+    const at::Tensor output = x.new_empty({x.size(0)}, at::kFloat);
+    const at::Tensor log_sums = output.new_empty(output.sizes());
+    for (int64_t first = 0; first < x.size(0); first += kHeadRows) {
+      const at::Tensor logits = logits_of(x.slice(0, first, first + kHeadRows), head.value);
+      launch(PickLogprobs{logits_view(logits, options), pointer_to<int64_t>(targets) + first,
+                          pointer_to<float>(output) + first, pointer_to<float>(log_sums) + first},
+             logits.size(0), logits.size(1));
+    }
+    return with_backward(output, {hidden}, [=, &head](const at::Tensor& grad) -> Grads {
+      return {head_backward(plain(grad), x, head, options, targets, log_sums)};
+    });
+  }
+
+  [[nodiscard]] Distribution distribution(const at::Tensor& hidden, const Weight& head,
+                                          const HeadOptions& options) const override {
+    const at::Tensor logits = logits_of(plain(hidden), head.value);
+    const at::Tensor entropy = logits.new_empty({logits.size(0)});
+    launch(LogSoftmax{logits_view(logits, options), pointer_to<float>(entropy)}, logits.size(0),
+           logits.size(1));
+    return {.logprobs = logits.narrow(1, 0, options.vocab_size), .entropy = entropy};
+  }
+
+  [[nodiscard]] std::vector<SampledToken> sample(const Distribution& next,
+                                                 std::span<const SampleRequest> requests,
+                                                 const SamplingFilters& filters) const override {
+    // The kernel's requests and results are rows of three doubles.
+    const at::Tensor table = at::empty({std::ssize(requests), 3}, at::kDouble);
+    std::ranges::transform(requests, static_cast<Sample::Request*>(table.data_ptr()),
+                           [](const SampleRequest& request) {
+                             return Sample::Request{static_cast<double>(request.row),
+                                                    request.quantile, request.temperature_ratio};
+                           });
+    const at::Tensor inputs = upload(table, device());
+    const at::Tensor outputs = inputs.new_empty(inputs.sizes());
+    launch(Sample{.logprobs = next.logprobs.const_data_ptr<float>(),
+                  .stride = next.logprobs.stride(0),
+                  .vocab_size = next.logprobs.size(1),
+                  .entropy = pointer_to<float>(next.entropy),
+                  .top_k = filters.top_k,
+                  .top_p = filters.top_p,
+                  .min_p = static_cast<float>(filters.min_p),
+                  .requests = reinterpret_cast<Sample::Request*>(pointer_to<double>(inputs)),
+                  .results = reinterpret_cast<Sample::Result*>(pointer_to<double>(outputs))},
+           inputs.size(0), next.logprobs.size(1));
+    const at::Tensor results = outputs.cpu();
+    std::vector<SampledToken> tokens;
+    for (const auto& [id, logprob, entropy] :
+         std::span(static_cast<Sample::Result*>(results.data_ptr()), requests.size())) {
+      tokens.push_back(
+          {static_cast<int32_t>(id), static_cast<float>(logprob), static_cast<float>(entropy)});
+    }
+    return tokens;
+  }
+
+  [[nodiscard]] at::Tensor sum_of_squares(const at::Tensor& values) const override {
+    const at::Tensor sums = values.new_empty({count_chunks(values)}, at::kDouble);
+    launch(SumSquares{pointer_to<float>(values), values.numel(), pointer_to<double>(sums)},
+           sums.size(0), kChunk);
+    return sums.sum();
+  }
+
+  [[nodiscard]] at::Tensor adamw(const AdamWTensors& tensors,
+                                 const AdamWStep& step) const override {
+    const auto& [master, grad, exp_avg, exp_avg_sq, value, dither] = tensors;
+    const at::Tensor sums = master.new_empty({count_chunks(master), 4}, at::kFloat);
+    launch(AdamW{flattened_rows(master), flattened_rows(grad), flattened_rows(exp_avg),
+                 flattened_rows(exp_avg_sq), flattened_rows(value), dither, step.constants(),
+                 static_cast<UpdateSums<float>*>(sums.data_ptr())},
+           sums.size(0), kChunk);
+    return sums.sum(0, /*keepdim=*/false, at::kDouble);
+  }
+
+ private:
+  [[nodiscard]] bool has_flash() const { return dtype() != at::kFloat; }
+
+  std::shared_ptr<const Ops> reference_;
+};
+
+}  // namespace
+}  // namespace cohort::policy::gpu
+
+namespace cohort::policy {
+
+std::shared_ptr<const Ops> make_gpu_ops(Precision precision, at::Device device) {
+  return std::make_shared<gpu::GpuOps>(precision, device);
+}
+
+}  // namespace cohort::policy

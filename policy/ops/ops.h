@@ -1,0 +1,177 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "policy/ops/adamw.h"
+#include "policy/precision.h"
+#include "policy/sampling_filters.h"
+#include "policy/segment.h"
+
+namespace cohort::policy {
+
+/// A weight and its gradient. Autograd tracks only activations: an op's backward function adds the
+/// weight's gradient to `grad` itself. It holds the Weight by reference, so the tensors may be
+/// freed and gathered again between the two passes, and `grad` may be set just before backward.
+struct Weight {
+  at::Tensor value;   // a matrix in the compute dtype, or an fp32 vector
+  at::Tensor grad;    // fp32; undefined when the weight does not train
+  at::Tensor packed;  // from Ops::pack, or undefined
+};
+
+/// The format of a matmul's operands: their own dtype, or FP8 with a scale for each row.
+enum class OperandFormat : uint8_t { kPlain, kFp8 };
+
+struct Qkv {
+  at::Tensor query;  // [tokens, heads, head_dim]
+  at::Tensor key;    // [tokens, kv_heads, head_dim]
+  at::Tensor value;  // [tokens, kv_heads, head_dim]
+};
+
+/// One layer's KV cache, in a layout that only the ops that made it know.
+struct KeyValues {
+  at::Tensor keys;
+  at::Tensor values;
+};
+
+/// Where attention finds its keys and values: in the batch's own rows, or in a KV cache.
+enum class KeyLocation : uint8_t { kInBatch, kInCache };
+
+/// The attention metadata of a packed batch, from Ops::describe. Ops that need only the list leave
+/// the other fields unset.
+struct Segments {
+  std::vector<Segment> list;  // they cover the batch's tokens in order
+  at::Tensor index;           // the list on the device, in a layout that only the ops know
+  int64_t max_queries = 0;    // an upper bound on the queries of one segment
+  int64_t max_keys = 0;       // an upper bound on the keys of one segment in one attention call
+};
+
+/// How the LM head's logits become a distribution.
+struct HeadOptions {
+  int64_t vocab_size = 0;  // any further rows of the head are padding, and are masked
+  double temperature = 1;
+};
+
+/// softmax(logits / temperature), in fp32.
+struct Distribution {
+  at::Tensor logprobs;  // [rows, vocab_size]
+  at::Tensor probs;     // [rows, vocab_size]; undefined if these ops sample without it
+  at::Tensor entropy;   // [rows]
+};
+
+/// Asks Ops::sample for one token.
+struct SampleRequest {
+  int64_t row = 0;               // of the distribution
+  double quantile = 0;           // the random number, in [0, 1)
+  double temperature_ratio = 1;  // multiplies the distribution's temperature; 0 is greedy
+};
+
+struct SampledToken {
+  int32_t id = 0;
+  float logprob = 0;  // under the distribution itself, before the filters and the ratio
+  float entropy = 0;  // of the distribution; if it is not finite, the token means nothing
+};
+
+/// The tensors of one AdamW update, flat and contiguous. `value` is the master weights rounded to
+/// the compute dtype, and may be `master` itself. All the others have one dtype.
+struct AdamWTensors {
+  at::Tensor master;
+  at::Tensor grad;
+  at::Tensor exp_avg;
+  at::Tensor exp_avg_sq;
+  at::Tensor value;
+  Dither dither;  // from the master to the value
+};
+
+/// The operations that the decoder is written in. Each computes in fp32 from operands in the
+/// compute dtype. Results are rounded to that dtype, except those of the head, which stay fp32.
+class Ops {
+ public:
+  Ops(Precision precision, at::Device device) : precision_(precision), device_(device) {}
+  virtual ~Ops() = default;
+
+  [[nodiscard]] Precision precision() const { return precision_; }
+  [[nodiscard]] at::ScalarType dtype() const { return compute_dtype(precision_); }
+  [[nodiscard]] at::Device device() const { return device_; }
+
+  /// Whether a forward pass over a KV cache can be captured as a CUDA graph. If so, the ops read
+  /// only the index, the bounds and the length of the list from Segments.
+  [[nodiscard]] virtual bool supports_cuda_graphs() const { return false; }
+
+  /// The operand format of the blocks' linears: FP8 in fp8-mixed. The LM head and LoRA's factors
+  /// are always plain.
+  [[nodiscard]] OperandFormat block_operands() const {
+    return precision_ == Precision::kFp8Mixed ? OperandFormat::kFp8 : OperandFormat::kPlain;
+  }
+
+  /// Returns a weight matrix in the layout that these ops multiply fastest, or an undefined tensor
+  /// if they have none. The forward pass needs no other copy of its values.
+  [[nodiscard]] virtual at::Tensor pack(const at::Tensor& matrix, OperandFormat operands) const = 0;
+
+  /// Returns input · weightᵀ + bias. The bias's value may be undefined.
+  [[nodiscard]] virtual at::Tensor linear(const at::Tensor& input,  // [tokens, inputs]
+                                          const Weight& weight, const Weight& bias,
+                                          OperandFormat operands) const = 0;
+
+  /// Normalises the last dimension. The input may be fp32.
+  [[nodiscard]] virtual at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,
+                                            double eps) const = 0;
+
+  [[nodiscard]] virtual at::Tensor rope(const at::Tensor& input,  // [tokens, heads, head_dim]
+                                        const at::Tensor& rotations) const = 0;
+
+  /// Returns silu(gate) · up, where each row of `gate_up` is gate followed by up.
+  [[nodiscard]] virtual at::Tensor swiglu(const at::Tensor& gate_up) const = 0;
+
+  /// Builds a batch's attention metadata, once for all layers.
+  [[nodiscard]] virtual Segments describe(std::vector<Segment> list, KeyLocation /*keys*/) const {
+    return {std::move(list)};
+  }
+
+  /// Causal attention within the batch, for training. Returns [tokens, heads, head_dim].
+  [[nodiscard]] virtual at::Tensor attention(const Qkv& qkv, const Segments& segments) const = 0;
+
+  /// Allocates one layer's KV cache, with room for `slots` tokens.
+  [[nodiscard]] virtual KeyValues make_cache(int64_t slots, int64_t kv_heads,
+                                             int64_t head_dim) const = 0;
+
+  /// Stores the keys and values in their slots, then attends over the cache. It has no gradient.
+  [[nodiscard]] virtual at::Tensor cached_attention(const Qkv& qkv, const Segments& segments,
+                                                    const KeyValues& cache) const = 0;
+
+  /// Applies the LM head, and returns [rows]: the log-prob of each row's target. It works in
+  /// chunks, so the logits of all rows never exist at once.
+  [[nodiscard]] virtual at::Tensor logprobs(const at::Tensor& hidden,  // [rows, hidden]
+                                            const Weight& head, const HeadOptions& options,
+                                            const at::Tensor& targets) const = 0;
+
+  /// Applies the LM head, and returns each row's whole distribution. It has no gradient.
+  [[nodiscard]] virtual Distribution distribution(const at::Tensor& hidden, const Weight& head,
+                                                  const HeadOptions& options) const = 0;
+
+  /// Returns one token for each request. On a GPU the host waits once, for the tokens.
+  [[nodiscard]] virtual std::vector<SampledToken> sample(const Distribution& next,
+                                                         std::span<const SampleRequest> requests,
+                                                         const SamplingFilters& filters) const = 0;
+
+  /// Returns the sum of squares of a contiguous fp32 tensor, in fp64. The result stays on the
+  /// device, so that the caller waits once for all buffers.
+  [[nodiscard]] virtual at::Tensor sum_of_squares(const at::Tensor& values) const = 0;
+
+  /// Updates the master and the moments, and rounds the master to the value. Returns the four
+  /// UpdateSums in their order, in fp64 and on the device.
+  [[nodiscard]] virtual at::Tensor adamw(const AdamWTensors& tensors,
+                                         const AdamWStep& step) const = 0;
+
+ private:
+  Precision precision_;
+  at::Device device_;
+};
+
+std::shared_ptr<const Ops> make_ops(Kernels kernels, Precision precision,
+                                    at::Device device = at::kCPU);
+
+}  // namespace cohort::policy

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+namespace cohort::policy {
+
+/// A range of consecutive rows or slots.
+struct Span {
+  int32_t begin = 0;
+  int32_t length = 0;
+
+  [[nodiscard]] int32_t end() const { return begin + length; }
+};
+
+/// Consecutive tokens of one sequence in a packed batch. They attend causally to their own
+/// sequence, and to all of its prefix: the prompt, which a group's completions share. A slot holds
+/// one token's key and value. It is a position in the KV cache when sampling, and a row of the
+/// batch when training.
+///
+/// For example, when a completion's third token is the input of a decoding pass, `tokens` has
+/// length 1, `own` has length 3, and `prefix` is the prompt's slots.
+struct Segment {
+  Span tokens;  // rows of the batch
+  Span prefix;  // slots of the group's prompt; empty for the prompt itself
+  Span own;     // slots of the sequence so far, of which these tokens take the last
+
+  /// The position of the segment's first token, counted from the start of the prompt.
+  [[nodiscard]] int32_t first_position() const {
+    return prefix.length + own.length - tokens.length;
+  }
+
+  /// The slot of the segment's first token.
+  [[nodiscard]] int32_t first_slot() const { return own.end() - tokens.length; }
+};
+
+}  // namespace cohort::policy

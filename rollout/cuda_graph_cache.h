@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "policy/decoder.h"
+#include "rollout/scheduler.h"
+
+namespace cohort::rollout {
+
+/// Decoding on a GPU is hundreds of small kernels, which take longer to launch than to run. This
+/// cache captures the forward pass as a CUDA graph, once for each size of batch.
+class CudaGraphCache {
+ public:
+  using Pass = std::function<at::Tensor(const policy::Batch&)>;
+
+  /// Pads a decode-only plan (one token for each sequence) to a power of two by repeating its last
+  /// row, so that a few graphs serve all batch sizes. The copies write the same key and value to
+  /// the same slot, and are not outputs. Returns false, and changes nothing, for any other plan.
+  static bool pad(Plan& plan);
+
+  /// Returns pass(batch) for the batch of a padded plan. The result is valid until the next call.
+  at::Tensor run(const policy::Batch& batch, const Pass& pass);
+
+  /// Destroys all graphs. Call it when the weights or the KV cache move, since graphs hold their
+  /// addresses. There is no way to destroy just one, as that would invalidate the others.
+  void clear() { graphs_.clear(); }
+
+ private:
+  struct Graph {
+    policy::Batch inputs;  // the tensors that the graph reads; each new batch is copied into them
+    at::Tensor output;
+    std::function<void()> launch;
+  };
+
+  std::map<std::pair<int64_t, int64_t>, Graph> graphs_;  // by rows and Segments::max_keys
+};
+
+}  // namespace cohort::rollout

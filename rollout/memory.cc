@@ -1,0 +1,71 @@
+#include "rollout/memory.h"
+
+#include <malloc.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <fstream>
+#include <limits>
+#include <optional>
+#include <string>
+
+#include "policy/gpu.h"
+
+namespace cohort::rollout {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 2048;
+
+/// Reads the number that follows the word `label` in a file, or its first word if `label` is empty.
+std::optional<int64_t> number_after(const fs::path& path, std::string_view label) {
+  std::ifstream file(path);
+  for (std::string word; !label.empty() && file >> word && word != label;) {
+  }
+  int64_t number = 0;
+  return file >> number ? std::optional(number) : std::nullopt;
+}
+
+/// Each line of /proc/self/cgroup is ID:CONTROLLERS:GROUP, with no controllers in version 2.
+int64_t free_in_cgroups(const fs::path& root) {
+  int64_t least = kUnlimited;
+  std::ifstream memberships(root / "proc/self/cgroup");
+  for (std::string line; std::getline(memberships, line);) {
+    const bool is_v2 = line.starts_with("0::");
+    if (!is_v2 && line.find(":memory:") == std::string::npos) continue;
+    // A limit holds for all groups below it, as a Slurm job's does for its tasks.
+    fs::path group = root / "sys/fs/cgroup" / (is_v2 ? "" : "memory");
+    for (const fs::path& name : fs::path("." + line.substr(line.find(":/") + 1))) {
+      group /= name;
+      const auto limit = number_after(group / (is_v2 ? "memory.max" : "memory.limit_in_bytes"), "");
+      const auto used = number_after(group / "memory.stat", is_v2 ? "anon" : "total_rss");
+      least = std::min(least, limit.value_or(kUnlimited) - used.value_or(0));
+    }
+  }
+  return least;
+}
+
+int64_t free_in_rlimit(const fs::path& root, int resource, std::string_view usage) {
+  rlimit limit{};
+  getrlimit(resource, &limit);
+  return static_cast<int64_t>(std::min<rlim_t>(limit.rlim_cur, kUnlimited)) -
+         (1024 * number_after(root / "proc/self/status", usage).value_or(0));
+}
+
+}  // namespace
+
+int64_t free_host_memory(const fs::path& root) {
+  const int64_t machine = number_after(root / "proc/meminfo", "MemAvailable:").value_or(kUnlimited);
+  return std::min({1024 * machine, free_in_cgroups(root),
+                   free_in_rlimit(root, RLIMIT_AS, "VmSize:"),
+                   free_in_rlimit(root, RLIMIT_DATA, "VmData:")});
+}
+
+int64_t free_memory(c10::Device device) {
+  if (!device.is_cpu()) return policy::gpu::free_memory();
+  // The heap keeps what earlier steps freed, which the system counts as used.
+  return free_host_memory() + static_cast<int64_t>(mallinfo2().fordblks);
+}
+
+}  // namespace cohort::rollout

@@ -1,0 +1,7 @@
+add_subdirectory(config)
+add_subdirectory(coordinator)
+add_subdirectory(cluster)
+add_subdirectory(roles)
+add_subdirectory(store)
+add_subdirectory(report)
+add_subdirectory(cli)

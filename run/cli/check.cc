@@ -1,0 +1,76 @@
+#include "run/cli/check.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <iostream>
+#include <map>
+
+#include "base/errors.h"
+#include "run/cli/estimate.h"
+#include "run/cli/start_up.h"
+#include "run/cluster/text_worker_client.h"
+#include "run/report/progress.h"
+
+namespace cohort::run {
+
+namespace {
+
+/// The first fault of a reward function that failed on every completion, or null. Training
+/// continues after any other fault.
+const comm::RewardFault* find_total_failure(const comm::Scored& scored) {
+  std::map<size_t, size_t> failures;  // by function
+  for (const comm::RewardFault& fault : scored.faults)
+    failures[fault.reward] += fault.end - fault.first;
+  const auto found = std::ranges::find_if(scored.faults, [&](const comm::RewardFault& fault) {
+    return failures[fault.reward] == scored.completions.size();
+  });
+  return found == scored.faults.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+void check(const Config& config) {
+  TextWorkerClient text_worker(config.timeout_s);
+  const Task task = prepare(std::bind_front(&TextWorkerClient::ask, &text_worker), config, {});
+  const comm::Prompt prompt =
+      std::get<comm::PromptsFetched>(text_worker.ask(comm::FetchPrompts{.count = 1})).prompts.at(0);
+
+  // No model runs, so the rewards get two poor completions: an echo of the prompt, and one token.
+  // They repeat to fill a group, whose size a reward may count on.
+  const auto echo = std::span(prompt.ids).last(std::min<size_t>(prompt.ids.size(), 16));
+  comm::Score request{.step = 1, .row = prompt.row, .prompt = prompt.ids};
+  for (int64_t member = 0; member < config.rollout.num_generations; ++member) {
+    request.completions.emplace_back(member % 2 == 0 ? echo.begin() : echo.end() - 1, echo.end());
+  }
+  const auto scored = std::get<comm::Scored>(text_worker.ask(request));
+  text_worker.stop();
+
+  std::cout << fmt::format("Data: {} rows, {} steps; {} rows to evaluate on\n", task.prepared.rows,
+                           task.prepared.steps, task.prepared.eval_prompts.size())
+            << fmt::format("Prompt of row {} (from 0), in {} tokens:\n{}", prompt.row,
+                           prompt.ids.size(), indented(scored.prompt));
+  Progress progress(0);
+  progress.warn_of_dropped_eval_rows(task.prepared);
+  for (const std::string& warning : task.warnings) progress.say(warning);
+  if (const auto* fault = find_total_failure(scored)) {
+    if (!fault->traceback.empty()) std::cerr << indented(fault->traceback);
+    throw BadInput(fault->summary +
+                   " It failed on both of check's made-up completions. A run ends "
+                   "only if it fails on a whole step.");
+  }
+  progress.show(scored, task.prepared);
+  std::cout << "No model has run. The rewards got two made-up completions: the prompt's end, and "
+               "one token.\n";
+  for (size_t i = 0; i < task.prepared.reward_names.size(); ++i) {
+    const auto score = [&](size_t member) {
+      const auto& value = scored.rewards.at(member).at(i);
+      return fmt::format("{} for \"{}\"", value ? fmt::format("{:.4g}", *value) : "None",
+                         printable(scored.completions.at(member)));
+    };
+    std::cout << fmt::format("Reward {}: {}, {}\n", printable(task.prepared.reward_names[i]),
+                             score(0), score(1));
+  }
+  std::cout << estimate_memory(config, task.model, std::ssize(prompt.ids));
+}
+
+}  // namespace cohort::run

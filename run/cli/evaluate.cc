@@ -1,0 +1,62 @@
+#include "run/cli/evaluate.h"
+
+#include <iostream>
+
+#include "base/errors.h"
+#include "run/cli/start_up.h"
+#include "run/coordinator/coordinator.h"
+#include "run/coordinator/scores.h"
+#include "run/report/metrics.h"
+#include "run/report/progress.h"
+
+namespace cohort::run {
+namespace {
+
+/// `cohort eval` is the evaluation before the first step of a run on one rank with frozen weights.
+Config on_one_frozen_rank(Config config) {
+  config.epochs.reset();
+  config.listen.reset();
+  config.lora = {};
+  config.learner = {.rounding = config.learner.rounding, .is_frozen = true};
+  config.rollout.workers = config.rollout.max_staleness = 0;
+  return config;
+}
+
+Config without_steps(Config config) {
+  config.steps = 0;
+  return config;
+}
+
+}  // namespace
+
+void evaluate(const Config& requested) {
+  if (requested.data.eval.empty())
+    throw BadInput("data.eval is not set, so there is nothing to score.");
+  const Config config = on_one_frozen_rank(requested);
+  Progress progress(0);
+  progress.status("Loading the model, the data and the rewards");
+  Peers peers(config, Launch(), /*key=*/{});
+  peers.start();
+  const Task task = prepare(std::bind_front(&Peers::ask_text_worker, &peers), config, {});
+  load_ranks(peers, config, task, {});
+  progress.warn_of_dropped_eval_rows(task.prepared);
+
+  Coordinator coordinator(without_steps(config), {.vocab_size = task.prepared.vocab_size,
+                                                  .eval_prompts = task.prepared.eval_prompts});
+  for (auto actions = coordinator.start(0);;) {
+    if (const auto& evaluation = actions.evaluated) {
+      throw_if_all_failed(evaluation->scored_groups, config.rewards);
+      peers.stop();
+      progress.status("");
+      std::cout << metrics_of(*evaluation, task.prepared, config).dump() << '\n';
+      return;
+    }
+    for (comm::Envelope& envelope : actions.messages) peers.send(std::move(envelope));
+    const comm::Envelope envelope = peers.receive([&] { return coordinator.awaited(); });
+    if (const auto* scored = std::get_if<comm::Scored>(&envelope.message))
+      progress.show(*scored, task.prepared);
+    actions = coordinator.handle(envelope, 0);
+  }
+}
+
+}  // namespace cohort::run

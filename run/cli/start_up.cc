@@ -1,0 +1,179 @@
+#include "run/cli/start_up.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <set>
+
+#include "base/checksum.h"
+#include "base/errors.h"
+#include "base/json_file.h"
+#include "comm/protocol/peer_names.h"
+
+namespace cohort::run {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Limits the prompt's length, so that a prompt and its completion fit in the model's context or
+/// sliding window.
+void limit_prompts(comm::Prepare& request, const Config& config, const policy::ModelConfig& model) {
+  const int64_t completion = config.rollout.max_completion_length;
+  const int64_t room = model.context_length() - completion;
+  const std::string context =
+      fmt::format("the model's {} of {} tokens",
+                  model.sliding_window ? "sliding window" : "context", model.context_length());
+  const std::optional<int64_t> asked = config.data.max_prompt_tokens;
+  if (room < 1) {
+    throw BadInput(
+        fmt::format("rollout.max_completion_length is {}, which leaves no room for a prompt in {}.",
+                    completion, context));
+  }
+  if (asked > room) {
+    throw BadInput(fmt::format(
+        "data.max_prompt_tokens and rollout.max_completion_length add up to {}, which is over {}.",
+        asked.value_or(0) + completion, context));
+  }
+  request.data.max_prompt_tokens = asked.value_or(room);
+  request.prompt_limit =
+      asked ? "data.max_prompt_tokens" : "what rollout.max_completion_length leaves of " + context;
+}
+
+std::string digest_of_settings(const Task& task, const std::string& tokenizer_digest) {
+  nlohmann::json settings = {nlohmann::json::parse(task.config_json), task.model.eos_ids,
+                             task.model.lora.alpha, tokenizer_digest};
+  if (task.model.lora.rslora) settings.push_back("rslora");
+  return fmt::format("{:016x}", hash_of(settings.dump()));
+}
+
+Inputs inputs_of(const Task& task, const std::optional<Checkpoint>& checkpoint) {
+  const comm::ModelFound& source = task.source;
+  std::string settings = digest_of_settings(task, task.prepared.tokenizer_digests.at(0));
+  for (const std::string& digest : task.prepared.tokenizer_digests) {
+    if (checkpoint && checkpoint->inputs.settings == digest_of_settings(task, digest))
+      settings = checkpoint->inputs.settings;
+  }
+  return {policy::ModelFiles(source.folder, {}, task.model.tied_head).fingerprint(),
+          source.revision,
+          source.adapter ? checksum_of(fs::path(*source.adapter) / policy::kAdapterWeights) : "",
+          settings,
+          task.prepared.data_digest,
+          task.prepared.reward_digests};
+}
+
+/// Reads the model's config and checks it against the weights. A resume keeps its run's choice of a
+/// tied or untied head.
+void inspect_model(Task& task, const Config& config, const std::optional<Checkpoint>& checkpoint) {
+  const fs::path folder = task.source.folder;
+  std::optional<bool> tied_head;
+  if (checkpoint) tied_head = policy::read_model_config(checkpoint->settings()).tied_head;
+  task.model = policy::ModelFiles(folder, {task.source.adapter, config.lora}, tied_head).config();
+
+  policy::LoraConfig asked = config.lora;
+  asked.excluded = task.model.lora.excluded;
+  if (const policy::LoraConfig& own = task.model.lora; asked.rank > 0 && asked != own) {
+    throw BadInput(fmt::format(
+        "model.lora differs from the adapter in {}, which has rank {}, alpha {}, rslora {} and the "
+        "targets {}. Leave it out, to use the adapter's.",
+        config.model_path, own.rank, own.alpha, own.rslora, fmt::join(own.targets, ", ")));
+  }
+  nlohmann::json settings = read_json_object(folder / "config.json");
+  if (settings.contains("tie_word_embeddings") && settings["tie_word_embeddings"] == true)
+    settings["tie_word_embeddings"] = task.model.tied_head;
+  task.config_json = settings.dump();
+  if (task.model.has_dropout) {
+    task.warnings.emplace_back(
+        "Warning: the model's attention_dropout is left out, so that the learner computes what "
+        "the sampler did.");
+  }
+}
+
+/// All ids that end a completion, each once.
+comm::TokenIds eos_ids_of(const Task& task) {
+  comm::TokenIds ids;
+  for (const auto& listed : {task.prepared.eos_ids, task.model.eos_ids}) {
+    for (const int32_t id : listed) {
+      if (std::ranges::count(ids, id) == 0) ids.push_back(id);
+    }
+  }
+  return ids;
+}
+
+/// A generation_config.json with which transformers' generate() stops where the run's completions
+/// did.
+nlohmann::json generation_config_of(const Task& task) {
+  const fs::path file = fs::path(task.source.folder) / "generation_config.json";
+  nlohmann::json settings = fs::exists(file) ? read_json_object(file) : nlohmann::json::object();
+  if (const comm::TokenIds ids = eos_ids_of(task); !ids.empty()) settings["eos_token_id"] = ids;
+  settings.erase("_from_model_config");  // under which config.json's ids would count
+  return settings;
+}
+
+}  // namespace
+
+Task prepare(const AskTextWorker& ask, const Config& config,
+             const std::optional<Checkpoint>& checkpoint) {
+  const auto find_model = [&](bool weights) {
+    const comm::FindModel request{config.model_path, weights, config.model_revision,
+                                  config.model_base, checkpoint ? checkpoint->inputs.revision : ""};
+    return std::get<comm::ModelFound>(ask(request));
+  };
+  comm::Prepare request{
+      .data = config.data,
+      .rewards = {.workers = config.reward_workers, .python = config.reward_python},
+      .schedule = {config.seed, config.steps, config.epochs, config.rollout.prompts_per_step,
+                   config.rollout.max_completion_length, config.rollout.num_generations},
+      .resumes = checkpoint.has_value()};
+  if (config.learner.is_frozen) request.data.train.clear();
+  request.model = find_model(false);
+  for (const RewardConfig& reward : config.rewards)
+    request.rewards.sources.push_back(reward.source);
+  const policy::ModelConfig model = policy::read_model_config(request.model.folder);
+  request.embedding_rows = model.vocab_size;
+  limit_prompts(request, config, model);
+  Task task;  // GCC 15 frees the wrong memory when a call inside its braces throws
+  task.prepared = std::get<comm::Prepared>(ask(request));
+  if (const auto& pass_reward = config.eval.pass_reward;
+      pass_reward && std::ranges::count(task.prepared.reward_names, *pass_reward) == 0) {
+    throw BadInput(fmt::format("eval.pass_reward is {}, but the rewards are named {}.",
+                               *pass_reward, nlohmann::json(task.prepared.reward_names).dump()));
+  }
+
+  task.source = find_model(true);
+  inspect_model(task, config, checkpoint);
+  task.inputs = inputs_of(task, checkpoint);
+  return task;
+}
+
+comm::InitSampler make_init_sampler(Config config, const Task& task,
+                                    const comm::MachineInfo& machine_info) {
+  config.lora = task.model.lora;  // which may be an adapter's
+  return {to_yaml(config),  task.config_json, task.prepared.vocab_size,
+          eos_ids_of(task), machine_info,     config.lora.excluded};
+}
+
+void load_ranks(Peers& peers, const Config& config, const Task& task,
+                const std::optional<Checkpoint>& checkpoint) {
+  comm::Load load{make_init_sampler(config, task, {}), task.source, task.inputs.model};
+  load.is_frozen = config.learner.is_frozen;
+  if (checkpoint) load.checkpoint = checkpoint->folder;
+  std::set<std::string> loading;
+  for (int64_t rank = 0; rank < config.learner.ranks; ++rank) {
+    load.sampling.machine_info = peers.machine_info_of(comm::rank_name(rank));
+    peers.send({comm::rank_name(rank), load});
+    loading.insert(comm::rank_name(rank));
+  }
+  peers.hear_from(loading);
+}
+
+FileTexts collect_settings(Peers& peers, const Task& task) {
+  const TemporaryFolder scratch(peers.private_folder() / "settings");
+  const fs::path& folder = scratch.path();
+  write_json(folder / "config.json", nlohmann::json::parse(task.config_json));
+  write_json(folder / "generation_config.json", generation_config_of(task));
+  if (task.model.lora.rank > 0)
+    policy::write_adapter_config(folder, task.model.lora, task.source.base, task.source.revision);
+  peers.ask_text_worker(comm::Save{folder});
+  return read_folder(folder);
+}
+
+}  // namespace cohort::run

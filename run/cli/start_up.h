@@ -1,0 +1,47 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+
+#include "base/files.h"
+#include "comm/protocol/message.h"
+#include "policy/model/model_files.h"
+#include "run/cluster/peers.h"
+#include "run/config/config.h"
+#include "run/store/checkpoint.h"
+
+namespace cohort::run {
+
+/// The model, the data and the rewards of a run, as found at start-up.
+struct Task {
+  comm::ModelFound source;
+  policy::ModelConfig model;
+  /// The text of config.json, in which tie_word_embeddings is true only if the head really is tied.
+  std::string config_json;
+  comm::Prepared prepared;  // the text worker's summary of the tokenizer, data and rewards
+  Inputs inputs;            // digests, which a resume compares
+  std::vector<std::string> warnings;
+};
+
+/// Sends a request to the text worker (the Python process that has the tokenizer, the data and the
+/// rewards), and returns its answer.
+using AskTextWorker = std::function<comm::Message(comm::Message)>;
+
+/// Has the text worker find the model and load the data and the rewards. The cheap checks come
+/// first, so that a mistake is refused before the weights are fetched.
+Task prepare(const AskTextWorker& ask, const Config& config,
+             const std::optional<Checkpoint>& checkpoint);
+
+/// The message that tells a process on that machine all that it needs in order to sample.
+comm::InitSampler make_init_sampler(Config config, const Task& task,
+                                    const comm::MachineInfo& machine_info);
+
+/// Has each rank load its shard.
+void load_ranks(Peers& peers, const Config& config, const Task& task,
+                const std::optional<Checkpoint>& checkpoint);
+
+/// All files of the trained model but its weights.
+FileTexts collect_settings(Peers& peers, const Task& task);
+
+}  // namespace cohort::run

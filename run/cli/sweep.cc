@@ -1,0 +1,116 @@
+#include "run/cli/sweep.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <iostream>
+
+#include "base/child.h"
+#include "base/errors.h"
+#include "base/python.h"
+#include "base/signals.h"
+#include "run/cli/sweep_plan.h"
+#include "run/report/progress.h"
+
+namespace cohort::run {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+/// Returns the child's exit status. A signal is passed on, so that a run saves before it stops.
+/// The child's own deadlines bound the wait until then.
+int await(const Child& child, const Signals& signals) {
+  while (!signals.received() && !child.ending(100ms)) {
+  }
+  if (const auto signal = signals.received()) {
+    child.signal(*signal);
+    std::ignore = child.ending(1h);
+    // The run has said why it stopped.
+    throw ExitError(Interrupted(*signal).status, "The same command goes on with the sweep.");
+  }
+  return child.exit_status().value_or(kFailed);
+}
+
+void make_output(const fs::path& output) {
+  if (fs::exists(output / "metrics.jsonl")) {
+    throw BadInput(
+        fmt::format("--output is {}, which is a run. Choose another folder.", output.string()));
+  }
+  std::error_code error;
+  fs::create_directories(output, error);
+  if (error) {
+    throw BadInput(
+        fmt::format("Could not make the output {} ({}).", output.string(), error.message()));
+  }
+}
+
+/// Returns the names of the runs that failed.
+std::vector<std::string> train_all(const fs::path& config, const std::vector<Trial>& trials,
+                                   const Signals& signals) {
+  std::vector<std::string> failed;
+  auto left = std::ssize(trials) - std::ranges::count(trials, true, &Trial::is_finished);
+  int64_t trained = 0;
+  const auto began = Clock::now();
+  for (size_t index = 0; index < trials.size(); ++index) {
+    const Trial& trial = trials[index];
+    std::string line = fmt::format("Run {} of {}: {}", index + 1, trials.size(), trial.name);
+    if (trial.is_finished) {
+      std::cerr << line << " has finished.\n";
+      continue;
+    }
+    if (trained > 0) {
+      const std::chrono::duration<double> each = (Clock::now() - began) / trained;
+      line += fmt::format(", about {} left in all", clock_time((each * left).count()));
+    }
+    std::cerr << '\n' << line << '\n';
+    if (trial.inherits_nearest)
+      std::cerr << "It uses precision.rounding=nearest, as this sweep's earlier runs did.\n";
+    std::vector<std::string> command = {Child::own_program(), "train", fs::absolute(config)};
+    command.insert(command.end(), trial.overrides.begin(), trial.overrides.end());
+    // Standard output is kept for the comparison.
+    if (await(Child(command, {}, Child::Output::kToErrors), signals) != 0) {
+      std::cerr << trial.name << " failed, and the sweep goes on.\n";
+      failed.push_back(trial.name);
+    }
+    ++trained;
+    --left;
+  }
+  return failed;
+}
+
+/// Compares the sweep's own runs, in their order, so that the first values are the baseline.
+int compare_all(std::vector<Trial> trials, const fs::path& output, const Signals& signals) {
+  std::vector<std::string> arguments = {"--html", fs::absolute(output) / "report.html"};
+  const size_t options = arguments.size();
+  std::ranges::stable_sort(trials, {}, &Trial::combination);
+  for (const Trial& trial : trials) {
+    const fs::path run = fs::absolute(output) / trial.name;
+    if (fs::exists(run / "metrics.jsonl")) arguments.push_back(run);
+  }
+  if (arguments.size() == options) return kFailed;
+  std::cerr << '\n';
+  return await(Child(python_command("cohort.compare", arguments), python_variables()), signals);
+}
+
+}  // namespace
+
+void sweep(const fs::path& config, const std::vector<std::string>& settings, int64_t seeds,
+           const fs::path& output) {
+  const std::vector<Trial> trials = plan_sweep(config, settings, seeds, output);
+  make_output(output);
+  const Signals signals(/*needs_parent=*/false);
+  const std::vector<std::string> failed = train_all(config, trials, signals);
+  const int status = compare_all(trials, output, signals);
+  if (!failed.empty()) {
+    const std::string names = fmt::format("{}", fmt::join(failed, ", "));
+    throw std::runtime_error(
+        fmt::format("{} of {} runs failed: {:.1000}. The same command tries them again. A sweep "
+                    "has no --fresh: to start a run anew, move its folder out of {}.",
+                    failed.size(), trials.size(), names, output.string()));
+  }
+  if (status != 0) throw std::runtime_error("The runs have finished, but could not be compared.");
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,331 @@
+#include "run/cli/train.h"
+
+#include <spdlog/spdlog.h>
+
+#include <fmt/format.h>
+#include <iostream>
+
+#include "base/errors.h"
+#include "base/log.h"
+#include "comm/protocol/peer_names.h"
+#include "run/cli/start_up.h"
+#include "run/cluster/follower.h"
+#include "run/cluster/peers.h"
+#include "run/coordinator/coordinator.h"
+#include "run/coordinator/scores.h"
+#include "run/coordinator/update.h"
+#include "run/report/loggers.h"
+#include "run/report/metrics.h"
+#include "run/report/progress.h"
+#include "run/report/report.h"
+#include "run/report/samples.h"
+#include "run/store/model_writer.h"
+#include "run/store/resume.h"
+#include "run/store/run_folder.h"
+
+namespace cohort::run {
+namespace {
+
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+/// The run's key, if it needs TCP. A resume keeps the key, so that copies on other machines stay
+/// valid.
+std::optional<comm::CurveKey> key_of(const Config& config, const Launch& launch, bool fresh) {
+  if (!config.takes_workers() && launch.machines == 1) return {};
+  try {
+    if (!fresh)
+      return comm::CurveKey::read(std::filesystem::path(config.output.value_or("")) / "key");
+  } catch (const BadInput& error) {
+    spdlog::info(error.what());  // there is none yet, or others may have read it
+  }
+  return comm::CurveKey::generate();
+}
+
+Coordinator::Start start_of(const Config& config, const RunFolder& folder, const Task& task) {
+  Coordinator::Start start{first_position(config),
+                           {},
+                           task.prepared.vocab_size,
+                           [&folder](int64_t step) { return folder.saving_folder(step); },
+                           task.prepared.eval_prompts};
+  if (const auto& checkpoint = folder.checkpoint()) {
+    start.position = checkpoint->position;
+    start.prefetched = checkpoint->prefetched;
+  }
+  return start;
+}
+
+/// Carries out the Coordinator's actions: it passes messages to and from the peers, and writes the
+/// run's files.
+class Run {
+ public:
+  Run(const Config& config, const Launch& launch, Task task, RunFolder& folder, Peers& peers)
+      : config_(config),
+        folder_(folder),
+        peers_(peers),
+        progress_(config.steps),
+        task_(std::move(task)),
+        coordinator_(config, start_of(config, folder, task_)) {
+    progress_.status("Loading the weights");
+    const auto& checkpoint = folder_.checkpoint();
+    std::vector<std::string> notices = task_.warnings;
+    if (checkpoint)
+      std::ranges::copy(compare_inputs(*checkpoint, task_.inputs), std::back_inserter(notices));
+    load_ranks(peers_, config, task_, checkpoint);
+
+    if (const auto earlier = folder_.open(config, collect_settings(peers_, task_)))
+      notices.push_back("The earlier run is now " + earlier->string());
+    if (!launch.id.empty()) folder_.note_job(launch.job());
+    if (launch.machines > 1) {
+      notices.push_back(fmt::format("Machines: {}, workers: {}, replicas × shards: {} × {}",
+                                    launch.machines, config.rollout.workers,
+                                    config.learner.ranks / config.learner.shards(),
+                                    config.learner.shards()));
+    }
+    open_log(folder_.log_file("coordinator"));
+    open_log_of(comm::kTextWorker);
+    for (int64_t rank = 0; rank < config.learner.ranks; ++rank) open_log_of(comm::rank_name(rank));
+    for (const std::string& line : notices) progress_.say(line);
+    const int64_t step = checkpoint ? checkpoint->position.step : 0;
+    announce(step);
+    progress_.warn_of_dropped_eval_rows(task_.prepared);
+    if (step < config.steps) loggers_.emplace(config.log, folder_.link(), step == 0 ? 0 : step + 1);
+    peers_.admit_workers();
+  }
+
+  void take_steps() {
+    try {
+      run_until_done(coordinator_.start(seconds_now()));
+    } catch (const PeerFailure& failure) {
+      if (failure.non_finite_version)
+        throw std::runtime_error(failure.what() +
+                                 advise_on_non_finite(*failure.non_finite_version));
+      if (failure.ranks_can_save) save_last_step();
+      throw;
+    } catch (const learner::NonFiniteGradients&) {
+      save_last_step(/*can_resume=*/false);
+      throw;
+    } catch (const std::exception&) {
+      save_last_step();
+      throw;
+    }
+  }
+
+  void finish() {
+    peers_.stop();
+    const auto model = folder_.save_model();
+    std::cout << progress_.before_and_after();
+    if (write_report(folder_.path()))
+      std::cout << "The curves are in " << (folder_.path() / "report.html").string() << '\n';
+    std::cout << "The model is in " << model.string() << '\n';
+    if (const auto& checkpoint = folder_.checkpoint()) warn_of_casting(*checkpoint, {});
+  }
+
+ private:
+  void open_log_of(const std::string& peer) {
+    peers_.send({peer, comm::OpenLog{folder_.log_file(peer)}});
+  }
+
+  void announce(int64_t step) {
+    if (config_.precision == policy::Precision::kBf16Pure) {
+      progress_.say("Warning: bf16-pure rounds most updates away. Use bf16-mixed to train well.");
+    }
+    const std::string folder = folder_.path();
+    if (step == 0) {
+      progress_.say(fmt::format("Training into {} (rows: {}, on {})", folder, task_.prepared.rows,
+                                peers_.on_gpus() ? "GPUs" : "the CPU"));
+    } else if (step < config_.steps) {
+      progress_.say(fmt::format("Resuming {} after step {}", folder, step));
+    } else {
+      progress_.say(fmt::format(
+          "{} has finished its {} steps. Raise steps to extend it, or add --fresh to start again.",
+          folder, step));
+    }
+    if (const auto& tcp = peers_.tcp(); tcp && config_.takes_workers() && step < config_.steps) {
+      folder_.advertise(tcp->place.text(), tcp->key.secret());
+      progress_.say(fmt::format("To add a worker: cohort rollout --join {} --key {}/key",
+                                tcp->place.text(), folder));
+    }
+    progress_.status(fmt::format("step {}/{}", step, config_.steps));
+  }
+
+  void run_until_done(Coordinator::Actions actions) {
+    while (true) {
+      for (comm::Envelope& envelope : actions.messages) peers_.send(std::move(envelope));
+      record(actions);
+      commit_and_prune_checkpoints(actions);
+      if (coordinator_.done()) return;
+      const comm::Envelope envelope = peers_.receive([&] { return coordinator_.awaited(); });
+      handle_peer_event(envelope);
+      actions = coordinator_.handle(envelope, seconds_now());
+      if (actions.dismisses_sender) {
+        peers_.dismiss({envelope.peer, fmt::format("sent a {} message that does not fit the run",
+                                                   comm::name_of(envelope.message))});
+      }
+    }
+  }
+
+  /// Initializes a worker that has connected, and tells the user of workers that join or are lost,
+  /// of reward failures and of failed broadcasts.
+  void handle_peer_event(const comm::Envelope& envelope) {
+    const auto& [peer, message] = envelope;
+    if (std::holds_alternative<comm::Hello>(message)) {
+      peers_.send({peer, make_init_sampler(config_, task_, peers_.machine_info_of(peer))});
+      if (comm::is_joiner(peer)) {
+        progress_.say(peer + " has joined.");
+      } else {
+        open_log_of(peer);
+      }
+    } else if (const auto* scored = std::get_if<comm::Scored>(&message)) {
+      progress_.show(*scored, task_.prepared);
+    } else if (const auto* lost = std::get_if<comm::Lost>(&message)) {
+      progress_.say(lost->how);
+    } else if (const auto* synced = std::get_if<comm::Synced>(&message);
+               synced != nullptr && synced->broadcast_error &&
+               std::exchange(failed_version_, synced->version) != synced->version) {
+      progress_.say(fmt::format(
+          "The broadcast of version {} failed, so workers fetch it over ZeroMQ.", synced->version));
+    }
+  }
+
+  /// Saves the last finished step as the run ends. An error here is only printed, so that it does
+  /// not hide the one that ends the run.
+  void save_last_step(bool can_resume = true) {
+    progress_.status("Saving the last finished step");
+    try {
+      peers_.wind_down();
+      if (unfinished_evaluation_)
+        folder_.cut_after("eval_samples.jsonl", *unfinished_evaluation_ - 1);
+      run_until_done(coordinator_.interrupt(seconds_now(), folder_.saved_step()));
+      if (folder_.saved_step() == 0) return;
+      progress_.say(fmt::format("Step {} is saved{}.", folder_.saved_step(),
+                                can_resume ? ", and the same command resumes from there" : ""));
+    } catch (const std::exception& error) {
+      progress_.say(fmt::format("The last steps could not be saved. {}", error.what()));
+    }
+  }
+
+  [[nodiscard]] std::string advise_on_non_finite(int64_t version) const {
+    for (const auto& folder : folder_.set_aside_from(version))
+      progress_.say(fmt::format("A checkpoint of such weights is now {}.", folder.string()));
+    if (version == 0) return "";
+    if (folder_.saved_step() == 0) return " Start it with --fresh.";
+    return fmt::format(
+        " The last checkpoint with finite weights is {}. To start from there, run `cohort export` "
+        "on "
+        "it, give the result as model.path, and add --fresh.",
+        folder_.checkpoint_folder(folder_.saved_step()).string());
+  }
+
+  void commit_and_prune_checkpoints(const Coordinator::Actions& actions) {
+    if (!actions.finished && !actions.saved) return;
+    if (actions.finished) valid_version_ = actions.finished->completions().newest_version;
+    if (const auto& saved = actions.saved) {
+      folder_.commit(saved->position, task_.inputs, saved->prefetched, saved->checksums);
+      spdlog::info("saved step {}", saved->position.step);
+      // A probe is a few tokens. While the run goes on, its samplers give a better proof.
+      if (saved->passed_probe && coordinator_.done()) valid_version_ = saved->position.step;
+    }
+    folder_.prune(valid_version_);
+    coordinator_.skip_to(seconds_now());
+  }
+
+  void record(const Coordinator::Actions& actions) {
+    for (const auto& [step, group, scored_group] : actions.evaluated_rows) {
+      unfinished_evaluation_ = step;
+      folder_.append("eval_samples.jsonl", samples_of(step, group, scored_group, task_.prepared));
+    }
+    const auto& step = actions.finished;
+    const auto& evaluation = actions.evaluated;
+    if (!step && !evaluation) return;
+    unfinished_evaluation_.reset();
+    auto metrics =
+        step ? metrics_of(*step, task_.prepared, config_) : nlohmann::ordered_json{{"step", 0}};
+    const int64_t groups = config_.log.samples.value_or(config_.rollout.prompts_per_step);
+    for (int64_t i = 0; step && i < std::min(groups, std::ssize(step->groups)); ++i) {
+      folder_.append("samples.jsonl", samples_of(step->position.step, step->groups[i],
+                                                 step->scored_groups[i], task_.prepared));
+    }
+    if (evaluation) metrics.update(metrics_of(*evaluation, task_.prepared, config_));
+    folder_.append("metrics.jsonl", metrics.dump() + '\n');
+    if (step) progress_.show(*step, metrics);
+    if (evaluation) progress_.show(*evaluation, metrics);
+  }
+
+  const Config& config_;
+  RunFolder& folder_;
+  Peers& peers_;
+  Progress progress_;
+  Task task_;
+  Coordinator coordinator_;
+  std::optional<Loggers> loggers_;
+  int64_t failed_version_ = -1;  // the last version whose broadcast failed
+  int64_t valid_version_ = 0;    // the newest weights that have given finite logits
+  std::optional<int64_t> unfinished_evaluation_;  // its step, once some of its rows are written
+};
+
+Task load_task(const Config& config, const RunFolder& folder, Peers& peers) {
+  Progress progress(0);
+  progress.status("Loading the model, the data and the rewards");
+  peers.start();
+  return prepare(std::bind_front(&Peers::ask_text_worker, &peers), config, folder.checkpoint());
+}
+
+/// Fills in the settings that depend on the machines, on the run being resumed and on the data.
+Config resolve(Config config, const Launch& launch, const RunFolder& folder, const Task& task) {
+  learner::Options& learner = config.learner;
+  if (launch.machines > 1 && learner.sharding == learner::Sharding::kHybridShard &&
+      !learner.shard_size) {
+    learner.shard_size =
+        Placement(learner.ranks, config.rollout.workers, launch.machines).local_shard_size();
+  }
+  learner.rounding = folder.rounding();
+  config.steps = task.prepared.steps;
+  return config;
+}
+
+void run_on_first_machine(const Config& requested, const Launch& launch, RunFolder& folder,
+                          Peers& peers) {
+  Task task = load_task(requested, folder, peers);
+  const Config config = resolve(requested, launch, folder, task);
+  Run run(config, launch, std::move(task), folder, peers);
+  try {
+    run.take_steps();
+    run.finish();
+  } catch (const Interrupted&) {
+    write_report(folder.path());
+    throw;
+  } catch (const std::exception& error) {
+    write_report(folder.path());
+    throw std::runtime_error(error.what());  // work has begun, so this is not BadInput
+  }
+}
+
+}  // namespace
+
+void train(const Config& requested, bool fresh) {
+  const Launch launch = read_launch();
+  // Every machine refuses a run that does not fit on the machines, without waiting for the others.
+  std::ignore = Placement(requested.learner.ranks, requested.rollout.workers, launch.machines);
+  if (launch.machine > 0) {
+    follow_first_machine(requested, launch);
+    return;
+  }
+
+  // A job that the scheduler restarts must not set its own run aside.
+  fresh = fresh && !(launch.is_restart() && RunFolder::noted_job(requested) == launch.job());
+
+  std::optional<RunFolder> folder;  // it stays locked until the processes have gone
+  Peers peers(requested, launch, key_of(requested, launch, fresh));
+  try {
+    peers.meet_machines();
+    run_on_first_machine(requested, launch, folder.emplace(requested, fresh), peers);
+    peers.announce_end({});
+  } catch (const std::exception& error) {
+    peers.announce_end({exit_status_of(error), fmt::format("The run has ended: {}", error.what())});
+    throw;
+  }
+}
+
+}  // namespace cohort::run

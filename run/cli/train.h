@@ -1,0 +1,11 @@
+#pragma once
+
+#include "run/config/config.h"
+
+namespace cohort::run {
+
+/// `cohort train`: supervises this machine's part of one run, from start to end. Throws BadInput
+/// for bad input, before anything is written.
+void train(const Config& requested, bool fresh);
+
+}  // namespace cohort::run

@@ -1,0 +1,227 @@
+#include "run/config/config.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+
+#include "base/errors.h"
+#include "learner/loss_scaler.h"
+#include "run/config/config_keys.h"
+#include "run/config/setting.h"
+#include "run/config/suggestions.h"
+
+namespace cohort::run {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using enum Setting::Kind;
+
+constexpr size_t kMaxRewards = 100;
+
+[[noreturn]] void refuse_value(const Setting& setting, const std::string& name,
+                               const std::string& expected) {
+  const bool is_bare = setting.kind == kScalar && !setting.quoted;
+  const bool is_several = is_bare && setting.text.find(',') != std::string::npos;
+  throw BadInput(fmt::format("{}: {} is {:.200}, but it must be {}.{}", setting.origin, name,
+                             is_bare ? setting.text : setting.to_json().dump(), expected,
+                             is_several ? " To try several values, use cohort sweep." : ""));
+}
+
+void refuse_unknown_keys(const Setting& setting, const std::string& name,
+                         const std::vector<std::string>& known) {
+  if (std::ranges::count(known, name) > 0) return;
+  const auto inside = std::ranges::find_if(
+      known, [&](const std::string& key) { return key.starts_with(name + "."); });
+  if (inside != known.end() && setting.kind == kScalar) {
+    refuse_value(setting, name, fmt::format("a section, with keys such as {}", *inside));
+  }
+  if (inside == known.end() && setting.children.empty()) {
+    const auto suggestion = suggest_key(name, known);
+    throw BadInput(fmt::format(
+        "{}: {:.200} is not a config key; {}", setting.origin, name,
+        suggestion ? fmt::format("did you mean {}?", *suggestion) : "docs/config.md lists them."));
+  }
+  for (const Setting& child : setting.children) {
+    refuse_unknown_keys(child, fmt::format("{}.{}", name, child.key), known);
+  }
+}
+
+size_t count_rewards(const Setting& root) {
+  const Setting* rewards = root.find("rewards");
+  if (rewards == nullptr) return 1;  // whose function is then reported as missing
+  if (rewards->kind != kList || rewards->children.empty() ||
+      rewards->children.size() > kMaxRewards) {
+    refuse_value(
+        *rewards, "rewards",
+        fmt::format("a list of 1 to {} items such as `- function: rewards.py:exact`", kMaxRewards));
+  }
+  return rewards->children.size();
+}
+
+bool is_required(const std::string& name) {
+  return name == "model.path" || name == "data.train" || name.ends_with(".function");
+}
+
+/// Throws BadInput for a setting that is in range, but that others make pointless or impossible.
+void refuse_conflicts(const Setting& root, const Config& config) {
+  const auto require = [&](bool holds, const std::string& key, const std::string& expected) {
+    if (!holds) refuse_value(*root.find(key), key, expected);
+  };
+  require(!config.data.system_prompt || config.data.chat != false, "data.chat",
+          "auto or true to use data.system_prompt");
+
+  if (config.lora.rank == 0 && config.lora != policy::LoraConfig()) {
+    throw BadInput(fmt::format(
+        "{}: model.lora has settings, but no rank above 0. Set model.lora.rank, or remove them.",
+        root.find("model.lora")->origin));
+  }
+
+  require(config.rollout.max_staleness == 0 || config.rollout.workers > 0, "rollout.max_staleness",
+          "0 unless rollout.workers is above 0, as ranks cannot sample while they train");
+
+  require(config.learner.grpo.minibatches <= config.rollout.prompts_per_step, "grpo.minibatches",
+          "at most rollout.prompts_per_step, as a minibatch is whole groups");
+  require(config.rollout.eval_generations == 1 || config.rollout.eval_temperature > 0,
+          "eval.num_generations", "1 unless eval.temperature is above 0, or all would be the same");
+  require(config.eval.every == 0 || !config.data.eval.empty(), "eval.every",
+          "0 unless data.eval is set");
+
+  const learner::Options& options = config.learner;
+  require(!options.shard_size || options.sharding == learner::Sharding::kHybridShard,
+          "learner.shard_size", "null unless learner.sharding is hybrid_shard");
+  require(options.ranks % options.shards() == 0, "learner.shard_size",
+          fmt::format("a divisor of learner.ranks, which is {}", options.ranks));
+
+  const learner::LossScalerOptions& scaler = options.scaler;
+  if (config.precision != policy::Precision::kFp16Mixed && scaler != learner::LossScalerOptions()) {
+    throw BadInput(fmt::format(
+        "{}: precision has settings of the loss scale, which only fp16-mixed uses. Remove them, or "
+        "set precision.mode.",
+        root.find("precision")->origin));
+  }
+  const double initial = learner::LossScaler::initial(scaler).scale;
+  require(scaler.loss_scale > 0 || scaler.min_loss_scale <= initial, "precision.min_loss_scale",
+          fmt::format("at most the initial scale of {}", initial));
+}
+
+Config read_config(const Setting& root) {
+  Config config;
+  config.rewards.resize(count_rewards(root));
+  const std::vector<ConfigKey> keys = keys_of(config);
+  std::vector<std::string> names(keys.size());
+  std::ranges::transform(keys, names.begin(), &ConfigKey::name);
+  for (const Setting& child : root.children) refuse_unknown_keys(child, child.key, names);
+
+  for (const ConfigKey& key : keys) {
+    if (const Setting* setting = root.find(key.name)) {
+      try {
+        key.read(*setting);
+      } catch (const Expected& expected) {
+        refuse_value(*setting, key.name, expected.what());
+      }
+    } else if (is_required(key.name)) {
+      throw BadInput(
+          fmt::format("{}: {} is missing, and it has no default.", root.origin, key.name));
+    }
+  }
+  refuse_conflicts(root, config);
+  return config;
+}
+
+/// The hash in the default output folder's name. Keys at their defaults are left out, so that a key
+/// added in a later version does not change the name.
+uint32_t hash_of_run(Config config) {
+  if (config.learner.rounding == policy::Rounding::kDither) config.learner.rounding.reset();
+  Config defaults;
+  defaults.rewards.resize(config.rewards.size());
+  const std::vector<ConfigKey> keys = keys_of(config);
+  const std::vector<ConfigKey> default_keys = keys_of(defaults);
+  nlohmann::json changed;  // sorted by key
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const Json value = keys[i].write();
+    if (keys[i].defines_run && value != default_keys[i].write()) changed[keys[i].name] = value;
+  }
+  return stable_hash(changed.dump());
+}
+
+/// JSON is YAML, except that YAML 1.1 readers take 1e-06 for a string.
+std::string flow_yaml(const Json& value) {
+  std::string text = value.dump();
+  if (value.is_number_float() && text.find('.') == std::string::npos) {
+    text.insert(text.find('e'), ".0");
+  }
+  return text;
+}
+
+std::string block_yaml(const Json& map, const std::string& indent) {
+  const auto is_block = [](const Json& value) {
+    if (!value.is_object() || value.empty()) return false;
+    return std::ranges::all_of(value.items(), [](const auto& item) {
+      return item.key().find_first_not_of("abcdefghijklmnopqrstuvwxyz_") == std::string::npos;
+    });
+  };
+  std::string text;
+  for (const auto& [key, value] : map.items()) {
+    text += fmt::format("{}{}:", indent, key);
+    if (is_block(value)) {
+      text += "\n" + block_yaml(value, indent + "  ");
+    } else if (value.is_array() && !value.empty() && std::ranges::all_of(value, is_block)) {
+      text += "\n";
+      for (const Json& item : value) {
+        std::string entry = block_yaml(item, indent + "    ");
+        entry.at(indent.size() + 2) = '-';
+        text += entry;
+      }
+    } else {
+      text += fmt::format(" {}\n", flow_yaml(value));
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+uint32_t stable_hash(std::string_view text) {
+  uint32_t hash = 2166136261;  // FNV-1a
+  for (const unsigned char byte : text) hash = (hash ^ byte) * 16777619;
+  return hash;
+}
+
+Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides,
+                   bool needs_training_data) {
+  Setting root = read_settings(file);
+  for (const std::string& assignment : overrides) apply_override(root, assignment);
+  if (const Setting* rows = root.find("data.eval"); rows != nullptr && !needs_training_data) {
+    if (root.find("data.train") == nullptr) root.set("data.train", Setting(*rows));
+  }
+  Config config = read_config(root);
+  if (!config.output) {
+    config.output = std::filesystem::current_path() / "runs" /
+                    fmt::format("{}-{:08x}", file.stem().string(), hash_of_run(config));
+  }
+  return config;
+}
+
+Config load_stored_config(const std::filesystem::path& folder) {
+  Config config = load_config(folder / "config.yaml", {});
+  // Runs from before there was a choice rounded to the nearest.
+  config.learner.rounding = config.learner.rounding.value_or(policy::Rounding::kNearest);
+  return config;
+}
+
+std::string to_yaml(const Config& config) {
+  Config copy = config;
+  Json tree;
+  for (const ConfigKey& key : keys_of(copy)) {
+    std::string pointer = "/" + key.name;
+    std::ranges::replace(pointer, '.', '/');
+    tree[Json::json_pointer(pointer)] = key.write();
+  }
+  tree.erase("output");
+  return block_yaml(tree, "");
+}
+
+Config from_yaml(const std::string& yaml) {
+  return read_config(parse_settings(yaml, "config.yaml", "/"));
+}
+
+}  // namespace cohort::run

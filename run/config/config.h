@@ -1,0 +1,93 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/network.h"
+#include "comm/protocol/text.h"
+#include "learner/options.h"
+#include "policy/model/lora.h"
+#include "policy/precision.h"
+#include "rollout/options.h"
+
+namespace cohort::run {
+
+enum class Device : uint8_t { kAuto, kCpu, kCuda };
+
+/// What a failed reward call gives: the group's worst score, no score, or the end of the run.
+enum class OnError : uint8_t { kWorst, kSkip, kStop };
+
+struct RewardConfig {
+  comm::RewardSource source;
+  double weight = 1;
+  std::variant<OnError, double> on_error = OnError::kWorst;
+};
+
+/// When to evaluate, and what passes. rollout::Options holds an evaluation's sampling settings, and
+/// comm::DataOptions its data.
+struct EvalConfig {
+  int64_t every = 0;
+  std::optional<std::string> pass_reward;  // unset: the first reward
+  double pass_threshold = 1;
+};
+
+struct LogConfig {
+  std::optional<int64_t> samples = 1;  // groups per step; unset: all
+  std::vector<std::string> to = {"tensorboard"};
+  std::string project = "cohort";
+  std::optional<std::string> name;
+};
+
+struct CheckpointConfig {
+  int64_t every = 50;               // 0: only the last step
+  std::optional<int64_t> keep = 2;  // unset: all
+};
+
+/// Every setting of a run, checked, with absolute paths. docs/config.md describes each key.
+struct Config {
+  std::optional<std::string> output;
+  int64_t seed = 0;
+  int64_t steps = 100;
+  std::optional<double> epochs;  // it decides steps, once the rows are counted
+  Device device = Device::kAuto;
+  policy::Kernels kernels = policy::Kernels::kTuned;
+  double timeout_s = 1800;
+  double heartbeat_timeout_s = 15;
+  std::optional<HostPort> listen;
+  std::string model_path;
+  std::optional<std::string> model_revision;
+  std::optional<std::string> model_base;
+  policy::LoraConfig lora;
+  comm::DataOptions data;
+  std::vector<RewardConfig> rewards;
+  int64_t reward_workers = 4;
+  std::optional<std::string> reward_python;
+  rollout::Options rollout;
+  learner::Options learner;
+  policy::Precision precision = policy::Precision::kBf16Mixed;
+  EvalConfig eval;
+  CheckpointConfig checkpoint;
+  LogConfig log;
+
+  [[nodiscard]] bool takes_workers() const { return rollout.workers > 0 || listen; }
+};
+
+/// Reads a file and `key=value` overrides, and fills in the default `output`. Throws
+/// BadInput with the place, the key and the remedy.
+Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides,
+                   bool needs_training_data = true);
+
+/// Reads the config.yaml that a run or a checkpoint stored in `folder`.
+Config load_stored_config(const std::filesystem::path& folder);
+
+/// A hash for folder names. Unlike std::hash, it does not change with the compiler.
+uint32_t stable_hash(std::string_view text);
+
+/// The text of config.yaml: every setting except `output`.
+std::string to_yaml(const Config& config);
+Config from_yaml(const std::string& yaml);
+
+}  // namespace cohort::run

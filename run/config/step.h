@@ -1,0 +1,116 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "comm/protocol/text.h"
+#include "comm/protocol/training.h"
+#include "comm/protocol/trajectory.h"
+#include "learner/advantages.h"
+#include "learner/loss_scaler.h"
+
+namespace cohort::run {
+
+/// How far a run has come.
+struct Position {
+  int64_t step = 0;     // finished so far, which is also the version of the weights
+  int64_t cursor = 0;   // rows consumed, over all epochs
+  int64_t groups = 0;   // rows that became groups; the others were too long or invalid
+  int64_t tokens = 0;   // prompt and completion tokens, once per completion
+  int64_t updates = 0;  // updates of the optimizer
+  int64_t skipped_updates = 0;
+  int64_t skipped_in_a_row = 0;
+  learner::LossScaler scaler;
+};
+
+/// The rewards of one group, which is the completions of one prompt.
+struct ScoredGroup {
+  comm::Scored scored;                   // the decoded texts, and each function's scores
+  std::vector<learner::Reward> rewards;  // weighted sums, by completion
+  int64_t failures = 0;                  // completions on which any function failed
+
+  [[nodiscard]] bool has_reward_variance() const {
+    return learner::moments(rewards).std.value_or(0) > 0;
+  }
+};
+
+/// Totals over the optimizer updates of one step.
+struct UpdateTotals {
+  comm::Trained sums;       // the loss and its statistics, summed over the ranks too
+  comm::Updated weights;    // how the weights changed, summed over the ranks too
+  int64_t loss_tokens = 0;  // the batch's tokens that count in the loss
+  double token_weight = 0;
+  double loss_scale = 1;  // the first update's
+  double grad_norm = 0;   // the mean over the updates
+  double learning_rate = 0;
+
+  [[nodiscard]] bool skipped() const { return !std::isfinite(grad_norm); }
+};
+
+/// Where a step's time went, in seconds.
+struct Times {
+  double step = 0;
+  double rollout = 0;
+  double reward = 0;  // inside the reward functions, which run beside the rollout
+  double learn = 0;
+  double sync = 0;
+};
+
+struct CompletionTotals {
+  double count = 0;
+  double tokens = 0;
+  double entropy = 0;
+  double cut_off = 0;  // completions that reached the length limit
+  size_t longest = 0;
+  int64_t oldest_version = std::numeric_limits<int64_t>::max();
+  int64_t newest_version = 0;
+
+  void add(const comm::Group& group) {
+    for (const comm::Completion& completion : group.completions) {
+      ++count;
+      tokens += static_cast<double>(completion.ids.size());
+      entropy += completion.entropy;
+      cut_off += completion.stopped ? 0 : 1;
+      longest = std::max(longest, completion.ids.size());
+      oldest_version = std::min(oldest_version, std::ranges::min(completion.versions));
+      newest_version = std::max(newest_version, std::ranges::max(completion.versions));
+    }
+  }
+};
+
+/// All that is known of a finished step.
+struct Step {
+  Position position;                       // after this step
+  std::vector<comm::Group> groups;         // in the order of the data
+  std::vector<ScoredGroup> scored_groups;  // the rewards of each of `groups`
+  std::vector<ScoredGroup> replaced;       // the groups that dynamic sampling replaced
+  UpdateTotals update_totals;
+  int64_t sync_bytes = 0;
+  Times times;
+
+  [[nodiscard]] CompletionTotals completions() const {
+    CompletionTotals totals;
+    for (const comm::Group& group : groups) totals.add(group);
+    return totals;
+  }
+};
+
+/// One row of the evaluation after `step`.
+struct EvaluatedRow {
+  int64_t step = 0;
+  comm::Group group;
+  ScoredGroup scored_group;
+};
+
+/// What the metrics need of an evaluation. Its tokens and texts are not kept.
+struct Evaluation {
+  int64_t step = 0;
+  CompletionTotals completions;
+  std::vector<ScoredGroup> scored_groups;  // by row, with their scores and faults alone
+};
+
+}  // namespace cohort::run

@@ -1,0 +1,10 @@
+add_library(cohort_coordinator STATIC
+  batches.cc
+  coordinator.cc
+  dispatcher.cc
+  evaluator.cc
+  scores.cc
+  step_trainer.cc
+  update.cc
+  weight_syncs.cc)
+target_link_libraries(cohort_coordinator PUBLIC cohort_config)

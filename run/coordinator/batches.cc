@@ -1,0 +1,158 @@
+#include "run/coordinator/batches.h"
+
+#include <algorithm>
+
+#include "comm/protocol/peer_names.h"
+#include "run/coordinator/scores.h"
+
+namespace cohort::run {
+
+Batches::Batches(const Config& config, const Position& start, const std::vector<comm::Group>& saved,
+                 std::vector<comm::Envelope>& outbox)
+    : config_(config),
+      outbox_(outbox),
+      oldest_step_(start.step + 1),
+      next_group_(start.groups),
+      cursor_(start.cursor) {
+  for (const comm::Group& group : saved) saved_[group.prompt.group] = group;
+}
+
+void Batches::release(int64_t step) {
+  released_step_ = step;
+  fetch_next_batch();
+}
+
+void Batches::fetch_next_batch() {
+  // One fetch at a time, since each starts where the last ended.
+  const int64_t step = oldest_step_ + std::ssize(batches_);
+  const bool may_replace = is_dynamic() && !batches_.empty() && !batches_.back().is_settled;
+  if (fetching_ > 0 || may_replace || step > released_step_) return;
+  batches_.push_back({step, next_group_});
+  fetch_prompts(config_.rollout.prompts_per_step);
+}
+
+void Batches::fetch_prompts(int64_t count) {
+  fetching_ = count;
+  outbox_.push_back({comm::kTextWorker, comm::FetchPrompts{cursor_, next_group_, count}});
+}
+
+std::optional<std::vector<comm::Prompt>> Batches::on(const comm::PromptsFetched& fetched) {
+  if (fetching_ == 0 || std::ssize(fetched.prompts) != fetching_) return {};
+  next_group_ += std::exchange(fetching_, 0);
+  Batch& batch = batches_.back();
+  batch.cursor = cursor_ = fetched.cursor;
+  std::vector<comm::Prompt> unsampled;
+  for (const comm::Prompt& prompt : fetched.prompts) {
+    auto saved = saved_.extract(prompt.group);
+    // A data.map with a generator of its own may now map the row to another prompt.
+    if (saved && saved.mapped().prompt.ids != prompt.ids) saved = {};
+    batch.groups.push_back({prompt});
+    batch.scored_groups.emplace_back();
+    if (saved) {
+      fill(prompt.group, std::move(saved.mapped().completions));
+    } else {
+      unsampled.push_back(prompt);
+    }
+  }
+  fetch_next_batch();
+  return unsampled;
+}
+
+Batches::Batch* Batches::batch_of(int64_t group) {
+  const auto after = std::ranges::upper_bound(batches_, group, {}, &Batch::first_group);
+  return after == batches_.begin() || group >= next_group_ ? nullptr : &*std::prev(after);
+}
+
+void Batches::fill(int64_t group, std::vector<comm::Completion> completions) {
+  Batch& batch = *batch_of(group);
+  comm::Group& filled = batch.groups.at(group - batch.first_group);
+  filled.completions = std::move(completions);
+  ++batch.sampled;
+  if (batch.step > config_.steps && !is_dynamic()) return;  // it is only for the last checkpoint
+  outbox_.push_back({comm::kTextWorker, score_request(batch.step, filled)});
+  ++scoring_;
+}
+
+bool Batches::on(const comm::Scored& scored) {
+  Batch* batch = batch_of(scored.group);
+  if (batch == nullptr) return false;
+  const size_t index = scored.group - batch->first_group;
+  auto scored_group = read_scores(scored, batch->groups[index].completions.size(), config_.rewards);
+  if (!scored_group || !batch->scored_groups[index].rewards.empty()) return false;
+  batch->scored_groups[index] = std::move(*scored_group);
+  --scoring_;
+  if (++batch->scored == std::ssize(batch->groups)) settle_or_replace(*batch);
+  return true;
+}
+
+void Batches::settle_or_replace(Batch& batch) {
+  throw_if_all_failed(batch.scored_groups, config_.rewards);
+  const int64_t missing =
+      config_.rollout.prompts_per_step -
+      std::ranges::count_if(batch.scored_groups, &ScoredGroup::has_reward_variance);
+  if (missing > 0 && batch.rounds < config_.learner.grpo.dynamic_sampling) {
+    ++batch.rounds;
+    fetch_prompts(missing);
+    return;
+  }
+  batch.is_settled = true;
+  fetch_next_batch();
+}
+
+bool Batches::is_sampled(int64_t step) const {
+  if (is_dynamic() || step - oldest_step_ >= std::ssize(batches_)) return is_scored(step);
+  return batches_[step - oldest_step_].sampled == config_.rollout.prompts_per_step;
+}
+
+bool Batches::is_scored(int64_t step) const {
+  return step - oldest_step_ < std::ssize(batches_) && batches_[step - oldest_step_].is_settled;
+}
+
+void Batches::copy_oldest(Step& step) const {
+  const Batch& batch = batches_.front();
+  step.position.cursor = batch.cursor;
+  step.position.groups += std::ssize(batch.groups);
+  // Where the replacements did not suffice, the first zero-variance groups fill the batch.
+  int64_t zero_variance_places =
+      config_.rollout.prompts_per_step -
+      std::ranges::count_if(batch.scored_groups, &ScoredGroup::has_reward_variance);
+  for (size_t index = 0; index < batch.groups.size(); ++index) {
+    const comm::Group& group = batch.groups[index];
+    const ScoredGroup& scored_group = batch.scored_groups[index];
+    step.times.reward += scored_group.scored.seconds;
+    for (const comm::Completion& completion : group.completions) {
+      step.position.tokens += std::ssize(group.prompt.ids) + std::ssize(completion.ids);
+    }
+    if (scored_group.has_reward_variance() || zero_variance_places-- > 0) {
+      step.groups.push_back(group);
+      step.scored_groups.push_back(scored_group);
+    } else {
+      step.replaced.push_back(scored_group);
+    }
+  }
+
+  std::vector<learner::Reward> all;
+  for (const ScoredGroup& scored_group : step.scored_groups)
+    all.insert(all.end(), scored_group.rewards.begin(), scored_group.rewards.end());
+  const learner::Moments of_batch = learner::moments(all);
+  for (size_t index = 0; index < step.groups.size(); ++index) {
+    step.groups[index].advantages = learner::advantages(
+        step.scored_groups[index].rewards, config_.learner.grpo.scale_rewards, of_batch);
+  }
+}
+
+void Batches::pop() {
+  batches_.pop_front();
+  ++oldest_step_;
+}
+
+std::vector<comm::Group> Batches::sampled_groups(int64_t count) const {
+  std::vector<comm::Group> groups;
+  for (int64_t index = 0; index < std::min(count, std::ssize(batches_)); ++index) {
+    std::ranges::copy_if(batches_[index].groups, std::back_inserter(groups),
+                         [](const comm::Group& group) { return !group.completions.empty(); });
+  }
+  return groups;
+}
+
+}  // namespace cohort::run

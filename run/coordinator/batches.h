@@ -1,0 +1,87 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "comm/protocol/message.h"
+#include "run/config/config.h"
+#include "run/config/step.h"
+
+namespace cohort::run {
+
+/// The batches that are not yet trained on, while their prompts are fetched, sampled and scored. A
+/// group is one prompt and its completions. Groups are numbered in the order of the data, and that
+/// number fixes a group's place in its batch, whatever the order in which results arrive.
+///
+/// Dynamic sampling (as in DAPO) replaces groups whose rewards have zero variance. Once all groups
+/// of a batch are scored, the batch fetches one more prompt for each group that it is short of, and
+/// these are sampled and scored in turn. It is settled when enough groups have variance, or after
+/// grpo.dynamic_sampling such rounds; zero-variance groups then fill the places left. The next
+/// batch is fetched only after that, so the rows of a batch never depend on timing.
+class Batches {
+ public:
+  /// `saved` are a checkpoint's prefetched groups, which need no sampling. Requests for the text
+  /// worker, which has the data and the rewards, go to `outbox`.
+  Batches(const Config& config, const Position& start, const std::vector<comm::Group>& saved,
+          std::vector<comm::Envelope>& outbox);
+
+  /// Allows the batches up to that of `step` to be fetched.
+  void release(int64_t step);
+
+  /// Returns the prompts to sample, or nothing if the message is unexpected.
+  std::optional<std::vector<comm::Prompt>> on(const comm::PromptsFetched& fetched);
+  /// Records a group's rewards. Returns false if the message is unexpected or malformed.
+  bool on(const comm::Scored& scored);
+
+  /// Records a group's completions, and requests their rewards. Call it once for each prompt to
+  /// sample.
+  void fill(int64_t group, std::vector<comm::Completion> completions);
+
+  /// Whether the step's batch needs nothing more from a sampler.
+  [[nodiscard]] bool is_sampled(int64_t step) const;
+  /// Whether the step's batch is ready to train on.
+  [[nodiscard]] bool is_scored(int64_t step) const;
+  [[nodiscard]] bool awaits_text_worker() const { return fetching_ > 0 || scoring_ > 0; }
+
+  /// Copies the oldest batch into `step`, computes the advantages, and advances the step's position
+  /// in the data. The batch stays until pop(), since a checkpoint of the previous step includes it.
+  void copy_oldest(Step& step) const;
+  void pop();
+
+  /// The sampled groups of the oldest `count` batches, including those that were replaced.
+  [[nodiscard]] std::vector<comm::Group> sampled_groups(int64_t count) const;
+
+ private:
+  struct Batch {
+    int64_t step = 0;
+    int64_t first_group = 0;
+    int64_t cursor = 0;               // the rows consumed after this batch
+    std::vector<comm::Group> groups;  // replacements follow the first ones
+    std::vector<ScoredGroup> scored_groups;
+    int64_t sampled = 0;
+    int64_t scored = 0;
+    int64_t rounds = 0;  // rounds of replacements so far
+    bool is_settled = false;
+  };
+
+  void fetch_next_batch();
+  void fetch_prompts(int64_t count);
+  void settle_or_replace(Batch& batch);
+  Batch* batch_of(int64_t group);
+  [[nodiscard]] bool is_dynamic() const { return config_.learner.grpo.dynamic_sampling > 0; }
+
+  const Config& config_;
+  std::vector<comm::Envelope>& outbox_;
+  std::deque<Batch> batches_;
+  int64_t oldest_step_;
+  int64_t next_group_;
+  int64_t cursor_;
+  int64_t released_step_ = 0;
+  std::map<int64_t, comm::Group> saved_;
+  int64_t fetching_ = 0;  // prompts requested for the newest batch
+  int64_t scoring_ = 0;   // groups whose rewards are awaited
+};
+
+}  // namespace cohort::run

@@ -1,0 +1,334 @@
+#include "run/coordinator/coordinator.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "comm/protocol/peer_names.h"
+
+namespace cohort::run {
+namespace {
+
+/// The end of a group's prompt, and the start of its first completion.
+comm::TokenIds probe_of(const comm::Group& group) {
+  constexpr int64_t kTokens = 32;  // of each
+  const comm::TokenIds& prompt = group.prompt.ids;
+  comm::TokenIds ids(prompt.end() - std::min(kTokens, std::ssize(prompt)), prompt.end());
+  std::ranges::copy(std::views::take(group.completions.at(0).ids, kTokens),
+                    std::back_inserter(ids));
+  return ids;
+}
+
+}  // namespace
+
+Coordinator::Coordinator(Config config, const Start& start)
+    : config_(std::move(config)),
+      saving_folder_(start.saving_folder),
+      batches_(config_, start.position, start.prefetched, actions_.messages),
+      evaluator_(config_, start.eval_prompts, actions_.messages),
+      dispatcher_(config_.rollout, start.vocab_size, actions_.messages),
+      syncs_(config_.rollout.sync, actions_.messages),
+      finished_(start.position),
+      saved_step_(start.position.step),
+      step_{start.position} {
+  if (config_.rollout.workers > 0) return;
+  for (int64_t rank = 0; rank < config_.learner.ranks; ++rank) {
+    dispatcher_.join(comm::rank_name(rank));
+  }
+}
+
+Coordinator::Actions Coordinator::start(double now) {
+  now_ = now;
+  // A run of no steps, which is `cohort eval`, still evaluates its first weights.
+  if (finished_.step < config_.steps || finished_.step == 0) {
+    publish();
+  } else {
+    enter(Phase::kDone);
+  }
+  return advance();
+}
+
+Coordinator::Actions Coordinator::handle(const comm::Envelope& envelope, double now) {
+  set_time(now);
+  const std::string& sender = envelope.peer;
+  const auto dispatch = [&](const auto& body) { return this->on(sender, body); };
+  if (interrupted_) {
+    on_after_interrupt(sender, envelope.message);
+  } else if (!std::visit(dispatch, envelope.message)) {
+    if (!comm::is_worker(sender)) {
+      throw std::runtime_error(fmt::format("{} sent a {} message that does not fit the step.",
+                                           sender, comm::name_of(envelope.message)));
+    }
+    actions_.dismisses_sender = true;
+    on(sender, comm::Lost{});
+  }
+  return advance();
+}
+
+Coordinator::Actions Coordinator::interrupt(double now, int64_t saved_step) {
+  set_time(now);
+  saved_step_ = saved_step;
+  interrupted_ = true;
+  actions_ = {};
+  const bool has_changed_weights = trainer_ && trainer_->has_changed_weights();
+  if (phase_ == Phase::kPublishing || phase_ == Phase::kSyncing || phase_ == Phase::kEvaluating) {
+    finish_step();
+  } else if (!has_changed_weights && phase_ != Phase::kSaving) {
+    save_or_continue();
+  } else if (phase_ == Phase::kTraining && replies_.is_complete()) {
+    finish_step_early();  // the last gradient itself was the error
+  }
+  return advance();
+}
+
+/// Replies still come for a step that was given up, so one that does not fit is no error.
+void Coordinator::on_after_interrupt(const std::string& sender, const comm::Message& message) {
+  if (const auto* trained = std::get_if<comm::Trained>(&message)) on(sender, *trained);
+  if (const auto* updated = std::get_if<comm::Updated>(&message)) on(sender, *updated);
+  if (const auto* saved = std::get_if<comm::Saved>(&message)) on(sender, *saved);
+  if (std::holds_alternative<comm::Failure>(message) && phase_ == Phase::kTraining)
+    finish_step_early();
+}
+
+std::vector<std::string> Coordinator::awaited() const {
+  if (const auto& ranks = replies_.awaiting_reply(); !ranks.empty() || interrupted_)
+    return {ranks.begin(), ranks.end()};
+  if (!syncs_.is_quiet()) return syncs_.awaited();
+  if (batches_.awaits_text_worker() || evaluator_.awaits_text_worker()) return {comm::kTextWorker};
+  return dispatcher_.busy_samplers();
+}
+
+void Coordinator::set_time(double now) {
+  const double elapsed = now - std::exchange(now_, now);
+  Times& times = step_.times;
+  if (phase_ == Phase::kEvaluating || phase_ == Phase::kSaving) return;
+  times.step += elapsed;
+  if (phase_ == Phase::kPublishing || phase_ == Phase::kSyncing) {
+    times.sync += elapsed;
+    return;
+  }
+  if (phase_ == Phase::kTraining || phase_ == Phase::kUpdating) times.learn += elapsed;
+  if (dispatcher_.is_busy()) times.rollout += elapsed;
+}
+
+/// Leaves each phase whose wait is over, hands out work, and returns all that is to be done.
+Coordinator::Actions Coordinator::advance() {
+  if (phase_ == Phase::kSyncing && syncs_.is_quiet()) evaluate_if_due();
+  if (phase_ == Phase::kEvaluating) {
+    actions_.evaluated_rows = evaluator_.take_rows();
+    dispatcher_.add(evaluator_.release(dispatcher_.eval_window()));
+    if (evaluator_.is_done()) {
+      actions_.evaluated = evaluator_.take();
+      finish_step();
+    }
+  }
+  if (phase_ == Phase::kAwaitingBatch && batches_.is_scored(finished_.step + 1)) begin_training();
+  if (phase_ == Phase::kAwaitingWorkers) update_if_free();
+  if (!interrupted_) dispatcher_.hand_out();
+  return std::exchange(actions_, {});
+}
+
+// Workers that come and go.
+
+bool Coordinator::on(const std::string& sender, const comm::Hello& /*hello*/) {
+  if (!comm::is_worker(sender)) return false;
+  dispatcher_.join(sender);
+  syncs_.join(sender);
+  return true;
+}
+
+bool Coordinator::on(const std::string& sender, const comm::Lost& /*lost*/) {
+  dispatcher_.lose(sender);
+  syncs_.lose(sender);
+  return comm::is_worker(sender);
+}
+
+// Sampling and scoring.
+
+bool Coordinator::on(const std::string& sender, const comm::PromptsFetched& fetched) {
+  const auto prompts = sender == comm::kTextWorker ? batches_.on(fetched) : std::nullopt;
+  if (prompts) dispatcher_.add(*prompts);
+  return prompts.has_value();
+}
+
+bool Coordinator::on(const std::string& sender, const comm::Sampled& sampled) {
+  const comm::Group& group = sampled.group;
+  if (!dispatcher_.take_back(sender, group)) return false;
+  if (group.prompt.is_eval()) {
+    evaluator_.fill(group.prompt.group, group.completions);
+  } else {
+    batches_.fill(group.prompt.group, group.completions);
+  }
+  return true;
+}
+
+bool Coordinator::on(const std::string& sender, const comm::Scored& scored) {
+  if (sender != comm::kTextWorker) return false;
+  return scored.group < 0 ? evaluator_.on(scored) : batches_.on(scored);
+}
+
+// Training. The phases below are reached only while `trainer_` is set.
+
+void Coordinator::begin_training() {
+  batches_.copy_oldest(step_);
+  ++step_.position.step;
+  trainer_ = std::make_unique<StepTrainer>(config_, step_, actions_.messages);
+  ask_ranks(Phase::kTraining, config_.learner.ranks, trainer_->next_gradient());
+}
+
+bool Coordinator::on(const std::string& sender, const comm::Trained& trained) {
+  if (!take_reply(Phase::kTraining, sender, trained)) return false;
+  if (!replies_.is_complete()) return true;
+  trainer_->add_gradient(replies_.all<comm::Trained>());
+  enter(Phase::kAwaitingWorkers);
+  return true;
+}
+
+void Coordinator::update_if_free() {
+  if (trainer_->is_at_last_update() && !interrupted_) {
+    // At staleness 1, delay the step's last update until the next batch is sampled, so that an
+    // interrupt can still save the previous step with its prefetched batch.
+    if (config_.rollout.max_staleness == 1 && !batches_.is_sampled(step_.position.step + 1)) return;
+    syncs_.pause();
+    if (!syncs_.is_quiet()) return;
+  }
+  if (const auto update = trainer_->begin_update()) {
+    ask_ranks(Phase::kUpdating, config_.learner.ranks, *update);
+  } else {
+    after_update();
+  }
+}
+
+bool Coordinator::on(const std::string& sender, const comm::Updated& updated) {
+  if (!take_reply(Phase::kUpdating, sender, updated)) return false;
+  if (!replies_.is_complete()) return true;
+  trainer_->add_update(replies_.all<comm::Updated>());
+  after_update();
+  return true;
+}
+
+void Coordinator::after_update() {
+  if (!trainer_->is_at_last_update()) {
+    ask_ranks(Phase::kTraining, config_.learner.ranks, trainer_->next_gradient());
+  } else if (interrupted_) {
+    finish_step();
+  } else {
+    publish();
+  }
+}
+
+/// Some of the step's updates are in the weights, so it can be neither undone nor taken again.
+void Coordinator::finish_step_early() {
+  trainer_->skip_remaining_updates();
+  finish_step();
+}
+
+// Bringing the new weights to the samplers.
+
+void Coordinator::publish() {
+  dispatcher_.publish(step_.position.step);
+  ask_ranks(Phase::kPublishing, config_.learner.ranks,
+            comm::Publish{step_.position.step, syncs_.wants_deltas()});
+}
+
+bool Coordinator::on(const std::string& sender, const comm::Published& published) {
+  if (published.version != step_.position.step) return false;
+  if (!take_reply(Phase::kPublishing, sender, published)) return false;
+  step_.sync_bytes += published.bytes;
+  if (config_.rollout.workers == 0) dispatcher_.confirm(sender);
+  if (!replies_.is_complete()) return true;
+  std::vector<comm::ShardManifest> shards;
+  for (const comm::Published& reply : replies_.all<comm::Published>()) {
+    if (reply.shard_manifest) shards.push_back(*reply.shard_manifest);
+  }
+  enter(Phase::kSyncing);
+  syncs_.begin(published.version, shards);
+  return true;
+}
+
+bool Coordinator::on(const std::string& sender, const comm::Synced& synced) {
+  if (!syncs_.on(sender, synced)) return false;
+  if (phase_ == Phase::kSyncing) step_.sync_bytes += synced.bytes;
+  if (comm::is_worker(sender)) dispatcher_.confirm(sender);
+  return true;
+}
+
+// Evaluating and saving, at the end of a step.
+
+void Coordinator::evaluate_if_due() {
+  syncs_.resume();
+  const int64_t step = step_.position.step;
+  const bool is_resumed = step > 0 && step == finished_.step;
+  if (!is_resumed && evaluator_.is_due(step)) {
+    enter(Phase::kEvaluating);
+    evaluator_.begin(step);
+  } else {
+    finish_step();
+  }
+}
+
+void Coordinator::finish_step() {
+  if (step_.position.step > finished_.step) {
+    probe_ = probe_of(step_.groups.at(0));
+    finished_ = step_.position;
+    batches_.pop();
+    actions_.finished = std::move(step_);
+  }
+  save_or_continue();
+}
+
+void Coordinator::save_or_continue() {
+  trainer_.reset();
+  step_ = {finished_};
+  const int64_t every = config_.checkpoint.every;
+  const bool ends = interrupted_ || finished_.step >= config_.steps;
+  if (finished_.step > saved_step_ && (ends || (every > 0 && finished_.step % every == 0))) {
+    // After an interrupt the ranks may be inside a collective call, and so cannot run a probe.
+    const comm::Save request{saving_folder_(finished_.step), finished_.step,
+                             interrupted_ ? comm::TokenIds() : probe_};
+    ask_ranks(Phase::kSaving, config_.learner.shards(), request);  // only the first replica saves
+  } else if (ends) {
+    enter(Phase::kDone);
+  } else {
+    enter(Phase::kAwaitingBatch);
+    // At staleness 1 the last checkpoint holds a batch too, so that a longer run repeats exactly.
+    const int64_t staleness = config_.rollout.max_staleness;
+    batches_.release(
+        std::min(finished_.step + 1 + staleness, config_.steps + (staleness == 1 ? 1 : 0)));
+  }
+}
+
+bool Coordinator::on(const std::string& sender, const comm::Saved& saved) {
+  if (!take_reply(Phase::kSaving, sender, saved)) return false;
+  if (!replies_.is_complete()) return true;
+  actions_.saved = {finished_, batches_.sampled_groups(config_.rollout.max_staleness)};
+  for (const comm::Saved& reply : replies_.all<comm::Saved>()) {
+    actions_.saved->checksums.push_back(reply.checksum);
+    actions_.saved->passed_probe |= reply.passed_probe;
+  }
+  saved_step_ = finished_.step;
+  save_or_continue();
+  return true;
+}
+
+// Phases.
+
+void Coordinator::enter(Phase phase) {
+  phase_ = phase;
+  replies_ = RankReplies();
+}
+
+/// Enters a phase that lasts until the first `count` ranks have replied to `request`.
+void Coordinator::ask_ranks(Phase phase, int64_t count, const comm::Message& request) {
+  phase_ = phase;
+  replies_ = RankReplies(count);
+  for (int64_t rank = 0; rank < count; ++rank)
+    actions_.messages.push_back({comm::rank_name(rank), request});
+}
+
+bool Coordinator::take_reply(Phase phase, const std::string& sender, const comm::Message& reply) {
+  return phase_ == phase && replies_.add(sender, reply);
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,142 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/protocol/message.h"
+#include "run/config/config.h"
+#include "run/config/step.h"
+#include "run/coordinator/batches.h"
+#include "run/coordinator/dispatcher.h"
+#include "run/coordinator/evaluator.h"
+#include "run/coordinator/rank_replies.h"
+#include "run/coordinator/step_trainer.h"
+#include "run/coordinator/weight_syncs.h"
+
+namespace cohort::run {
+
+/// The schedule of a run, as a state machine that takes one message and returns Actions. It holds
+/// no tensor, socket or clock: `now` is the caller's time in seconds. A rollout worker joins with
+/// Hello and leaves with Lost.
+///
+/// The batch of step n may be sampled once version n − 1 − max_staleness of the weights is
+/// published, and goes only to samplers that hold the published version. So no group is too stale.
+class Coordinator {
+ public:
+  /// Where the run begins. The ranks already hold the weights of `position`.
+  struct Start {
+    Position position;
+    std::vector<comm::Group> prefetched;  // from a checkpoint: sampled, but not yet trained on
+    int64_t vocab_size = 0;
+    /// Gives the folder in which the ranks are to write a step's shards.
+    std::function<std::string(int64_t step)> saving_folder = [](int64_t) { return ""; };
+    std::vector<comm::Prompt> eval_prompts;
+  };
+
+  /// A step whose shards are all in its saving folder, and which can now become a checkpoint.
+  struct Saved {
+    Position position;
+    std::vector<comm::Group> prefetched;
+    std::vector<std::string> checksums;  // by shard
+    bool passed_probe = false;           // the weights gave finite logits on a few tokens
+  };
+
+  /// What the caller is to do. It writes the first four fields to the run's files in this order.
+  struct Actions {
+    std::vector<EvaluatedRow> evaluated_rows;
+    std::optional<Step> finished;
+    std::optional<Evaluation> evaluated;  // after the finished step, or before the first step
+    std::optional<Saved> saved;
+    std::vector<comm::Envelope> messages;
+    bool dismisses_sender = false;  // the message came from a worker, and was invalid
+  };
+
+  Coordinator(Config config, const Start& start);
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
+
+  Actions start(double now);
+
+  /// Throws RewardFailure if a reward's failure ends the run, and std::runtime_error if a rank or
+  /// the text worker sent a message that is unexpected or malformed.
+  Actions handle(const comm::Envelope& envelope, double now);
+
+  /// Begins to end the run, by saving the last finished step. From here on only the ranks get
+  /// requests. A step that has changed the weights is finished first, without its remaining updates
+  /// if a rank fails. `saved_step` is the step of the newest checkpoint on the disk, or 0.
+  Actions interrupt(double now, int64_t saved_step);
+
+  /// Leaves the time until `now` out of the step's timings.
+  void skip_to(double now) { now_ = now; }
+
+  [[nodiscard]] bool done() const { return phase_ == Phase::kDone; }
+
+  /// The peers that the run is waiting for.
+  [[nodiscard]] std::vector<std::string> awaited() const;
+
+ private:
+  /// What the learner is doing. Sampling and scoring go on beside any phase.
+  enum class Phase : uint8_t {
+    kPublishing,
+    kSyncing,
+    kEvaluating,
+    kSaving,
+    kAwaitingBatch,
+    kTraining,
+    kAwaitingWorkers,  // the gradient is ready, but workers still need the published version
+    kUpdating,
+    kDone
+  };
+
+  // The handlers of messages. Each returns false if its message does not fit the state.
+  bool on(const std::string& sender, const comm::Hello& hello);
+  bool on(const std::string& sender, const comm::Lost& lost);
+  bool on(const std::string& sender, const comm::Published& published);
+  bool on(const std::string& sender, const comm::Ready& ready) { return syncs_.on(sender, ready); }
+  bool on(const std::string& sender, const comm::Synced& synced);
+  bool on(const std::string& sender, const comm::Saved& saved);
+  bool on(const std::string& sender, const comm::PromptsFetched& fetched);
+  bool on(const std::string& sender, const comm::Sampled& sampled);
+  bool on(const std::string& sender, const comm::Scored& scored);
+  bool on(const std::string& sender, const comm::Trained& trained);
+  bool on(const std::string& sender, const comm::Updated& updated);
+  static bool on(const std::string& /*sender*/, const auto& /*other*/) { return false; }
+  void on_after_interrupt(const std::string& sender, const comm::Message& message);
+
+  void set_time(double now);
+  Actions advance();
+  void publish();
+  void evaluate_if_due();
+  void begin_training();
+  void update_if_free();
+  void after_update();
+  void finish_step_early();
+  void finish_step();
+  void save_or_continue();
+
+  void enter(Phase phase);
+  void ask_ranks(Phase phase, int64_t count, const comm::Message& request);
+  bool take_reply(Phase phase, const std::string& sender, const comm::Message& reply);
+
+  const Config config_;
+  std::function<std::string(int64_t)> saving_folder_;
+  Actions actions_;
+  Batches batches_;
+  Evaluator evaluator_;
+  Dispatcher dispatcher_;
+  WeightSyncs syncs_;
+  RankReplies replies_;
+  Phase phase_ = Phase::kPublishing;
+  Position finished_;                     // after the last finished step
+  int64_t saved_step_;                    // of the newest checkpoint
+  Step step_;                             // the step in progress
+  std::unique_ptr<StepTrainer> trainer_;  // set once that step's batch is scored
+  comm::TokenIds probe_;  // some tokens of the last step, on which a save checks the weights
+  bool interrupted_ = false;
+  double now_ = 0;
+};
+
+}  // namespace cohort::run

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "comm/protocol/message.h"
+#include "run/config/config.h"
+#include "run/config/step.h"
+
+namespace cohort::run {
+
+/// Tracks one evaluation at a time, while its rows are sampled and scored. Its groups are numbered
+/// apart from training's, so it uses none of training's random numbers, and every evaluation uses
+/// the same ones.
+class Evaluator {
+ public:
+  Evaluator(const Config& config, std::vector<comm::Prompt> prompts,
+            std::vector<comm::Envelope>& outbox);
+
+  [[nodiscard]] bool is_due(int64_t step) const;
+
+  void begin(int64_t step);
+
+  /// Returns further prompts to sample, so that at most `window` rows are held at once.
+  std::vector<comm::Prompt> release(int64_t window);
+  /// Records a row's completions, and requests their rewards.
+  void fill(int64_t group, std::vector<comm::Completion> completions);
+  /// Records a row's rewards. Returns false if the message is unexpected or malformed.
+  bool on(const comm::Scored& scored);
+
+  /// Removes and returns the scored rows, in order, up to the first that is not yet scored.
+  std::vector<EvaluatedRow> take_rows();
+
+  [[nodiscard]] bool awaits_text_worker() const { return scoring_ > 0; }
+  [[nodiscard]] bool is_done() const { return result_.scored_groups.size() == prompts_.size(); }
+  Evaluation take() { return std::exchange(result_, {}); }
+
+ private:
+  const Config& config_;
+  std::vector<comm::Prompt> prompts_;
+  std::vector<comm::Envelope>& outbox_;
+  Evaluation result_;
+  std::map<int64_t, EvaluatedRow> held_;  // by group: released, but not yet taken
+  int64_t scoring_ = 0;
+};
+
+}  // namespace cohort::run

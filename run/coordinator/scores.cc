@@ -1,0 +1,89 @@
+#include "run/coordinator/scores.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+
+namespace cohort::run {
+namespace {
+
+bool fits(const comm::Scored& scored, size_t members, size_t functions) {
+  const auto has_all = [&](const auto& scores) { return scores.size() == functions; };
+  const auto is_inside = [&](const comm::RewardFault& fault) {
+    return fault.reward < functions && fault.first < fault.end && fault.end <= members;
+  };
+  return members > 0 && scored.completions.size() == members && scored.extras.size() == members &&
+         scored.rewards.size() == members && std::ranges::all_of(scored.rewards, has_all) &&
+         std::ranges::all_of(scored.faults, is_inside);
+}
+
+/// A function's worst score in the group: the lowest, or under a negative weight the highest.
+learner::Reward worst_of(const comm::Scored& scored, size_t function, double weight) {
+  learner::Reward worst;
+  for (const auto& scores : scored.rewards) {
+    const learner::Reward score = scores[function];
+    if (score && (!worst || (weight < 0 ? score > worst : score < worst))) worst = score;
+  }
+  return worst;
+}
+
+}  // namespace
+
+comm::Score score_request(int64_t step, const comm::Group& group) {
+  comm::Score request{step, group.prompt.group, group.prompt.row, {}, group.prompt.ids};
+  for (const auto& completion : group.completions) request.completions.push_back(completion.ids);
+  return request;
+}
+
+std::optional<ScoredGroup> read_scores(comm::Scored scored, size_t members,
+                                       std::span<const RewardConfig> rewards) {
+  if (!fits(scored, members, rewards.size())) return {};
+  std::vector<bool> failed(members);
+  std::vector<bool> unscored(members);
+  for (const comm::RewardFault& fault : scored.faults) {
+    const auto& [source, weight, on_error] = rewards[fault.reward];
+    learner::Reward score;
+    if (const double* number = std::get_if<double>(&on_error)) {
+      score = *number;
+    } else if (std::get<OnError>(on_error) == OnError::kWorst) {
+      score = worst_of(scored, fault.reward, weight);
+    } else if (std::get<OnError>(on_error) == OnError::kStop) {
+      throw RewardFailure(
+          fmt::format("{} Fix it, or change rewards.{}.on_error.", fault.summary, fault.reward));
+    }
+    for (size_t member = fault.first; member < fault.end; ++member) {
+      scored.rewards[member][fault.reward] = score;
+      failed[member] = true;
+      // The other functions' sum alone might pay better than a wrong answer.
+      if (!score) unscored[member] = true;
+    }
+  }
+
+  std::vector<double> weights(rewards.size());
+  std::ranges::transform(rewards, weights.begin(), &RewardConfig::weight);
+  ScoredGroup group{.scored = std::move(scored),
+                    .failures = std::count(failed.begin(), failed.end(), true)};
+  for (size_t member = 0; member < members; ++member) {
+    group.rewards.push_back(
+        unscored[member] ? std::nullopt : learner::combine(group.scored.rewards[member], weights));
+  }
+  return group;
+}
+
+void throw_if_all_failed(std::span<const ScoredGroup> groups,
+                         std::span<const RewardConfig> rewards) {
+  size_t completions = 0;
+  std::vector<size_t> failures(rewards.size());
+  for (const ScoredGroup& group : groups) {
+    completions += group.rewards.size();
+    for (const auto& fault : group.scored.faults) failures[fault.reward] += fault.end - fault.first;
+  }
+  for (const comm::RewardFault& fault : groups.front().scored.faults) {
+    if (failures[fault.reward] < completions) continue;
+    throw RewardFailure(
+        fmt::format("{} It failed on all {} completions, which no on_error allows. Fix it, and "
+                    "run the same command again.",
+                    fault.summary, completions));
+  }
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <stdexcept>
+
+#include "comm/protocol/text.h"
+#include "comm/protocol/trajectory.h"
+#include "run/config/config.h"
+#include "run/config/step.h"
+
+namespace cohort::run {
+
+/// A reward function failed in a way that ends the run.
+struct RewardFailure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// The message that asks the text worker for a group's rewards.
+comm::Score score_request(int64_t step, const comm::Group& group);
+
+/// Replaces each failed score as its reward's `on_error` says, and sums each completion's scores by
+/// weight. Returns nothing if the message does not fit a group of `members` completions. Throws
+/// RewardFailure for a failure under `on_error: stop`.
+std::optional<ScoredGroup> read_scores(comm::Scored scored, size_t members,
+                                       std::span<const RewardConfig> rewards);
+
+/// Throws RewardFailure if one function failed on every completion of these groups.
+void throw_if_all_failed(std::span<const ScoredGroup> groups,
+                         std::span<const RewardConfig> rewards);
+
+}  // namespace cohort::run

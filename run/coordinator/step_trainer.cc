@@ -1,0 +1,62 @@
+#include "run/coordinator/step_trainer.h"
+
+#include "comm/protocol/peer_names.h"
+#include "learner/packing.h"
+#include "run/coordinator/update.h"
+
+namespace cohort::run {
+
+StepTrainer::StepTrainer(const Config& config, Step& step, std::vector<comm::Envelope>& outbox)
+    : config_(config), step_(step), start_(step.position) {
+  learner::Shares shares =
+      learner::split_batch(step.groups, config.learner, config.rollout.max_completion_length);
+  step.update_totals = {.loss_tokens = shares.loss_tokens,
+                        .token_weight = shares.minibatches[0][0].token_weight,
+                        .loss_scale = start_.scaler.scale};
+  for (int64_t minibatch = 0; minibatch < std::ssize(shares.minibatches); ++minibatch) {
+    for (int64_t rank = 0; rank < config.learner.ranks; ++rank) {
+      outbox.push_back({comm::rank_name(rank), std::move(shares.minibatches[minibatch][rank])});
+      // The first minibatch gets its old log-probs from its own first gradient.
+      if (minibatch > 0)
+        outbox.push_back({comm::rank_name(rank), comm::ComputeOldLogprobs{minibatch}});
+    }
+  }
+}
+
+comm::Train StepTrainer::next_gradient() {
+  const int64_t index = gradients_++;
+  return {.minibatch = index % config_.learner.grpo.minibatches,
+          .loss_scale = step_.position.scaler.scale,
+          .is_first = index == 0};
+}
+
+void StepTrainer::add_gradient(std::span<const comm::Trained> by_rank) {
+  update_ = decide_update(by_rank, config_, step_);
+}
+
+std::optional<comm::Update> StepTrainer::begin_update() {
+  if (update_) has_changed_weights_ = true;
+  return update_;
+}
+
+void StepTrainer::add_update(std::span<const comm::Updated> by_rank) {
+  comm::Updated& sums = step_.update_totals.weights;
+  for (const comm::Updated& report : by_rank) {
+    sums.attempted += report.attempted;
+    sums.lost += report.lost;
+    sums.moved += report.moved;
+    sums.visible += report.visible;
+  }
+}
+
+void StepTrainer::skip_remaining_updates() {
+  const int64_t made = step_.position.updates - start_.updates;
+  step_.position.skipped_updates =
+      start_.skipped_updates + config_.learner.grpo.updates_per_step() - made;
+}
+
+bool StepTrainer::is_at_last_update() const {
+  return gradients_ == config_.learner.grpo.updates_per_step();
+}
+
+}  // namespace cohort::run

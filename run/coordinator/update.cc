@@ -1,0 +1,65 @@
+#include "run/coordinator/update.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <cmath>
+
+#include "learner/schedule.h"
+
+namespace cohort::run {
+namespace {
+
+constexpr int64_t kMaxSkippedInARow = 10;
+
+/// Adds the ranks' reports to `sums`, and returns the norm of the gradient.
+double add_up(comm::Trained& sums, std::span<const comm::Trained> by_rank, int64_t shards) {
+  sums.grad_squares = 0;
+  for (int64_t rank = 0; rank < std::ssize(by_rank); ++rank) {
+    const comm::Trained& report = by_rank[rank];
+    sums.tokens += report.tokens;
+    sums.loss += report.loss;
+    sums.kl += report.kl;
+    sums.clipped += report.clipped;
+    sums.gap += report.gap;
+    sums.gap_max = std::max(report.gap_max, sums.gap_max);
+    // Further replicas repeat the first one's gradient.
+    if (rank < shards || !std::isfinite(report.grad_squares))
+      sums.grad_squares += report.grad_squares;
+  }
+  return std::sqrt(sums.grad_squares);
+}
+
+}  // namespace
+
+Position first_position(const Config& config) {
+  if (config.precision != policy::Precision::kFp16Mixed) return {};
+  return {.scaler = learner::LossScaler::initial(config.learner.scaler)};
+}
+
+std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank,
+                                          const Config& config, Step& step) {
+  UpdateTotals& learned = step.update_totals;
+  Position& position = step.position;
+  const double norm = add_up(learned.sums, by_rank, config.learner.shards());
+  const int64_t updates_per_step = config.learner.grpo.updates_per_step();
+  learned.grad_norm += norm / static_cast<double>(updates_per_step);
+  learned.learning_rate = learner::learning_rate(config.learner.optimizer,
+                                                 position.updates / updates_per_step, config.steps);
+  const bool skipped = !std::isfinite(norm);
+  ++(skipped ? position.skipped_updates : position.updates);
+  position.skipped_in_a_row = skipped ? position.skipped_in_a_row + 1 : 0;
+
+  const bool is_fp16 = config.precision == policy::Precision::kFp16Mixed;
+  if (is_fp16 && config.learner.scaler.loss_scale == 0) {
+    position.scaler.record(skipped, config.learner.scaler);
+  } else if (position.skipped_in_a_row >= kMaxSkippedInARow) {
+    throw learner::NonFiniteGradients(fmt::format(
+        "The gradient was not finite in {} updates in a row. Start a new run with --fresh and a "
+        "lower {}, perhaps from an export of this one.",
+        kMaxSkippedInARow, is_fp16 ? "precision.loss_scale" : "optimizer.learning_rate"));
+  }
+  if (skipped) return {};
+  return comm::Update{position.updates, learned.learning_rate, norm};
+}
+
+}  // namespace cohort::run

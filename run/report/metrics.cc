@@ -1,0 +1,184 @@
+#include "run/report/metrics.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <map>
+#include <span>
+
+namespace cohort::run {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+using ScoredGroups = std::vector<const ScoredGroup*>;
+
+ScoredGroups concatenate_groups(std::initializer_list<std::span<const ScoredGroup>> lists) {
+  ScoredGroups groups;
+  for (const auto list : lists) {
+    for (const ScoredGroup& scored_group : list) groups.push_back(&scored_group);
+  }
+  return groups;
+}
+
+learner::Moments moments_of_rewards(const ScoredGroups& groups) {
+  std::vector<learner::Reward> totals;
+  for (const ScoredGroup* scored_group : groups)
+    totals.insert(totals.end(), scored_group->rewards.begin(), scored_group->rewards.end());
+  return learner::moments(totals);
+}
+
+void add_rewards(Json& line, const ScoredGroups& groups, const std::vector<std::string>& names) {
+  const learner::Moments total = moments_of_rewards(groups);
+  line["reward"] = or_null(total.mean);
+  line["reward_std"] = or_null(total.std);
+  for (size_t i = 0; i < names.size(); ++i) {
+    std::vector<learner::Reward> all;
+    for (const ScoredGroup* scored_group : groups) {
+      for (const auto& scores : scored_group->scored.rewards) all.push_back(scores[i]);
+    }
+    const learner::Moments scores = learner::moments(all);
+    line[fmt::format("rewards/{}/mean", names[i])] = or_null(scores.mean);
+    line[fmt::format("rewards/{}/std", names[i])] = or_null(scores.std);
+  }
+}
+
+/// The failures, and the mean of each metric that rewards logged.
+void add_reports(Json& line, const ScoredGroups& groups) {
+  int64_t failures = 0;
+  std::map<std::string, std::vector<learner::Reward>> logged;
+  for (const ScoredGroup* scored_group : groups) {
+    failures += scored_group->failures;
+    for (const auto& [name, value] : scored_group->scored.metrics) logged[name].emplace_back(value);
+  }
+  line["reward_failures"] = failures;
+  for (const auto& [name, values] : logged) {
+    line[line.contains(name) || name.starts_with("eval/") ? "extra/" + name : name] =
+        or_null(learner::moments(values).mean);
+  }
+}
+
+/// Counts the completions that reach the threshold. A failed call never passes, whatever score
+/// on_error gave it.
+int64_t count_passing(const comm::Scored& scored, size_t function, double threshold) {
+  std::vector<bool> passes(scored.rewards.size());
+  for (size_t i = 0; i < passes.size(); ++i) passes[i] = scored.rewards[i][function] >= threshold;
+  for (const comm::RewardFault& fault : scored.faults) {
+    for (size_t i = fault.first; i < fault.end && fault.reward == function; ++i) passes[i] = false;
+  }
+  return std::count(passes.begin(), passes.end(), true);
+}
+
+/// Adds pass@k for k = 1, 2, 4, ... and the group's size: the chance that at least one of k
+/// completions, chosen from a group without replacement, passes.
+void add_pass_at_k(Json& line, const ScoredGroups& groups, size_t function, const Config& config) {
+  const int64_t members = config.rollout.eval_generations;
+  for (int64_t k = 1;; k = std::min(2 * k, members)) {
+    double sum = 0;
+    for (const ScoredGroup* scored_group : groups) {
+      const int64_t failing =
+          members - count_passing(scored_group->scored, function, config.eval.pass_threshold);
+      double all_fail = 1;
+      for (int64_t i = 0; i < k; ++i)
+        all_fail *= static_cast<double>(failing - i) / static_cast<double>(members - i);
+      sum += 1 - all_fail;
+    }
+    line[fmt::format("pass@{}", k)] = sum / static_cast<double>(groups.size());
+    if (k == members) return;
+  }
+}
+
+}  // namespace
+
+Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& config) {
+  const Position& position = step.position;
+  const UpdateTotals& learned = step.update_totals;
+  const comm::Trained& sums = learned.sums;
+  const auto only_if = [](bool exists, double value) { return exists ? Json(value) : Json(); };
+  const CompletionTotals completions = step.completions();
+  const learner::GrpoOptions& grpo = config.learner.grpo;
+  const auto token_passes =
+      static_cast<double>(std::max<int64_t>(1, learned.loss_tokens * grpo.num_iterations));
+  const auto zero_variance_groups =
+      std::ssize(step.scored_groups) -
+      std::ranges::count_if(step.scored_groups, &ScoredGroup::has_reward_variance);
+  const ScoredGroups sampled = concatenate_groups({step.scored_groups, step.replaced});
+  Json line = {{"step", position.step},
+               {"updates", position.updates},
+               {"epoch", static_cast<double>(position.cursor) / static_cast<double>(prepared.rows)},
+               {"num_tokens", position.tokens}};
+  add_rewards(line, concatenate_groups({step.scored_groups}), prepared.reward_names);
+  line.update(Json{
+      {"frac_reward_zero_std",
+       static_cast<double>(zero_variance_groups) / static_cast<double>(step.scored_groups.size())},
+      {"loss", sums.loss * learned.token_weight / static_cast<double>(grpo.updates_per_step())},
+      {"grad_norm", learned.grad_norm},
+      {"learning_rate", learned.learning_rate},
+      {"entropy", completions.entropy / completions.tokens},
+      {"kl", only_if(grpo.beta != 0, sums.kl / token_passes)},
+      {"clip_ratio/region_mean", sums.clipped / token_passes},
+      {"completions/mean_length", completions.tokens / completions.count},
+      {"completions/max_length", completions.longest},
+      {"completions/clipped_ratio", completions.cut_off / completions.count},
+      {"logprob_gap/mean", only_if(sums.tokens > 0, sums.gap / sums.tokens)},
+      {"logprob_gap/max", only_if(sums.tokens > 0, sums.gap_max)},
+      {"staleness/max", position.step - 1 - completions.oldest_version},
+      {"loss_scale",
+       only_if(config.precision == policy::Precision::kFp16Mixed, learned.loss_scale)},
+      {"skipped_updates", position.skipped_updates},
+      {"lost_updates",
+       only_if(learned.weights.attempted > 0, learned.weights.lost / learned.weights.attempted)},
+      {"visible_updates",
+       only_if(learned.weights.moved > 0, learned.weights.visible / learned.weights.moved)},
+      {"dropped_rows", position.cursor - position.groups},
+      {"sync/bytes", step.sync_bytes},
+      {"step_time", step.times.step},
+      {"time/rollout", step.times.rollout},
+      {"time/reward", step.times.reward},
+      {"time/learn", step.times.learn},
+      {"time/sync", step.times.sync},
+      {"tokens_per_second", completions.tokens / step.times.step},
+  });
+  if (grpo.dynamic_sampling > 0) {
+    line["dynamic_sampling/replaced"] = step.replaced.size();
+    line["dynamic_sampling/reward"] = or_null(moments_of_rewards(sampled).mean);
+  }
+  add_reports(line, sampled);
+  return line;
+}
+
+Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
+                const Config& config) {
+  constexpr size_t kMaxSources = 100;  // a column with more holds ids, not sources
+  const auto& names = prepared.reward_names;
+  const size_t pass_reward =
+      std::ranges::find(names, config.eval.pass_reward.value_or(names.front())) - names.begin();
+  const auto scores_of = [&](const ScoredGroups& groups) {
+    Json scores = {{"rows", groups.size()}};
+    add_rewards(scores, groups, names);
+    add_pass_at_k(scores, groups, pass_reward, config);
+    add_reports(scores, groups);
+    return scores;
+  };
+  const ScoredGroups all = concatenate_groups({evaluation.scored_groups});
+  const CompletionTotals& completions = evaluation.completions;
+  Json whole = scores_of(all);
+  whole["completions/mean_length"] = completions.tokens / completions.count;
+  whole["completions/clipped_ratio"] = completions.cut_off / completions.count;
+  Json line;
+  for (const auto& [name, value] : whole.items()) line["eval/" + name] = value;
+
+  std::map<std::string, ScoredGroups> by_source;
+  for (const ScoredGroup* scored_group : all) {
+    if (const auto& source = scored_group->scored.data_source)
+      by_source[*source].push_back(scored_group);
+  }
+  if (by_source.size() > kMaxSources) return line;
+  for (const auto& [source, groups] : by_source) {
+    const Json scores = scores_of(groups);
+    for (const auto& [name, value] : scores.items())
+      line.emplace(fmt::format("eval/{}/{}", source, name), Json(value));
+  }
+  return line;
+}
+
+}  // namespace cohort::run

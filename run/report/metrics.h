@@ -1,0 +1,23 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "comm/protocol/text.h"
+#include "run/config/config.h"
+#include "run/config/step.h"
+
+/// The fields of metrics.jsonl, which docs/metrics.md describes.
+namespace cohort::run {
+
+inline nlohmann::ordered_json or_null(const std::optional<double>& value) {
+  return value ? nlohmann::ordered_json(*value) : nlohmann::ordered_json();
+}
+
+nlohmann::ordered_json metrics_of(const Step& step, const comm::Prepared& prepared,
+                                  const Config& config);
+
+/// An evaluation's metrics. Each name begins with `eval/`.
+nlohmann::ordered_json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
+                                  const Config& config);
+
+}  // namespace cohort::run

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+
+#include "comm/protocol/text.h"
+#include "comm/protocol/trajectory.h"
+#include "run/config/step.h"
+
+namespace cohort::run {
+
+/// One group's lines of samples.jsonl or eval_samples.jsonl.
+std::string samples_of(int64_t step, const comm::Group& group, const ScoredGroup& scored_group,
+                       const comm::Prepared& prepared);
+
+}  // namespace cohort::run

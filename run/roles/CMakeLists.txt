@@ -1,0 +1,5 @@
+add_library(cohort_roles STATIC
+  process_context.cc
+  rank.cc
+  worker.cc)
+target_link_libraries(cohort_roles PUBLIC cohort_cluster cohort_learner cohort_rollout)

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <string>
+
+#include "comm/socket.h"
+#include "policy/decoder.h"
+#include "rollout/sampler.h"
+#include "run/cluster/devices.h"
+#include "run/config/config.h"
+
+/// What the processes of a rank and of a rollout worker have in common.
+namespace cohort::run {
+
+/// Reads a child's `--join` and `--key`: the path of a local socket, or HOST:PORT and a key's file.
+comm::Endpoint read_endpoint(const std::string& address, const std::string& key_file);
+
+/// Makes malloc keep freed memory for reuse. Call it before any thread starts.
+void keep_freed_memory();
+
+/// Ignores SIGINT and SIGTERM. The supervisor (the `cohort train` process) decides what a signal
+/// means. It also bounds every wait of a child, which dies with it.
+void leave_signals_to_the_supervisor();
+
+/// The config and the device of one rank or rollout worker.
+struct ProcessContext {
+  Config config;  // rollout.memory_fraction is cut to this process's share
+  DeviceInfo device_info;
+
+  /// Takes this process's device, and its share of the machine's cores.
+  explicit ProcessContext(const comm::InitSampler& request);
+
+  [[nodiscard]] policy::Decoder make_decoder(policy::ModelConfig model, int64_t vocab_size) const;
+  void log() const;
+};
+
+/// Opens the log file, or only warns: a folder that this machine cannot see yet is no reason to end
+/// a run.
+void try_open_log(const comm::OpenLog& request);
+
+/// Describes the exception that is being handled.
+comm::Failure current_failure();
+
+/// A progress callback that tells the coordinator that long work is advancing.
+class ProgressReporter {
+ public:
+  explicit ProgressReporter(comm::Dealer& socket) : socket_(socket) {}
+
+  /// Sends StillWorking, at most every 100 ms. Returns whether it did.
+  bool operator()();
+
+ private:
+  comm::Dealer& socket_;
+  Clock::time_point last_;
+};
+
+/// Runs one step of the sampler, and sends the groups that it finishes. Returns how many.
+size_t sample_once(rollout::Sampler& sampler, comm::Dealer& socket, ProgressReporter& on_progress);
+
+}  // namespace cohort::run

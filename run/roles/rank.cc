@@ -1,0 +1,276 @@
+#include "run/roles/rank.h"
+
+#include <spdlog/spdlog.h>
+
+#include <fmt/format.h>
+#include <deque>
+
+#include "base/errors.h"
+#include "base/stopwatch.h"
+#include "comm/protocol/peer_names.h"
+#include "comm/weight_source.h"
+#include "learner/learner.h"
+#include "learner/state_files.h"
+#include "policy/non_finite_weights.h"
+#include "run/roles/process_context.h"
+
+namespace cohort::run {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+policy::ModelFiles open_files(const Config& config, const comm::Load& load) {
+  const int64_t machine = load.sampling.machine_info.machine;
+  const bool tied_head = policy::parse_model_config(load.sampling.config_json).tied_head;
+  const auto require = [&](bool is_shared, const std::string& folder) {
+    if (is_shared) return;
+    throw BadInput(
+        fmt::format("{} does not see {} as the first machine does. Put it on storage that the "
+                    "learner's machines share.",
+                    comm::machine_name(machine), folder));
+  };
+  if (machine != 0) {
+    const std::string& base = load.model.folder;
+    for (const auto& folder : {std::optional(base), load.model.adapter, load.checkpoint}) {
+      if (folder) require(fs::is_directory(*folder), *folder);
+    }
+    require(policy::ModelFiles(base, {}, tied_head).fingerprint() == load.fingerprint, base);
+  }
+  return policy::ModelFiles(load.model.folder,
+                            {load.model.adapter, config.lora, static_cast<uint64_t>(config.seed)},
+                            tied_head);
+}
+
+comm::Mesh join_mesh(const Config& config, const comm::MachineInfo& machine_info, int index,
+                     at::Device device) {
+  // Longer than the supervisor's own wait, whose error says more than c10d's.
+  return comm::make_mesh(machine_info, index, static_cast<int>(config.learner.ranks),
+                         static_cast<int>(config.learner.shards()),
+                         {Seconds((2 * config.timeout_s) + 60), device});
+}
+
+std::vector<comm::WeightSource::Value> values_of(const std::vector<learner::Unit>& units) {
+  std::vector<comm::WeightSource::Value> values;
+  for (int64_t unit = 0; unit < std::ssize(units); ++unit) {
+    for (const learner::Buffer& buffer : units[unit])
+      values.push_back({unit, buffer.trains(), buffer.value});
+  }
+  return values;
+}
+
+void report_failure(comm::Dealer& socket, bool cannot_save) {
+  comm::Failure failure = current_failure();
+  failure.cannot_save = cannot_save;
+  socket.send(failure);
+}
+
+class Rank {
+ public:
+  Rank(comm::Dealer& socket, ProcessContext context, const comm::Load& load, int index)
+      : socket_(socket),
+        report_progress_(socket),
+        context_(std::move(context)),
+        files_(open_files(context_.config, load)),
+        mesh_(join_mesh(context_.config, load.sampling.machine_info, index,
+                        context_.device_info.device)),
+        decoder_(context_.make_decoder(files_.config(), load.sampling.vocab_size)),
+        learner_(decoder_, files_, mesh_, context_.config.learner) {
+    const Config& config = context_.config;
+    if (load.checkpoint)
+      learner::StateFiles(*load.checkpoint).restore(learner_.optimizer().states());
+    if (config.rollout.workers == 0) {
+      sampler_.emplace(decoder_, config.rollout, load.sampling.eos_ids, config.seed);
+    }
+    if (config.takes_workers() && index < config.learner.shards()) {
+      source_.emplace(load.sampling.machine_info, comm::rank_name(index),
+                      values_of(learner_.model().units()));
+    }
+  }
+
+  /// Samples until a request comes.
+  std::optional<comm::Message> next_request() {
+    if (!waiting_.empty()) {
+      comm::Message next = std::move(waiting_.front());
+      waiting_.pop_front();
+      return next;
+    }
+    if (!sampler_ || sampler_->idle()) return socket_.receive(1s);
+    sample_once(*sampler_, socket_, report_progress_);
+    if (!std::exchange(has_sampled_, true)) spdlog::info("sampled its first tokens");
+    return socket_.receive(0s);
+  }
+
+  /// Stops sampling after a failure, which ends the run. A Save may still come.
+  void drop_work() { sampler_.reset(); }
+
+  void on(const comm::OpenLog& request) const {
+    try_open_log(request);
+    size_t bytes = 0;
+    for (const auto& [buffer, exp_avg, exp_avg_sq] : learner_.optimizer().states()) {
+      for (const auto& tensor : {buffer.master, buffer.grad, exp_avg, exp_avg_sq})
+        bytes += tensor.nbytes();
+    }
+    context_.log();
+    spdlog::info("shard {} of {}", mesh_.shards.rank(), mesh_.shards.size());
+    if (source_) spdlog::info("serves weights on port {}", source_->address().port);
+    spdlog::info("masters, gradients and Adam state take {} bytes", bytes);
+  }
+
+  void on(const comm::Publish& request) {
+    using enum learner::UnitGatherer::Buffers;
+    comm::Published answer{request.version};
+    if (sampler_) {
+      const int64_t before = mesh_.shards.traffic().gathered_bytes;
+      auto gathers =
+          learner_.model().gather_in_order(std::exchange(published_, true) ? kTrainable : kAll);
+      for (size_t unit = 0; unit < learner_.model().units().size(); ++unit) {
+        sampler_->load(request.version, unit, gathers.next());
+      }
+      answer.bytes = mesh_.shards.traffic().gathered_bytes - before;
+    }
+    if (source_)
+      answer.shard_manifest.emplace(source_->publish(request)).gpu = context_.device_info.gpu;
+    socket_.send(answer);
+  }
+
+  void on(const comm::Sync& request) {
+    if (!source_ || !request.broadcast_rank)
+      throw std::runtime_error("This rank cannot broadcast.");
+    const comm::Synced report = source_->broadcast(*request.broadcast_rank, request.manifest,
+                                                   [&] { report_progress_and_save(); });
+    if (report.broadcast_error) spdlog::warn("the broadcast failed: {}", *report.broadcast_error);
+    socket_.send(report);
+  }
+
+  void on(const comm::Sample& request) {
+    if (!sampler_) throw std::runtime_error("This rank cannot sample.");
+    sampler_->add(request);
+  }
+
+  void on(const comm::Share& share) {
+    spdlog::info("got {} groups, for {} passes", share.groups.size(), share.passes);
+    learner_.add_share(share);
+  }
+
+  void on(const comm::Train& request) {
+    const comm::Trained report = learner_.train(request, [&] { report_progress_and_save(); });
+    spdlog::info("trained on {} tokens", report.tokens);
+    socket_.send(report);
+  }
+
+  void on(const comm::ComputeOldLogprobs& request) {
+    learner_.compute_old_logprobs(request.minibatch, [&] { report_progress_and_save(); });
+  }
+
+  void on(const comm::Update& request) {
+    Stopwatch stopwatch;
+    const comm::Updated sums = learner_.optimizer().step(request);
+    optimizer_seconds_ += stopwatch.lap();
+    const auto [prefill, decode] = sampler_ ? sampler_->seconds() : rollout::Sampler::Timings();
+    const auto [forward, backward] = learner_.seconds();
+    spdlog::info(
+        "seconds so far: prefill {:.3f}, decode {:.3f}, forward {:.3f}, backward {:.3f}, optimizer "
+        "{:.3f}",
+        prefill, decode, forward, backward, optimizer_seconds_);
+    context_.device_info.make_room_for_others();
+    socket_.send(sums);
+  }
+
+  void on(const comm::Save& request) {
+    spdlog::info("saving step {}", request.version);
+    const bool passed_probe = probe(request);
+    try {
+      fs::create_directories(request.folder);
+      const std::string checksum =
+          learner::save_shard(request.folder, mesh_.shards.rank(), learner_.optimizer().states(),
+                              [&] { report_progress_(); });
+      socket_.send(comm::Saved{checksum, passed_probe});
+    } catch (const std::exception&) {
+      // Reported here, or a broadcast that is under way would take it for its own.
+      report_failure(socket_, /*cannot_save=*/true);
+    }
+  }
+
+  template <typename Other>
+  static void on(const Other& /*message*/) {
+    throw std::runtime_error(fmt::format("A rank cannot answer {}.", Other::kName));
+  }
+
+ private:
+  /// Throws NonFiniteWeights, or returns whether the probe has run. One that cannot run, say for
+  /// want of memory, is no reason to lose the weights.
+  bool probe(const comm::Save& request) {
+    if (request.probe.empty()) return false;
+    try {
+      if (learner_.is_finite_on(request.probe, [&] { report_progress_(); })) return true;
+    } catch (const std::exception& error) {
+      spdlog::warn("could not probe the weights: {}", error.what());
+      return false;
+    }
+    throw policy::NonFiniteWeights(request.version, decoder_.ops().dtype());
+  }
+
+  /// The progress callback of long work. It also handles a Save at once, so that saving need not
+  /// wait for that work to end. Other requests are queued.
+  void report_progress_and_save() {
+    auto message = report_progress_() ? socket_.receive(0s) : std::nullopt;
+    if (!message) return;
+    const auto* save = std::get_if<comm::Save>(&*message);
+    if (save != nullptr) {
+      on(*save);
+    } else {
+      waiting_.push_back(std::move(*message));
+    }
+  }
+
+  comm::Dealer& socket_;
+  ProgressReporter report_progress_;
+  ProcessContext context_;
+  policy::ModelFiles files_;
+  comm::Mesh mesh_;
+  policy::Decoder decoder_;
+  learner::Learner learner_;
+  std::optional<rollout::Sampler> sampler_;
+  std::optional<comm::WeightSource> source_;
+  bool published_ = false;  // frozen weights travel only once
+  bool has_sampled_ = false;
+  double optimizer_seconds_ = 0;
+  std::deque<comm::Message> waiting_;
+};
+
+}  // namespace
+
+void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
+  keep_freed_memory();
+  leave_signals_to_the_supervisor();
+  comm::Dealer socket(coordinator);
+  socket.send(comm::Hello{name});
+  std::optional<Rank> rank;
+  while (true) {
+    std::optional<comm::Message> message;
+    try {
+      message = rank ? rank->next_request() : socket.receive(1s);
+      if (!message) continue;
+      if (std::holds_alternative<comm::Stop>(*message)) return;
+      if (rank) {
+        std::visit([&](const auto& request) { rank->on(request); }, *message);
+      } else {
+        const auto& load = std::get<comm::Load>(*message);
+        ProcessContext context(load.sampling);
+        context.config.learner.is_frozen = load.is_frozen;
+        rank.emplace(socket, std::move(context), load, static_cast<int>(comm::index_in(name)));
+        socket.send(comm::Loaded{});
+      }
+    } catch (const comm::Disconnected&) {
+      return;  // the supervisor tells why
+    } catch (const std::exception&) {
+      if (rank) rank->drop_work();
+      const bool is_partly_updated = message && std::holds_alternative<comm::Update>(*message);
+      report_failure(
+          socket, is_partly_updated || (message && std::holds_alternative<comm::Save>(*message)));
+    }
+  }
+}
+
+}  // namespace cohort::run

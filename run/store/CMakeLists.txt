@@ -1,0 +1,7 @@
+add_library(cohort_store STATIC
+  checkpoint.cc
+  folder_lock.cc
+  model_writer.cc
+  resume.cc
+  run_folder.cc)
+target_link_libraries(cohort_store PUBLIC cohort_config cohort_learner)

@@ -1,0 +1,124 @@
+#include "run/store/checkpoint.h"
+
+#include <fmt/format.h>
+#include <charconv>
+#include <fstream>
+
+#include "base/checksum.h"
+#include "base/errors.h"
+#include "base/files.h"
+#include "base/json_file.h"
+#include "learner/state_files.h"
+
+namespace cohort::learner {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScaler, scale, hysteresis, clean_steps)
+}  // namespace cohort::learner
+
+namespace cohort::comm {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Prompt, group, row, ids)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Completion, ids, logprobs, versions, mask, entropy, stopped)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Group, prompt, completions)
+}  // namespace cohort::comm
+
+namespace cohort::run {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, step, cursor, groups, tokens, updates, skipped_updates,
+                                   skipped_in_a_row, scaler)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inputs, model, revision, adapter, settings, data, rewards)
+
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr int kFormatVersion = 1;
+constexpr const char* kPrefetchedFile = "ahead.jsonl";
+
+std::string own_checksum(json manifest) {
+  manifest.erase("checksum");
+  return fmt::format("{:016x}", hash_of(manifest.dump()));
+}
+
+[[noreturn]] void refuse_damaged(const fs::path& file, const fs::path& folder) {
+  throw BadInput(
+      fmt::format("{} is damaged or missing. Restore it, or move {} away to go back to an earlier "
+                  "checkpoint, or to the start if there is none.",
+                  file.string(), folder.filename().string()));
+}
+
+json read_manifest(const fs::path& folder) {
+  const fs::path file = folder / "manifest.json";
+  json manifest;
+  try {
+    manifest = read_json_object(file);
+  } catch (const BadInput&) {
+    refuse_damaged(file, folder);
+  }
+  if (const json& version = manifest["format_version"];
+      version.is_number() && version > kFormatVersion) {
+    throw BadInput(
+        fmt::format("{} has format version {}, but this cohort reads up to {}. Use a newer one.",
+                    file.string(), version.dump(), kFormatVersion));
+  }
+  if (manifest["checksum"] != own_checksum(manifest)) refuse_damaged(file, folder);
+  return manifest;
+}
+
+}  // namespace
+
+void seal(const Checkpoint& checkpoint, const std::vector<std::string>& shard_checksums) {
+  json checksums;
+  for (int64_t shard = 0; shard < std::ssize(shard_checksums); ++shard) {
+    const fs::path file = learner::shard_file(checkpoint.folder, shard);
+    checksums[file.filename().string()] = shard_checksums[shard];
+    if (!fs::exists(file)) {
+      throw std::runtime_error(fmt::format(
+          "rank-{} wrote {}, but the first machine does not see it. Unless it has just been "
+          "deleted, put the output on shared storage.",
+          shard, file.string()));
+    }
+  }
+  std::string prefetched;
+  for (const comm::Group& group : checkpoint.prefetched) prefetched += json(group).dump() + '\n';
+  if (!prefetched.empty()) append_text(checkpoint.folder / kPrefetchedFile, prefetched);
+  append_text(checkpoint.folder / "config.yaml", to_yaml(checkpoint.config));
+  for (const auto& entry : fs::recursive_directory_iterator(checkpoint.folder)) {
+    const std::string name = entry.path().lexically_relative(checkpoint.folder);
+    if (entry.is_regular_file() && !checksums.contains(name)) checksums[name] = checksum_of(entry);
+  }
+  json manifest = {{"format_version", kFormatVersion},
+                   {"position", checkpoint.position},
+                   {"inputs", checkpoint.inputs},
+                   {"files", checksums}};
+  manifest["checksum"] = own_checksum(manifest);
+  write_json(checkpoint.folder / "manifest.json", manifest);
+}
+
+Checkpoint open_checkpoint(const fs::path& folder) {
+  const json manifest = read_manifest(folder);
+  for (const auto& [name, checksum] : manifest.at("files").items()) {
+    if (checksum != checksum_of(folder / name)) refuse_damaged(folder / name, folder);
+  }
+  Checkpoint checkpoint{folder, load_stored_config(folder), manifest.at("position"),
+                        manifest.at("inputs")};
+  std::ifstream prefetched(folder / kPrefetchedFile);
+  for (std::string line;
+       manifest.at("files").contains(kPrefetchedFile) && std::getline(prefetched, line);) {
+    checkpoint.prefetched.push_back(json::parse(line));
+  }
+  return checkpoint;
+}
+
+std::map<int64_t, fs::path> list_checkpoints(const fs::path& folder) {
+  std::map<int64_t, fs::path> found;
+  if (!fs::is_directory(folder)) return found;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    int64_t step = 0;
+    std::from_chars(name.data() + name.find('_') + 1, name.data() + name.size(), step);
+    if (name == fmt::format("step_{}", step)) found[step] = entry;
+  }
+  return found;
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,141 @@
+#include "run/store/model_writer.h"
+
+#include <ATen/ops/empty.h>
+
+#include <fmt/format.h>
+#include <iostream>
+
+#include "base/json_file.h"
+#include "learner/state_files.h"
+#include "policy/model/model_files.h"
+#include "policy/rounding.h"
+
+namespace cohort::run {
+namespace {
+
+namespace fs = std::filesystem;
+using policy::Parameter;
+using policy::TensorSource;
+
+std::vector<policy::BufferLayout> buffers_of(const policy::ModelConfig& model) {
+  std::vector<policy::BufferLayout> all;
+  for (const auto& unit : policy::unit_layouts(model))
+    all.insert(all.end(), unit.begin(), unit.end());
+  return all;
+}
+
+void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
+                       const std::vector<TensorSource>& tensors) {
+  fs::copy(checkpoint.settings(), folder, fs::copy_options::recursive);
+  fs::remove(folder / policy::kAdapterConfig);
+  nlohmann::json settings = read_json_object(folder / "config.json");
+  const at::ScalarType dtype = tensors.front().dtype;
+  for (const char* key : {"dtype", "torch_dtype"}) {  // transformers 5 and 4
+    settings[key] = dtype == at::kFloat ? "float32" : dtype == at::kHalf ? "float16" : "bfloat16";
+  }
+  write_json(folder / "config.json", settings);
+  policy::write_safetensors(folder / "model.safetensors", tensors);
+}
+
+void write_adapter(const Checkpoint& checkpoint, const fs::path& folder,
+                   std::vector<TensorSource> tensors) {
+  fs::copy(checkpoint.settings(), folder, fs::copy_options::recursive);
+  fs::remove(folder / "config.json");
+  for (TensorSource& tensor : tensors) tensor.name.insert(0, policy::kPeftPrefix);
+  policy::write_safetensors(folder / policy::kAdapterWeights, tensors);
+}
+
+/// A checkpoint's parameters in fp32, with its adapter merged into the base's matrices if a base is
+/// given.
+class Masters {
+ public:
+  Masters(const Checkpoint& checkpoint, std::optional<policy::ModelFiles> base)
+      : state_(checkpoint.folder), model_(model_of(checkpoint)), base_(std::move(base)) {
+    for (const policy::BufferLayout& buffer : buffers_of(model_)) {
+      if (buffer.kind != policy::ParameterKind::kFactor) continue;
+      for (const Parameter& factor : buffer.parameters) factors_.emplace(factor.name, factor);
+    }
+  }
+
+  [[nodiscard]] bool has(const policy::BufferLayout& buffer) const {
+    return base_ ? buffer.kind != policy::ParameterKind::kFactor : buffer.trains;
+  }
+
+  [[nodiscard]] at::Tensor read(const Parameter& parameter) const {
+    if (!base_) return state_.master(parameter);
+    at::Tensor whole = at::empty(parameter.shape, at::kFloat);
+    base_->read(parameter, 0, whole.view(-1));
+    const auto a = factors_.find(policy::factor_name(parameter.name, policy::LoraFactor::kA));
+    if (whole.dim() == 1 || a == factors_.end()) return whole;
+    const Parameter& b = factors_.at(policy::factor_name(parameter.name, policy::LoraFactor::kB));
+    return whole.addmm_(state_.master(b), state_.master(a->second), 1, model_.lora.scale());
+  }
+
+ private:
+  learner::StateFiles state_;
+  policy::ModelConfig model_;
+  std::optional<policy::ModelFiles> base_;
+  std::map<std::string, Parameter> factors_;
+};
+
+at::ScalarType written_dtype(const policy::BufferLayout& buffer, const Checkpoint& checkpoint,
+                             const ExportOptions& options) {
+  if (options.to_bf16) return at::kBFloat16;
+  // LoRA factors are small, so they keep all their bits for further training.
+  if (options.merge || buffer.kind == policy::ParameterKind::kFactor) return at::kFloat;
+  return buffer.dtype(checkpoint.config.precision);
+}
+
+}  // namespace
+
+bool has_adapter(const Checkpoint& checkpoint) {
+  return fs::exists(checkpoint.settings() / policy::kAdapterConfig);
+}
+
+policy::ModelConfig model_of(const Checkpoint& checkpoint) {
+  policy::ModelConfig model = policy::read_model_config(checkpoint.settings());
+  if (has_adapter(checkpoint)) {
+    model.lora = policy::read_adapter_config(
+        checkpoint.settings(), learner::StateFiles(checkpoint.folder).names(), model.layers);
+  }
+  return model;
+}
+
+void write_policy(const Checkpoint& checkpoint, const fs::path& folder,
+                  const ExportOptions& options, std::optional<policy::ModelFiles> base) {
+  const Masters masters(checkpoint, std::move(base));
+  const policy::Rounding rounding =
+      options.to_bf16 ? policy::Rounding::kDither : checkpoint.config.learner.rounding_or_default();
+  std::vector<TensorSource> tensors;
+  for (const policy::BufferLayout& buffer : buffers_of(model_of(checkpoint))) {
+    if (!masters.has(buffer)) continue;
+    const at::ScalarType dtype = written_dtype(buffer, checkpoint, options);
+    for (const Parameter& parameter : buffer.parameters) {
+      tensors.emplace_back(parameter.name, dtype, parameter.shape, [=, &masters] {
+        at::Tensor weights = masters.read(parameter);
+        if (weights.scalar_type() == dtype) return weights;
+        at::Tensor values = at::empty(weights.sizes(), dtype);
+        policy::round_masters(weights, policy::dither_for(rounding, dtype, parameter.name), values);
+        return values;
+      });
+    }
+  }
+  if (has_adapter(checkpoint) && !options.merge) {
+    write_adapter(checkpoint, folder, tensors);
+  } else {
+    write_whole_model(checkpoint, folder, tensors);
+  }
+}
+
+void warn_of_casting(const Checkpoint& checkpoint, const ExportOptions& options) {
+  const bool is_adapter = has_adapter(checkpoint) && !options.merge;
+  if (!is_adapter &&
+      written_dtype({policy::ParameterKind::kMatrix}, checkpoint, options) == at::kBFloat16)
+    return;
+  std::cerr << fmt::format(
+      "{} bf16 yourself can undo the training. `cohort export RUN OUT{} --dtype bf16` keeps it.\n",
+      is_adapter ? "Merging this adapter into" : "Casting this model to",
+      has_adapter(checkpoint) ? " --merge" : "");
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,82 @@
+#include "run/store/resume.h"
+
+#include <fmt/format.h>
+
+#include "base/errors.h"
+#include "run/config/config_keys.h"
+
+namespace cohort::run {
+namespace {
+
+constexpr std::string_view kRemedy = "add --fresh to set that run aside, or choose another output";
+
+/// Removes the paths, since a project may move. compare_inputs() recognizes its files by content.
+Config without_paths(Config config) {
+  config.model_path.clear();
+  config.model_base.reset();
+  config.data.train.clear();
+  config.data.chat_template.reset();
+  if (auto& map = config.data.map) map = std::filesystem::path(*map).filename();
+  for (RewardConfig& reward : config.rewards) {
+    reward.source.function = std::filesystem::path(reward.source.function).filename();
+  }
+  return config;
+}
+
+}  // namespace
+
+std::optional<std::string> changed_setting(const Config& earlier, const Config& now,
+                                           const std::filesystem::path& run) {
+  // As plain JSON, in which a map's order does not count.
+  const auto describe = [&](const std::string& key, const nlohmann::json& was,
+                            const nlohmann::json& is) {
+    return fmt::format("{} is {:.200}, but the run in {} has {:.200}, which a resume cannot change",
+                       key, is.dump(), run.string(), was.dump());
+  };
+  if (earlier.rewards.size() != now.rewards.size())
+    return describe("The number of rewards", earlier.rewards.size(), now.rewards.size());
+  Config before = without_paths(earlier);
+  Config after = without_paths(now);
+  if (!after.learner.rounding || !policy::is_mixed(after.precision))
+    after.learner.rounding = before.learner.rounding;
+  const std::vector<ConfigKey> old_keys = keys_of(before);
+  const std::vector<ConfigKey> new_keys = keys_of(after);
+  for (size_t i = 0; i < new_keys.size(); ++i) {
+    const nlohmann::json was = old_keys[i].write();
+    const nlohmann::json is = new_keys[i].write();
+    if (new_keys[i].defines_run && was != is) return describe(new_keys[i].name, was, is);
+  }
+  return {};
+}
+
+void refuse_changed_settings(const Config& earlier, const Config& now,
+                             const std::filesystem::path& run) {
+  if (const auto change = changed_setting(earlier, now, run))
+    throw BadInput(fmt::format("{}; restore it, {}.", *change, kRemedy));
+}
+
+std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs& now) {
+  const auto refuse = [&](std::string_view change, std::string_view note = "") {
+    throw BadInput(fmt::format("{} than {} was trained with; restore them, {}.{}", change,
+                               earlier.folder.string(), kRemedy, note));
+  };
+  const Inputs& before = earlier.inputs;
+  if (before.model != now.model || before.adapter != now.adapter)
+    refuse("model.path holds other weights");
+  if (before.settings != now.settings)
+    refuse("model.path holds other settings or another tokenizer");
+  if (before.data != now.data) {
+    refuse("data.train holds or yields other rows, or data.map returns other rows,",
+           " A function with a random generator of its own must seed it.");
+  }
+  std::vector<std::string> warnings;
+  for (size_t i = 0; i < now.rewards.size(); ++i) {
+    if (before.rewards.at(i) == now.rewards[i]) continue;
+    warnings.push_back(
+        fmt::format("Warning: the file of rewards.{}.function has changed since step {}.", i,
+                    earlier.position.step));
+  }
+  return warnings;
+}
+
+}  // namespace cohort::run

@@ -1,0 +1,298 @@
+#include "run/store/run_folder.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <fstream>
+
+#include "base/errors.h"
+#include "run/store/model_writer.h"
+#include "run/store/resume.h"
+
+namespace cohort::run {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kLineFiles = {"metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"};
+constexpr const char* kScratch = "checkpoints/.partial";
+
+/// What a run would replace, in the order in which it is set aside. The last two go last, so that
+/// a kill meanwhile leaves a folder that is still taken for a run.
+constexpr std::array kOwnNames = {
+    "model", "checkpoints", "samples.jsonl", "eval_samples.jsonl", "report.html",
+    "key",   "address",     "config.yaml",   "metrics.jsonl"};
+
+/// Folders that a run only adds to, so a job's script may have created them.
+constexpr std::array kSharedNames = {"logs", "tensorboard", "wandb"};
+
+/// The entries of a folder that belong to the run in it.
+std::vector<fs::path> entries_of_run(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  for (const fs::path& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.filename();
+    if (name.starts_with("model.old-") || std::ranges::count(kSharedNames, name) > 0)
+      entries.push_back(entry);
+  }
+  for (const char* name : kOwnNames) {
+    if (fs::exists(folder / name)) entries.push_back(folder / name);
+  }
+  return entries;
+}
+
+bool holds_run(const fs::path& folder) {
+  const auto checkpoints = list_checkpoints(folder / "checkpoints");
+  return (fs::exists(folder / "config.yaml") && fs::exists(folder / "metrics.jsonl")) ||
+         (!checkpoints.empty() && fs::exists(checkpoints.rbegin()->second / "manifest.json"));
+}
+
+void refuse_names_in_use(const fs::path& folder) {
+  for (const char* name : kOwnNames) {
+    if (!fs::exists(folder / name) || fs::is_empty(folder / name)) continue;
+    throw BadInput(
+        fmt::format("output is {}, which holds no run, but has a {} that a run would replace. Move "
+                    "that, or choose another output.",
+                    folder.string(), name));
+  }
+}
+
+bool is_inside(const fs::path& path, const fs::path& folder) {
+  const fs::path resolved = fs::weakly_canonical(path);
+  return std::ranges::mismatch(folder, resolved).in1 == folder.end();
+}
+
+void refuse_inputs_of_run(const Config& config, const fs::path& folder) {
+  std::vector<std::string> inputs = {config.model_path, config.model_base.value_or(""),
+                                     config.data.map.value_or(""),
+                                     config.data.chat_template.value_or("")};
+  for (const auto* sources : {&config.data.train, &config.data.eval}) {
+    for (const comm::DataSource& source : *sources) inputs.push_back(source.path);
+  }
+  for (const RewardConfig& reward : config.rewards) inputs.push_back(reward.source.function);
+  for (const fs::path& entry : entries_of_run(folder)) {
+    for (const std::string& input : inputs) {
+      if (!input.starts_with('/') || !is_inside(input, entry)) continue;
+      throw BadInput(
+          fmt::format("The run needs {}, which would move with the earlier run in that folder. "
+                      "Choose another output.",
+                      input));
+    }
+  }
+}
+
+fs::path unused_name(const fs::path& path) {
+  for (int count = 1;; ++count) {
+    fs::path candidate = fmt::format("{}.old-{}", path.string(), count);
+    if (!fs::exists(candidate)) return candidate;
+  }
+}
+
+/// The bytes before the lines of later steps, and before a last line that was cut short.
+size_t size_up_to(const fs::path& file, int64_t step) {
+  std::ifstream stream(file, std::ios::binary);
+  size_t kept = 0;
+  for (std::string line; std::getline(stream, line) && !stream.eof(); kept += line.size() + 1) {
+    constexpr std::string_view kStart = R"({"step":)";
+    if (line.starts_with('\0')) break;  // what a loss of power leaves
+    if (line.starts_with(kStart) && std::strtoll(&line[kStart.size()], nullptr, 10) > step) break;
+  }
+  return kept;
+}
+
+bool has_metrics_after(const fs::path& folder, int64_t step) {
+  const fs::path file = folder / "metrics.jsonl";
+  return fs::exists(file) && size_up_to(file, step) < fs::file_size(file);
+}
+
+}  // namespace
+
+RunFolder::RunFolder(const Config& config, bool fresh)
+    : output_(fs::weakly_canonical(config.output.value_or(""))),
+      rounding_(config.learner.rounding_or_default()) {
+  if (!fs::exists(output_)) return;
+  if (!fs::is_directory(output_)) {
+    throw BadInput(fmt::format("output is {}, which is not a folder.", output_.string()));
+  }
+  lock_.emplace(output_);
+  if (!holds_run(output_)) {
+    refuse_names_in_use(output_);
+    return;
+  }
+  replaces_run_ = fresh;
+  if (!fresh) prepare_resume(config);
+  if (replaces_run_) refuse_inputs_of_run(config, output_);
+}
+
+void RunFolder::prepare_resume(const Config& config) {
+  const auto all = list_checkpoints(output_ / "checkpoints");
+  if (!all.empty()) checkpoint_ = open_checkpoint(all.rbegin()->second);
+  // A run that failed before its first step has nothing to keep, so its config may be fixed. One
+  // with steps but no checkpoint starts again, and is set aside.
+  replaces_run_ = !checkpoint_ && has_metrics_after(output_, 0);
+  if (checkpoint_ || replaces_run_) {
+    const Config stored = checkpoint_ ? checkpoint_->config : load_stored_config(output_);
+    refuse_changed_settings(stored, config, output_);
+    rounding_ = stored.learner.rounding_or_default();
+  }
+  if (!checkpoint_ && fs::exists(output_ / "model")) {
+    throw BadInput(
+        fmt::format("{} holds a finished run without checkpoints. Add --fresh to set it aside, or "
+                    "choose another output.",
+                    output_.string()));
+  }
+  if (!config.epochs) refuse_fewer_steps(config);
+}
+
+void RunFolder::refuse_fewer_steps(const Config& config) const {
+  if (checkpoint_ && checkpoint_->position.step > config.steps) {
+    throw BadInput(
+        fmt::format("steps is {}, but the run in {} has taken {}. Raise it, or add --fresh.",
+                    config.steps, output_.string(), checkpoint_->position.step));
+  }
+}
+
+void RunFolder::create() {
+  std::error_code error;
+  fs::create_directories(output_, error);
+  if (error) {
+    throw BadInput(
+        fmt::format("Could not make the output {} ({}).", output_.string(), error.message()));
+  }
+  lock_.emplace(output_);
+  if (holds_run(output_)) {
+    throw BadInput(fmt::format("Another run has taken {}.", output_.string()));
+  }
+}
+
+fs::path RunFolder::set_run_aside() const {
+  const std::vector<fs::path> entries = entries_of_run(path());
+  fs::path earlier = unused_name(path());
+  std::error_code error;
+  fs::create_directory(earlier, error);
+  if (!error) fs::rename(entries.front(), earlier / entries.front().filename(), error);
+  if (error) {  // the output is a mount point, or its parent cannot be written
+    fs::remove(earlier, error);
+    earlier = unused_name(path() / "run");
+    fs::create_directory(earlier);
+  }
+  for (const fs::path& entry : entries_of_run(path()))
+    fs::rename(entry, earlier / entry.filename());
+  return earlier;
+}
+
+std::optional<fs::path> RunFolder::open(const Config& resolved, FileTexts settings) {
+  refuse_fewer_steps(resolved);  // with `epochs`, the steps are known only now
+  config_ = resolved;
+  settings_ = std::move(settings);
+  if (!lock_) create();
+  std::optional<fs::path> earlier = replaces_run_ ? std::optional(set_run_aside()) : std::nullopt;
+  const fs::path folder = path();
+  const int64_t step = checkpoint_ ? checkpoint_->position.step : 0;
+  // First of all, since what a kill left may have filled the disk.
+  fs::remove_all(folder / kScratch);
+  fs::remove_all(folder / "model.partial");
+  // model/ exists only while the run is finished, so it is never that of another step.
+  const bool is_finished = step == config_.steps && !has_metrics_after(folder, step);
+  if (!is_finished && fs::exists(folder / "model")) {
+    fs::rename(folder / "model", unused_name(folder / "model"));
+  }
+  fs::remove(folder / "address");
+  for (const char* file : kLineFiles) {
+    if (file != kLineFiles.back() || !config_.data.eval.empty()) append(file, "");
+    cut_after(file, step == 0 ? -1 : step);
+  }
+  replace_text(folder / "config.yaml", to_yaml(config_));
+  fs::create_directory(folder / "logs");
+  scratch_.emplace(link() / kScratch);
+  return earlier;
+}
+
+fs::path RunFolder::log_file(const std::string& process) const {
+  return path() / "logs" / (process + ".log");
+}
+
+void RunFolder::note_job(const std::string& job) const {
+  replace_text(path() / "logs" / "job", job + "\n");
+}
+
+std::string RunFolder::noted_job(const Config& config) {
+  std::string job;
+  std::getline(std::ifstream(fs::path(config.output.value_or("")) / "logs" / "job"), job);
+  return job;
+}
+
+void RunFolder::advertise(const std::string& address, const std::string& secret) const {
+  replace_text(path() / "key", secret + "\n", kOwnerOnly);
+  replace_text(path() / "address", address + "\n");
+}
+
+void RunFolder::append(const std::string& file, const std::string& lines) const {
+  append_text(path() / file, lines);
+}
+
+void RunFolder::cut_after(const std::string& file, int64_t step) const {
+  if (fs::exists(path() / file)) fs::resize_file(path() / file, size_up_to(path() / file, step));
+}
+
+fs::path RunFolder::checkpoint_folder(int64_t step) const {
+  return path() / "checkpoints" / fmt::format("step_{}", step);
+}
+
+int64_t RunFolder::saved_step() const {
+  const auto all = list_checkpoints(path() / "checkpoints");
+  return all.empty() ? 0 : all.rbegin()->first;
+}
+
+fs::path RunFolder::saving_folder(int64_t step) const {
+  // Each step has its own name: on NFS, another machine may still resolve a reused name to the
+  // folder that was renamed.
+  return path() / kScratch / fmt::format("saving_{}", step);
+}
+
+void RunFolder::commit(const Position& position, const Inputs& inputs,
+                       std::vector<comm::Group> prefetched,
+                       const std::vector<std::string>& shard_checksums) {
+  Checkpoint saved{saving_folder(position.step), config_, position, inputs, std::move(prefetched)};
+  const TemporaryFolder leftovers(saved.folder);  // so that a save that fails can be made again
+  write_folder(saved.settings(), settings_);
+  seal(saved, shard_checksums);
+  for (const char* file : kLineFiles) {
+    if (fs::exists(path() / file)) flush_to_disk(path() / file);
+  }
+  saved.folder = checkpoint_folder(position.step);
+  move_into_place(saving_folder(position.step), saved.folder);
+  checkpoint_ = std::move(saved);
+}
+
+void RunFolder::prune(int64_t valid_version) const {
+  if (!config_.checkpoint.keep) return;
+  const fs::path trash = path() / kScratch / "old";
+  auto all = list_checkpoints(path() / "checkpoints");
+  for (;
+       std::ssize(all) > config_.checkpoint.keep && std::next(all.begin())->first <= valid_version;
+       all.erase(all.begin())) {
+    // Moved first, so that a kill leaves no partial checkpoint.
+    fs::create_directories(trash.parent_path());
+    fs::rename(all.begin()->second, trash);
+    fs::remove_all(trash);
+  }
+}
+
+std::vector<fs::path> RunFolder::set_aside_from(int64_t first_step) const {
+  std::vector<fs::path> renamed;
+  for (const auto& [step, folder] : list_checkpoints(path() / "checkpoints")) {
+    if (step >= first_step) fs::rename(folder, renamed.emplace_back(unused_name(folder)));
+  }
+  return renamed;
+}
+
+fs::path RunFolder::save_model() const {
+  fs::path model = path() / "model";
+  if (checkpoint_ && !fs::exists(model)) {
+    const TemporaryFolder partial(path() / "model.partial");
+    write_policy(*checkpoint_, partial.path());
+    move_into_place(partial.path(), model);
+  }
+  return model;
+}
+
+}  // namespace cohort::run

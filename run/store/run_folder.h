@@ -1,0 +1,102 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "base/files.h"
+#include "run/config/config.h"
+#include "run/store/checkpoint.h"
+#include "run/store/folder_lock.h"
+
+namespace cohort::run {
+
+/// The output folder of one run. While this object lives, no other run can take the folder. Files
+/// that are not the run's, such as a job's log, are left alone.
+///
+/// A resume has two stages, so that bad input changes nothing. The constructor only reads: it
+/// verifies the newest checkpoint, and checks that the config may continue it. Once the model and
+/// the data have loaded, open() rolls the folder back to that checkpoint: it deletes half-written
+/// files, cuts later steps from the .jsonl files, and renames model/ unless the run is finished.
+/// With `fresh`, or if there are steps but no checkpoint, it first moves the earlier run aside, to
+/// a folder named *.old-N.
+///
+/// A checkpoint appears atomically. The ranks write their shards into saving_folder(). commit()
+/// adds the other files and their checksums, syncs all to the disk, and only then renames the
+/// folder to checkpoints/step_N.
+class RunFolder {
+ public:
+  /// Changes nothing yet. Throws BadInput unless the folder has no file that a run would replace,
+  /// or holds a run that `config` can resume or that `fresh` sets aside.
+  RunFolder(const Config& config, bool fresh);
+
+  /// The newest checkpoint, which this object has verified or written.
+  [[nodiscard]] const std::optional<Checkpoint>& checkpoint() const { return checkpoint_; }
+
+  /// The precision.rounding of the run being resumed, or else the config's.
+  [[nodiscard]] policy::Rounding rounding() const { return rounding_; }
+
+  /// Creates the folder, or rolls it back to its checkpoint. Returns where an earlier run was
+  /// moved. Each new checkpoint gets the `resolved` config and the model's `settings`.
+  std::optional<std::filesystem::path> open(const Config& resolved, FileTexts settings);
+
+  /// Where the folder is now.
+  [[nodiscard]] std::filesystem::path path() const { return lock_ ? lock_->path() : output_; }
+
+  /// A path that leads to the folder even after it is renamed, for this process and its children.
+  [[nodiscard]] std::filesystem::path link() const { return lock_ ? lock_->link() : output_; }
+
+  [[nodiscard]] std::filesystem::path log_file(const std::string& process) const;
+  [[nodiscard]] std::filesystem::path checkpoint_folder(int64_t step) const;
+
+  /// The step of the newest checkpoint that is on the disk now, or 0.
+  [[nodiscard]] int64_t saved_step() const;
+
+  /// Records the id of the launcher's job that has opened the run.
+  void note_job(const std::string& job) const;
+  /// The id that note_job() last recorded in the config's output folder, or "".
+  static std::string noted_job(const Config& config);
+
+  /// Writes the files `address` and `key`, with which workers join.
+  void advertise(const std::string& address, const std::string& secret) const;
+
+  /// Appends lines to one of the run's .jsonl files.
+  void append(const std::string& file, const std::string& lines) const;
+  /// Removes the lines of steps after `step` from one of the run's .jsonl files.
+  void cut_after(const std::string& file, int64_t step) const;
+
+  /// Where the ranks put their shards.
+  [[nodiscard]] std::filesystem::path saving_folder(int64_t step) const;
+
+  /// Turns the saving folder into a checkpoint.
+  void commit(const Position& position, const Inputs& inputs, std::vector<comm::Group> prefetched,
+              const std::vector<std::string>& shard_checksums);
+
+  /// Deletes the oldest checkpoints beyond `checkpoint.keep`, each only if the next one is known to
+  /// be valid. `valid_version` is the newest step whose weights have given finite logits.
+  void prune(int64_t valid_version) const;
+
+  /// Renames the checkpoints from that step on, so that no run resumes them. Returns their new
+  /// paths.
+  [[nodiscard]] std::vector<std::filesystem::path> set_aside_from(int64_t first_step) const;
+
+  /// Writes model/ from the checkpoint, unless it is there.
+  [[nodiscard]] std::filesystem::path save_model() const;
+
+ private:
+  void prepare_resume(const Config& config);
+  void refuse_fewer_steps(const Config& config) const;
+  void create();
+  [[nodiscard]] std::filesystem::path set_run_aside() const;
+
+  std::filesystem::path output_;
+  policy::Rounding rounding_;
+  std::optional<FolderLock> lock_;
+  bool replaces_run_ = false;
+  std::optional<Checkpoint> checkpoint_;
+  Config config_;  // set by open()
+  FileTexts settings_;
+  std::optional<TemporaryFolder> scratch_;
+};
+
+}  // namespace cohort::run

@@ -1,0 +1,319 @@
+// Each tuned op against its reference, forward and backward, on sizes that fit no vector or tile.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/tensor.h>
+
+#include "peak_memory.h"
+#include "policy/dither_oracle.h"
+#include "policy/ops/ops_fixture.h"
+#include "policy/rounding.h"
+
+namespace cohort::policy {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+using Weights = std::vector<Weight>;
+using Op = std::function<at::Tensor(const Ops&, const Tensors&, const Weights&)>;
+
+class OpsTest : public TunedTest {
+ protected:
+  /// Relative to the largest element: fp32 rounding, or one rounding to 16 bits on each side.
+  void expect_close(const at::Tensor& actual, const at::Tensor& expected, double roundings = 1) {
+    ASSERT_EQ(actual.sizes(), expected.sizes());
+    ASSERT_EQ(actual.scalar_type(), expected.scalar_type());
+    const double tolerance = precision == Precision::kFp32        ? 1e-5
+                             : precision == Precision::kFp16Mixed ? 0x1p-10
+                                                                  : 0x1p-7;
+    const auto error = actual.cpu().to(at::kDouble).sub(expected).abs().max().item<double>();
+    EXPECT_LE(error, roundings * tolerance * (expected.abs().max().item<double>() + 0.1));
+  }
+
+  /// Flash attention also rounds its probabilities, and each head's part of a key's gradient.
+  [[nodiscard]] double roundings_of_attention() const {
+    return on_gpu && precision != Precision::kFp32 ? 2 : 1;
+  }
+
+  /// Flash attention takes multiples of 8.
+  [[nodiscard]] int64_t head_size(int64_t odd) const { return on_gpu ? (odd + 7) / 8 * 8 : odd; }
+
+  /// The output, then the gradients of the inputs and the weights.
+  static Tensors run(const Ops& ops, const Op& op, const Tensors& inputs, const Tensors& values) {
+    Tensors leaves;
+    for (const at::Tensor& input : inputs)
+      leaves.push_back(input.to(ops.device()).detach().requires_grad_());
+    Weights weights;  // their gradients start at 1, which shows that an op adds to them
+    for (const at::Tensor& value : values)
+      weights.push_back({value.to(ops.device()), at::ones(value.sizes(), ops.device())});
+    const at::Tensor output = op(ops, leaves, weights);
+    output.backward(
+        at::randn(output.sizes(), at::detail::createCPUGenerator(2)).to(output.options()));
+    Tensors results = {output};
+    for (const at::Tensor& leaf : leaves) results.push_back(leaf.grad());
+    for (const Weight& weight : weights) results.push_back(weight.grad);
+    return results;
+  }
+
+  void expect_agreement(const Op& op, const Tensors& inputs, const Tensors& weights = {},
+                        double roundings = 1) {
+    const Tensors expected = run(*reference, op, inputs, weights);
+    at::set_num_threads(1);
+    const Tensors alone = run(*tuned, op, inputs, weights);
+    for (size_t i = 0; i < expected.size(); ++i) {
+      SCOPED_TRACE(c10::str("result ", i, " for an input of ", inputs[0].sizes()));
+      expect_close(alone[i], expected[i], roundings);
+    }
+    if (on_gpu) return;
+    at::set_num_threads(3);
+    const Tensors threaded = run(*tuned, op, inputs, weights);
+    at::set_num_threads(1);
+    for (size_t i = 0; i < alone.size(); ++i) EXPECT_TRUE(alone[i].equal(threaded[i])) << i;
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Cpu, OpsTest, TunedTest::on(cpu::instruction_sets()), TunedTest::name);
+INSTANTIATE_TEST_SUITE_P(Gpu, OpsTest, TunedTest::on({kGpu}), TunedTest::name);
+
+TEST_P(OpsTest, AdamW) {
+  const at::Tensor initial = normal({70'001});
+  const at::Tensor initial_value = initial.to(tuned->dtype());
+  const auto tensors = [&](at::Device place) {
+    const at::Tensor master = initial.to(place).clone();
+    return AdamWTensors{master, {}, master.mul(0), master.mul(0), initial_value.to(place).clone()};
+  };
+  AdamWTensors actual = tensors(device);
+  AdamWTensors expected = tensors(at::kCPU);
+  for (int64_t number = 1; number <= 3; ++number) {
+    const AdamWStep step{number, 0.01, 0.8, 0.95, 1e-3, 0.1, 0.5};
+    expected.grad = normal({70'001});
+    actual.grad = expected.grad.to(device);
+    const at::Tensor sums = tuned->adamw(actual, step).cpu();
+    const at::Tensor expected_sums = reference->adamw(expected, step);
+    EXPECT_TRUE(sums[0].equal(expected_sums[0]));
+    EXPECT_TRUE(sums.slice(0, 2).allclose(expected_sums.slice(0, 2), 1e-4));
+    EXPECT_TRUE(actual.master.cpu().allclose(expected.master, 1e-6, 1e-7));
+    EXPECT_TRUE(actual.exp_avg.cpu().allclose(expected.exp_avg, 1e-6, 1e-7));
+    EXPECT_TRUE(actual.exp_avg_sq.cpu().allclose(expected.exp_avg_sq, 1e-6, 1e-7));
+    EXPECT_TRUE(actual.value.equal(actual.master.to(tuned->dtype())));
+  }
+}
+
+TEST_P(OpsTest, AdamWCountsWhatBf16Loses) {
+  // 1 stays 1 and 0 moves. Where the gradient is 0 nothing is attempted.
+  const auto cycle = [&](int64_t period) {
+    return at::arange(9000).remainder(period).ne(0).to(device, at::kBFloat16);
+  };
+  const at::Tensor master = cycle(2);
+  const at::Tensor counts = tuned->adamw({master, cycle(3), master.mul(0), master.mul(0), master},
+                                         {1, 1e-5, 0.9, 0.999, 1e-8});
+  EXPECT_TRUE(counts.cpu().slice(0, 0, 2).equal(at::tensor({6000.0, 3000.0})));
+}
+
+TEST_P(OpsTest, AdamWDithersAsLoadingDoesAndSumsWhatShows) {
+  // From below fp16's smallest value to near its largest.
+  const at::Tensor before = normal({70'001}).mul(at::arange(70'001).remainder(41).sub(28).exp2());
+  const at::ScalarType dtype = tuned->dtype();
+  const Dither dither = dither_for(Rounding::kDither, dtype, "weight", 12'345);
+  const auto values_of = [&](const at::Tensor& masters) {
+    return dtype == at::kFloat ? masters.clone() : dither_in_fp64(masters, dtype, dither.place);
+  };
+  for (const auto& ops : {tuned, make_ops(Kernels::kReference, precision, device)}) {
+    const at::Tensor master = before.to(device).clone();
+    const at::Tensor value = master.new_empty(master.sizes(), dtype);
+    round_masters(master, dither, value);
+    EXPECT_TRUE(value.cpu().equal(values_of(before)));
+
+    const at::Tensor sums = ops->adamw(
+        {master, normal({70'001}).to(device), master.mul(0), master.mul(0), value, dither},
+        {1, 1e-6, 0.9, 0.999, 1e-8});
+    EXPECT_TRUE(value.cpu().equal(values_of(master.cpu())));
+    const at::Tensor movement = master.cpu().to(at::kDouble).sub(before);
+    const at::Tensor shown = value.cpu().to(at::kDouble).sub(values_of(before));
+    EXPECT_TRUE(sums[2].cpu().allclose(movement.dot(movement), 1e-4, 0));
+    EXPECT_TRUE(sums[3].cpu().allclose(shown.dot(movement), 1e-4, 0));
+  }
+}
+
+TEST_P(OpsTest, AdamWDithersNoFiniteMasterToInfinityAndKeepsWhatIsNotFinite) {
+  const float largest = tuned->dtype() == at::kHalf ? 65504 : 0x1.FEp127F;
+  const at::Tensor edges = at::tensor({largest, std::nextafter(largest, INFINITY), INFINITY, NAN,
+                                       std::bit_cast<float>(0x7FFFFFFF), 0.0F});
+  const at::Tensor master =
+      edges.repeat(200).mul(at::arange(1200).ge(600).mul(2).sub(1)).to(device);
+  const at::Tensor value = master.new_zeros(master.sizes(), tuned->dtype());
+  const auto zeros = [&] { return master.new_zeros(master.sizes()); };
+  const Dither dither = dither_for(Rounding::kDither, tuned->dtype(), "weight");
+  std::ignore =
+      tuned->adamw({master, zeros(), zeros(), zeros(), value, dither}, {1, 1e-6, 0.9, 0.999, 1e-8});
+  EXPECT_EQ(value.cpu().isfinite().sum().item<int64_t>(), 600);
+  EXPECT_TRUE(value.cpu().allclose(master.cpu().to(tuned->dtype()), 0, 0, /*equal_nan=*/true));
+}
+
+TEST_P(OpsTest, Linear) {
+  std::vector<std::array<int64_t, 3>> shapes = {
+      {1, 1, 1}, {3, 1601, 70}, {801, 9, 40}, {5, 33, 801}};
+  for (int i = 0; i < 12; ++i) shapes.push_back({between(1, 90), between(1, 90), between(1, 210)});
+  for (const auto [rows, inputs, outputs] : shapes) {
+    const Op op = [](const Ops& ops, const Tensors& x, const Weights& w) {
+      return ops.linear(x[0], w[0], w[1], ops.block_operands());
+    };
+    expect_agreement(op, {operand({rows, inputs})},
+                     {operand({outputs, inputs}), normal({outputs})});
+  }
+}
+
+TEST_P(OpsTest, PackedLinearHasTheSameBits) {
+  const at::Tensor input = operand({7, 45}).to(device);
+  const at::Tensor matrix = operand({70, 45}).to(device);
+  const OperandFormat operands = tuned->block_operands();
+  const Weight packed{.value = matrix, .packed = tuned->pack(matrix, operands)};
+  EXPECT_TRUE(tuned->linear(input, packed, {}, operands)
+                  .equal(tuned->linear(input, {matrix}, {}, operands)));
+}
+
+TEST_P(OpsTest, AnOverflowBecomesInfinite) {
+  const double large = precision == Precision::kFp16Mixed ? 300 : 1e30;
+  const at::Tensor values = at::ones({1, 1}, tuned->dtype()).mul(large).to(device);
+  EXPECT_TRUE(tuned->linear(values, {values}, {}, OperandFormat::kPlain).isinf().item<bool>());
+}
+
+TEST_P(OpsTest, RmsNorm) {
+  const Op op = [](const Ops& ops, const Tensors& x, const Weights& w) {
+    return ops.rms_norm(x[0], w[0], 1e-2);
+  };
+  for (const int64_t width : {2, 7, 64, 301, 1601}) {
+    expect_agreement(op, {normal({between(1, 200), width})}, {normal({width})});
+    expect_agreement(op, {operand({between(1, 20), 3, width})}, {normal({width})});
+  }
+}
+
+TEST_P(OpsTest, Rope) {
+  for (const int64_t head_dim : {2, 10, 64, 80, 256}) {
+    const at::Tensor table = normal({150, head_dim});
+    const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
+      return ops.rope(x[0], table.to(ops.device()));
+    };
+    expect_agreement(op, {operand({150, 3, head_dim})});
+  }
+}
+
+TEST_P(OpsTest, Swiglu) {
+  const Op op = [](const Ops& ops, const Tensors& x, const Weights&) { return ops.swiglu(x[0]); };
+  for (const int64_t width : {1, 19, 256, 1601}) {
+    for (const double gain : {1, 30}) expect_agreement(op, {operand({90, 2 * width}).mul(gain)});
+  }
+}
+
+TEST_P(OpsTest, Attention) {
+  for (const auto [heads, kv_heads, odd_size, longest] :
+       std::vector<std::array<int32_t, 4>>{{1, 1, 2, 70},
+                                           {6, 2, 10, 70},
+                                           {3, 3, 64, 70},
+                                           {4, 1, 80, 70},
+                                           {4, 2, 8, 1},
+                                           {6, 1, 128, 20}}) {
+    const std::vector<Segment> segments = groups(2, longest);
+    const int64_t tokens = segments.back().tokens.end();
+    const int64_t head_dim = head_size(odd_size);
+    const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
+      return ops.attention({x[0], x[1], x[2]}, ops.describe(segments, KeyLocation::kInBatch));
+    };
+    expect_agreement(op,
+                     {operand({tokens, heads, head_dim}), operand({tokens, kv_heads, head_dim}),
+                      operand({tokens, kv_heads, head_dim})},
+                     {}, roundings_of_attention());
+  }
+}
+
+TEST_P(OpsTest, CachedAttention) {
+  const int64_t size = on_gpu ? 128 : 10;
+  const KeyValues tuned_cache = tuned->make_cache(1501, 2, size);
+  const KeyValues reference_cache = reference->make_cache(1501, 2, size);
+  const auto check = [&](const std::vector<Segment>& segments) {
+    const at::Tensor stacked = operand({segments.back().tokens.end(), 8, size});
+    const auto attend = [&](const Ops& ops, const KeyValues& cache) {
+      const Tensors qkv = stacked.to(ops.device()).split_with_sizes({4, 2, 2}, 1);
+      return ops.cached_attention({qkv[0], qkv[1], qkv[2]},
+                                  ops.describe(segments, KeyLocation::kInCache), cache);
+    };
+    expect_close(attend(*tuned, tuned_cache), attend(*reference, reference_cache),
+                 roundings_of_attention());
+  };
+  const Span prompt{59, 41};
+  check({{{0, 41}, {}, prompt}});
+  for (int32_t length = 1; length < 20; ++length) {
+    check({{{0, 1}, prompt, {3, length}}, {{1, 1}, prompt, {25, length}}});
+  }
+  // A decoded token, a new prompt and a refilled completion share a pass.
+  const Span long_prompt{900, 601};
+  check(
+      {{{0, 1}, prompt, {3, 20}}, {{1, 601}, {}, long_prompt}, {{602, 7}, long_prompt, {200, 7}}});
+  check({{{0, 1}, long_prompt, {200, 8}}, {{1, 1}, {}, {0, 1}}, {{2, 1}, prompt, {25, 20}}});
+}
+
+TEST_P(OpsTest, Logprobs) {
+  for (const auto [rows, vocab_size] :
+       std::vector<std::array<int64_t, 2>>{{1, 2}, {150, 61}, {9, 3301}, {515, 5}, {7, 8301}}) {
+    const at::Tensor targets = at::arange(rows).mul(1201).remainder(vocab_size);
+    const Op op = [&](const Ops& ops, const Tensors& x, const Weights& w) {
+      return ops.logprobs(x[0], w[0], {vocab_size, 0.7}, targets.to(ops.device()));
+    };
+    expect_agreement(op, {operand({rows, 21})}, {operand({vocab_size + 3, 21}).mul(0.3)});
+  }
+}
+
+TEST_P(OpsTest, Distribution) {
+  const at::Tensor hidden = operand({5, 21});
+  const Weight head{operand({9131, 21}).mul(0.5)};
+  const Distribution actual =
+      tuned->distribution(hidden.to(device), {head.value.to(device)}, {9127, 1.3});
+  const Distribution expected = reference->distribution(hidden, head, {9127, 1.3});
+  // The logits stay fp32 in every mode.
+  EXPECT_TRUE(actual.logprobs.cpu().allclose(expected.logprobs, 0, 1e-5));
+  EXPECT_TRUE(on_gpu || actual.probs.allclose(expected.probs, 0, 1e-5));
+  EXPECT_TRUE(actual.entropy.cpu().allclose(expected.entropy, 0, 1e-5));
+}
+
+TEST_P(OpsTest, TemperatureIsPartOfTheLogprob) {
+  // Each logit is the sum of a bf16 value and its remainder.
+  const at::Tensor logits = at::tensor({0.5F, 0.3F, 0.2F}).log().unsqueeze(1);
+  const at::Tensor high = logits.to(at::kBFloat16).to(at::kFloat);
+  const at::Tensor matrix = high.mm(at::eye(1, 2)).add(logits.sub(high).mm(at::eye(1, 2).flip(1)));
+  for (const auto& ops : {tuned, reference}) {
+    const Weight head{matrix.to(ops->device(), ops->dtype())};
+    const at::Tensor hidden = head.value.new_ones({1, 2});
+    const at::Tensor first = hidden.new_zeros({1}, at::kLong);
+    EXPECT_NEAR(ops->distribution(hidden, head, {3, 0.5}).logprobs[0][0].item<float>(), -0.4187,
+                1e-4);
+    EXPECT_NEAR(ops->logprobs(hidden, head, {3, 0.5}, first).item<float>(), -0.4187, 1e-4);
+    EXPECT_NEAR(ops->logprobs(hidden, head, {3, 1}, first).item<float>(), -0.6931, 1e-4);
+  }
+}
+
+TEST(Logprobs, NeverHoldAllTheLogits) {
+  constexpr int64_t kRows = 2048;
+  constexpr int64_t kVocabulary = 12'000;
+  const Weight head{at::ones({kVocabulary, 2}), at::ones({kVocabulary, 2})};
+  for (const Kernels kernels : {Kernels::kTuned, Kernels::kReference}) {
+    const auto ops = make_ops(kernels, Precision::kFp32);
+    const at::Tensor hidden = at::ones({kRows, 2}).requires_grad_();
+    const int64_t peak = peak_memory(
+        [&] { ops->logprobs(hidden, head, {kVocabulary}, at::arange(kRows)).sum().backward(); });
+    EXPECT_GT(peak, 0);
+    EXPECT_LT(peak, kRows * kVocabulary * 4 / 2);
+  }
+}
+
+TEST_P(OpsTest, SumOfSquares) {
+  for (const int64_t size : {0, 1, 1025, 100'003}) {
+    const at::Tensor values = normal({size});
+    at::set_num_threads(1);
+    const auto alone = tuned->sum_of_squares(values.to(device)).item<double>();
+    at::set_num_threads(3);
+    EXPECT_EQ(tuned->sum_of_squares(values.to(device)).item<double>(), alone);
+    EXPECT_NEAR(alone, reference->sum_of_squares(values).item<double>(), 1e-6 * alone);
+  }
+}
+
+}  // namespace
+}  // namespace cohort::policy

@@ -1,0 +1,66 @@
+#include "rollout/cuda_graph_cache.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/randn.h>
+#include <gtest/gtest.h>
+
+#include "policy/gpu.h"
+
+namespace cohort::rollout {
+namespace {
+
+using namespace policy;
+
+TEST(GpuReplays, DecodeAsAnEagerPassDoesWhileTokensPositionsAndSlotsChange) {
+  const at::Device device = gpu::open(0);
+  const ModelConfig config{.vocab_size = 50,
+                           .hidden_size = 64,
+                           .intermediate_size = 96,
+                           .layers = 1,
+                           .heads = 4,
+                           .kv_heads = 2,
+                           .head_dim = 16};
+  const Decoder decoder(config, make_ops(Kernels::kTuned, Precision::kFp16Mixed, device), {50});
+  const auto generator = at::detail::createCPUGenerator(1);
+  std::vector<UnitWeights> units;
+  for (const UnitLayout& layout : unit_layouts(config)) {
+    units.emplace_back();
+    for (const BufferLayout& buffer : layout) {
+      const at::Tensor values =
+          at::randn({buffer.size}, generator).mul(buffer.kind == ParameterKind::kVector ? 1 : 0.2);
+      units.back().bind(buffer, values.to(device, buffer.dtype(Precision::kFp16Mixed)));
+    }
+  }
+  const auto pass_over = [&](const KeyValues& cache) {
+    return [&, cache](const Batch& batch) {
+      return decoder.block(units[1], batch, Decoder::embed(units[0], batch), &cache);
+    };
+  };
+  const auto batch_of = [&](const Plan& plan) {
+    return decoder.make_batch(plan.ids, plan.segments, plan.outputs, KeyLocation::kInCache);
+  };
+  const auto eager = pass_over(decoder.ops().make_cache(400, 2, 16));
+  const auto recorded = pass_over(decoder.ops().make_cache(400, 2, 16));
+  const Span prompt{390, 5};
+  const Batch prefill = batch_of({{1, 2, 3, 4, 5}, {{{0, 5}, {}, prompt}}});
+  eager(prefill);
+  recorded(prefill);
+
+  CudaGraphCache replays;
+  int32_t length = 0;
+  for (const int32_t rows : {35, 33, 20, 3, 1}) {  // two sizes of record, each replayed
+    ++length;
+    Plan plan;
+    for (int32_t row = 0; row < rows; ++row) {
+      plan.ids.push_back(((7 * row) + length) % 50);
+      plan.segments.push_back({{row, 1}, prompt, {10 * row, length}});
+    }
+    const at::Tensor expected = eager(batch_of(plan));
+    ASSERT_TRUE(CudaGraphCache::pad(plan));
+    const at::Tensor actual = replays.run(batch_of(plan), recorded).narrow(0, 0, rows);
+    EXPECT_LT((actual.sub(expected).norm().div(expected.norm())).item<float>(), 5e-3) << rows;
+  }
+}
+
+}  // namespace
+}  // namespace cohort::rollout

@@ -1,0 +1,270 @@
+#include "run/coordinator/coordinator.h"
+
+#include <gmock/gmock.h>
+
+#include <numeric>
+
+#include "run/coordinator/simulation.h"
+
+namespace cohort::run {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+Config small_config(int64_t steps, int64_t ranks = 1) {
+  return {.steps = steps,
+          .rewards = {{.weight = 2}},
+          .rollout = {.prompts_per_step = 3, .num_generations = 2},
+          .learner = {.ranks = ranks}};
+}
+
+Config with_workers(int64_t steps, int64_t workers, int64_t staleness) {
+  Config config = small_config(steps);
+  config.rollout.workers = workers;
+  config.rollout.max_staleness = staleness;
+  return config;
+}
+
+/// Group 0 has equal rewards, and so no gradient.
+void expect_each_group_once(const std::vector<int64_t>& trained, int64_t groups) {
+  std::vector<int64_t> expected(groups - 1);
+  std::iota(expected.begin(), expected.end(), 1);
+  EXPECT_EQ(trained, expected);
+}
+
+void expect_staleness(const std::vector<Step>& steps, int64_t bound) {
+  for (const Step& step : steps) {
+    const int64_t oldest = std::max<int64_t>(0, step.position.step - 1 - bound);
+    for (const comm::Group& group : step.groups) {
+      const int64_t version = group.completions.at(0).versions.at(0);
+      ASSERT_GE(version, oldest);
+      ASSERT_LE(version, bound <= 1 ? oldest : step.position.step - 1);
+    }
+  }
+}
+
+/// A coordinator that has given groups 0 to 2 to one sampler.
+void start_sampling(Coordinator& coordinator, const std::string& sampler) {
+  coordinator.start(0);
+  if (comm::is_worker(sampler)) coordinator.handle({sampler, comm::Hello{}}, 0);
+  comm::Published published;
+  if (comm::is_worker(sampler)) published.shard_manifest.emplace();
+  coordinator.handle({"rank-0", published}, 0);
+  if (comm::is_worker(sampler)) coordinator.handle({sampler, comm::Synced{}}, 0);
+  coordinator.handle({comm::kTextWorker, comm::PromptsFetched{{{0}, {1}, {2}}}}, 0);
+}
+
+comm::Sampled valid_group() { return {{{1}, {2, {{4}, {-1}, {0}, {true}}}}}; }
+
+TEST(Coordinator, TrainsEachGroupOnceInTheOrderOfTheDataWhateverTheOrderOfArrival) {
+  for (int seed = 0; seed < 50; ++seed) {
+    Simulation run(small_config(3), seed);
+    run.finish();
+    expect_each_group_once(run.trained_groups, 9);
+    ASSERT_EQ(run.steps.size(), 3);
+    const Step& last = run.steps.back();
+    EXPECT_EQ(last.position.step, 3);
+    EXPECT_EQ(last.position.cursor, 12);
+    EXPECT_EQ(last.position.tokens, 36);
+    EXPECT_EQ(last.groups[0].completions[0].versions[0], 2);
+    EXPECT_EQ(last.scored_groups[2].rewards[1], 2 * 8);
+    EXPECT_NEAR(last.groups[2].advantages[1], 0.7071, 1e-4);
+  }
+}
+
+TEST(Coordinator, ScoresAGroupWhileOthersStillSample) {
+  Coordinator coordinator(small_config(1), {.vocab_size = 5});
+  start_sampling(coordinator, "rank-0");
+  const auto actions = coordinator.handle({"rank-0", valid_group()}, 9);
+  ASSERT_EQ(actions.messages.size(), 1);
+  EXPECT_EQ(std::get<comm::Score>(actions.messages[0].message).group, 1);
+  EXPECT_THAT([&] { coordinator.handle({"rank-0", valid_group()}, 9); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("rank-0 sent a Sampled")));
+}
+
+TEST(Coordinator, DismissesAWorkerWhoseGroupCouldNotHaveBeenSampled) {
+  const auto dismisses = [](const std::function<void(comm::Group&)>& damage) {
+    Coordinator coordinator(with_workers(1, 1, 0), {.vocab_size = 5});
+    start_sampling(coordinator, "joiner-0");
+    comm::Sampled sampled = valid_group();
+    damage(sampled.group);
+    return coordinator.handle({"joiner-0", sampled}, 0).dismisses_sender;
+  };
+  EXPECT_FALSE(dismisses([](comm::Group&) {}));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.prompt.group = 3; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions.pop_back(); }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1] = {}; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1].ids = {5}; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1].versions = {1}; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1].versions = {-1}; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1].logprobs = {NAN}; }));
+  EXPECT_TRUE(dismisses([](comm::Group& group) { group.completions[1].mask.clear(); }));
+}
+
+TEST(Coordinator, AFewWorkersThatFailOftenTrainEachGroupOnceWithinTheBound) {
+  for (int seed = 0; seed < 300; ++seed) {
+    const int64_t staleness = seed % 4;
+    Config config = with_workers(6, (seed / 4 % 3) + (staleness > 0 ? 1 : 0), staleness);
+    config.listen.emplace();
+    config.rollout.sync = static_cast<rollout::Transport>(seed / 12 % 3);
+    Simulation run(config, seed);
+    run.failure_rate = 0.1;
+    run.finish();
+    expect_each_group_once(run.trained_groups, 18);
+    expect_staleness(run.steps, staleness);
+  }
+}
+
+TEST(Coordinator, ReplacementsAndEvaluationsDoNotDependOnFailuresOrTheOrderOfArrival) {
+  std::vector<int64_t> expected;
+  for (int seed = 0; seed < 90; ++seed) {
+    Config config = with_workers(5, 2, seed % 3);
+    config.learner.grpo.dynamic_sampling = 2;
+    config.rollout.eval_generations = config.eval.every = 2;
+    Simulation run(config, seed, {.eval_prompts = {5, {0, 0, {1}}}});
+    run.has_zero_variance = [](int64_t group) { return group % 7 < 4; };
+    run.failure_rate = 0.05;
+    run.finish();
+    if (seed == 0) expected = run.trained_groups;
+    EXPECT_EQ(run.trained_groups, expected);
+    expect_staleness(run.steps, seed % 3);
+    std::vector<int64_t> versions;
+    for (const auto& [step, group, text] : run.evaluated_rows) {
+      if (group.prompt.group == comm::kFirstEvalGroup + 4)
+        versions.push_back(group.completions.at(1).versions.at(0));
+    }
+    EXPECT_THAT(versions, testing::ElementsAre(0, 2, 4, 5));
+  }
+  EXPECT_THAT(std::span(expected).first(3), testing::ElementsAre(4, 5, 6));
+}
+
+TEST(Coordinator, AThousandWorkersThatFailAtRandomTrainEachGroupOnceWithinTheBound) {
+  for (const int staleness : {0, 1, 4}) {
+    Config config = with_workers(7, 1000, staleness);
+    config.rollout.prompts_per_step = 1500;
+    Simulation run(config, staleness);
+    run.failure_rate = 0.02;
+    run.finish();
+    EXPECT_GT(run.losses, 400);
+    expect_each_group_once(run.trained_groups, int64_t{7} * 1500);
+    expect_staleness(run.steps, staleness);
+  }
+}
+
+TEST(Coordinator, AGroupTakesNoMoreMessagesWithMoreWorkersAndOneBroadcastGroupServesAllSteps) {
+  const auto messages_per_group = [](int64_t workers) {
+    Config config = with_workers(4, workers, 1);
+    config.rollout.prompts_per_step = 2 * workers;
+    Simulation run(config, 0);
+    run.finish();
+    EXPECT_LE(run.groups_formed, 3);  // workers are still arriving at the first version
+    return static_cast<double>(run.messages) / static_cast<double>(8 * workers);
+  };
+  EXPECT_LE(messages_per_group(1000), 1.1 * messages_per_group(10));
+}
+
+TEST(Coordinator, OnlyAutoGivesUpOnBroadcastsThatKeepFailing) {
+  for (const auto sync : {rollout::Transport::kAuto, rollout::Transport::kCollective}) {
+    Config config = with_workers(9, 2, 0);
+    config.rollout.sync = sync;
+    Simulation run(config, 0);
+    run.breaks_broadcasts = true;
+    run.finish();
+    expect_each_group_once(run.trained_groups, 27);
+    if (sync == rollout::Transport::kAuto) {
+      EXPECT_EQ(run.groups_formed, 3);
+    } else {
+      EXPECT_GE(run.groups_formed, 9);
+    }
+  }
+}
+
+TEST(Coordinator, AGradientOf3And4HasNorm5OnAnyNumberOfReplicas) {
+  for (const int64_t ranks : {2, 4, 6}) {
+    Config config = small_config(1, ranks);
+    config.learner.shard_size = 2;
+    Simulation run(config, 0);
+    run.finish();
+    EXPECT_EQ(run.steps.at(0).update_totals.grad_norm, 5);
+  }
+}
+
+TEST(Coordinator, AnInterruptAtAnyMomentSavesTheLastFinishedStepFromWhichTheRunGoesOn) {
+  for (int moment = 0; moment < 600; ++moment) {
+    const int64_t staleness = moment % 3;
+    Config config = with_workers(5, staleness > 0 || moment % 2 == 0 ? 2 : 0, staleness);
+    config.learner.ranks = 3;
+    config.checkpoint.every = 2;
+    config.learner.grpo.minibatches = moment % 5 == 0 ? 2 : 1;
+    Simulation run(config, moment);
+    for (int i = 0; i < moment / 4 && !run.coordinator.done(); ++i) run.deliver_one();
+    const size_t before = run.steps.size();
+    run.interrupt();
+    run.finish();
+    EXPECT_LE(run.steps.size(), before + 1);
+    std::vector<int64_t> expected;
+    for (int64_t step = 1; step <= std::ssize(run.steps); ++step) {
+      if (step % 2 == 0 || step == std::ssize(run.steps)) expected.push_back(step);
+    }
+    std::vector<int64_t> saved(run.saves.size());
+    std::ranges::transform(run.saves, saved.begin(),
+                           [](const auto& save) { return save.position.step; });
+    ASSERT_EQ(saved, expected);
+    if (saved.empty()) continue;
+
+    config.steps = 7;
+    Simulation resumed(config, moment, {run.saves.back().position, run.saves.back().prefetched});
+    resumed.finish();
+    if (config.learner.grpo.minibatches == 1) expect_staleness(resumed.steps, staleness);
+    EXPECT_EQ(resumed.steps.front().groups[0].prompt.group, 3 * saved.back());
+    EXPECT_EQ(resumed.steps.back().position.cursor, 28);
+  }
+}
+
+TEST(Coordinator, ARanksErrorAtAnyMomentSavesEveryUpdateThatWasMade) {
+  int cut_short = 0;
+  for (int moment = 0; moment < 300; ++moment) {
+    Config config = small_config(5, 2);
+    config.learner.grpo.minibatches = 3;
+    Simulation run(config, moment);
+    for (int i = 0; i < moment / 3; ++i) run.deliver_one();
+    run.fail_rank();
+    run.finish();  // which holds each save to the ranks' own count of updates
+    if (run.steps.empty()) continue;
+    const Position& saved = run.saves.at(run.saves.size() - 1).position;
+    EXPECT_EQ(saved.step, std::ssize(run.steps));
+    EXPECT_EQ(saved.updates + saved.skipped_updates, 3 * saved.step);
+    cut_short += saved.skipped_updates > 0 ? 1 : 0;
+  }
+  EXPECT_GT(cut_short, 10);
+}
+
+TEST(Coordinator, ALargeEvaluationLeavesInOrderAndIsNeverHeldWhole) {
+  Config config = small_config(1);
+  config.rollout.eval_generations = 2;
+  Simulation run(config, 0, {.eval_prompts = {5000, {0, 0, {1}}}});
+  while (run.evaluated_rows.empty()) run.deliver_one();
+  EXPECT_LT(run.messages, 2000);  // a row takes three
+  run.finish();
+  ASSERT_EQ(run.evaluated_rows.size(), 10000);
+  for (int64_t row = 0; row < 10000; ++row)
+    ASSERT_EQ(run.evaluated_rows[row].group.prompt.group, comm::kFirstEvalGroup + (row % 5000));
+  EXPECT_EQ(run.evaluations.at(1).completions.count, 10000);
+}
+
+TEST(Coordinator, TenSkippedUpdatesInARowEndTheRun) {
+  Simulation patchy(small_config(30), 0);
+  patchy.skips = [](size_t step) { return step % 10 != 9; };
+  patchy.finish();
+  EXPECT_EQ(patchy.steps.back().position.skipped_updates, 27);
+  EXPECT_EQ(patchy.steps.back().position.updates, 3);
+
+  Simulation broken(small_config(10), 0);
+  broken.skips = [](size_t /*step*/) { return true; };
+  EXPECT_THAT([&] { broken.finish(); }, ThrowsMessage<std::runtime_error>(HasSubstr("not finite")));
+  EXPECT_EQ(broken.steps.size(), 9);
+}
+
+}  // namespace
+}  // namespace cohort::run

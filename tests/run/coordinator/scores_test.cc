@@ -1,0 +1,45 @@
+#include "run/coordinator/scores.h"
+
+#include <gmock/gmock.h>
+
+namespace cohort::run {
+namespace {
+
+using testing::ElementsAre;
+constexpr std::nullopt_t kNone = std::nullopt;
+
+/// The first function gave 1 and 3 and failed on the third member, or on all. The second gave 10.
+ScoredGroup read(const RewardConfig& first, bool fails_on_all = false) {
+  comm::Scored scored{.completions = {"", "", ""},
+                      .rewards = {{1, 10}, {3, 10}, {kNone, 10}},
+                      .faults = {{0, 2, 3, "It failed."}},
+                      .extras = {"", "", ""}};
+  if (fails_on_all) {
+    scored.rewards = {3, {kNone, 10}};
+    scored.faults[0].first = 0;
+  }
+  return read_scores(scored, 3, std::array{first, RewardConfig()}).value_or(ScoredGroup());
+}
+
+TEST(Scores, AFailedCallNeverPaysBetterThanTheWorstAnswer) {
+  EXPECT_THAT(read({}).rewards, ElementsAre(11, 13, 11));
+  EXPECT_THAT(read({.weight = -1}).rewards, ElementsAre(9, 7, 7));
+  EXPECT_THAT(read({}, true).rewards, ElementsAre(kNone, kNone, kNone));
+  EXPECT_EQ(read({}).failures, 1);
+}
+
+TEST(Scores, OnErrorMaySkipStopOrGiveANumber) {
+  EXPECT_THAT(read({.on_error = OnError::kSkip}).rewards, ElementsAre(11, 13, kNone));
+  EXPECT_THAT(read({.on_error = -2.0}, true).rewards, ElementsAre(8, 8, 8));
+  EXPECT_THROW(read({.on_error = OnError::kStop}), RewardFailure);
+}
+
+TEST(Scores, OnlyAFailureOnEveryCompletionEndsTheRun) {
+  const std::array<RewardConfig, 2> rewards;
+  EXPECT_NO_THROW(throw_if_all_failed(std::array{read({}, true), read({})}, rewards));
+  EXPECT_THROW(throw_if_all_failed(std::array{read({}, true), read({}, true)}, rewards),
+               RewardFailure);
+}
+
+}  // namespace
+}  // namespace cohort::run

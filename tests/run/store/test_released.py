@@ -1,0 +1,68 @@
+"""Run folders that releases wrote, with two shards and a prefetched batch, still open whole."""
+
+import shutil
+
+import pytest
+import yaml
+from safetensors.torch import load_file
+
+from made_up_runs import run_compare
+from oracles import assert_close
+from released_runs import RELEASED, lay_out
+from runs import Run
+
+STORED = sorted(file.parent for file in RELEASED.glob("*/*/metrics.jsonl"))
+
+
+@pytest.fixture(params=STORED, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
+def stored(request, project):
+    lay_out(project)
+    project.config = f"{request.param.name.split('-')[0]}.yaml"
+    shutil.copytree(request.param, project.folder / "out")
+    return Run(request.param)
+
+
+def test_it_exports_the_same_weights(project, stored):
+    project.run("export", "out", "exported")
+    for file in (stored.folder / "model").iterdir():
+        assert (project.folder / "exported" / file.name).read_bytes() == file.read_bytes()
+
+    project.run("export", "out", "merged", "--merge")
+    expected = stored.folder.with_name(f"merged-{project.config}").with_suffix(".safetensors")
+    # A merge is a matmul, whose last bit depends on the CPU.
+    assert_close(load_file(project.folder / "merged/model.safetensors"), load_file(expected), 1e-7)
+
+
+def test_it_resumes_as_the_release_went_on_and_compares_with_its_repeat(project, stored):
+    shutil.rmtree(project.folder / "out/checkpoints/step_3")
+    run = project.train("data.train=rows.jsonl")
+    assert "after step 2" in run.stderr
+    # Some releases show a plain prompt without its BOS.
+    ours, theirs = (
+        [s | {"prompt": s["prompt"].removeprefix("<s>")} for s in each.samples]
+        for each in (run, stored)
+    )
+    assert ours == theirs
+    for name in ("loss", "kl", "grad_norm", "logprob_gap/mean"):
+        assert run.column(name) == pytest.approx(stored.column(name), rel=1e-3), name
+    assert_close(run.state(3), stored.state(3), atol=1e-5)  # an update is 1e-3
+    was, now = (yaml.safe_load((each.folder / "config.yaml").read_text()) for each in (stored, run))
+    assert now["precision"]["rounding"] == was["precision"].get("rounding", "nearest")
+
+    report = run_compare(stored.folder, run.folder).stdout
+    assert "data.train" in report and "precision.rounding" not in report
+
+
+@pytest.mark.parametrize("stored", [RELEASED / "4846df3/whole-14fffbae"], indirect=True)
+def test_only_the_key_repeats_a_run_that_had_no_choice_of_rounding(project, stored):
+    here = "data.train=rows.jsonl"
+    refusal = project.train(here, "precision.rounding=dither", status=2).stderr
+    assert 'precision.rounding is "dither"' in refusal and 'has "nearest"' in refusal
+
+    project.config = stored.folder / "config.yaml"
+    repeat = project.train(here, "precision.rounding=nearest", output="repeat")
+    assert repeat.column("kl") == pytest.approx(stored.column("kl"), rel=1e-3)
+    fresh = project.train(here, "--fresh")
+    assert fresh.column("kl") != pytest.approx(stored.column("kl"), rel=1e-2)
+    report = run_compare(stored.folder, fresh.folder).stdout
+    assert "precision.rounding=nearest" in report and "precision.rounding=dither" in report
