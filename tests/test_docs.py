@@ -20,6 +20,15 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in anchors_of(target), (page.name, name, anchor)
 
 
+def test_the_contributors_pages_name_only_files_that_exist():
+    text = "".join(
+        (ROOT / name).read_text() for name in ("docs/architecture.md", "CONTRIBUTING.md")
+    )
+    folders = "base|comm|cuda|learner|policy|python|rollout|run|scripts|tests"
+    paths = re.findall(rf"`((?:{folders})/[\w./-]*)`", text)
+    assert len(paths) > 30 and [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_readme_lists_every_page():
     listed = re.findall(
         r"^\| \[.+?\]\(docs/(.+?)\)", (ROOT / "README.md").read_text(), re.MULTILINE
