@@ -231,6 +231,36 @@ def test_a_verl_reward_on_a_parquet_file_in_verls_layout(make_task, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("code", "unpacked"),
+    [
+        ("def reward(completions, ship_city, **kwargs): pass", {"Ship City"}),
+        ("def reward(completions, **kwargs): kwargs", {"Ship City", "notes", "notes.long"}),
+        (
+            "def reward(completions): pass\ndef mapping(row): return {}",
+            {"Ship City", "notes", "notes.long"},
+        ),
+    ],
+)
+def test_parquet_columns_are_unpacked_only_if_something_reads_them(
+    make_task, tmp_path, code, unpacked
+):
+    row = {
+        "notes": {"long": "n"},
+        "Prompt": "a",
+        "Ship City": "b",
+        "data_source": "c",
+        "notes.long": "d",
+    }
+    pd.DataFrame([row]).to_parquet(tmp_path / "a.parquet")
+    task = make_task(code=code, source=(str(tmp_path / "a.parquet"), None, None))
+    kept = {
+        name: row[name] if name in unpacked else None
+        for name in ("notes", "Ship City", "notes.long")
+    }
+    assert task.prompts.rows[0] == kept | {"prompt": "a", "data_source": "c"}
+
+
 def test_rewards_in_a_shared_library(make_task, tiny_model):
     library = BUILD / "tests" / "libnative_rewards.so"
     assert score(make_task(function=f"{library}:fields", kwargs={"k": 2})) == [1, 0]

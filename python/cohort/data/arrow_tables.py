@@ -3,6 +3,7 @@
 import hashlib
 import mmap
 import tempfile
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,6 +13,9 @@ from cohort.hub import error_of_fetch
 
 ROWS_DIGESTED = 1000  # of a dataset, spread evenly
 BATCH_BYTES = 4 << 20  # of a Parquet file, unpacked at a time
+
+# Picks, from a file's columns, those that the run reads.
+SelectColumns = Callable[[list[str]], Collection[str]]
 
 
 class ArrowTable:
@@ -36,11 +40,13 @@ class ArrowTable:
 
 
 class _MappedTable(ArrowTable):
-    """Lets go of each row's pages, which would add up to the whole file."""
+    """An unpacked Parquet file. It releases each row's pages, which would add up to the whole
+    file. Those of `columns` that were not unpacked are None in every row."""
 
-    def __init__(self, source: str, unpacked: IO[bytes], digest: str) -> None:
+    def __init__(self, source: str, unpacked: IO[bytes], digest: str, columns: list[str]) -> None:
         import pyarrow as pa
 
+        self._columns = columns
         self._pages = mmap.mmap(unpacked.fileno(), 0, access=mmap.ACCESS_READ)
         batches = []
         stream = pa.ipc.open_stream(pa.py_buffer(self._pages))
@@ -51,7 +57,7 @@ class _MappedTable(ArrowTable):
 
     def row(self, index: int) -> Any:
         try:
-            return super().row(index)
+            return dict.fromkeys(self._columns) | super().row(index)
         finally:
             self._pages.madvise(mmap.MADV_DONTNEED)
 
@@ -64,8 +70,11 @@ def _digest_of_sample(table: Any) -> str:
     return digest.hexdigest()
 
 
-def open_parquet(path: str) -> ArrowTable:
-    """Unpacks it first, since reading one row would unpack a whole group of rows."""
+def open_parquet(path: str, select: SelectColumns) -> ArrowTable:
+    """Unpacks the file first, since reading one row would unpack a whole row group.
+
+    Unused columns are skipped: a page of large values is unpacked whole, and may hold gigabytes.
+    """
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -74,13 +83,18 @@ def open_parquet(path: str) -> ArrowTable:
             file = parquet.ParquetFile(path, buffer_size=1 << 20)
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             row_bytes = max((g.total_byte_size // max(1, g.num_rows) for g in groups), default=0)
-            with pa.ipc.new_stream(unpacked.name, file.schema_arrow) as writer:
-                for batch in file.iter_batches(batch_size=1 + BATCH_BYTES // max(2048, row_bytes)):
+            batch_rows = 1 + BATCH_BYTES // max(2048, row_bytes)
+            columns = file.schema_arrow.names
+            used = select(columns)
+            schema = pa.schema(field for field in file.schema_arrow if field.name in used)
+            with pa.ipc.new_stream(unpacked.name, schema) as writer:
+                for batch in file.iter_batches(batch_rows, columns=schema.names):
                     with room_for(path):
-                        writer.write_batch(batch)
+                        writer.write_batch(batch.select(schema.names))
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{path} is cut short or damaged ({describe(error)}).") from error
-        return _MappedTable(path, unpacked, hashlib.file_digest(packed, "sha256").hexdigest())
+        digest = hashlib.file_digest(packed, "sha256").hexdigest()
+        return _MappedTable(path, unpacked, digest, columns)
 
 
 def is_saved_dataset(path: str) -> bool:

@@ -4,9 +4,10 @@ import bisect
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from cohort.data.arrow_tables import SelectColumns
 from cohort.data.chats import is_chat
 from cohort.data.sources import canonical_bytes, open_source
 from cohort.data.spool import RowCache, Table
@@ -33,7 +34,12 @@ class Rows:
     first read."""
 
     def __init__(
-        self, options: DataOptions, is_eval: bool, seed: int, tokenizer: Callable[[], Any]
+        self,
+        options: DataOptions,
+        is_eval: bool,
+        seed: int,
+        tokenizer: Callable[[], Any],
+        reward_columns: SelectColumns = list,
     ) -> None:
         """Opens the sources and checks the first rows. A bad row further on raises InputError when
         it is read."""
@@ -41,8 +47,17 @@ class Rows:
         self._seed = seed
         self._tokenizer = tokenizer
         self._tables: list[Table] = []
+
+        def used_columns(columns: list[str]) -> Collection[str]:
+            prompt = find_column(options.prompt_column, columns)
+            if options.map or prompt is None:
+                return columns
+            return {prompt, find_column("data_source", columns), *reward_columns(columns)}
+
         for source in options.eval if is_eval else options.train:
-            tables = open_source(source, "test" if is_eval else "train", options.prompt_column)
+            tables = open_source(
+                source, "test" if is_eval else "train", options.prompt_column, used_columns
+            )
             if not any(map(len, tables)):
                 raise InputError(f"{source.path} has no rows.")
             self._tables += filter(len, tables)

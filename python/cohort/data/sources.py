@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from cohort.data.arrow_tables import is_saved_dataset, open_dataset, open_parquet
+from cohort.data.arrow_tables import SelectColumns, is_saved_dataset, open_dataset, open_parquet
 from cohort.data.csv_files import open_csv
 from cohort.data.json_files import open_json
 from cohort.data.spool import Spool, Table
@@ -45,7 +45,9 @@ class _Slice:
         return self._table.place(self._indices[index])
 
 
-def open_source(source: DataSource, default_split: str, prompt_column: str) -> list[Table]:
+def open_source(
+    source: DataSource, default_split: str, prompt_column: str, select: SelectColumns
+) -> list[Table]:
     """Opens a hub data set, a folder, a `file.py:function`, a file or a glob. A glob gives one
     table for each file."""
     path = source.path
@@ -67,7 +69,7 @@ def open_source(source: DataSource, default_split: str, prompt_column: str) -> l
         tables = [_generate(path)]
     else:
         files = [path] if Path(path).exists() else sorted(glob.glob(path)) or [path]
-        tables = [_open_file(file, prompt_column) for file in files]
+        tables = [_open_file(file, prompt_column, select) for file in files]
     return [_Slice(table, split[2], split[3]) for table in tables]
 
 
@@ -81,7 +83,7 @@ def canonical_bytes(row: Any) -> bytes:
     return json.dumps(row, skipkeys=True, default=plain).encode()
 
 
-def _open_file(path: str, prompt_column: str) -> Table:
+def _open_file(path: str, prompt_column: str, select: SelectColumns) -> Table:
     if path.endswith(".py"):
         raise InputError(f"{path} is code; name its function too, as in file.py:rows.")
     if not Path(path).is_file():
@@ -95,7 +97,7 @@ def _open_file(path: str, prompt_column: str) -> Table:
     if start in (b"PK\3\4", b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path} is a workbook or an archive; save its rows as CSV or JSONL.")
     if start == b"PAR1" or path.endswith(".parquet"):
-        return open_parquet(path)
+        return open_parquet(path, select)
     is_csv = path.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
     return open_csv(path, prompt_column) if is_csv else open_json(path)
 

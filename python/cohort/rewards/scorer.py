@@ -39,6 +39,15 @@ class Scorer:
                 raise InputError(f"Two rewards are named {name}; set rewards.{index}.name.")
         self.pool = Pool(options, folders)
 
+    def used_columns(self, columns: list[str]) -> set[str]:
+        """Those of `columns` that any reward asks for."""
+        row = dict.fromkeys(columns)
+        return {
+            name
+            for summary in self.pool.summaries()
+            for name in _select_columns(row, summary["columns"])
+        }
+
     def check(self, key: str, columns: Collection[str]) -> None:
         """Refuses a reward that needs a column that the data under `key` lacks."""
         for source, summary in zip(self._sources, self.pool.summaries(), strict=True):
