@@ -96,7 +96,7 @@ class Prompts:
             # A template may reword the last message. It has dropped the message only if different
             # content renders to the same text.
             includes_last = str(
-                last["content"]
+                last.get("content", "")
             ).strip() in text or text != self._tokenizer.apply_chat_template(
                 [*earlier, last | {"content": "another text"}], **arguments
             )

@@ -83,7 +83,8 @@ class CallResult:
 
     def _add_extra(self, index: int, name: str, value: Any) -> None:
         plain = _to_json_value(value)
-        if len(self.extras[index]) == MAX_NAMES or len(json.dumps(plain)) > MAX_EXTRA_BYTES:
+        names = self.extras[index].keys() | {_name(name)}
+        if len(names) > MAX_NAMES or len(json.dumps(plain)) > MAX_EXTRA_BYTES:
             raise ValueError(f"a completion may have {MAX_NAMES} extras, of 1 MiB each")
         self.extras[index][_name(name)] = plain
 
