@@ -82,13 +82,14 @@ def test_the_filters_change_the_token_but_not_the_logprob(project, tiny_model):
 
 
 def test_memory_fraction_bounds_the_cache_and_changes_no_sample(project, baseline):
-    def room_for(tokens):  # a token's keys and values take 128 bytes
-        return f"rollout.memory_fraction={tokens * 128 / psutil.virtual_memory().available:.15f}"
+    fraction = 20 * 128 / psutil.virtual_memory().available  # a token's keys take 128 bytes
+    stderr = project.train(f"rollout.memory_fraction={fraction:.15f}", output="no", status=1).stderr
+    room = int(re.search(r"The KV cache has room for (\d+) tokens", stderr)[1])
+    assert 0 < room <= 24  # below 20 where a cgroup leaves less than the machine has
 
     # The batch's 12 sequences would take about 170 tokens, and the longest one takes 31.
-    project.train("steps=4", room_for(60)).assert_repeats(baseline("steps=4"))
-    stderr = project.train(room_for(10), output="none", status=1).stderr
-    assert 0 < int(re.search(r"The KV cache has room for (\d+) tokens", stderr)[1]) <= 12
+    run = project.train("steps=4", f"rollout.memory_fraction={fraction * 60 / room:.15f}")
+    run.assert_repeats(baseline("steps=4"))
 
 
 def test_every_eos_id_stops_and_counts_as_a_stop(project):
