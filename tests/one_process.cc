@@ -41,7 +41,10 @@ void LocalProcesses::start(const comm::StartProcess& request) {
 
 std::vector<comm::Lost> LocalProcesses::take_lost() { return {}; }
 
-void LocalProcesses::await_exits() { children_.clear(); }
+void LocalProcesses::await_exits() {
+  for (const auto& [name, child] : children_)
+    std::ignore = child.ending(in_milliseconds(heartbeat_timeout_));
+}
 
 namespace {
 
