@@ -95,10 +95,9 @@ class Prompts:
             text: str = self._tokenizer.apply_chat_template(chat, **arguments)
             # A template may reword the last message. It has dropped the message only if different
             # content renders to the same text.
-            includes_last = str(
-                last.get("content", "")
-            ).strip() in text or text != self._tokenizer.apply_chat_template(
-                [*earlier, last | {"content": "another text"}], **arguments
+            content, reworded = str(last["content"]).strip(), last | {"content": "another text"}
+            includes_last = content in text or text != self._tokenizer.apply_chat_template(
+                [*earlier, reworded], **arguments
             )
         except Exception as error:
             raise ValueError(
