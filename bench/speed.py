@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import workload
 from measure import COHORT, HERE, Result, measure, output_of, read_lines, read_rank_log, run_cohort
 
 PHASES = ["prefill", "decode", "forward", "backward", "optimizer"]
-PARTS = ["gsm8k", "llama", "long", "tenfold", "avx2", "lora", "qwen"]
+PARTS = ["gsm8k", "llama", "long", "tail", "4k", "tenfold", "avx2", "lora", "qwen"]
 
 # Keeps freed memory, without which allocation costs TRL up to a third of its step.
 TUNED_MALLOC = {
@@ -48,7 +49,8 @@ class Benchmark:
         run = self.folder / "cohort"
         first_token, seconds = read_rank_log(run)
         samples = read_lines(run / "samples.jsonl")
-        tokens = sum(len(sample["completion_ids"]) for sample in samples)
+        lengths = [len(sample["completion_ids"]) for sample in samples]
+        tokens = sum(lengths)
         has_adapter = not (run / "model/config.json").exists()
         model = self.model if has_adapter else run / "model"
         settings = json.loads((model / "config.json").read_text())
@@ -58,15 +60,26 @@ class Benchmark:
         self.splits.append(line(name, *(f"{part / steps:.2f}" for part in parts)))
         self.decode_speed = self.decode_speed or (tokens - len(samples)) / seconds["decode"]
         gap = max(step["logprob_gap/max"] for step in result.metrics)
-        self.notes.append(f"{name}: {rate / 1e9:.0f} GFLOP/s at best; log-prob gap {gap}.")
+        self.notes.append(
+            f"{name}: {rate / 1e9:.0f} GFLOP/s at best; log-prob gap {gap}; completions of "
+            f"{statistics.median(lengths):.0f} tokens at the median, and up to {max(lengths)}."
+        )
         share = f"{result.speed / most:.0%} of {most:.1f}"
         return self.row(f"{name}, cohort", result, first_token, share)
 
-    def trl(self, name: str, rows: Path, length: int, micro_batch: int) -> str:
+    def trl(
+        self,
+        name: str,
+        rows: Path,
+        steps: int,
+        length: int,
+        micro_batch: int,
+        prompts: int = workload.PROMPTS_PER_STEP,
+    ) -> str:
         results = {}
         for precision in limit.precisions():
             output = self.folder / f"trl-{rows.stem}-{precision}"
-            arguments = map(str, (rows, output, self.steps, precision, length, micro_batch))
+            arguments = map(str, (rows, output, steps, precision, length, micro_batch, prompts))
             command = [sys.executable, str(HERE / "trl_trainer.py"), *arguments]
             results[precision] = measure(command, output, **TUNED_MALLOC)
         precision, best = max(results.items(), key=lambda item: item[1].speed)
@@ -83,7 +96,7 @@ class Benchmark:
     def rows(self, parts: list[str]) -> Iterator[str]:
         if "gsm8k" in parts:
             yield self.cohort("GSM8K", self.short, self.steps)
-            yield self.trl("GSM8K", self.short, workload.MAX_COMPLETION_LENGTH, 8)
+            yield self.trl("GSM8K", self.short, self.steps, workload.MAX_COMPLETION_LENGTH, 8)
             yield line("Decoding alone, cohort", f"{self.decode_speed:.1f}", *[""] * 4)
         if "llama" in parts:
             variant, speed = llama.best_decoding(self.model, self.folder)
@@ -92,7 +105,20 @@ class Benchmark:
             length = workload.LONG_PROMPT_COMPLETION_LENGTH
             shorter = f"rollout.max_completion_length={length}"
             yield self.cohort("Long prompts", self.long, self.steps, shorter)
-            yield self.trl("Long prompts", self.long, length, 4)
+            yield self.trl("Long prompts", self.long, self.steps, length, 4)
+        if "tail" in parts:
+            workload.write_questions(
+                rows := self.folder / "tail.jsonl", workload.LONG_TAIL_QUESTIONS
+            )
+            length = workload.LONG_TAIL_COMPLETION_LENGTH
+            yield self.cohort("Long tail", rows, 1, f"rollout.max_completion_length={length}")
+            yield self.trl("Long tail", rows, 1, length, 4)
+        if "4k" in parts:
+            rows, length = self.folder / "4k.jsonl", workload.HUGE_PROMPT_COMPLETION_LENGTH
+            workload.write_rows_of_lengths(rows, [workload.HUGE_PROMPT_TOKENS])
+            one = f"rollout={{prompts_per_step: 1, max_completion_length: {length}}}"
+            yield self.cohort("A 4k prompt", rows, 1, one)
+            yield self.trl("A 4k prompt", rows, 1, length, 1, prompts=1)
         if "tenfold" in parts:
             more = f"rollout.prompts_per_step={10 * workload.PROMPTS_PER_STEP}"
             yield self.cohort("Ten times the prompts", self.short, 1, more)

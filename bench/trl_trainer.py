@@ -1,6 +1,6 @@
 """Runs the workload in TRL, and writes each step's speed as cohort's metrics.jsonl does.
 
-Usage: trl_trainer.py ROWS OUTPUT STEPS bf16|fp32 COMPLETION_LENGTH MICRO_BATCH
+Usage: trl_trainer.py ROWS OUTPUT STEPS bf16|fp32 COMPLETION_LENGTH MICRO_BATCH PROMPTS
 """
 
 import json
@@ -14,12 +14,10 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-COMPLETIONS = workload.PROMPTS_PER_STEP * workload.NUM_GENERATIONS
-
 
 class Stopwatch(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, file: Path) -> None:
-        self._file = file
+    def __init__(self, file: Path, completions: int) -> None:
+        self._file, self._completions = file, completions
         self._began = self._seconds = self._first_token = 0.0
 
     def on_forward(self, *_: Any) -> None:
@@ -33,7 +31,7 @@ class Stopwatch(TrainerCallback):  # type: ignore[misc]
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if length := logs.get("completions/mean_length"):
-            speed = length * COMPLETIONS / self._seconds
+            speed = length * self._completions / self._seconds
             with self._file.open("a") as file:
                 print(
                     json.dumps({"tokens_per_second": speed, "first_token": self._first_token}),
@@ -41,7 +39,10 @@ class Stopwatch(TrainerCallback):  # type: ignore[misc]
                 )
 
 
-def main(rows: str, output: str, steps: str, precision: str, length: str, micro_batch: str) -> None:
+def main(
+    rows: str, output: str, steps: str, precision: str, length: str, micro_batch: str, prompts: str
+) -> None:
+    completions = int(prompts) * workload.NUM_GENERATIONS
     config = GRPOConfig(
         output_dir=output,
         max_steps=int(steps),
@@ -49,7 +50,7 @@ def main(rows: str, output: str, steps: str, precision: str, length: str, micro_
         bf16=precision == "bf16",
         gradient_checkpointing=False,
         per_device_train_batch_size=int(micro_batch),
-        gradient_accumulation_steps=COMPLETIONS // int(micro_batch),
+        gradient_accumulation_steps=completions // int(micro_batch),
         num_generations=workload.NUM_GENERATIONS,
         max_completion_length=int(length),
         learning_rate=workload.LEARNING_RATE,
@@ -59,7 +60,7 @@ def main(rows: str, output: str, steps: str, precision: str, length: str, micro_
         save_strategy="no",
         report_to="none",
     )
-    stopwatch = Stopwatch(Path(output) / "metrics.jsonl")
+    stopwatch = Stopwatch(Path(output) / "metrics.jsonl", completions)
     trainer = GRPOTrainer(
         workload.MODEL,
         reward_funcs=workload.reward,

@@ -13,6 +13,16 @@ MAX_COMPLETION_LENGTH = 128
 LEARNING_RATE = 1e-6
 LONG_PROMPT_PROBLEMS = 10  # about 512 tokens
 LONG_PROMPT_COMPLETION_LENGTH = 32
+LONG_TAIL_COMPLETION_LENGTH = 512
+HUGE_PROMPT_TOKENS = 4096
+HUGE_PROMPT_COMPLETION_LENGTH = 200
+# MODEL mostly answers these in a sentence, but now and then goes on for paragraphs.
+LONG_TAIL_QUESTIONS = [
+    "What is the capital of France?",
+    "Who wrote Hamlet?",
+    "What colour is a ripe banana?",
+    "Why is the sky blue?",
+]
 
 
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -32,6 +42,19 @@ def write_rows(file: Path, count: int, questions_file: Path | None) -> None:
 def write_long_rows(file: Path, count: int) -> None:
     seeds = (range(n * LONG_PROMPT_PROBLEMS, (n + 1) * LONG_PROMPT_PROBLEMS) for n in range(count))
     write_questions(file, [" ".join(map(word_problem, some)) for some in seeds])
+
+
+def write_rows_of_lengths(file: Path, lengths: list[int]) -> None:
+    """Each prompt has about so many tokens: word problems, and a request for a long answer."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
+    problems = tokenizer.encode(" ".join(map(word_problem, range(max(lengths) // 40)))).ids
+    request = "\n\nWrite a long story about these shops."
+    around = 30 + len(
+        tokenizer.encode(request).ids
+    )  # the chat template's tokens, and the request's
+    write_questions(file, [tokenizer.decode(problems[: n - around]) + request for n in lengths])
 
 
 def write_questions(file: Path, questions: list[str]) -> None:
@@ -58,25 +81,31 @@ def model_folder() -> Path:
     return Path(snapshot_download(MODEL, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
-def write_qwen(folder: Path) -> Path:
-    """A random model of Qwen2.5-0.5B's shape. Filler words bring MODEL's vocabulary to its size."""
+def write_random_model(folder: Path, words: int, **settings: Any) -> Path:
+    """A random Qwen2 with MODEL's tokenizer, whose vocabulary fillers bring to so many `words`."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
     AutoTokenizer.from_pretrained(model_folder()).save_pretrained(folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
-    vocabulary |= {f"<filler{token}>": token for token in range(len(vocabulary), 151_665)}
+    vocabulary |= {f"<filler{token}>": token for token in range(len(vocabulary), words)}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    config = Qwen2Config(
+    config = Qwen2Config(**{"vocab_size": words, "tie_word_embeddings": True} | settings)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def write_qwen(folder: Path) -> Path:
+    """A random model of Qwen2.5-0.5B's shape."""
+    return write_random_model(
+        folder,
+        words=151_665,
         vocab_size=151_936,
         hidden_size=896,
         intermediate_size=4864,
         num_hidden_layers=24,
         num_attention_heads=14,
         num_key_value_heads=2,
-        tie_word_embeddings=True,
     )
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    return folder

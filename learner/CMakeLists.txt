@@ -1,6 +1,7 @@
 add_library(cohort_learner STATIC
   advantages.cc
   buffer.cc
+  held_prompt.cc
   learner.cc
   loss.cc
   loss_scaler.cc

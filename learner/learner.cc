@@ -62,23 +62,37 @@ Learner::Learner(const policy::Decoder& decoder, const policy::ModelFiles& files
 }
 
 Pass::Input Learner::input_of(const MicroBatch& micro_batch) const {
-  return {decoder_.make_batch(micro_batch.ids, micro_batch.segments, micro_batch.outputs,
-                              policy::KeyLocation::kInBatch),
-          policy::index_tensor(micro_batch.targets, decoder_.ops().device())};
+  using enum policy::KeyLocation;
+  Pass::Input input{.batch = decoder_.make_batch(micro_batch.ids, micro_batch.segments,
+                                                 micro_batch.outputs, kInBatch),
+                    .targets = policy::index_tensor(micro_batch.targets, decoder_.ops().device()),
+                    .keeps_prompt = micro_batch.keeps_prompt};
+  if (const std::vector<int32_t>& ids = micro_batch.prompt_to_hold; !ids.empty()) {
+    const policy::Span rows{0, static_cast<int32_t>(ids.size())};
+    input.prompt_to_hold = decoder_.make_batch(ids, {{rows, {}, rows}}, {}, kInBatch);
+  }
+  return input;
 }
 
-void Learner::add_share(const comm::Share& share) {
-  minibatches_[share.minibatch] = {pack(share.groups, options_.micro_batch_tokens),
-                                   std::vector<at::Tensor>(share.passes), share.token_weight};
+int64_t Learner::add_share(const comm::Share& share) {
+  Minibatch& minibatch = minibatches_[share.minibatch];
+  minibatch = {pack(share.groups, options_.micro_batch_tokens),
+               std::vector<at::Tensor>(share.passes), share.token_weight};
+  int64_t tokens = 0;
+  for (const MicroBatch& micro_batch : minibatch.micro_batches)
+    tokens += std::ssize(micro_batch.prompt_to_hold) + std::ssize(micro_batch.ids);
+  return tokens;
 }
 
 void Learner::compute_old_logprobs(int64_t minibatch, const ProgressCallback& on_progress) {
   Minibatch& share = minibatches_.at(minibatch);
   std::exception_ptr failure;
+  std::optional<HeldPrompt> held;
   for (size_t index = 0; index < share.passes(); ++index) {
     Pass pass{.on_progress = on_progress, .failure = failure};
-    if (index < share.micro_batches.size()) pass.input = input_of(share.micro_batches[index]);
-    share.old_logprobs[index] = policy_.logprobs(pass);
+    if (index < share.micro_batches.size())
+      pass.attempt([&] { pass.input = input_of(share.micro_batches[index]); });
+    share.old_logprobs[index] = policy_.logprobs(pass, held);
   }
   if (failure) std::rethrow_exception(failure);
 }
@@ -92,10 +106,11 @@ bool Learner::is_finite_on(const comm::TokenIds& ids, const ProgressCallback& on
   rest.logprobs.resize(rest.ids.size());
   rest.mask.resize(rest.ids.size(), true);
   std::exception_ptr failure;
-  const at::Tensor logprobs =
-      policy_.logprobs({.input = input_of(pack({&group, 1}, options_.micro_batch_tokens).at(0)),
-                        .on_progress = on_progress,
-                        .failure = failure});
+  Pass pass{.on_progress = on_progress, .failure = failure};
+  pass.attempt(
+      [&] { pass.input = input_of(pack({&group, 1}, options_.micro_batch_tokens).at(0)); });
+  std::optional<HeldPrompt> held;
+  const at::Tensor logprobs = policy_.logprobs(pass, held);
   if (failure) std::rethrow_exception(failure);
   return logprobs.cpu().isfinite().all().item<bool>();
 }
@@ -107,19 +122,23 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
   Totals totals(device);
   Stopwatch stopwatch;
   std::exception_ptr failure;
+  std::optional<HeldPrompt> held;
+  std::optional<HeldPrompt> held_for_reference;
   for (size_t index = 0; index < share.passes(); ++index) {
     Pass pass{
         .is_last = index + 1 == share.passes(), .on_progress = on_progress, .failure = failure};
     LossInputs inputs;
-    if (index < share.micro_batches.size()) {
+    pass.attempt([&] {
+      if (index >= share.micro_batches.size()) return;
       const MicroBatch& micro_batch = share.micro_batches[index];
       pass.input = input_of(micro_batch);
       inputs.sampler_logprobs = policy::upload(at::tensor(micro_batch.sampler_logprobs), device);
       inputs.advantages = policy::upload(at::tensor(micro_batch.advantages), device);
       inputs.completions = policy::index_tensor(micro_batch.completions, device);
-    }
-    const at::Tensor reference = reference_ ? reference_->logprobs(pass) : at::Tensor();
-    policy_.accumulate_gradient(pass, [&](const at::Tensor& logprobs) {
+    });
+    const at::Tensor reference =
+        reference_ ? reference_->logprobs(pass, held_for_reference) : at::Tensor();
+    policy_.accumulate_gradient(pass, held, [&](const at::Tensor& logprobs) {
       inputs.logprobs = logprobs.to(at::kDouble);
       at::Tensor& old = share.old_logprobs[index];
       if (request.is_first) old = logprobs.detach();

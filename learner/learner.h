@@ -25,7 +25,8 @@ class Learner {
           const Options& options);
 
   /// Packs this rank's share of a minibatch into micro-batches, replacing that of the last step.
-  void add_share(const comm::Share& share);
+  /// Returns the number of tokens that one forward pass over them all computes.
+  int64_t add_share(const comm::Share& share);
 
   /// Computes a minibatch's gradient, and leaves this rank's shard of it for the optimizer. It
   /// changes no weight. All ranks must call it.

@@ -38,7 +38,8 @@ Model::Model(Decoder decoder, std::vector<Unit> units, comm::Mesh mesh, const Op
     : decoder_(std::move(decoder)),
       units_(std::move(units)),
       mesh_(std::move(mesh)),
-      options_(options) {}
+      options_(options),
+      weights_(units_.size()) {}
 
 UnitGatherer Model::gather_in_order(UnitGatherer::Buffers which) const {
   return {units_, mesh_.shards, first_to_last(units_.size()), which};
@@ -69,22 +70,35 @@ std::deque<size_t> Model::training_order() const {
   return order;
 }
 
-at::Tensor Model::logprobs(const Pass& pass) const {
+at::Tensor Model::embed(const UnitWeights& root, const Pass::Input& input,
+                        std::optional<HeldPrompt>& held) const {
+  if (input.prompt_to_hold) held.emplace(decoder_, root, *input.prompt_to_hold);
+  return Decoder::embed(root, input.batch);
+}
+
+at::Tensor Model::block(size_t unit, const UnitWeights& weights, const Pass::Input& input,
+                        const at::Tensor& hidden, std::optional<HeldPrompt>& held) const {
+  return held ? held->block(unit - 1, weights, input.batch, hidden)
+              : decoder_.block(weights, input.batch, hidden);
+}
+
+at::Tensor Model::logprobs(const Pass& pass, std::optional<HeldPrompt>& held) const {
   const at::NoGradGuard no_grad;
   UnitGatherer gatherer = gather_in_order();
   const UnitWeights root = bind(0, gatherer.next());
   at::Tensor hidden;
-  pass.compute([&](const Pass::Input& input) { hidden = Decoder::embed(root, input.batch); });
+  pass.compute([&](const Pass::Input& input) { hidden = embed(root, input, held); });
   for (size_t unit = 1; unit < units_.size(); ++unit) {
-    const UnitWeights block = bind(unit, gatherer.next());
+    const UnitWeights weights = bind(unit, gatherer.next());
     pass.compute(
-        [&](const Pass::Input& input) { hidden = decoder_.block(block, input.batch, hidden); });
+        [&](const Pass::Input& input) { hidden = block(unit, weights, input, hidden, held); });
     pass.on_progress();
   }
   at::Tensor logprobs;
   pass.compute([&](const Pass::Input& input) {
     logprobs = decoder_.logprobs(root, input.batch, hidden, input.targets);
   });
+  if (!pass.keeps_prompt()) held.reset();
   return logprobs;
 }
 
@@ -98,32 +112,32 @@ at::Tensor Model::logprobs(const Pass& pass) const {
 // ops add the weights' gradients to unsharded buffers, whose reduce-scatter overlaps the next
 // block's backward pass. The root is reduced last, since the embedding's gradient comes last.
 //
-// Only the work inside compute() is skipped by a rank that has no tokens or has failed, so every
-// rank makes the same collective calls.
-void Model::accumulate_gradient(const Pass& pass,
-                                const std::function<at::Tensor(const at::Tensor&)>& loss) const {
+// A held prompt goes through the forward loop of its first pass, and through the backward loop of
+// its last, so it needs no collective call of its own. Only the work inside compute() is skipped by
+// a rank that has no tokens or has failed, so every rank makes the same collective calls.
+void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& held,
+                                const std::function<at::Tensor(const at::Tensor&)>& loss) {
   UnitGatherer gatherer(units_, mesh_.shards, training_order());
-  std::vector<UnitWeights> weights(units_.size());  // the autograd graphs point into this vector
   std::vector<Activation> activations(units_.size());
   at::Tensor hidden;
   const auto compute = [&](const std::function<void(const Pass::Input&)>& work) {
     pass.compute(work);
-    if (pass.failure) activations.clear();  // the collective calls may need their memory
+    if (!pass.failure) return;
+    activations.clear();  // the collective calls may need their memory
+    held.reset();
   };
 
-  UnitWeights& root = weights[0] = bind(0, gatherer.next());
-  compute([&](const Pass::Input& input) {
-    hidden = Decoder::embed(root, input.batch).requires_grad_();
-  });
+  UnitWeights& root = weights_[0] = bind(0, gatherer.next());
+  compute([&](const Pass::Input& input) { hidden = embed(root, input, held).requires_grad_(); });
   for (size_t unit = 1; unit < units_.size(); ++unit) {
-    weights[unit] = bind(unit, gatherer.next());
+    weights_[unit] = bind(unit, gatherer.next());
     compute([&](const Pass::Input& input) {
       const at::AutoGradMode grad_mode(!options_.activation_checkpointing);
-      const at::Tensor output = decoder_.block(weights[unit], input.batch, hidden);
+      const at::Tensor output = block(unit, weights_[unit], input, hidden, held);
       activations[unit] = {hidden, output.requires_grad() ? output : at::Tensor()};
       hidden = output.detach().requires_grad_();
     });
-    if (!stays_for_backward(unit)) weights[unit] = {};
+    if (!stays_for_backward(unit)) weights_[unit] = {};
     pass.on_progress();
   }
 
@@ -136,19 +150,25 @@ void Model::accumulate_gradient(const Pass& pass,
   });
   for (size_t unit = units_.size() - 1; unit > 0; --unit) {
     pass.on_progress();
-    if (!stays_for_backward(unit)) weights[unit] = bind(unit, gatherer.next());
-    const std::vector<at::Tensor> grads = begin_gradient(reducer, units_[unit], weights[unit]);
+    UnitWeights& weights = weights_[unit];
+    if (!stays_for_backward(unit)) weights = bind(unit, gatherer.next());
+    const std::vector<at::Tensor> grads = begin_gradient(reducer, units_[unit], weights);
     compute([&](const Pass::Input& input) {
       auto [block_input, output] = std::exchange(activations[unit], {});
-      if (!output.defined()) output = decoder_.block(weights[unit], input.batch, block_input);
+      if (!output.defined()) output = block(unit, weights, input, block_input, held);
       output.backward(hidden.grad());
       hidden = block_input;
+      if (held && !input.keeps_prompt) held->block_backward(unit - 1, weights);
     });
-    weights[unit] = {};
+    weights = {};
     reducer.end(units_[unit], grads);
   }
-  compute(
-      [&](const Pass::Input& input) { Decoder::embed_backward(root, input.batch, hidden.grad()); });
+  compute([&](const Pass::Input& input) {
+    Decoder::embed_backward(root, input.batch, hidden.grad());
+    if (held && !input.keeps_prompt) held->embed_backward(root);
+  });
+  if (!pass.keeps_prompt()) held.reset();
+  root = {};
   reducer.end(units_[0], root_grads);
   reducer.finish();
 }

@@ -9,6 +9,7 @@
 
 #include "comm/process_group.h"
 #include "learner/buffer.h"
+#include "learner/held_prompt.h"
 #include "learner/options.h"
 #include "learner/unit_collectives.h"
 #include "policy/decoder.h"
@@ -23,6 +24,8 @@ struct Pass {
   struct Input {
     policy::Batch batch;
     at::Tensor targets;
+    std::optional<policy::Batch> prompt_to_hold;  // from MicroBatch::prompt_to_hold
+    bool keeps_prompt = false;                    // the next pass attends to the held prompt too
   };
   std::optional<Input> input;  // a rank with no tokens left still makes every collective call
   bool is_last = false;        // whether it is the last pass before an update
@@ -32,20 +35,31 @@ struct Pass {
   /// that the others are not left waiting in a collective call, and can still save.
   std::exception_ptr& failure;
 
-  /// Calls `work` with the input, if there is one and nothing has failed.
-  void compute(const std::function<void(const Input&)>& work) const {
+  /// Calls `work` unless something has failed, and keeps its error.
+  void attempt(const std::function<void()>& work) const {
     try {
-      if (input && !failure) work(*input);
+      if (!failure) work();
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
   }
+
+  /// Attempts `work` on the input, if there is one.
+  void compute(const std::function<void(const Input&)>& work) const {
+    if (input) attempt([&] { work(*input); });
+  }
+
+  /// Whether a held prompt outlives this pass.
+  [[nodiscard]] bool keeps_prompt() const { return input && input->keeps_prompt && !failure; }
 };
 
 /// The decoder with its weights sharded over ranks, as in FSDP but with explicit loops in place of
 /// hooks. Weights are all-gathered a unit at a time. Unit 0, the root, holds the embedding, the
 /// final norm and the LM head, and each later unit is one transformer block. All ranks must make
 /// the same calls in the same order.
+///
+/// The passes over a share get the same `held`, which starts empty, and carries a prompt from one
+/// to the next.
 class Model {
  public:
   Model(policy::Decoder decoder, std::vector<Unit> units, comm::Mesh mesh, const Options& options);
@@ -57,14 +71,19 @@ class Model {
       UnitGatherer::Buffers which = UnitGatherer::Buffers::kAll) const;
 
   /// Returns the log-probs of the targets, without a gradient.
-  [[nodiscard]] at::Tensor logprobs(const Pass& pass) const;
+  [[nodiscard]] at::Tensor logprobs(const Pass& pass, std::optional<HeldPrompt>& held) const;
 
   /// Adds the gradient of loss(log-probs of the targets), a scalar, to the shards.
-  void accumulate_gradient(const Pass& pass,
-                           const std::function<at::Tensor(const at::Tensor&)>& loss) const;
+  void accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& held,
+                           const std::function<at::Tensor(const at::Tensor&)>& loss);
 
  private:
   [[nodiscard]] policy::UnitWeights bind(size_t unit, const std::vector<at::Tensor>& values) const;
+  [[nodiscard]] at::Tensor embed(const policy::UnitWeights& root, const Pass::Input& input,
+                                 std::optional<HeldPrompt>& held) const;
+  [[nodiscard]] at::Tensor block(size_t unit, const policy::UnitWeights& weights,
+                                 const Pass::Input& input, const at::Tensor& hidden,
+                                 std::optional<HeldPrompt>& held) const;
   [[nodiscard]] bool stays_for_backward(size_t unit) const;
   [[nodiscard]] std::deque<size_t> training_order() const;
 
@@ -72,6 +91,9 @@ class Model {
   std::vector<Unit> units_;
   comm::Mesh mesh_;
   Options options_;
+  /// The units that are gathered for training. Autograd graphs point into this vector, and that of
+  /// a held prompt lasts for several passes.
+  std::vector<policy::UnitWeights> weights_;
 };
 
 }  // namespace cohort::learner

@@ -1,28 +1,40 @@
 #include "learner/packing.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace cohort::learner {
 namespace {
 
 using policy::Span;
 
-Span append(MicroBatch& batch, std::span<const int32_t> ids, Span prefix) {
-  const Span rows{static_cast<int32_t>(batch.ids.size()), static_cast<int32_t>(ids.size())};
+/// Appends ids in the next rows and the next slots, and returns their segment.
+policy::Segment append(MicroBatch& batch, std::span<const int32_t> ids, Span prefix) {
+  const auto length = static_cast<int32_t>(ids.size());
+  const policy::Segment segment{{static_cast<int32_t>(batch.ids.size()), length},
+                                prefix,
+                                {batch.ids.empty() ? 0 : batch.segments.back().own.end(), length}};
   batch.ids.insert(batch.ids.end(), ids.begin(), ids.end());
-  if (rows.length > 0) batch.segments.push_back({rows, prefix, rows});
-  return rows;
+  if (length > 0) batch.segments.push_back(segment);
+  return segment;
 }
 
-void append_completion(MicroBatch& batch, Span prompt, const comm::Completion& completion,
-                       double advantage) {
+/// Begins a micro-batch with the last token of a held prompt, and returns its segment.
+policy::Segment begin_with_held(MicroBatch& batch, const comm::TokenIds& prompt) {
+  batch.ids = {prompt.back()};
+  batch.segments = {{{0, 1}, {}, {0, static_cast<int32_t>(prompt.size())}}};
+  return batch.segments.back();
+}
+
+void append_completion(MicroBatch& batch, const policy::Segment& prompt,
+                       const comm::Completion& completion, double advantage) {
   // The last token predicts nothing, so it is not an input.
   const Span rows =
-      append(batch, std::span(completion.ids).first(completion.ids.size() - 1), prompt);
+      append(batch, std::span(completion.ids).first(completion.ids.size() - 1), prompt.own).tokens;
   const auto first = static_cast<int32_t>(batch.targets.size());
   for (int32_t token = 0; token <= rows.length; ++token) {
     if (!completion.mask[token]) continue;
-    batch.outputs.push_back(token == 0 ? prompt.end() - 1 : rows.begin + token - 1);
+    batch.outputs.push_back(token == 0 ? prompt.tokens.end() - 1 : rows.begin + token - 1);
     batch.targets.push_back(completion.ids[token]);
     batch.completions.push_back(first);
     batch.advantages.push_back(advantage);
@@ -38,61 +50,68 @@ int64_t count_loss_tokens(const comm::Completion& completion) {
 struct Work {
   const comm::Group* group;
   size_t member;
-  double tokens;  // its own, plus an equal part of its prompt's
+  int64_t rank = 0;
 };
 
 std::vector<Work> work_of(std::span<const comm::Group> groups, const GrpoOptions& options) {
   std::vector<Work> all;
   for (const comm::Group& group : groups) {
-    const size_t first = all.size();
     for (size_t member = 0; member < group.completions.size(); ++member) {
-      const comm::Completion& completion = group.completions[member];
-      if (count_loss_tokens(completion) > 0 &&
+      if (count_loss_tokens(group.completions[member]) > 0 &&
           (group.advantages[member] != 0 || options.beta != 0)) {
-        all.push_back({&group, member, static_cast<double>(completion.ids.size())});
+        all.push_back({&group, member});
       }
-    }
-    for (Work& work : std::span(all).subspan(first)) {
-      work.tokens +=
-          static_cast<double>(group.prompt.ids.size()) / static_cast<double>(all.size() - first);
     }
   }
   return all;
 }
 
-/// Some consecutive completions of one group, which share a copy of its prompt.
+/// Fills one rank after the other with up to `max_tokens`, or with one longer completion. A rank
+/// pays for the whole prompt of each group that it has any part of. Returns the ranks that it took.
+int64_t fill_ranks(std::span<Work> all, int64_t max_tokens) {
+  int64_t ranks = 0;
+  int64_t tokens = 0;  // of the last rank
+  const comm::Group* previous = nullptr;
+  for (auto& [group, member, rank] : all) {
+    const int64_t prompt = std::ssize(group->prompt.ids);
+    const int64_t own = std::ssize(group->completions[member].ids);
+    tokens += own + (std::exchange(previous, group) == group ? 0 : prompt);
+    if (ranks == 0 || tokens > max_tokens) {
+      ++ranks;
+      tokens = prompt + own;
+    }
+    rank = ranks - 1;
+  }
+  return ranks;
+}
+
+/// The consecutive completions of one group that one micro-batch holds.
 struct Slice {
   const comm::Group* group;
   size_t first;
   size_t end;
 };
 
-/// Decides which completions each micro-batch holds, from their lengths alone.
-///
-/// Completions are taken in order, and one that does not fit starts a new micro-batch. Each costs
-/// its length less one, since its last token is never an input, and the first of its group in a
-/// micro-batch also pays for the prompt. Splitting a group therefore computes its prompt twice. To
-/// avoid that for a long prompt (over an eighth of `max_tokens`), a group that can fit in one
-/// micro-batch starts a new one unless all of it fits in the current one.
+/// Decides which completions each micro-batch holds, from their lengths alone. Each costs its
+/// length less one, since its last token is never an input.
 std::vector<std::vector<Slice>> plan_micro_batches(std::span<const comm::Group> groups,
                                                    int64_t max_tokens) {
   std::vector<std::vector<Slice>> batches;
-  int64_t tokens = 0;  // in the last micro-batch
+  int64_t tokens = 0;  // of the last micro-batch, with any held prompt
   for (const comm::Group& group : groups) {
     const int64_t prompt = std::ssize(group.prompt.ids);
     int64_t whole = prompt;
     for (const comm::Completion& completion : group.completions)
       whole += std::ssize(completion.ids) - 1;
-    // Computing a long prompt twice costs more than another pass does.
-    const bool stays_whole = whole <= max_tokens && 8 * prompt > max_tokens;
     for (size_t member = 0; member < group.completions.size(); ++member) {
       const int64_t own = std::ssize(group.completions[member].ids) - 1;
-      const int64_t needed = member > 0 ? own : stays_whole ? whole : prompt + own;
-      if (batches.empty() || tokens + needed > max_tokens) {
+      const bool fits = member == 0 ? !batches.empty() && tokens + whole <= max_tokens
+                                    : tokens + own <= max_tokens_with(prompt, max_tokens);
+      if (!fits) {
         batches.emplace_back();
         tokens = 0;
       }
-      if (member == 0 || batches.back().empty()) {
+      if (member == 0 || !fits) {
         batches.back().push_back({&group, member, member});
         tokens += prompt;
       }
@@ -105,22 +124,22 @@ std::vector<std::vector<Slice>> plan_micro_batches(std::span<const comm::Group> 
 
 std::vector<comm::Share> share_minibatch(std::span<const comm::Group> groups,
                                          const Options& options) {
-  const std::vector<Work> all = work_of(groups, options.grpo);
-  double total = 0;
-  for (const Work& work : all) total += work.tokens;
+  std::vector<Work> all = work_of(groups, options.grpo);
+  // A binary search finds the fewest tokens for each rank with which the ranks suffice.
+  int64_t too_few = 0;
+  for (int64_t step = int64_t{1} << 40; step > 0; step /= 2) {
+    if (fill_ranks(all, too_few + step) > options.ranks) too_few += step;
+  }
+  fill_ranks(all, too_few + 1);
 
-  // The work is laid end to end, and a completion goes to the rank that holds its middle.
   std::vector<comm::Share> shares(options.ranks);
-  double done = 0;
-  for (const auto& [group, member, tokens] : all) {
-    const double place = (done + (tokens / 2)) / total * static_cast<double>(options.ranks);
-    std::vector<comm::Group>& share = shares[static_cast<size_t>(place)].groups;
+  for (const auto& [group, member, rank] : all) {
+    std::vector<comm::Group>& share = shares.at(rank).groups;
     if (share.empty() || share.back().prompt.group != group->prompt.group) {
       share.push_back({group->prompt});
     }
     share.back().completions.push_back(group->completions[member]);
     share.back().advantages.push_back(group->advantages[member]);
-    done += tokens;
   }
 
   int64_t passes = 0;
@@ -171,7 +190,13 @@ std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_to
   for (const std::vector<Slice>& slices : plan_micro_batches(groups, max_tokens)) {
     MicroBatch& batch = batches.emplace_back();
     for (const auto& [group, first, end] : slices) {
-      const Span prompt = append(batch, group->prompt.ids, {});
+      const comm::TokenIds& ids = group->prompt.ids;
+      const bool is_held = end - first < group->completions.size();
+      if (is_held) {
+        if (first == 0) batch.prompt_to_hold.assign(ids.begin(), ids.end() - 1);
+        batch.keeps_prompt = end < group->completions.size();
+      }
+      const policy::Segment prompt = is_held ? begin_with_held(batch, ids) : append(batch, ids, {});
       for (size_t member = first; member < end; ++member)
         append_completion(batch, prompt, group->completions[member], group->advantages[member]);
     }

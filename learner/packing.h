@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -11,11 +12,17 @@
 
 namespace cohort::learner {
 
-/// The tokens of one forward pass, with no padding. Each prompt appears once, followed by whole
-/// completions that all attend to it.
+/// The tokens of one forward pass, with no padding. Each prompt is followed by whole completions
+/// that all attend to it.
+///
+/// A group that takes several micro-batches comes first in each, and its prompt is *held*: all but
+/// its last token are computed once, with the first of them. Those keys take the first slots of
+/// each micro-batch, whose row 0 is that last token, since it predicts every completion's first.
 struct MicroBatch {
   std::vector<int32_t> ids;
   std::vector<policy::Segment> segments;
+  std::vector<int32_t> prompt_to_hold;  // empty but in the first micro-batch of such a group
+  bool keeps_prompt = false;            // the next micro-batch attends to the held prompt too
 
   // One entry for each token of the loss.
   std::vector<int32_t> outputs;  // the row that predicts the token
@@ -31,14 +38,20 @@ struct Shares {
   int64_t loss_tokens = 0;  // the unmasked completion tokens of the whole batch
 };
 
-/// Splits a batch. A minibatch is consecutive whole groups. Its shares hold about equally many
-/// tokens, and may split a group but not a completion. Without a KL term, a completion with zero
-/// advantage has no gradient: it is left out, but still counts in the loss's denominator.
+/// Splits a batch. A minibatch is consecutive whole groups. Its largest share has as few tokens as
+/// can be, and shares may split a group but not a completion. Without a KL term, a completion with
+/// zero advantage has no gradient: it is left out, but still counts in the loss's denominator.
 Shares split_batch(std::vector<comm::Group> groups, const Options& options,
                    int64_t max_completion_length);
 
-/// Packs a share, in order, into micro-batches of at most `max_tokens`. A longer sequence gets a
-/// micro-batch of its own. A group that spans several micro-batches repeats its prompt in each.
+/// The most tokens that a group has in memory at once, prompt included, unless one completion alone
+/// takes it further. A long prompt still leaves its completions half of `max_tokens`.
+constexpr int64_t max_tokens_with(int64_t prompt_tokens, int64_t max_tokens) {
+  return std::max(max_tokens, prompt_tokens + (max_tokens / 2));
+}
+
+/// Packs a share, in order, into micro-batches of `max_tokens`, such that each prompt is computed
+/// once. A group that fits in one is never split, and a larger one is cut by max_tokens_with().
 std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_tokens);
 
 }  // namespace cohort::learner

@@ -76,7 +76,7 @@ at::Tensor Decoder::project(const UnitWeights& weights, const Stack& stack,
 }
 
 at::Tensor Decoder::attend(const UnitWeights& weights, const Batch& batch, const at::Tensor& input,
-                           const KeyValues* cache) const {
+                           const Attention& attention) const {
   const int64_t queries = config_.heads * config_.head_dim;
   const int64_t keys = config_.kv_heads * config_.head_dim;
   const auto qkv = project(weights, {kQkv, kQkvBias, 0, {queries, keys, keys}}, input)
@@ -86,17 +86,22 @@ at::Tensor Decoder::attend(const UnitWeights& weights, const Batch& batch, const
     return ops_->rope(config_.qk_norm ? norm(heads, weights[norm_role]) : heads, batch.rotations);
   };
   const Qkv rotated{rotate(qkv[0], kQueryNorm), rotate(qkv[1], kKeyNorm), qkv[2]};
-  const at::Tensor attention_output = cache != nullptr
-                                          ? ops_->cached_attention(rotated, batch.segments, *cache)
-                                          : ops_->attention(rotated, batch.segments);
   return project(weights, {kOutput, kOutputBias, 3, {config_.hidden_size}},
-                 attention_output.flatten(1));
+                 attention(rotated).flatten(1));
 }
 
 at::Tensor Decoder::block(const UnitWeights& weights, const Batch& batch, const at::Tensor& hidden,
                           const KeyValues* cache) const {
+  return block(weights, batch, hidden, [&](const Qkv& qkv) {
+    return cache != nullptr ? ops_->cached_attention(qkv, batch.segments, *cache)
+                            : ops_->attention(qkv, batch.segments);
+  });
+}
+
+at::Tensor Decoder::block(const UnitWeights& weights, const Batch& batch, const at::Tensor& hidden,
+                          const Attention& attention) const {
   const at::Tensor attended =
-      hidden.add(attend(weights, batch, norm(hidden, weights[kAttentionNorm]), cache));
+      hidden.add(attend(weights, batch, norm(hidden, weights[kAttentionNorm]), attention));
   const int64_t inner = config_.intermediate_size;
   const at::Tensor gate_up = project(weights, {kGateUp, kGateUpBias, 4, {inner, inner}},
                                      norm(attended, weights[kMlpNorm]));

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -27,6 +28,9 @@ struct Batch {
 /// While autograd is on, the UnitWeights objects must outlive the backward pass.
 class Decoder {
  public:
+  /// Computes one block's attention from its queries, keys and values, after RoPE.
+  using Attention = std::function<at::Tensor(const Qkv&)>;
+
   Decoder(ModelConfig config, std::shared_ptr<const Ops> ops, HeadOptions head);
 
   [[nodiscard]] const ModelConfig& config() const { return config_; }
@@ -47,6 +51,10 @@ class Decoder {
   /// are stored in it and earlier ones are read from it.
   [[nodiscard]] at::Tensor block(const UnitWeights& weights, const Batch& batch,
                                  const at::Tensor& hidden, const KeyValues* cache = nullptr) const;
+
+  /// Runs one block for a caller that keeps keys and values in a way of its own.
+  [[nodiscard]] at::Tensor block(const UnitWeights& weights, const Batch& batch,
+                                 const at::Tensor& hidden, const Attention& attention) const;
 
   /// Returns [outputs]: the log-prob that `targets[i]` follows the row `batch.outputs[i]`.
   [[nodiscard]] at::Tensor logprobs(const UnitWeights& root, const Batch& batch,
@@ -70,7 +78,7 @@ class Decoder {
   [[nodiscard]] at::Tensor project(const UnitWeights& weights, const Stack& stack,
                                    const at::Tensor& input) const;
   [[nodiscard]] at::Tensor attend(const UnitWeights& weights, const Batch& batch,
-                                  const at::Tensor& input, const KeyValues* cache) const;
+                                  const at::Tensor& input, const Attention& attention) const;
 
   ModelConfig config_;
   std::shared_ptr<const Ops> ops_;

@@ -4,6 +4,9 @@
 
 namespace cohort::policy {
 
+/// A KV cache is allocated and moved in pages of this many slots.
+constexpr int32_t kPageSlots = 32;
+
 /// A range of consecutive rows or slots.
 struct Span {
   int32_t begin = 0;
@@ -15,7 +18,7 @@ struct Span {
 /// Consecutive tokens of one sequence in a packed batch. They attend causally to their own
 /// sequence, and to all of its prefix: the prompt, which a group's completions share. A slot holds
 /// one token's key and value. It is a position in the KV cache when sampling, and a row of the
-/// batch when training.
+/// keys when training.
 ///
 /// For example, when a completion's third token is the input of a decoding pass, `tokens` has
 /// length 1, `own` has length 3, and `prefix` is the prompt's slots.

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "policy/decoder.h"
-#include "rollout/scheduler.h"
+#include "rollout/plan.h"
 
 namespace cohort::rollout {
 

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <fstream>
 #include <limits>
-#include <optional>
 #include <string>
 
 #include "policy/gpu.h"
@@ -17,15 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 2048;
-
-/// Reads the number that follows the word `label` in a file, or its first word if `label` is empty.
-std::optional<int64_t> number_after(const fs::path& path, std::string_view label) {
-  std::ifstream file(path);
-  for (std::string word; !label.empty() && file >> word && word != label;) {
-  }
-  int64_t number = 0;
-  return file >> number ? std::optional(number) : std::nullopt;
-}
 
 /// Each line of /proc/self/cgroup is ID:CONTROLLERS:GROUP, with no controllers in version 2.
 int64_t free_in_cgroups(const fs::path& root) {
@@ -54,6 +44,14 @@ int64_t free_in_rlimit(const fs::path& root, int resource, std::string_view usag
 }
 
 }  // namespace
+
+std::optional<int64_t> number_after(const fs::path& path, std::string_view label) {
+  std::ifstream file(path);
+  for (std::string word; !label.empty() && file >> word && word != label;) {
+  }
+  int64_t number = 0;
+  return file >> number ? std::optional(number) : std::nullopt;
+}
 
 int64_t free_host_memory(const fs::path& root) {
   const int64_t machine = number_after(root / "proc/meminfo", "MemAvailable:").value_or(kUnlimited);

@@ -4,8 +4,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
+#include <string_view>
 
 namespace cohort::rollout {
+
+/// Reads the number that follows the word `label` in a file of /proc or /sys, or the file's first
+/// word if `label` is empty.
+std::optional<int64_t> number_after(const std::filesystem::path& path, std::string_view label);
 
 /// The bytes that this process could still allocate.
 int64_t free_memory(c10::Device device);

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 #include "comm/protocol/trajectory.h"
 #include "policy/sampling_filters.h"
@@ -17,8 +19,9 @@ struct Options {
   int64_t max_completion_length = 512;
   double temperature = 1;
   policy::SamplingFilters filters;
-  int64_t workers = 0;        // rollout worker processes; with 0, the learner's ranks sample
-  int64_t max_staleness = 0;  // how many steps sampling may run ahead of training
+  std::vector<std::string> stop;  // strings that end a completion
+  int64_t workers = 0;            // rollout worker processes; with 0, the learner's ranks sample
+  int64_t max_staleness = 0;      // how many steps sampling may run ahead of training
   Transport sync = Transport::kAuto;
   double memory_fraction = 0.5;  // the share of free memory that the KV cache may take
   int64_t eval_generations = 1;

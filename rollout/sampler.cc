@@ -1,11 +1,12 @@
 #include "rollout/sampler.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/core/grad_mode.h>
 
 #include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
-#include <limits>
+#include <ranges>
 #include <utility>
 
 #include "base/stopwatch.h"
@@ -15,15 +16,16 @@
 
 namespace cohort::rollout {
 
-Sampler::Sampler(policy::Decoder decoder, const Options& options, comm::TokenIds eos_ids,
-                 uint64_t seed)
+Sampler::Sampler(policy::Decoder decoder, const Options& options, StopRule stop_rule, uint64_t seed)
     : decoder_(std::move(decoder)),
       options_(options),
       seed_(seed),
       layouts_(policy::unit_layouts(decoder_.config())),
       units_(layouts_.size()),
       versions_(layouts_.size(), -1),
-      scheduler_(options, std::move(eos_ids)) {}
+      scheduler_(options.max_completion_length, std::move(stop_rule)) {
+  update_limits();
+}
 
 void Sampler::load(int64_t version, size_t unit, std::span<const at::Tensor> buffers) {
   const policy::UnitLayout& layout = layouts_.at(unit);
@@ -35,7 +37,9 @@ void Sampler::load(int64_t version, size_t unit, std::span<const at::Tensor> buf
     units_[unit].pack(layout[i], ops);
   }
   versions_[unit] = version;
-  cache_is_stale_ = true;
+  graphs_.clear();
+  scheduler_.invalidate_cache();
+  free_unused_cache();
 }
 
 int64_t Sampler::loaded_version() const {
@@ -51,99 +55,108 @@ void Sampler::add(const comm::Sample& request) {
     throw std::logic_error(
         fmt::format("The sampler does not hold version {} of the weights.", request.version));
   }
-  for (const comm::Prompt& prompt : request.prompts) scheduler_.add(prompt);
-  fit_cache();
-}
-
-void Sampler::fit_cache() {
-  const auto [wanted, needed] = scheduler_.demand();
-  const policy::ModelConfig& model = decoder_.config();
-  const auto slot_bytes = static_cast<double>(2 * model.layers * model.kv_heads * model.head_dim *
-                                              at::elementSize(decoder_.ops().dtype()));
-  const int64_t held = scheduler_.slots();
-  const auto budget = static_cast<int64_t>(
-      options_.memory_fraction *
-      ((static_cast<double>(free_memory(decoder_.ops().device())) / slot_bytes) +
-       static_cast<double>(held)));
-  const int64_t slots = std::min({wanted, budget, int64_t{std::numeric_limits<int32_t>::max()}});
-  // A new cache must be refilled, which is not worth it for a quarter more room or less.
-  if (held >= needed && slots <= held + (held / 4)) return;
-  if (slots < needed) {
-    throw std::runtime_error(
-        fmt::format("The KV cache has room for {} tokens, but one sequence needs {}. Raise "
-                    "rollout.memory_fraction, or give the run more memory. A lower "
-                    "data.max_prompt_tokens or rollout.max_completion_length needs a new run, "
-                    "which can start from an export of this one.",
-                    slots, needed));
+  update_limits();
+  for (const comm::Prompt& prompt : request.prompts) {
+    const int32_t members = options_.num_generations_for(prompt);
+    for (int32_t member = 0; member < members; ++member) scheduler_.add(prompt, member);
+    groups_[prompt.group] = {{prompt, std::vector<comm::Completion>(members)}, members};
+    last_prompt_tokens_ = std::ssize(prompt.ids);
   }
-  cache_.assign(model.layers, {});
-  for (auto& layer : cache_)
-    layer = decoder_.ops().make_cache(slots, model.kv_heads, model.head_dim);
-  scheduler_.grow_cache(static_cast<int32_t>(slots));
-  cache_is_stale_ = true;
 }
 
-std::vector<comm::Group> Sampler::run_pass() {
+void Sampler::add_turn(const comm::Prompt& prompt, int32_t member, comm::TokenIds history) {
+  update_limits();
+  scheduler_.add(prompt, member, std::move(history));
+}
+
+void Sampler::forget(int64_t group, int32_t member) {
+  scheduler_.forget(group, member);
+  free_unused_cache();
+}
+
+comm::Capacity Sampler::capacity() const {
+  int64_t sequences = scheduler_.room(last_prompt_tokens_, options_.num_generations);
+  for (const OpenGroup& open : std::views::values(groups_))
+    sequences += std::ssize(open.group.completions);
+  return {sequences};
+}
+
+void Sampler::update_limits() {
+  const policy::Ops& ops = decoder_.ops();
+  const bool on_gpu = !ops.device().is_cpu();
+  const SamplingCosts costs = sampling_costs(decoder_.config(), ops.precision(), on_gpu);
+  const int64_t free_bytes = free_memory(ops.device()) + (cache_.slots() * costs.slot_bytes);
+  scheduler_.set_limits(
+      limits_for({on_gpu, at::get_num_threads(), free_bytes}, costs, options_.memory_fraction));
+}
+
+void Sampler::free_unused_cache() {
+  if (!scheduler_.empty()) return;
+  graphs_.clear();
+  cache_ = {};
+}
+
+Sampler::Finished Sampler::run_pass() {
   const at::NoGradGuard no_grad;
   Stopwatch stopwatch;
-  if (std::exchange(cache_is_stale_, false)) {
-    graphs_.clear();
-    refill_ = scheduler_.plan_refill();
-  }
-  if (!refill_.empty()) {
-    std::ignore = forward(batch_of(refill_.front()));
-    refill_.pop_front();
-    seconds_.prefill += stopwatch.lap();
-    return {};
-  }
   Plan plan = scheduler_.plan();
-  const policy::Distribution next = predict(plan);
-  auto groups = scheduler_.record(plan, sample(plan, next));
+  computed_tokens_ += std::ssize(plan.ids);
+  if (plan.cache_change.slots != cache_.slots()) graphs_.clear();
+  cache_.apply(plan.cache_change, decoder_);
+  const std::vector<Token> tokens = run(plan);
+  Finished finished = collect(scheduler_.record(plan, tokens));
   if (plan.ids.size() > plan.segments.size()) {
     seconds_.prefill += stopwatch.lap();
   } else {
     seconds_.decode += stopwatch.lap();
   }
-  if (idle()) {
-    graphs_.clear();
-    cache_.clear();
-    scheduler_.drop_cache();
-  }
-  return groups;
+  return finished;
 }
 
-policy::Batch Sampler::batch_of(const Plan& plan) const {
-  return decoder_.make_batch(plan.ids, plan.segments, plan.outputs, policy::KeyLocation::kInCache);
-}
-
-policy::Distribution Sampler::predict(Plan& plan) {
-  const bool uses_cuda_graph = decoder_.ops().supports_cuda_graphs() && CudaGraphCache::pad(plan);
-  const policy::Batch batch = batch_of(plan);
+std::vector<Token> Sampler::run(Plan& plan) {
+  const policy::Ops& ops = decoder_.ops();
+  const bool uses_cuda_graph = ops.supports_cuda_graphs() && CudaGraphCache::pad(plan);
+  const policy::Batch batch =
+      decoder_.make_batch(plan.ids, plan.segments, plan.outputs, policy::KeyLocation::kInCache);
   // The LM head stays outside the CUDA graph: logits are large, and a graph never frees memory.
   const at::Tensor hidden = uses_cuda_graph
                                 ? graphs_.run(batch, std::bind_front(&Sampler::forward, this))
                                 : forward(batch);
-  return decoder_.next_token(units_[0], batch, hidden);
-}
+  if (plan.next_tokens.empty()) return {};
 
-at::Tensor Sampler::forward(const policy::Batch& batch) const {
-  at::Tensor hidden = policy::Decoder::embed(units_[0], batch);
-  for (size_t layer = 0; layer < cache_.size(); ++layer) {
-    hidden = decoder_.block(units_[layer + 1], batch, hidden, &cache_[layer]);
-  }
-  return hidden;
-}
-
-std::vector<Token> Sampler::sample(const Plan& plan, const policy::Distribution& next) const {
   const int64_t version = loaded_version();
-  const policy::Ops& ops = decoder_.ops();
   std::vector<Token> tokens;
   for (const auto& [id, logprob, entropy] :
-       ops.sample(next, sample_requests(plan, options_, seed_), options_.filters)) {
+       ops.sample(decoder_.next_token(units_[0], batch, hidden),
+                  sample_requests(plan, options_, seed_), options_.filters)) {
     if (!std::isfinite(entropy)) throw policy::NonFiniteWeights(version, ops.dtype());
     tokens.push_back({id, logprob, entropy, version});
   }
   return tokens;
+}
+
+at::Tensor Sampler::forward(const policy::Batch& batch) const {
+  at::Tensor hidden = policy::Decoder::embed(units_[0], batch);
+  for (size_t unit = 1; unit < units_.size(); ++unit)
+    hidden = decoder_.block(units_[unit], batch, hidden, &cache_.layer(unit - 1));
+  return hidden;
+}
+
+/// The one turn of a whole group's member is its completion.
+Sampler::Finished Sampler::collect(std::vector<Turn> turns) {
+  Finished finished;
+  for (Turn& turn : turns) {
+    const auto open = groups_.find(turn.group);
+    if (open == groups_.end()) {
+      finished.turns.push_back(std::move(turn));
+      continue;
+    }
+    forget(turn.group, turn.member);
+    open->second.group.completions[turn.member] = std::move(turn.completion);
+    if (--open->second.unfinished == 0)
+      finished.groups.push_back(std::move(groups_.extract(open).mapped().group));
+  }
+  return finished;
 }
 
 }  // namespace cohort::rollout

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -9,6 +9,7 @@
 #include "comm/protocol/trajectory.h"
 #include "policy/decoder.h"
 #include "rollout/cuda_graph_cache.h"
+#include "rollout/kv_cache.h"
 #include "rollout/options.h"
 #include "rollout/scheduler.h"
 
@@ -16,42 +17,65 @@ namespace cohort::rollout {
 
 /// The generation engine: it runs the scheduler's plans through the decoder and samples tokens.
 /// Prompts and weights may arrive between any two forward passes. The KV cache exists only while
-/// there is work, so a learner on the same device can use that memory in between.
+/// there are sequences, so a learner on the same device can use that memory in between.
 class Sampler {
  public:
-  /// Seconds spent in all forward passes so far. A pass that computes a prompt or refills the KV
-  /// cache counts as prefill.
+  /// Seconds spent in all forward passes so far. A pass that computes more than one token of any
+  /// sequence or prompt counts as prefill.
   struct Timings {
     double prefill = 0;
     double decode = 0;
   };
 
-  Sampler(policy::Decoder decoder, const Options& options, comm::TokenIds eos_ids, uint64_t seed);
+  /// What one pass has finished.
+  struct Finished {
+    std::vector<comm::Group> groups;  // of add()
+    std::vector<Turn> turns;          // of add_turn()
+  };
+
+  Sampler(policy::Decoder decoder, const Options& options, StopRule stop_rule, uint64_t seed);
 
   /// Replaces the weights of one unit. Unit 0 is the embedding, final norm and LM head, and the
   /// blocks follow. The KV cache of unfinished sequences is then recomputed. The buffers are flat,
   /// and undefined where they are unchanged.
   void load(int64_t version, size_t unit, std::span<const at::Tensor> buffers);
 
-  /// Queues the request's prompts. Every unit must hold the version of the weights that it names.
+  /// Queues a whole group for each of the request's prompts. Every unit must hold the version of
+  /// the weights that it names.
   void add(const comm::Sample& request);
+
+  /// Queues one turn of one member, which can then be continued, as Scheduler::add() describes.
+  void add_turn(const comm::Prompt& prompt, int32_t member, comm::TokenIds history);
+  /// Frees the keys of a member that has had its last turn.
+  void forget(int64_t group, int32_t member);
+
   [[nodiscard]] bool idle() const { return scheduler_.idle(); }
   [[nodiscard]] Timings seconds() const { return seconds_; }
+  /// The ids that all passes so far have computed, counting any that were computed again.
+  [[nodiscard]] int64_t computed_tokens() const { return computed_tokens_; }
 
-  /// Makes one forward pass, and returns the groups that it finished.
-  std::vector<comm::Group> run_pass();
+  /// The members of the unfinished groups, plus as many as could start beside them.
+  [[nodiscard]] comm::Capacity capacity() const;
+
+  /// Makes one forward pass.
+  Finished run_pass();
 
  private:
+  struct OpenGroup {
+    comm::Group group;
+    int32_t unfinished;  // members that have not ended
+  };
+
   /// The version of the weights. Throws unless all units hold the same one.
   [[nodiscard]] int64_t loaded_version() const;
 
-  /// Grows the KV cache for the queued work, within `memory_fraction` of the free memory.
-  void fit_cache();
+  /// Sets the scheduler's limits from the memory that is free now.
+  void update_limits();
+  void free_unused_cache();
 
   [[nodiscard]] at::Tensor forward(const policy::Batch& batch) const;
-  [[nodiscard]] policy::Batch batch_of(const Plan& plan) const;
-  policy::Distribution predict(Plan& plan);
-  [[nodiscard]] std::vector<Token> sample(const Plan& plan, const policy::Distribution& next) const;
+  std::vector<Token> run(Plan& plan);
+  Finished collect(std::vector<Turn> turns);
 
   policy::Decoder decoder_;
   Options options_;
@@ -60,11 +84,12 @@ class Sampler {
   std::vector<policy::UnitWeights> units_;
   std::vector<int64_t> versions_;  // by unit
   Scheduler scheduler_;
-  std::vector<policy::KeyValues> cache_;  // by layer
-  bool cache_is_stale_ = false;           // the weights changed, or the cache was reallocated
-  std::deque<Plan> refill_;               // passes still to run before the KV cache is valid again
+  std::map<int64_t, OpenGroup> groups_;
+  int64_t last_prompt_tokens_ = 0;  // the best guess of the next prompt's
+  KvCache cache_;
   CudaGraphCache graphs_;
   Timings seconds_;
+  int64_t computed_tokens_ = 0;
 };
 
 }  // namespace cohort::rollout

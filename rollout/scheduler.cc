@@ -1,155 +1,252 @@
 #include "rollout/scheduler.h"
 
+#include <fmt/format.h>
 #include <algorithm>
+#include <ranges>
+#include <set>
+#include <stdexcept>
 #include <utility>
 
 namespace cohort::rollout {
-namespace {
 
-// These bound a pass's activations and logits. Larger passes are no faster.
-constexpr size_t kMaxRunning = 256;
-constexpr size_t kMaxPromptTokens = 2048;  // a longer prompt gets a pass without other prompts
+/// The sequences that keep their slots in one pass, with their prompts.
+class Scheduler::Claims {
+ public:
+  [[nodiscard]] std::span<const CacheLayout::Claim> all() const { return claims_; }
+  [[nodiscard]] bool has_prompt_of(const Group& group) const { return groups_.contains(&group); }
 
-}  // namespace
+  /// Adds a group's prompt, unless all claims and `extra` slots would then be over `limit`.
+  bool add_prompt(Group& group, int64_t limit, int64_t extra = 0) {
+    const int64_t prompt = groups_.contains(&group) ? 0 : whole_pages(std::ssize(group.prompt));
+    if (slots_ + prompt + extra > limit) return false;
+    if (groups_.insert(&group).second) claims_.push_back({&group.allocation, prompt, prompt});
+    slots_ += prompt;
+    return true;
+  }
 
-Scheduler::Scheduler(const Options& options, comm::TokenIds eos_ids)
-    : options_(options),
-      max_length_(static_cast<int32_t>(options.max_completion_length)),
-      eos_ids_(std::move(eos_ids)) {}
+  /// Adds a sequence's claim with its group's prompt, unless all would then be over `limit`.
+  bool add(Group& group, const CacheLayout::Claim& claim, int64_t limit) {
+    if (!add_prompt(group, limit, claim.wanted)) return false;
+    claims_.push_back(claim);
+    slots_ += claim.wanted;
+    return true;
+  }
 
-Scheduler::Demand Scheduler::demand() const {
-  Demand demand;
-  // A prompt stays until its last member ends, so each running sequence may hold one.
-  int64_t members = 0;
-  size_t groups = 0;
-  const auto count = [&](const comm::Prompt& prompt) {
-    members += options_.num_generations_for(prompt);
-    if (++groups <= kMaxRunning) demand.wanted += std::ssize(prompt.ids);
-    demand.needed = std::max<int64_t>(demand.needed, std::ssize(prompt.ids) + max_length_);
-  };
-  for (const auto& [index, open] : groups_) count(open.group.prompt);
-  std::ranges::for_each(prompts_, count);
-  demand.wanted += std::min<int64_t>(members, kMaxRunning) * max_length_;
-  demand.wanted = std::max(demand.wanted, demand.needed);
-  return demand;
+  /// Adds the first claim, which gives up its headroom if it must, but is never refused.
+  void add_first(Group& group, CacheLayout::Claim claim, int64_t limit) {
+    const int64_t prompt = whole_pages(std::ssize(group.prompt));
+    claim.wanted = std::max(whole_pages(claim.needed), std::min(claim.wanted, limit - prompt));
+    if (add(group, claim, limit)) return;
+    throw std::runtime_error(
+        fmt::format("The KV cache has room for {} tokens, but one sequence needs {}. Raise "
+                    "rollout.memory_fraction, or give the run more memory. A lower "
+                    "data.max_prompt_tokens or rollout.max_completion_length needs a new run, "
+                    "which can start from an export of this one.",
+                    limit, prompt + claim.wanted));
+  }
+
+ private:
+  std::vector<CacheLayout::Claim> claims_;
+  std::set<const Group*> groups_;
+  int64_t slots_ = 0;
+};
+
+Scheduler::Scheduler(int64_t max_length, StopRule stop_rule)
+    : max_length_(max_length), stop_rule_(std::move(stop_rule)) {}
+
+void Scheduler::set_limits(const Limits& limits) {
+  limits_ = limits;
+  limits_.slots = std::max(limits.slots, layout_.size());
 }
 
-std::deque<Plan> Scheduler::plan_refill() const {
-  std::deque<Plan> plans;
-  const auto add = [&](std::span<const int32_t> ids, policy::Span prefix, int32_t first_slot) {
-    if (ids.empty()) return;
-    if (plans.empty() || plans.back().ids.size() + ids.size() > kMaxPromptTokens)
-      plans.emplace_back();
-    Plan& plan = plans.back();
-    const policy::Span rows{static_cast<int32_t>(plan.ids.size()),
-                            static_cast<int32_t>(ids.size())};
-    plan.ids.insert(plan.ids.end(), ids.begin(), ids.end());
-    plan.segments.push_back({rows, prefix, {first_slot, rows.length}});
+void Scheduler::add(const comm::Prompt& prompt, int32_t member, comm::TokenIds history) {
+  if (prompt.ids.empty() || std::ssize(history) >= max_length_)
+    throw std::invalid_argument("A sequence needs a prompt, and room for one more token.");
+  Group& group = groups_.try_emplace(prompt.group, Group{prompt.ids}).first->second;
+  if (group.prompt != prompt.ids) throw std::invalid_argument("A group has only one prompt.");
+  const auto [found, is_new] = group.members.try_emplace(member);
+  Sequence& sequence = found->second;
+  if (!is_new && sequence.state != State::kPaused)
+    throw std::invalid_argument("A member cannot be continued before its turn has ended.");
+
+  const auto keep_at_most = [](Allocation& allocation, int64_t keys) {
+    allocation.filled = static_cast<int32_t>(std::min<int64_t>(allocation.filled, keys));
   };
-  for (const auto& [index, open] : groups_) add(open.group.prompt.ids, {}, open.prompt_slots.begin);
-  for (const Sequence& sequence : running_) {
-    const OpenGroup& open = groups_.at(sequence.group);
-    const std::span ids(open.group.completions[sequence.member].ids);
-    // The last token has no keys yet: it is the input of the next decoding pass.
-    add(ids.first(ids.size() - 1), open.prompt_slots, sequence.slots.begin);
+  keep_at_most(sequence.allocation,
+               std::ranges::mismatch(history, sequence.ids).in1 - history.begin());
+  // The next token comes from the last id's pass, so that id is computed even if it has its keys.
+  if (history.empty()) {
+    keep_at_most(group.allocation, std::ssize(group.prompt) - 1);
+  } else {
+    keep_at_most(sequence.allocation, std::ssize(history) - 1);
   }
-  return plans;
+  sequence.ids = std::move(history);
+  sequence.state = sequence.allocation.slots.length > 0 ? State::kRunning : State::kWaiting;
+  ++unfinished_;
+}
+
+void Scheduler::forget(int64_t group, int32_t member) {
+  const auto found = groups_.find(group);
+  if (found == groups_.end()) return;
+  auto& members = found->second.members;
+  if (members.contains(member) && members.at(member).state == State::kPaused) members.erase(member);
+  if (members.empty()) drop_empty_groups();
+}
+
+void Scheduler::invalidate_cache() {
+  for (Group& group : std::views::values(groups_)) {
+    group.allocation.filled = 0;
+    std::erase_if(group.members,
+                  [](const auto& member) { return member.second.state == State::kPaused; });
+    for (Sequence& sequence : std::views::values(group.members)) sequence.allocation.filled = 0;
+  }
+  drop_empty_groups();
+}
+
+void Scheduler::drop_empty_groups() {
+  std::erase_if(groups_, [](const auto& group) { return group.second.members.empty(); });
+  if (groups_.empty()) layout_ = {};
+}
+
+int64_t Scheduler::wanted_slots(int64_t length) const {
+  return whole_pages(std::min(max_length_, length + std::max(limits_.headroom, length / 16)));
+}
+
+// Waiting and paused sequences leave the last eighth of the cache to the running ones. So one that
+// starts is not preempted at once, and a full cache is not packed again for every one that starts.
+int64_t Scheduler::watermark() const { return limits_.slots - (limits_.slots / 8); }
+
+int64_t Scheduler::room(int64_t prompt_tokens, int64_t members) const {
+  int64_t free_slots = watermark();
+  for (const Group& group : std::views::values(groups_)) {
+    int64_t wanted = 0;
+    for (const Sequence& sequence : std::views::values(group.members)) {
+      if (sequence.state != State::kPaused) wanted += wanted_slots(std::ssize(sequence.ids));
+    }
+    if (wanted > 0) free_slots -= whole_pages(std::ssize(group.prompt)) + wanted;
+  }
+  const int64_t group_slots = whole_pages(prompt_tokens) + (members * wanted_slots(0));
+  return std::max<int64_t>(
+      0, std::min(limits_.sequences - unfinished_, free_slots * members / group_slots));
+}
+
+/// Oldest first, each with its group and its number in that.
+auto Scheduler::sequences_that_are(State state) {
+  std::vector<std::tuple<Group&, int32_t, Sequence&>> found;
+  for (Group& group : std::views::values(groups_)) {
+    for (auto& [member, sequence] : group.members) {
+      if (sequence.state == state) found.emplace_back(group, member, sequence);
+    }
+  }
+  return found;
+}
+
+/// Shares out the cache: first to the running sequences, then the waiting, then the paused, and
+/// last to the prompts that only waiting sequences need.
+CacheChange Scheduler::allocate() {
+  Claims claims;
+  int64_t running = 0;
+  const auto try_to_run = [&](Group& group, Sequence& sequence, int64_t limit) {
+    const int64_t length = std::ssize(sequence.ids);
+    const CacheLayout::Claim claim{&sequence.allocation, std::max<int64_t>(1, length),
+                                   wanted_slots(length)};
+    if (running == 0) {
+      claims.add_first(group, claim, limits_.slots);
+    } else if (!claims.add(group, claim, limit)) {
+      sequence.allocation = {};
+      sequence.state = State::kWaiting;
+      return false;
+    }
+    sequence.state = State::kRunning;
+    ++running;
+    return true;
+  };
+  for (const auto& [group, member, sequence] : sequences_that_are(State::kRunning))
+    try_to_run(group, sequence, limits_.slots);
+  for (const auto& [group, member, sequence] : sequences_that_are(State::kWaiting)) {
+    if (running >= limits_.sequences || !try_to_run(group, sequence, watermark())) break;
+  }
+  for (const auto& [group, member, sequence] : sequences_that_are(State::kPaused)) {
+    const int64_t filled = sequence.allocation.filled;
+    if (!claims.add(group, {&sequence.allocation, filled, whole_pages(filled)}, watermark()))
+      group.members.erase(member);
+  }
+
+  drop_empty_groups();
+  for (Group& group : std::views::values(groups_)) {
+    if (group.allocation.filled > 0) claims.add_prompt(group, watermark());
+    if (!claims.has_prompt_of(group)) group.allocation = {};
+  }
+  return layout_.place(claims.all(), limits_.slots);
 }
 
 Plan Scheduler::plan() {
-  Plan plan;
-  admit_members();
-  plan_decoding(plan);
-  plan_prompts(plan);
+  Plan plan{.cache_change = allocate()};
+  for (auto& [index, group] : groups_) plan_group(index, group, plan);
   return plan;
 }
 
-void Scheduler::admit_members() {
-  while (!waiting_.empty() && running_.size() < kMaxRunning) {
-    const auto slots = pool_.allocate(max_length_);
-    if (!slots) return;
-    running_.push_back({waiting_.front().group, waiting_.front().member, *slots});
-    waiting_.pop_front();
-  }
-}
+void Scheduler::plan_group(int64_t index, Group& group, Plan& plan) const {
+  const auto runs = [](const auto& member) { return member.second.state == State::kRunning; };
+  if (std::ranges::none_of(group.members, runs)) return;
+  const auto sample_after_last_row = [&](int32_t member, const Sequence& sequence) {
+    const auto row = static_cast<int32_t>(plan.ids.size() - 1);
+    if (plan.outputs.empty() || plan.outputs.back() != row) plan.outputs.push_back(row);
+    plan.next_tokens.push_back({static_cast<int32_t>(plan.outputs.size() - 1),
+                                {index, member, static_cast<int32_t>(sequence.ids.size())}});
+  };
 
-void Scheduler::plan_decoding(Plan& plan) const {
-  for (const Sequence& sequence : running_) {
-    const OpenGroup& open = groups_.at(sequence.group);
-    const comm::TokenIds& ids = open.group.completions[sequence.member].ids;
-    const auto length = static_cast<int32_t>(ids.size());
-    const auto row = static_cast<int32_t>(plan.ids.size());
-    plan.ids.push_back(ids.back());
-    plan.segments.push_back({{row, 1}, open.prompt_slots, {sequence.slots.begin, length}});
-    plan.outputs.push_back(row);
-    plan.next_tokens.push_back({row, {sequence.group, sequence.member, length}});
-  }
-}
-
-void Scheduler::plan_prompts(Plan& plan) {
-  size_t tokens = 0;
-  while (!prompts_.empty() && waiting_.empty() && running_.size() < kMaxRunning) {
-    const comm::Prompt& prompt = prompts_.front();
-    const auto length = static_cast<int32_t>(prompt.ids.size());
-    tokens += length;
-    if (tokens > kMaxPromptTokens && std::cmp_greater(tokens, length)) return;
-    // Reserve room for the first member too, or prompts could fill the cache and none decode.
-    const auto slots = pool_.allocate(length + max_length_);
-    if (!slots) return;
-    const policy::Span prompt_slots{slots->begin, length};
-    const auto row = static_cast<int32_t>(plan.ids.size());
-    const auto output = static_cast<int32_t>(plan.outputs.size());
-    plan.ids.insert(plan.ids.end(), prompt.ids.begin(), prompt.ids.end());
-    plan.segments.push_back({{row, length}, {}, prompt_slots});
-    plan.outputs.push_back(row + length - 1);
-    running_.push_back({prompt.group, 0, {prompt_slots.end(), max_length_}});
-    const int32_t members = options_.num_generations_for(prompt);
-    for (int32_t member = 0; member < members; ++member) {
-      plan.next_tokens.push_back({output, {prompt.group, member, 0}});
-      if (member > 0) waiting_.push_back({prompt.group, member});
+  if (group.allocation.filled < std::ssize(group.prompt)) {
+    if (!plan_ids(group.prompt, {}, group.allocation, plan)) return;
+    // A first token needs no slot, so the members that wait get theirs too.
+    for (const auto& [member, sequence] : group.members) {
+      if (sequence.ids.empty()) sample_after_last_row(member, sequence);
     }
-    groups_[prompt.group] = {
-        {prompt, std::vector<comm::Completion>(members)}, prompt_slots, members};
-    prompts_.pop_front();
-    admit_members();
+  }
+  const policy::Span prompt{group.allocation.slots.begin, group.allocation.filled};
+  for (auto& [member, sequence] : group.members | std::views::filter(runs)) {
+    if (plan_ids(sequence.ids, prompt, sequence.allocation, plan))
+      sample_after_last_row(member, sequence);
   }
 }
 
-bool Scheduler::finished(const comm::Completion& completion) const {
-  return completion.stopped || std::ssize(completion.ids) == max_length_;
+/// Adds the ids that lack their keys to the pass, as far as it has room. Returns whether the last
+/// id is among them.
+bool Scheduler::plan_ids(std::span<const int32_t> ids, policy::Span prefix, Allocation& allocation,
+                         Plan& plan) const {
+  if (std::ssize(plan.outputs) >= limits_.sequences) return false;
+  // A segment's first token is free, so decoding never waits for a prefill.
+  const int64_t prefilled = std::ssize(plan.ids) - std::ssize(plan.segments);
+  const int64_t missing = std::ssize(ids) - allocation.filled;
+  const int64_t count = std::min(missing, 1 + limits_.prefill_tokens - prefilled);
+  if (count == 0) return false;
+
+  const policy::Span rows{static_cast<int32_t>(plan.ids.size()), static_cast<int32_t>(count)};
+  std::ranges::copy(ids.subspan(allocation.filled, count), std::back_inserter(plan.ids));
+  allocation.filled += rows.length;
+  plan.segments.push_back({rows, prefix, {allocation.slots.begin, allocation.filled}});
+  return count == missing;
 }
 
-std::vector<comm::Group> Scheduler::record(const Plan& plan, std::span<const Token> tokens) {
-  std::vector<int64_t> ended;
+std::vector<Turn> Scheduler::record(const Plan& plan, std::span<const Token> tokens) {
+  std::vector<Turn> ended;
   for (size_t i = 0; i < tokens.size(); ++i) {
     const TokenPlace& place = plan.next_tokens[i].place;
-    OpenGroup& open = groups_.at(place.group);
-    comm::Completion& completion = open.group.completions[place.member];
-    completion.ids.push_back(tokens[i].id);
-    completion.logprobs.push_back(tokens[i].logprob);
-    completion.versions.push_back(tokens[i].version);
-    completion.mask.push_back(true);
-    completion.entropy += tokens[i].entropy;
-    completion.stopped = std::ranges::count(eos_ids_, tokens[i].id) > 0;
-    if (finished(completion) && --open.unfinished == 0) ended.push_back(place.group);
+    Sequence& sequence = groups_.at(place.group).members.at(place.member);
+    sequence.ids.push_back(tokens[i].id);
+    comm::Completion& turn = sequence.turn;
+    turn.ids.push_back(tokens[i].id);
+    turn.logprobs.push_back(tokens[i].logprob);
+    turn.versions.push_back(tokens[i].version);
+    turn.mask.push_back(true);
+    turn.entropy += tokens[i].entropy;
+    turn.stopped = stop_rule_.stops(turn.ids);
+    if (!turn.stopped && std::ssize(sequence.ids) < max_length_) continue;
+    ended.push_back({place.group, place.member, std::exchange(turn, {})});
+    sequence.state = State::kPaused;
+    --unfinished_;
   }
-
-  const auto is_over = [&](const Sequence& sequence) {
-    return finished(groups_.at(sequence.group).group.completions[sequence.member]);
-  };
-  for (const Sequence& sequence : running_) {
-    if (is_over(sequence)) pool_.free(sequence.slots);
-  }
-  std::erase_if(running_, is_over);
-  std::erase_if(waiting_, is_over);
-
-  std::vector<comm::Group> groups;
-  for (const int64_t index : ended) {
-    OpenGroup open = std::move(groups_.extract(index).mapped());
-    pool_.free(open.prompt_slots);
-    groups.push_back(std::move(open.group));
-  }
-  return groups;
+  return ended;
 }
 
 }  // namespace cohort::rollout

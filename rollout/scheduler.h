@@ -1,109 +1,99 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <span>
 #include <vector>
 
 #include "comm/protocol/trajectory.h"
-#include "policy/segment.h"
-#include "rollout/options.h"
-#include "rollout/slot_pool.h"
+#include "rollout/cache_layout.h"
+#include "rollout/limits.h"
+#include "rollout/plan.h"
+#include "rollout/stop_rule.h"
 
 namespace cohort::rollout {
 
-/// Identifies one sampled token of the run, and so decides its random number.
-struct TokenPlace {
+/// What one member of a group sampled, from Scheduler::add() until it stopped.
+struct Turn {
   int64_t group;
-  int32_t member;    // which of the group's completions
-  int32_t position;  // in the completion
-};
-
-/// The input of one forward pass, and the tokens to sample from its result.
-struct Plan {
-  struct NextToken {
-    int32_t output;  // an index into `outputs`; the members of a group share their prompt's
-    TokenPlace place;
-  };
-  std::vector<int32_t> ids;
-  std::vector<policy::Segment> segments;
-  std::vector<int32_t> outputs;  // the rows at which the LM head predicts the next token
-  std::vector<NextToken> next_tokens;
-};
-
-/// A sampled token.
-struct Token {
-  int32_t id;
-  float logprob;
-  float entropy;    // of the distribution that it was sampled from
-  int64_t version;  // of the weights that sampled it
+  int32_t member;
+  comm::Completion completion;
 };
 
 /// Continuous batching, with no tensors: the caller asks for a plan(), runs it, and hands the
-/// sampled tokens to record(). A group is one prompt with its completions, which are its members. A
-/// slot holds one token's keys and values in the KV cache.
+/// sampled tokens to record(). A sequence is one member of a group, and the group's prompt lies in
+/// the KV cache once for all of them.
 ///
-/// A prompt is prefilled once. That pass samples the first token of every member, and the prompt's
-/// slots serve them all until the last one ends. To decode further, a member reserves
-/// max_completion_length contiguous slots, so it never runs out and is never preempted. Members
-/// that find no room wait. A sequence that ends frees its slots at once.
+/// A pass computes the ids that lack their keys, and a sequence whose last id is among them gets
+/// its next token. That one rule covers decoding, prefilling in chunks, and recomputing after a
+/// preemption or with new weights.
+///
+/// A sequence holds slots for its ids and some headroom. When the running sequences outgrow the
+/// cache, the youngest are preempted: they lose their slots, and wait. The oldest always runs, so
+/// every sequence ends.
 class Scheduler {
  public:
-  /// The size of KV cache that the unfinished groups call for, in slots.
-  struct Demand {
-    int64_t wanted = 0;  // enough to run as many sequences at once as a pass allows
-    int64_t needed = 0;  // the minimum: the longest prompt with one completion
-  };
+  /// `max_length` limits the ids of a sequence after its prompt.
+  Scheduler(int64_t max_length, StopRule stop_rule);
 
-  Scheduler(const Options& options, comm::TokenIds eos_ids);
+  /// Call it before plan(). The cache does not shrink below what it has grown to.
+  void set_limits(const Limits& limits);
 
-  void add(comm::Prompt prompt) { prompts_.push_back(std::move(prompt)); }
-  [[nodiscard]] bool idle() const { return prompts_.empty() && groups_.empty(); }
-  [[nodiscard]] Demand demand() const;
+  /// Queues a member to sample a turn, which follows the prompt and `history`. At the turn's end
+  /// the member pauses, and keeps its keys while there is room. Added again, it computes only the
+  /// part of its new history that differs from the ids it had.
+  void add(const comm::Prompt& prompt, int32_t member, comm::TokenIds history = {});
 
-  /// The size of the KV cache. It starts at 0, and must reach Demand::needed before plan().
-  [[nodiscard]] int32_t slots() const { return pool_.size(); }
-  void grow_cache(int32_t slots) { pool_.grow_to(slots); }
-  void drop_cache() { pool_ = {}; }  // only when idle
+  /// Drops a paused member that will not be continued.
+  void forget(int64_t group, int32_t member);
 
-  /// Plans the passes that recompute all that the KV cache holds, in the same slots, after the
-  /// weights changed or the cache was reallocated. They sample nothing. Run them in order: the
-  /// prompts come first, since the completions attend to them.
-  [[nodiscard]] std::deque<Plan> plan_refill() const;
+  /// Declares all keys out of date, since the weights have changed.
+  void invalidate_cache();
 
-  /// Plans the next pass. Waiting members take free slots, every running sequence decodes one
-  /// token, and, if no member is left waiting, new prompts are prefilled in the same pass.
+  /// Whether there is nothing to sample.
+  [[nodiscard]] bool idle() const { return unfinished_ == 0; }
+  /// Whether no member is paused either. The cache then starts anew, from no slots.
+  [[nodiscard]] bool empty() const { return groups_.empty(); }
+
+  /// How many more sequences could start now, in groups of `members` with such a prompt.
+  [[nodiscard]] int64_t room(int64_t prompt_tokens, int64_t members) const;
+
+  /// Plans the next pass. Throws if the cache cannot hold even one sequence with its prompt.
   Plan plan();
 
-  /// Takes one token for each of `plan.next_tokens`, and returns the groups that they finish.
-  std::vector<comm::Group> record(const Plan& plan, std::span<const Token> tokens);
+  /// Takes one token for each of `plan.next_tokens`, and returns the turns that they end.
+  std::vector<Turn> record(const Plan& plan, std::span<const Token> tokens);
 
  private:
-  struct OpenGroup {
-    comm::Group group;
-    policy::Span prompt_slots;
-    int64_t unfinished;  // members that have not ended
-  };
+  enum class State : uint8_t { kWaiting, kRunning, kPaused };
   struct Sequence {
-    int64_t group;
-    int32_t member;
-    policy::Span slots;
+    comm::TokenIds ids;  // after the prompt
+    Allocation allocation;
+    State state = State::kWaiting;
+    comm::Completion turn;  // the last of the ids: those sampled since add()
   };
+  struct Group {
+    comm::TokenIds prompt;
+    Allocation allocation;  // of the prompt
+    std::map<int32_t, Sequence> members;
+  };
+  class Claims;
 
-  void admit_members();
-  void plan_decoding(Plan& plan) const;
-  void plan_prompts(Plan& plan);
-  [[nodiscard]] bool finished(const comm::Completion& completion) const;
+  [[nodiscard]] int64_t wanted_slots(int64_t length) const;
+  [[nodiscard]] int64_t watermark() const;
+  [[nodiscard]] auto sequences_that_are(State state);
+  CacheChange allocate();
+  void plan_group(int64_t index, Group& group, Plan& plan) const;
+  bool plan_ids(std::span<const int32_t> ids, policy::Span prefix, Allocation& allocation,
+                Plan& plan) const;
+  void drop_empty_groups();
 
-  Options options_;
-  int32_t max_length_;
-  comm::TokenIds eos_ids_;
-  SlotPool pool_;
-  std::deque<comm::Prompt> prompts_;  // not yet prefilled
-  std::map<int64_t, OpenGroup> groups_;
-  std::deque<Sequence> waiting_;  // they have their first token, but no slots
-  std::vector<Sequence> running_;
+  int64_t max_length_;
+  StopRule stop_rule_;
+  Limits limits_;
+  CacheLayout layout_;
+  std::map<int64_t, Group> groups_;  // oldest first
+  int64_t unfinished_ = 0;           // the sequences that wait or run
 };
 
 }  // namespace cohort::rollout

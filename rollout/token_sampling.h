@@ -5,7 +5,7 @@
 
 #include "policy/ops/ops.h"
 #include "rollout/options.h"
-#include "rollout/scheduler.h"
+#include "rollout/plan.h"
 
 /// The random numbers with which tokens are sampled. policy::Ops::sample turns them into tokens.
 namespace cohort::rollout {

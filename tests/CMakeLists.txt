@@ -19,7 +19,8 @@ add_library(gpu_tests OBJECT
   comm/nccl_test.cc
   policy/ops/gpu_sampling_test.cc
   policy/ops/ops_test.cc
-  rollout/cuda_graph_cache_test.cc)
+  rollout/cuda_graph_cache_test.cc
+  rollout/sampler_test.cc)
 target_link_libraries(gpu_tests PUBLIC cohort_comm cohort_rollout GTest::gmock_main)
 target_include_directories(gpu_tests PUBLIC .)
 target_compile_options(gpu_tests PUBLIC -O0)  # builds twice as fast
@@ -43,8 +44,10 @@ add_executable(cohort_tests
   policy/ops/host_sampling_test.cc
   policy/ops/reference_test.cc
   policy/rounding_test.cc
+  rollout/limits_test.cc
   rollout/memory_test.cc
   rollout/scheduler_test.cc
+  rollout/stop_rule_test.cc
   rollout/token_sampling_test.cc
   run/cli/estimate_test.cc
   run/cli/sweep_plan_test.cc
@@ -53,6 +56,7 @@ add_executable(cohort_tests
   run/cluster/launch_test.cc
   run/config/config_test.cc
   run/coordinator/coordinator_test.cc
+  run/coordinator/dispatcher_test.cc
   run/coordinator/scores_test.cc
   stand_in/stand_in_test.cc)
 target_link_libraries(cohort_tests PRIVATE cohort_cli gpu_tests stand_in)

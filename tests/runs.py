@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -153,6 +154,12 @@ class Run:
     def checkpoints(self):
         names = (path.name for path in self.folder.glob("checkpoints/step_*"))
         return sorted(int(name[5:]) for name in names if ".old-" not in name)
+
+    @property
+    def sampled_tokens(self):
+        """What the one sampler has computed, with all that it computed again."""
+        logs = "".join(file.read_text() for file in self.folder.glob("logs/*.log"))
+        return max(map(int, re.findall(r"has computed (\d+) tokens to sample", logs)))
 
     @property
     def address(self):

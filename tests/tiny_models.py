@@ -54,8 +54,15 @@ def make_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", **
     return folder
 
 
-def load_model(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+def make_endless_model(folder, **settings):
+    """It has no EOS, so only a stop string ends a completion before the limit."""
+    make_model(folder, eos_token_id=None, **settings)
+    edit_json(folder / "tokenizer_config.json", eos_token=None)
+    return folder
+
+
+def load_model(folder, dtype=torch.float32, attention="eager"):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=attention)
 
 
 def edit_json(path, *removed, **changed):

@@ -19,8 +19,8 @@ using Message = std::variant<
     // text.h
     FindModel, ModelFound, Prepare, Prepared, FetchPrompts, PromptsFetched, Score, Scored,
     // training.h
-    InitSampler, Load, Loaded, Sample, Sampled, Share, ComputeOldLogprobs, Train, Trained, Update,
-    Updated,
+    InitSampler, Load, Loaded, Sample, Sampled, Capacity, Share, ComputeOldLogprobs, Train, Trained,
+    Update, Updated,
     // weight_sync.h
     Publish, Published, GetReady, Ready, Sync, Synced, FetchBucket, Bucket>;
 

@@ -92,7 +92,9 @@ struct Prepare {
   RewardOptions rewards;
   Schedule schedule;
   bool resumes = false;
-  COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule, resumes)
+  std::vector<std::string> stop;  // rollout.stop
+  COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule, resumes,
+                 stop)
 };
 
 struct Prepared {
@@ -107,8 +109,11 @@ struct Prepared {
   /// The tokenizer's digest, and on a resume its alternative forms. A checkpoint may match any.
   std::vector<std::string> tokenizer_digests;
   std::vector<std::string> reward_digests;  // of each reward's file
+  std::vector<int64_t> prompt_lengths;      // in tokens, of the training prompts read so far
+  std::vector<std::string> token_bytes;     // each id's part of the text, if there are stop strings
   COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, steps, eval_prompts, dropped_eval_rows,
-                 reward_names, data_digest, tokenizer_digests, reward_digests)
+                 reward_names, data_digest, tokenizer_digests, reward_digests, prompt_lengths,
+                 token_bytes)
 };
 
 /// Asks for the next prompts of the training data.

@@ -21,7 +21,9 @@ struct InitSampler {
   TokenIds eos_ids;
   MachineInfo machine_info;
   std::vector<std::string> lora_excluded;  // policy::LoraConfig::excluded
-  COHORT_MESSAGE(InitSampler, config, config_json, vocab_size, eos_ids, machine_info, lora_excluded)
+  std::vector<std::string> token_bytes;    // Prepared::token_bytes
+  COHORT_MESSAGE(InitSampler, config, config_json, vocab_size, eos_ids, machine_info, lora_excluded,
+                 token_bytes)
 };
 
 /// Tells a rank to load its shard of the model.
@@ -48,6 +50,13 @@ struct Sample {
 struct Sampled {
   Group group;
   COHORT_MESSAGE(Sampled, group)
+};
+
+/// Says how much work a sampler has room for. It comes before the first Sample, and then now and
+/// again during the work, and before each Sampled.
+struct Capacity {
+  int64_t sequences = 0;  // the completions of all groups that it may be given, and not yet return
+  COHORT_MESSAGE(Capacity, sequences)
 };
 
 /// Gives a rank its share of one minibatch, which it keeps for the step. It has no answer.

@@ -31,7 +31,8 @@ struct Qkv {
   at::Tensor value;  // [tokens, kv_heads, head_dim]
 };
 
-/// One layer's KV cache, in a layout that only the ops that made it know.
+/// One layer's KV cache. Both tensors are contiguous, and hold one page of slots after the other.
+/// Only the ops that made them know the layout within a page.
 struct KeyValues {
   at::Tensor keys;
   at::Tensor values;
@@ -43,10 +44,11 @@ enum class KeyLocation : uint8_t { kInBatch, kInCache };
 /// The attention metadata of a packed batch, from Ops::describe. Ops that need only the list leave
 /// the other fields unset.
 struct Segments {
-  std::vector<Segment> list;  // they cover the batch's tokens in order
-  at::Tensor index;           // the list on the device, in a layout that only the ops know
-  int64_t max_queries = 0;    // an upper bound on the queries of one segment
-  int64_t max_keys = 0;       // an upper bound on the keys of one segment in one attention call
+  std::vector<Segment> list;    // they cover the batch's tokens in order
+  at::Tensor index;             // the list on the device, in a layout that only the ops know
+  int64_t max_queries = 0;      // an upper bound on the queries of one segment
+  int64_t max_keys = 0;         // an upper bound on the keys of one segment in one attention call
+  std::vector<Segments> parts;  // runs of the list, where attention takes a call for each
 };
 
 /// How the LM head's logits become a distribution.
@@ -131,7 +133,8 @@ class Ops {
     return {std::move(list)};
   }
 
-  /// Causal attention within the batch, for training. Returns [tokens, heads, head_dim].
+  /// Causal attention within the batch, for training. Returns [tokens, heads, head_dim]. A slot is
+  /// a row of the keys and values, which may begin with those of earlier tokens.
   [[nodiscard]] virtual at::Tensor attention(const Qkv& qkv, const Segments& segments) const = 0;
 
   /// Allocates one layer's KV cache, with room for `slots` tokens.

@@ -85,7 +85,7 @@ class StillWorking:
 @dataclass
 class Hello:
     name: str
-    protocol: int = 4
+    protocol: int = 5
 
 
 @dataclass
@@ -145,6 +145,7 @@ class Prepare:
     rewards: RewardOptions
     schedule: Schedule
     resumes: bool = False
+    stop: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -159,6 +160,8 @@ class Prepared:
     data_digest: str
     tokenizer_digests: list[str]
     reward_digests: list[str]
+    prompt_lengths: list[int]
+    token_bytes: list[bytes]
 
 
 @dataclass

@@ -14,6 +14,7 @@ from cohort.errors import InputError
 from cohort.messages import Prepare, Prepared, Score, Scored
 from cohort.rewards.function import RewardInput
 from cohort.rewards.scorer import Scorer
+from cohort.token_bytes import token_bytes
 from cohort.tokenizer import load_tokenizer, save_tokenizer, tokenizer_digests
 from cohort.user_code import file_of, seed_user_code
 
@@ -62,7 +63,7 @@ class Task:
         rows = eval_rows if eval_rows and not data.train else open_rows(is_eval=False)
         self.tokenizer = tokenizer()
         self.prompts = Prompts(rows, self.tokenizer, request)
-        self.prompts.check()
+        self._prompt_lengths = self.prompts.check()
         self._eval = Prompts(eval_rows, self.tokenizer, request) if eval_rows else None
         self._steps = schedule.steps
         if schedule.epochs is not None:
@@ -91,6 +92,8 @@ class Task:
             data_digest=self.prompts.rows.digest,
             tokenizer_digests=digests,
             reward_digests=[summary["digest"] for summary in self.scorer.pool.summaries()],
+            prompt_lengths=self._prompt_lengths,
+            token_bytes=token_bytes(self.tokenizer, request.stop) if request.stop else [],
         )
 
     def save_tokenizer(self, folder: str) -> None:

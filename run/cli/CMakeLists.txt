@@ -4,6 +4,8 @@ add_library(cohort_cli STATIC
   estimate.cc
   evaluate.cc
   export.cc
+  memory_report.cc
+  process_memory.cc
   start_up.cc
   sweep.cc
   sweep_plan.cc

@@ -6,8 +6,9 @@
 #include <map>
 
 #include "base/errors.h"
-#include "run/cli/estimate.h"
+#include "run/cli/memory_report.h"
 #include "run/cli/start_up.h"
+#include "run/cluster/devices.h"
 #include "run/cluster/text_worker_client.h"
 #include "run/report/progress.h"
 
@@ -27,6 +28,23 @@ const comm::RewardFault* find_total_failure(const comm::Scored& scored) {
   return found == scored.faults.end() ? nullptr : &*found;
 }
 
+PromptLengths lengths_of(const comm::Prepared& prepared) {
+  PromptLengths lengths{prepared.prompt_lengths};
+  for (const comm::Prompt& prompt : prepared.eval_prompts)
+    lengths.eval.push_back(std::ssize(prompt.ids));
+  return lengths;
+}
+
+/// This is only a warning, since the config may be meant for other machines.
+void warn_of_missing_gpus(const Config& config) {
+  try {
+    if (uses_gpus(config.device))
+      choose_gpu(config, {.ranks = config.learner.ranks, .workers = config.rollout.workers});
+  } catch (const BadInput& refusal) {
+    std::cout << "Warning: on this machine alone, train would refuse: " << refusal.what() << '\n';
+  }
+}
+
 }  // namespace
 
 void check(const Config& config) {
@@ -43,6 +61,8 @@ void check(const Config& config) {
     request.completions.emplace_back(member % 2 == 0 ? echo.begin() : echo.end() - 1, echo.end());
   }
   const auto scored = std::get<comm::Scored>(text_worker.ask(request));
+  const ProcessMemory measured = measure_processes();
+  const Hardware hardware = this_machine(config, measured);
   text_worker.stop();
 
   std::cout << fmt::format("Data: {} rows, {} steps; {} rows to evaluate on\n", task.prepared.rows,
@@ -70,7 +90,8 @@ void check(const Config& config) {
     std::cout << fmt::format("Reward {}: {}, {}\n", printable(task.prepared.reward_names[i]),
                              score(0), score(1));
   }
-  std::cout << estimate_memory(config, task.model, std::ssize(prompt.ids));
+  std::cout << report_memory(config, task.model, lengths_of(task.prepared), measured, hardware);
+  warn_of_missing_gpus(config);
 }
 
 }  // namespace cohort::run

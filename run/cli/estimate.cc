@@ -1,13 +1,11 @@
 #include "run/cli/estimate.h"
 
-#include <fmt/format.h>
 #include <algorithm>
+#include <numeric>
 
-#include "base/errors.h"
-#include "policy/gpu.h"
+#include "learner/packing.h"
 #include "policy/model/weights.h"
-#include "rollout/scheduler.h"
-#include "run/cluster/devices.h"
+#include "rollout/cache_layout.h"
 
 namespace cohort::run {
 namespace {
@@ -18,7 +16,6 @@ struct Sizes {
   double frozen = 0;
   double state = 0;  // master weights, gradients and Adam's two moments
   double largest_unit = 0;
-  double parameters = 0;  // a count
 };
 
 Sizes sizes_of(const policy::ModelConfig& model, policy::Precision precision) {
@@ -35,7 +32,6 @@ Sizes sizes_of(const policy::ModelConfig& model, policy::Precision precision) {
       } else {
         sizes.frozen += size_in(buffer.dtype(precision));
       }
-      sizes.parameters += static_cast<double>(buffer.size);
       bytes += size_in(buffer.dtype(precision));
     }
     sizes.largest_unit = std::max(sizes.largest_unit, bytes);
@@ -43,111 +39,124 @@ Sizes sizes_of(const policy::ModelConfig& model, policy::Precision precision) {
   return sizes;
 }
 
-/// The tokens of KV cache that `groups` groups need. It asks the scheduler, which limits how many
-/// sequences run at once.
-int64_t cache_slots(const rollout::Options& options, int64_t groups, int64_t prompt_tokens) {
-  rollout::Scheduler scheduler(options, /*eos_ids=*/{});
-  int64_t slots = 0;
-  for (int64_t group = 0; group < groups; ++group) {
-    scheduler.add({.group = group, .ids = comm::TokenIds(prompt_tokens)});
-    const int64_t wanted = scheduler.demand().wanted;
-    if (wanted == slots) break;  // further groups only wait
-    slots = wanted;
-  }
-  return slots;
+int64_t element_bytes(const Config& config) {
+  return static_cast<int64_t>(at::elementSize(policy::compute_dtype(config.precision)));
 }
 
-std::string gib(double bytes) { return fmt::format("{:.1f}", bytes / 0x1p30); }
+double head_bytes(const Config& config, const policy::ModelConfig& model) {
+  return static_cast<double>(model.vocab_size * model.hidden_size * element_bytes(config));
+}
 
-/// What would stop the run on this machine. These are only warnings, since the run may be attempted
-/// for other machines.
-std::string warnings_for_this_machine(const Config& config, double bytes) {
-  std::string text;
-  try {
-    if (!uses_gpus(config.device)) return text;
-    const policy::gpu::Properties gpu = policy::gpu::properties(0);
-    if (const auto room = static_cast<double>(gpu.bytes); bytes > room)
-      text = fmt::format("Warning: that is over the {} GiB of {}.\n", gib(room), gpu.name);
-    choose_gpu(config, {.ranks = config.learner.ranks, .workers = config.rollout.workers});
-  } catch (const BadInput& refusal) {
-    text += fmt::format("Warning: on this machine alone, train would refuse: {}\n", refusal.what());
-  }
-  return text;
+/// What one block keeps of one token for the backward pass: the fp32 input and the output of each
+/// norm, attention's inputs and output, and the MLP's gate, up and their product.
+double block_bytes(const Config& config, const policy::ModelConfig& model) {
+  const int64_t queries = model.heads * model.head_dim;
+  const int64_t keys = model.kv_heads * model.head_dim;
+  const int64_t elements = (2 * model.hidden_size) + (2 * (queries + keys)) +
+                           (model.qk_norm ? queries + keys : 0) + (3 * model.intermediate_size);
+  return static_cast<double>((8 * model.hidden_size) + (elements * element_bytes(config)));
+}
+
+int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+
+/// The tokens of `count` prompts, of which one is the longest and the others are average.
+int64_t tokens_of_prompts(std::span<const int64_t> lengths, int64_t count) {
+  return std::ranges::max(lengths) +
+         ((count - 1) * std::reduce(lengths.begin(), lengths.end()) / std::ssize(lengths));
 }
 
 }  // namespace
 
-// A rank holds its shard of the optimizer state and of the weights. The trainable weights count
-// once more for the reference model if beta is not 0, and once more on a CPU for the snapshot that
-// workers fetch. A sharded rank also needs room for a few gathered units. On top come the
-// activations of one micro-batch: those of every layer, or with activation checkpointing those of
-// one layer and each layer's fp32 input.
-//
-// A sampler holds the whole model, any copy packed for its kernels, and the KV cache of its share
-// of a step's groups. Without workers each rank samples too, but not while it trains, so only the
-// larger of the cache and the activations counts.
-std::string estimate_memory(const Config& config, const policy::ModelConfig& model,
-                            int64_t prompt_tokens) {
+// The trainable weights count once more for the reference model if beta is not 0, and once more on
+// a CPU for the snapshot that workers fetch. A sampler on a CPU holds a copy packed for its
+// kernels. On a GPU only FP8's weights are packed, and the snapshot lies on the host.
+ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& model, bool on_gpu) {
   const Sizes sizes = sizes_of(model, config.precision);
-  const auto& rollout = config.rollout;
-  const auto element_bytes =
-      static_cast<int64_t>(at::elementSize(policy::compute_dtype(config.precision)));
   const int64_t shards = config.learner.shards();
-  const int64_t group_tokens =
-      prompt_tokens + (rollout.num_generations * rollout.max_completion_length);
-
-  const int64_t kv_per_token = 2 * model.kv_heads * model.head_dim;
-  const int64_t samplers = rollout.workers > 0 ? rollout.workers : config.learner.ranks;
-  const int64_t groups = (rollout.prompts_per_step + samplers - 1) / samplers;
-  const double cache = static_cast<double>(cache_slots(rollout, groups, prompt_tokens)) *
-                       static_cast<double>(model.layers * kv_per_token * element_bytes);
-
-  const int64_t tokens = std::max(
-      prompt_tokens + rollout.max_completion_length,
-      std::min(config.learner.micro_batch_tokens, rollout.prompts_per_step * group_tokens));
-  const int64_t layer_bytes_per_token =
-      (8 * model.hidden_size) + (element_bytes * ((4 * model.hidden_size) + (2 * kv_per_token) +
-                                                  (3 * model.intermediate_size)));
-  const double activations =
-      static_cast<double>(tokens) *
-      static_cast<double>(config.learner.activation_checkpointing
-                              ? layer_bytes_per_token + (4 * model.hidden_size * model.layers)
-                              : layer_bytes_per_token * model.layers);
-
-  // A GPU needs no packed weights but FP8's, and what it publishes lies on the host.
-  const bool on_gpu = config.device == Device::kCuda || uses_gpus(config.device);
   const double weights = sizes.trained + sizes.frozen;
   const double copies =
       1 + (config.learner.grpo.beta != 0 ? 1 : 0) + (config.takes_workers() && !on_gpu ? 1 : 0);
   const double learner =
       ((sizes.state + (copies * sizes.trained) + sizes.frozen) / static_cast<double>(shards)) +
-      (shards > 1 ? 4 * sizes.largest_unit : 0);
-  const double packed =
-      !on_gpu ? weights + static_cast<double>(model.vocab_size * model.hidden_size * element_bytes)
-      : config.precision == policy::Precision::kFp8Mixed ? weights / 2
-                                                         : 0;
-  const double own_sampler =
-      rollout.workers > 0 ? 0 : packed + (on_gpu && shards > 1 ? weights : 0);
-  const double worker = packed + (on_gpu ? weights : sizes.trained);
-  const double overhead = (on_gpu ? 2.5 : 0.4) * 0x1p30;  // the libraries, and the head's chunks
-  const double work = rollout.workers == 0 ? std::max(activations, cache) : activations;
+      (shards > 1 ? 4 * sizes.largest_unit : 0);  // gathered units and their gradients
 
-  const char* memory = on_gpu ? "GPU memory" : "Memory";
-  std::string text = fmt::format(
-      "Model: {:.0f} million parameters, {} layers\n{} of each rank ({}): about {} GiB, with {} of "
-      "weights and optimizer state and {} of activations or KV cache\n",
-      sizes.parameters / 1e6, model.layers, memory, config.learner.ranks,
-      gib(overhead + learner + own_sampler + work), gib(learner + own_sampler), gib(work));
-  if (rollout.workers > 0) {
-    text += fmt::format("{} of each worker ({}): about {} GiB, with up to {} of KV cache\n", memory,
-                        rollout.workers, gib(overhead + worker + cache), gib(cache));
+  double packed = 0;
+  if (!on_gpu) {
+    packed = weights + head_bytes(config, model);  // the embedding stays unpacked too
+  } else if (config.precision == policy::Precision::kFp8Mixed) {
+    packed = weights / 2;
   }
-  if (shards > 1)
-    text += fmt::format("That is with {} shards, which learner.shard_size sets\n", shards);
-  const double peak =
-      overhead + std::max(learner + own_sampler + work, rollout.workers > 0 ? worker : 0);
-  if (on_gpu) text += warnings_for_this_machine(config, peak);
-  return text;
+  const double own_sampler = packed + (on_gpu && shards > 1 ? weights : 0);
+  return {.rank = learner + (config.rollout.workers == 0 ? own_sampler : 0),
+          .worker = packed + (on_gpu ? weights : sizes.trained)};
+}
+
+int64_t training_tokens(const Config& config, std::span<const int64_t> prompt_lengths) {
+  const rollout::Options& rollout = config.rollout;
+  const int64_t completions =
+      divide_up(divide_up(rollout.prompts_per_step, config.learner.grpo.minibatches) *
+                    rollout.num_generations,
+                config.learner.ranks);
+  const int64_t share =
+      tokens_of_prompts(prompt_lengths, divide_up(completions, rollout.num_generations)) +
+      (completions * rollout.max_completion_length);
+  const int64_t longest = std::ranges::max(prompt_lengths);
+  return std::max(
+      longest + rollout.max_completion_length,
+      std::min(share, learner::max_tokens_with(longest, config.learner.micro_batch_tokens)));
+}
+
+// With activation checkpointing a block keeps only its fp32 input, and a held prompt's keys and
+// values with their fp32 gradients.
+double training_bytes(const Config& config, const policy::ModelConfig& model, int64_t tokens,
+                      bool on_gpu) {
+  constexpr double kBlocksAtWork = 3;  // the temporaries of a backward pass, in blocks' worth
+  const double block = block_bytes(config, model);
+  const int64_t held = std::max<int64_t>(0, tokens - (config.learner.micro_batch_tokens / 2));
+  const auto held_keys =
+      static_cast<double>(held * 2 * model.kv_heads * model.head_dim * (4 + element_bytes(config)));
+  const double kept =
+      config.learner.activation_checkpointing ? static_cast<double>(4 * model.hidden_size) : block;
+  const double activations =
+      (static_cast<double>(model.layers) * ((static_cast<double>(tokens) * kept) + held_keys)) +
+      (static_cast<double>(tokens) * kBlocksAtWork * block);
+  // The LM head makes the logits of 512 rows at a time on a GPU. A CPU packs it, and makes the
+  // logits and probabilities of 72.
+  const auto vocabulary = static_cast<double>(model.vocab_size);
+  return activations +
+         (on_gpu ? 512 * 4 * vocabulary : head_bytes(config, model) + (72 * 8 * vocabulary));
+}
+
+SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& model,
+                             const PromptLengths& prompts, const rollout::Limits& limits,
+                             bool on_gpu) {
+  const rollout::Options& options = config.rollout;
+  const int64_t samplers = options.workers > 0 ? options.workers : config.learner.ranks;
+  const int64_t completion = rollout::whole_pages(options.max_completion_length);
+  const auto [slot_bytes, distribution_bytes] =
+      rollout::sampling_costs(model, config.precision, on_gpu);
+  SamplingBytes most;
+  const auto count = [&](std::span<const int64_t> lengths, int64_t groups, int64_t members) {
+    if (lengths.empty()) return;
+    const int64_t sequences = std::min(divide_up(groups, samplers) * members, limits.sequences);
+    const int64_t prompt_tokens = tokens_of_prompts(lengths, divide_up(sequences, members));
+    const int64_t slots = prompt_tokens + (sequences * completion);
+    const int64_t least = rollout::whole_pages(std::ranges::max(lengths)) + completion;
+    // CacheLayout grows it to a quarter more than is in use.
+    const int64_t cache = std::min(std::max(least, slots + (slots / 4)), limits.slots);
+    const int64_t rows = sequences + std::min(prompt_tokens, limits.prefill_tokens);
+    const auto bytes = [](int64_t items, auto each) {
+      return static_cast<double>(items) * static_cast<double>(each);
+    };
+    most = {std::max(most.cache, bytes(cache, slot_bytes)),
+            std::max(most.least_cache, bytes(least, slot_bytes)),
+            std::max(most.pass, bytes(rows, block_bytes(config, model)) +
+                                    bytes(sequences, distribution_bytes))};
+  };
+  count(prompts.train, options.prompts_per_step * (options.max_staleness >= 2 ? 2 : 1),
+        options.num_generations);
+  count(prompts.eval, std::ssize(prompts.eval), options.eval_generations);
+  return most;
 }
 
 }  // namespace cohort::run

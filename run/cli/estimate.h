@@ -1,15 +1,47 @@
 #pragma once
 
-#include <string>
+#include <cstdint>
+#include <span>
+#include <vector>
 
 #include "policy/model/model_config.h"
+#include "rollout/limits.h"
 #include "run/config/config.h"
 
+/// How many bytes of its device's memory a rank or a rollout worker takes at its peak, if every
+/// completion reaches rollout.max_completion_length.
 namespace cohort::run {
 
-/// The lines in which `cohort check` estimates the device memory of each rank and rollout worker,
-/// for prompts of `prompt_tokens` tokens.
-std::string estimate_memory(const Config& config, const policy::ModelConfig& model,
-                            int64_t prompt_tokens);
+/// The lengths of prompts, in tokens.
+struct PromptLengths {
+  std::vector<int64_t> train;  // of those read so far; never empty
+  std::vector<int64_t> eval;
+};
+
+/// What a process holds all the time.
+struct ResidentBytes {
+  double rank = 0;    // its shard of the weights and the optimizer, and its sampler's weights
+  double worker = 0;  // the weights
+};
+
+/// What one sampler holds besides the weights, while it samples.
+struct SamplingBytes {
+  double cache = 0;        // the KV cache, within its limit
+  double least_cache = 0;  // for the longest sequence alone, whatever the limit
+  double pass = 0;         // activations and distributions
+};
+
+ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& model, bool on_gpu);
+
+/// The most tokens whose activations a rank holds at once.
+int64_t training_tokens(const Config& config, std::span<const int64_t> prompt_lengths);
+
+/// What a rank holds besides ResidentBytes while it trains on so many tokens.
+double training_bytes(const Config& config, const policy::ModelConfig& model, int64_t tokens,
+                      bool on_gpu);
+
+SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& model,
+                             const PromptLengths& prompts, const rollout::Limits& limits,
+                             bool on_gpu);
 
 }  // namespace cohort::run

@@ -122,7 +122,8 @@ Task prepare(const AskTextWorker& ask, const Config& config,
       .rewards = {.workers = config.reward_workers, .python = config.reward_python},
       .schedule = {config.seed, config.steps, config.epochs, config.rollout.prompts_per_step,
                    config.rollout.max_completion_length, config.rollout.num_generations},
-      .resumes = checkpoint.has_value()};
+      .resumes = checkpoint.has_value(),
+      .stop = config.rollout.stop};
   if (config.learner.is_frozen) request.data.train.clear();
   request.model = find_model(false);
   for (const RewardConfig& reward : config.rewards)
@@ -147,8 +148,8 @@ Task prepare(const AskTextWorker& ask, const Config& config,
 comm::InitSampler make_init_sampler(Config config, const Task& task,
                                     const comm::MachineInfo& machine_info) {
   config.lora = task.model.lora;  // which may be an adapter's
-  return {to_yaml(config),  task.config_json, task.prepared.vocab_size,
-          eos_ids_of(task), machine_info,     config.lora.excluded};
+  return {to_yaml(config), task.config_json,     task.prepared.vocab_size, eos_ids_of(task),
+          machine_info,    config.lora.excluded, task.prepared.token_bytes};
 }
 
 void load_ranks(Peers& peers, const Config& config, const Task& task,

@@ -162,6 +162,7 @@ std::vector<ConfigKey> keys_of(Config& config) {
           key("rollout.top_p", rollout.filters.top_p, positive(1)),
           key("rollout.top_k", rollout.filters.top_k, integer(0, kMaxTokens, ", where 0 is off")),
           key("rollout.min_p", rollout.filters.min_p, real(0, 1)),
+          key("rollout.stop", rollout.stop, StopStrings()),
           mutable_key("rollout.workers", rollout.workers, integer(0, kMaxProcesses)),
           key("rollout.max_staleness", rollout.max_staleness, integer(0, 1000)),
           mutable_key("rollout.sync", rollout.sync, transports()),

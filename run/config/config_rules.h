@@ -172,6 +172,24 @@ struct LoggerNames : Rule {
   }
 };
 
+/// A list of strings, or one by itself.
+struct StopStrings : Rule {
+  static std::vector<std::string> read(const Setting& setting) {
+    const std::vector<Setting> items =
+        setting.kind == kScalar ? std::vector{setting} : setting.children;
+    const auto fits = [](const Setting& item) {
+      return item.kind == kScalar && !item.text.empty() && item.text.size() <= 1000;
+    };
+    if (setting.kind == kMap || items.size() > 100 || !std::ranges::all_of(items, fits)) {
+      throw Expected(
+          R"(a list of up to 100 strings in quotes, each of 1 to 1000 bytes, such as ["</answer>"])");
+    }
+    std::vector<std::string> strings(items.size());
+    std::ranges::transform(items, strings.begin(), &Setting::text);
+    return strings;
+  }
+};
+
 struct Betas : Rule {
   static std::array<double, 2> read(const Setting& setting) {
     const Json value = setting.to_json();

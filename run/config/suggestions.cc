@@ -38,6 +38,7 @@ const std::map<std::string, std::string>& foreign_names() {
       {"num_train_epochs", "epochs"},
       {"report_to", "log.to"},
       {"run_name", "log.name"},
+      {"stop_strings", "rollout.stop"},
       {"steps_per_generation", "grpo.minibatches"},
       {"train_dataset", "data.train"},
       {"generation_batch_size", "rollout.prompts_per_step"},

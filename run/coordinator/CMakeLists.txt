@@ -5,6 +5,7 @@ add_library(cohort_coordinator STATIC
   evaluator.cc
   scores.cc
   step_trainer.cc
+  throughput.cc
   update.cc
   weight_syncs.cc)
 target_link_libraries(cohort_coordinator PUBLIC cohort_config)

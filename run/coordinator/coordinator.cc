@@ -125,7 +125,7 @@ Coordinator::Actions Coordinator::advance() {
   }
   if (phase_ == Phase::kAwaitingBatch && batches_.is_scored(finished_.step + 1)) begin_training();
   if (phase_ == Phase::kAwaitingWorkers) update_if_free();
-  if (!interrupted_) dispatcher_.hand_out();
+  if (!interrupted_) dispatcher_.hand_out(now_);
   return std::exchange(actions_, {});
 }
 
@@ -154,13 +154,17 @@ bool Coordinator::on(const std::string& sender, const comm::PromptsFetched& fetc
 
 bool Coordinator::on(const std::string& sender, const comm::Sampled& sampled) {
   const comm::Group& group = sampled.group;
-  if (!dispatcher_.take_back(sender, group)) return false;
+  if (!dispatcher_.take_back(sender, group, now_)) return false;
   if (group.prompt.is_eval()) {
     evaluator_.fill(group.prompt.group, group.completions);
   } else {
     batches_.fill(group.prompt.group, group.completions);
   }
   return true;
+}
+
+bool Coordinator::on(const std::string& sender, const comm::Capacity& capacity) {
+  return dispatcher_.set_capacity(sender, capacity.sequences);
 }
 
 bool Coordinator::on(const std::string& sender, const comm::Scored& scored) {
@@ -227,7 +231,7 @@ void Coordinator::finish_step_early() {
 // Bringing the new weights to the samplers.
 
 void Coordinator::publish() {
-  dispatcher_.publish(step_.position.step);
+  dispatcher_.publish(step_.position.step, now_);
   ask_ranks(Phase::kPublishing, config_.learner.ranks,
             comm::Publish{step_.position.step, syncs_.wants_deltas()});
 }

@@ -100,6 +100,7 @@ class Coordinator {
   bool on(const std::string& sender, const comm::Saved& saved);
   bool on(const std::string& sender, const comm::PromptsFetched& fetched);
   bool on(const std::string& sender, const comm::Sampled& sampled);
+  bool on(const std::string& sender, const comm::Capacity& capacity);
   bool on(const std::string& sender, const comm::Scored& scored);
   bool on(const std::string& sender, const comm::Trained& trained);
   bool on(const std::string& sender, const comm::Updated& updated);

@@ -1,46 +1,49 @@
 #pragma once
 
-#include <deque>
 #include <map>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "comm/protocol/message.h"
 #include "rollout/options.h"
+#include "run/coordinator/throughput.h"
 
 namespace cohort::run {
 
 /// Decides which sampler (a rollout worker, or a rank in a run without workers) samples which group
 /// of completions.
 ///
-/// Prompts wait in the order of their group numbers. Samplers that may have room wait in a queue.
-/// hand_out() gives the oldest prompt to the sampler at the front, and moves that sampler to the
-/// back. A sampler that has its fair share of prompts, or lacks the published version of the
-/// weights, leaves the queue until it returns a group or confirms the version. So dispatching a
-/// group costs the same however many samplers there are.
+/// Prompts wait here, in the order of their group numbers, until a sampler has room. The oldest
+/// goes to the sampler that would finish it soonest, going by the groups it has and its measured
+/// speed. But it waits on if even that one would finish later than all samplers together could, so
+/// that a slow sampler takes only what speeds the run up. Who samples a group does not change its
+/// tokens.
 class Dispatcher {
  public:
-  Dispatcher(const rollout::Options& options, int64_t vocab_size,
-             std::vector<comm::Envelope>& outbox);
+  Dispatcher(rollout::Options options, int64_t vocab_size, std::vector<comm::Envelope>& outbox);
 
-  void join(const std::string& name) { samplers_[name]; }
+  void join(const std::string& name);
 
   /// Removes a sampler. Its unfinished groups wait for another one.
   void lose(const std::string& name);
 
   /// Sets the published version. No sampler gets more work until it is confirmed to hold it.
-  void publish(int64_t version);
+  /// The samplers' speeds change only here, since all have finished some groups by then.
+  void publish(int64_t version, double now);
   /// Records that a sampler holds the published version.
   void confirm(const std::string& name);
+  /// Takes a comm::Capacity. Returns false if it is not from a sampler, or is out of range.
+  bool set_capacity(const std::string& name, int64_t sequences);
 
   void add(const std::vector<comm::Prompt>& prompts);
   /// Assigns waiting prompts, and puts one Sample message for each chosen sampler in the outbox.
-  void hand_out();
+  void hand_out(double now);
 
   /// Accepts a finished group. Returns false unless the sampler was given that group, and the
   /// completions are well formed and come from versions that it has held since.
-  bool take_back(const std::string& name, const comm::Group& group);
+  bool take_back(const std::string& name, const comm::Group& group, double now);
 
   /// How many evaluation rows must be in flight to keep all samplers and rewards busy.
   [[nodiscard]] int64_t eval_window() const;
@@ -56,12 +59,16 @@ class Dispatcher {
   struct Sampler {
     int64_t version = -1;
     std::map<int64_t, Job> jobs;  // by group
-    bool is_queued = false;
+    int64_t sequences = 0;        // the completions of those groups
+    int64_t capacity = 0;
+    Throughput throughput;
+    double speed = 1;          // its throughput over the mean, or 1 if it is not known
+    bool is_on_trial = false;  // it gets no second group until it has returned one
+    double finish_time = 0;    // with one more group, where a group takes 1 at the mean speed
   };
 
-  void queue(const std::string& name);
-  [[nodiscard]] int64_t eval_share() const;
-  [[nodiscard]] int64_t fair_share(const comm::Prompt& next) const;
+  void update_availability(const std::string& name);
+  [[nodiscard]] double latest_finish_time() const;
   [[nodiscard]] bool is_valid(const comm::Completion& completion, int64_t oldest_version) const;
 
   rollout::Options options_;
@@ -69,7 +76,10 @@ class Dispatcher {
   std::vector<comm::Envelope>& outbox_;
   int64_t version_ = 0;
   std::unordered_map<std::string, Sampler> samplers_;
-  std::deque<std::string> queue_;            // samplers that may have room
+  double total_speed_ = 0;
+  int64_t total_capacity_ = 0;
+  /// The samplers that have room and hold the published version, by their finish times.
+  std::set<std::pair<double, std::string>> available_;
   std::map<int64_t, comm::Prompt> waiting_;  // by group, as the oldest is needed first
   int64_t handed_out_ = 0;
 };

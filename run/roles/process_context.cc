@@ -55,6 +55,14 @@ policy::Decoder ProcessContext::make_decoder(policy::ModelConfig model, int64_t 
           {vocab_size, config.rollout.temperature}};
 }
 
+rollout::Sampler ProcessContext::make_sampler(policy::Decoder decoder,
+                                              const comm::InitSampler& request) const {
+  return {std::move(decoder),
+          config.rollout,
+          {request.eos_ids, config.rollout.stop, request.token_bytes},
+          static_cast<uint64_t>(config.seed)};
+}
+
 void ProcessContext::log() const {
   spdlog::info("{}, {} threads, {}", own_host_name(), at::get_num_threads(), device_info.name);
 }
@@ -105,12 +113,13 @@ bool ProgressReporter::operator()() {
 }
 
 size_t sample_once(rollout::Sampler& sampler, comm::Dealer& socket, ProgressReporter& on_progress) {
-  std::vector<comm::Group> groups = sampler.run_pass();
+  std::vector<comm::Group> groups = sampler.run_pass().groups;
+  if (on_progress() || !groups.empty()) socket.send(sampler.capacity());
   for (comm::Group& group : groups) {
     spdlog::info("sampled group {}", group.prompt.group);
     socket.send(comm::Sampled{std::move(group)});
   }
-  on_progress();
+  if (sampler.idle()) spdlog::info("has computed {} tokens to sample", sampler.computed_tokens());
   return groups.size();
 }
 

@@ -30,6 +30,8 @@ struct ProcessContext {
   explicit ProcessContext(const comm::InitSampler& request);
 
   [[nodiscard]] policy::Decoder make_decoder(policy::ModelConfig model, int64_t vocab_size) const;
+  [[nodiscard]] rollout::Sampler make_sampler(policy::Decoder decoder,
+                                              const comm::InitSampler& request) const;
   void log() const;
 };
 
@@ -53,7 +55,8 @@ class ProgressReporter {
   Clock::time_point last_;
 };
 
-/// Runs one step of the sampler, and sends the groups that it finishes. Returns how many.
+/// Runs one pass of the sampler, and sends its capacity and the groups that it finishes. Returns
+/// how many groups.
 size_t sample_once(rollout::Sampler& sampler, comm::Dealer& socket, ProgressReporter& on_progress);
 
 }  // namespace cohort::run

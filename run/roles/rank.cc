@@ -79,9 +79,8 @@ class Rank {
     const Config& config = context_.config;
     if (load.checkpoint)
       learner::StateFiles(*load.checkpoint).restore(learner_.optimizer().states());
-    if (config.rollout.workers == 0) {
-      sampler_.emplace(decoder_, config.rollout, load.sampling.eos_ids, config.seed);
-    }
+    if (config.rollout.workers == 0)
+      sampler_.emplace(context_.make_sampler(decoder_, load.sampling));
     if (config.takes_workers() && index < config.learner.shards()) {
       source_.emplace(load.sampling.machine_info, comm::rank_name(index),
                       values_of(learner_.model().units()));
@@ -128,6 +127,7 @@ class Rank {
         sampler_->load(request.version, unit, gathers.next());
       }
       answer.bytes = mesh_.shards.traffic().gathered_bytes - before;
+      socket_.send(sampler_->capacity());
     }
     if (source_)
       answer.shard_manifest.emplace(source_->publish(request)).gpu = context_.device_info.gpu;
@@ -149,8 +149,9 @@ class Rank {
   }
 
   void on(const comm::Share& share) {
-    spdlog::info("got {} groups, for {} passes", share.groups.size(), share.passes);
-    learner_.add_share(share);
+    const int64_t tokens = learner_.add_share(share);
+    spdlog::info("got {} groups, for {} passes over {} tokens in all", share.groups.size(),
+                 share.passes, tokens);
   }
 
   void on(const comm::Train& request) {

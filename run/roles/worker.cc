@@ -19,13 +19,11 @@ using namespace std::chrono_literals;
 constexpr auto kJoinerTimeout = 60s;
 constexpr auto kLongestPartition = 30min;
 
-rollout::Sampler make_sampler(const ProcessContext& context, const comm::InitSampler& request) {
-  const Config& config = context.config;
+policy::Decoder make_decoder(const ProcessContext& context, const comm::InitSampler& request) {
   policy::ModelConfig model = policy::parse_model_config(request.config_json);
-  model.lora = config.lora;
+  model.lora = context.config.lora;
   model.lora.excluded = request.lora_excluded;
-  return {context.make_decoder(model, request.vocab_size), config.rollout, request.eos_ids,
-          static_cast<uint64_t>(config.seed)};
+  return context.make_decoder(model, request.vocab_size);
 }
 
 class Worker {
@@ -35,7 +33,9 @@ class Worker {
         report_progress_(socket),
         context_(request),
         mirror_(request.machine_info, context_.device_info.device),
-        sampler_(make_sampler(context_, request)) {}
+        sampler_(context_.make_sampler(make_decoder(context_, request), request)) {
+    socket_.send(sampler_.capacity());
+  }
 
   [[nodiscard]] bool has_work() const { return !is_paused_ && !sampler_.idle(); }
   size_t work() {

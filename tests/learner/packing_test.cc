@@ -42,16 +42,77 @@ TEST(Pack, TheTokenMeanIsTheSameHoweverTheBatchIsCut) {
   }
 }
 
-TEST(Pack, CutsAGroupOnlyWhereItsPromptIsCheapToRepeat) {
-  const auto sizes = [](size_t prompt) {
-    std::vector groups(2, group(std::vector(4, comm::TokenIds(11)), {1, 1, 1, 1}));
-    for (comm::Group& each : groups) each.prompt.ids.resize(prompt);
-    std::vector<size_t> all;
-    for (const MicroBatch& batch : pack(groups, 80)) all.push_back(batch.ids.size());
+/// The tokens that each row of the micro-batches attends to, itself included, as ids.
+std::vector<comm::TokenIds> contexts_of_targets(const std::vector<MicroBatch>& batches) {
+  std::vector<comm::TokenIds> contexts;
+  comm::TokenIds held;
+  for (const MicroBatch& batch : batches) {
+    if (!batch.prompt_to_hold.empty()) held = batch.prompt_to_hold;
+    comm::TokenIds slots = held;
+    slots.insert(slots.end(), batch.ids.begin(), batch.ids.end());
+    for (const int32_t row : batch.outputs) {
+      const policy::Segment& segment = *std::ranges::find_if(
+          batch.segments, [&](const policy::Segment& each) { return row < each.tokens.end(); });
+      comm::TokenIds& context = contexts.emplace_back(slots.begin() + segment.prefix.begin,
+                                                      slots.begin() + segment.prefix.end());
+      for (int32_t slot = segment.own.begin;
+           slot <= segment.first_slot() + row - segment.tokens.begin; ++slot) {
+        context.push_back(slots.at(slot));
+      }
+    }
+    if (!batch.keeps_prompt) held.clear();
+  }
+  return contexts;
+}
+
+TEST(Pack, ComputesEachPromptOnceWithinTheMemoryOfItAndOneMicroBatch) {
+  std::mt19937 random(1);
+  const auto ids = [&](size_t longest) {
+    comm::TokenIds all(1 + (random() % longest));
+    std::ranges::generate(all, [&] { return static_cast<int32_t>(random() % 1000); });
     return all;
   };
-  EXPECT_THAT(sizes(5), ElementsAre(80, 15));
-  EXPECT_THAT(sizes(15), ElementsAre(55, 55));
+  for (int round = 0; round < 200; ++round) {
+    constexpr int64_t kLimit = 20;
+    std::vector<comm::Group> groups;
+    std::vector<comm::TokenIds> expected;
+    size_t tokens = 0;
+    for (int index = 0; index < 4; ++index) {
+      groups.push_back(group({ids(10), ids(10), ids(4), ids(10)}, {1, 1, 1, 1}));
+      groups.back().prompt.ids = ids(index % 2 == 0 ? 3 : 50);
+      tokens += groups.back().prompt.ids.size();
+      for (const comm::Completion& completion : groups.back().completions) {
+        tokens += completion.ids.size() - 1;
+        comm::TokenIds context = groups.back().prompt.ids;
+        for (const int32_t id : completion.ids) {
+          expected.push_back(context);
+          context.push_back(id);
+        }
+      }
+    }
+    const std::vector<MicroBatch> batches = pack(groups, kLimit);
+    EXPECT_EQ(contexts_of_targets(batches), expected);
+    for (const MicroBatch& batch : batches) {
+      // Only the last token of a held prompt is computed again.
+      tokens -= batch.prompt_to_hold.size() + batch.ids.size() - (batch.keeps_prompt ? 1 : 0);
+      EXPECT_LE(batch.segments.back().own.end(),
+                std::max(kLimit, batch.segments.front().own.length + (kLimit / 2)));
+    }
+    EXPECT_EQ(tokens, 0);
+  }
+}
+
+TEST(ShareOut, SplitsAGroupOnlyWhereASecondCopyOfItsPromptPaysOff) {
+  const auto groups_by_rank = [](size_t prompt) {
+    std::vector groups = {group(std::vector(4, comm::TokenIds(30)), {1, 1, 1, 1}),
+                          group(std::vector(4, comm::TokenIds(5)), {1, 1, 1, 1})};
+    groups[1].prompt.group = 1;
+    for (comm::Group& each : groups) each.prompt.ids.resize(prompt);
+    const auto shares = split_batch(groups, {.ranks = 2}, 0).minibatches[0];
+    return std::vector{shares[0].groups.size(), shares[1].groups.size()};
+  };
+  EXPECT_THAT(groups_by_rank(2), ElementsAre(1, 2));
+  EXPECT_THAT(groups_by_rank(100), ElementsAre(1, 1));
 }
 
 TEST(ShareOut, ZeroAdvantagesAreSkippedButCounted) {
@@ -61,7 +122,7 @@ TEST(ShareOut, ZeroAdvantagesAreSkippedButCounted) {
   EXPECT_EQ(split_batch(groups, {.grpo = {.beta = 1}}, 0).minibatches[0][0].passes, 1);
 }
 
-TEST(ShareOut, GivesEachCompletionToOneRankAndEachRankAboutEqualWork) {
+TEST(ShareOut, GivesEachCompletionToOneRankAndNoRankMuchMoreThanItsPart) {
   std::mt19937 random(1);
   for (int64_t ranks = 1; ranks < 40; ++ranks) {
     std::vector<comm::Group> groups;
@@ -79,7 +140,7 @@ TEST(ShareOut, GivesEachCompletionToOneRankAndEachRankAboutEqualWork) {
       const auto pieces = pack(share.groups, 60);
       int64_t tokens = 0;
       for (const MicroBatch& piece : pieces) tokens += std::ssize(piece.targets);
-      EXPECT_LE(std::abs(tokens - (total / ranks)), 52);  // one completion
+      EXPECT_LE(tokens - (total / ranks), 52);  // one completion
       EXPECT_LE(std::ssize(pieces), share.passes);
       shared += tokens;
     }

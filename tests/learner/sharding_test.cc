@@ -81,6 +81,34 @@ TEST_P(MeshTest, AnySharesGiveOneRanksGradientAndReplicasStayBitEqual) {
   }
 }
 
+TEST_P(MeshTest, APromptHeldOverSeveralPassesGivesTheGradientOfOnePass) {
+  Options options = GetParam();
+  options.grpo.beta = 0.1;
+  options.micro_batch_tokens = 1;
+  options.activation_checkpointing = options.sharding == kFullShard;
+  Cluster one(model.files(), {options.grpo});
+  Cluster many(model.files(), options);
+  one.train();
+  std::vector<comm::Share> shares = lopsided(options, 5);
+  for (comm::Share& share : shares) share.passes = 10;
+  many.train(shares);
+  EXPECT_LT(relative_error(many.whole(&Buffer::grad), one.whole(&Buffer::grad)), 1e-5);
+}
+
+TEST_F(ShardingTest, MoreCompletionsOfALongPromptTakeNoMoreMemory) {
+  Cluster cluster(model.files(), {.micro_batch_tokens = 100});
+  const auto peak = [&](size_t completions, int64_t passes) {
+    const comm::Completion completion{
+        comm::TokenIds(50, 2), std::vector<float>(50, -3), {}, std::vector(50, true)};
+    const comm::Group group{{.ids = comm::TokenIds(150, 1)},
+                            std::vector(completions, completion),
+                            std::vector(completions, 1.0)};
+    return peak_memory([&] { cluster.train_rank(0, {{group}, passes, 1}); });
+  };
+  const auto one_pass = static_cast<double>(peak(1, 1));
+  EXPECT_LT(peak(12, 12), 1.25 * one_pass);  // for the held keys' gradients and copies
+}
+
 TEST_P(MeshTest, ValuesStartAsStoredAndDependOnlyOnEachMasterAndItsPlace) {
   for (const int64_t lora_rank : {0, 3}) {
     const policy::ModelFiles files = model.files(lora_rank);

@@ -1,145 +1,258 @@
 #include "rollout/scheduler.h"
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <random>
+#include <set>
 
 namespace cohort::rollout {
 namespace {
 
 using comm::TokenIds;
 
-/// A model whose token depends on its whole context, with 0 and 1 as EOS.
-int32_t next_token(const TokenIds& context, int32_t member) {
-  uint32_t hash = member;
-  for (const int32_t id : context) hash = (hash * 31) + id + 7;
-  return static_cast<int32_t>(hash % 11);
+constexpr int32_t kEos = 0;
+
+/// The hash of a context, which stands for the keys of its last token.
+uint32_t extend(uint32_t context, int32_t id) { return ((context + id + 1) * 2654435761U) >> 3; }
+
+/// A model whose token depends on its whole context, and which stops after about 60.
+int32_t next_token(uint32_t context, int32_t member) {
+  return static_cast<int32_t>(extend(context, member) % 60);
 }
 
-/// Follows plans as the decoder would, with a cache that holds token ids.
-struct Simulation {
+/// Follows plans as the sampler would. A slot holds its token's id and context, so reading one that
+/// was lost, overwritten or computed from other ids fails the test.
+class Simulation {
+ public:
   std::vector<Token> run(const Plan& plan) {
+    apply(plan.cache_change);
     computed += std::ssize(plan.ids);
-    std::map<int32_t, TokenIds> contexts;  // by the segment's last row
-    for (const policy::Segment& segment : plan.segments) {
-      for (int32_t i = 0; i < segment.tokens.length; ++i) {
-        cache.at(segment.first_slot() + i) = plan.ids.at(segment.tokens.begin + i);
+    std::set<int32_t> written;
+    for (const auto& [rows, prefix, own] : plan.segments) {
+      const int32_t first = own.end() - rows.length;
+      uint32_t context = first > own.begin   ? cache.at(first - 1).context
+                         : prefix.length > 0 ? cache.at(prefix.end() - 1).context
+                                             : 0;
+      for (int32_t i = 0; i < rows.length; ++i) {
+        const int32_t id = plan.ids.at(rows.begin + i);
+        cache.at(first + i) = {id, context = extend(context, id)};
+        if (!written.insert(first + i).second) ADD_FAILURE() << "two tokens share a slot";
       }
     }
-    for (const policy::Segment& segment : plan.segments) {
-      for (const policy::Span span : {segment.prefix, segment.own}) {
-        for (int32_t slot = span.begin; slot < span.end(); ++slot) {
-          contexts[segment.tokens.end() - 1].push_back(cache.at(slot));
-        }
-      }
-    }
+    std::map<int32_t, uint32_t> contexts;  // by the segment's last row
+    for (const policy::Segment& segment : plan.segments)
+      contexts[segment.tokens.end() - 1] = read(segment.own, read(segment.prefix, 0));
     std::vector<Token> tokens;
     tokens.reserve(plan.next_tokens.size());
-    for (const auto& [output, place] : plan.next_tokens) {
+    for (const auto& [output, place] : plan.next_tokens)
       tokens.push_back({next_token(contexts.at(plan.outputs.at(output)), place.member)});
-    }
     return tokens;
   }
 
-  TokenIds cache;
+  struct Slot {
+    int32_t id = -1;
+    uint32_t context = 0;
+  };
+  std::vector<Slot> cache;
   int64_t computed = 0;
+  int64_t moved = 0;
+
+ private:
+  void apply(const CacheChange& change) {
+    if (change.moves.empty() && change.slots == std::ssize(cache)) return;
+    const std::vector<Slot> old = cache;
+    if (change.slots != std::ssize(cache)) cache.assign(change.slots, {});
+    for (const auto& [from, to] : change.moves) {
+      EXPECT_EQ((from.begin | from.length | to) % policy::kPageSlots, 0);
+      for (int32_t i = 0; i < from.length; ++i) cache.at(to + i) = old.at(from.begin + i);
+      moved += from.length;
+    }
+  }
+
+  [[nodiscard]] uint32_t read(policy::Span slots, uint32_t context) const {
+    for (int32_t slot = slots.begin; slot < slots.end(); ++slot) {
+      context = extend(context, cache.at(slot).id);
+      if (context != cache[slot].context) throw std::logic_error("A slot holds other keys.");
+    }
+    return context;
+  }
 };
 
-void expect_as_if_alone(const comm::Group& group, int64_t max_length) {
-  for (int32_t member = 0; member < std::ssize(group.completions); ++member) {
-    TokenIds context = group.prompt.ids;
-    TokenIds expected;
-    while (std::ssize(expected) < max_length && (expected.empty() || expected.back() > 1)) {
-      expected.push_back(next_token(context, member));
-      context.push_back(expected.back());
+/// The turn that a member samples alone, with no cache.
+TokenIds turn_after(const TokenIds& prompt, const TokenIds& history, int32_t member,
+                    int64_t max_length) {
+  uint32_t context = 0;
+  for (const TokenIds& ids : {prompt, history}) {
+    for (const int32_t id : ids) context = extend(context, id);
+  }
+  TokenIds turn;
+  while (std::ssize(history) + std::ssize(turn) < max_length &&
+         (turn.empty() || turn.back() != kEos)) {
+    turn.push_back(next_token(context, member));
+    context = extend(context, turn.back());
+  }
+  return turn;
+}
+
+/// Episodes of random lengths and turns, which come and pause at random times.
+class Episodes {
+ public:
+  Episodes(int seed, bool is_roomy) : random_(seed), is_roomy_(is_roomy) {
+    const int64_t least = whole_pages(kLongestPrompt) + whole_pages(max_length_);
+    limits_ = {.slots = is_roomy ? 1 << 20 : least + (int64_t{32} * between(0, 12)),
+               .sequences = between(1, 12),
+               .prefill_tokens = between(0, 100),
+               .headroom = between(1, 40)};
+    scheduler_.set_limits(limits_);
+  }
+
+  void run() {
+    for (int groups = between(1, 5); groups > 0 || !episodes_.empty();) {
+      if (groups > 0 && between(0, 20) == 0) add_group(--groups);  // older ones may come later
+      if (!paused_.empty() && between(0, 5) == 0) continue_one();
+      if (!is_roomy_ && between(0, 100) == 0) {
+        scheduler_.invalidate_cache();
+        std::ranges::fill(model.cache, Simulation::Slot());
+      }
+      if (!scheduler_.idle()) run_pass();
+      if (testing::Test::HasFailure()) return;
     }
-    const comm::Completion& completion = group.completions[member];
-    EXPECT_EQ(completion.ids, expected);
-    EXPECT_EQ(completion.stopped, expected.back() <= 1);  // in the last slot too
-    EXPECT_EQ(completion.mask, std::vector(expected.size(), true));
+    EXPECT_TRUE(scheduler_.empty()) << "a sequence has leaked";
+  }
+
+  Simulation model;
+  int64_t distinct_tokens = 0;
+
+ private:
+  static constexpr int32_t kLongestPrompt = 90;
+  using Name = std::pair<int64_t, int32_t>;
+
+  int32_t between(int32_t low, int32_t high) {
+    return std::uniform_int_distribution(low, high)(random_);
+  }
+  void append_ids(TokenIds& ids, int32_t count) {
+    while (count-- > 0) ids.push_back(between(1, 59));
+  }
+
+  void add_group(int64_t group) {
+    comm::Prompt& prompt = prompts_[group] = {group};
+    append_ids(prompt.ids, between(1, kLongestPrompt));
+    distinct_tokens += std::ssize(prompt.ids);
+    for (int32_t member = between(1, 5); member-- > 0;) {
+      episodes_[{group, member}];
+      scheduler_.add(prompt, member);
+    }
+  }
+
+  void continue_one() {
+    std::swap(paused_[random_() % paused_.size()], paused_.back());
+    const auto [group, member] = paused_.back();
+    paused_.pop_back();
+    TokenIds& history = episodes_.at({group, member});
+    const int64_t length = std::ssize(history);
+    if (!is_roomy_ && between(0, 3) == 0) history.resize(between(0, 1) * length / 2);  // a rewrite
+    append_ids(history, between(0, 2) * between(0, 20));
+    if (std::ssize(history) < max_length_ && between(0, 3) > 0) {
+      scheduler_.add(prompts_.at(group), member, history);
+      return;
+    }
+    distinct_tokens += length - 1;
+    scheduler_.forget(group, member);
+    episodes_.erase({group, member});
+  }
+
+  void run_pass() {
+    const Plan plan = scheduler_.plan();
+    ASSERT_FALSE(plan.ids.empty()) << "it has stalled";
+    ASSERT_LT(++passes_, 100'000) << "it goes in circles";
+    ASSERT_LE(plan.cache_change.slots, limits_.slots);
+    ASSERT_LE(std::ssize(plan.outputs), limits_.sequences);
+    ASSERT_LE(std::ssize(plan.ids), std::ssize(plan.segments) + limits_.prefill_tokens);
+    for (const auto& [group, member, turn] : scheduler_.record(plan, model.run(plan))) {
+      TokenIds& history = episodes_.at({group, member});
+      ASSERT_EQ(turn.ids, turn_after(prompts_.at(group).ids, history, member, max_length_));
+      ASSERT_EQ(turn.stopped, turn.ids.back() == kEos);
+      history.insert(history.end(), turn.ids.begin(), turn.ids.end());
+      paused_.emplace_back(group, member);
+    }
+  }
+
+  std::mt19937 random_;
+  bool is_roomy_;
+  int64_t max_length_ = between(1, 200);
+  Limits limits_;
+  Scheduler scheduler_{max_length_, {{kEos}}};
+  std::map<int64_t, comm::Prompt> prompts_;
+  std::map<Name, TokenIds> episodes_;  // each one's ids so far
+  std::vector<Name> paused_;
+  int64_t passes_ = 0;
+};
+
+TEST(Scheduler, WithAnyLengthsPausesAndBudgetsEachSequenceGetsItsOwnContextAndEnds) {
+  for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Episodes(seed, /*is_roomy=*/false).run();
   }
 }
 
-TEST(Scheduler, AnyCacheSizeGivesEachSequenceItsOwnContextAndComputesEachPromptOnce) {
-  for (int seed = 0; seed < 200; ++seed) {
-    std::mt19937 random(seed);
-    const auto between = [&](int32_t low, int32_t high) {
-      return std::uniform_int_distribution(low, high)(random);
-    };
-    const Options options{.num_generations = between(2, 6), .max_completion_length = between(1, 9)};
-    const int32_t slots =
-        12 + static_cast<int32_t>(options.max_completion_length) + between(0, seed);
-    Scheduler scheduler(options, {0, 1});
-    scheduler.grow_cache(slots);
-    const int count = between(1, 9);
-    for (int group = 0; group < count; ++group) {
-      scheduler.add({.group = group, .ids = TokenIds(between(1, 12), between(2, 10))});
-    }
-
-    Simulation model{TokenIds(slots)};
-    int finished = 0;
-    int64_t needed = 0;
-    while (!scheduler.idle()) {
-      const Plan plan = scheduler.plan();
-      ASSERT_FALSE(plan.ids.empty()) << "stalled with seed " << seed;
-      for (const comm::Group& group : scheduler.record(plan, model.run(plan))) {
-        expect_as_if_alone(group, options.max_completion_length);
-        ++finished;
-        needed += std::ssize(group.prompt.ids);
-        for (const auto& completion : group.completions) needed += std::ssize(completion.ids) - 1;
-      }
-    }
-    EXPECT_EQ(finished, count);
-    EXPECT_EQ(model.computed, needed);
+TEST(Scheduler, WithRoomEachTokenIsComputedOnceAcrossPausesAndMoves) {
+  int64_t moved = 0;
+  for (int seed = 0; seed < 50; ++seed) {
+    SCOPED_TRACE(seed);
+    Episodes episodes(seed, /*is_roomy=*/true);
+    episodes.run();
+    EXPECT_EQ(episodes.model.computed, episodes.distinct_tokens);
+    moved += episodes.model.moved;
   }
+  EXPECT_GT(moved, 0);
 }
 
-TEST(Scheduler, ARefillRestoresEveryContextInACacheThatWasWipedOrHasGrown) {
-  for (int seed = 0; seed < 100; ++seed) {
-    std::mt19937 random(seed);
-    const Options options{.num_generations = 3, .max_completion_length = 9};
-    Scheduler scheduler(options, {0, 1});
-    Simulation model;
-    int finished = 0;
-    for (int group = 0; group < 8 || !scheduler.idle();) {
-      if (group < 8 && (scheduler.idle() || random() % 3 == 0)) {
-        scheduler.add({.group = group++, .ids = TokenIds(1 + (random() % 900), 2 + (seed % 9))});
-      }
-      const auto needed = static_cast<int32_t>(scheduler.demand().needed);
-      if (needed > scheduler.slots() || random() % 4 == 0) {
-        scheduler.grow_cache(std::max(needed, scheduler.slots() + 200));
-        model.cache.assign(scheduler.slots(), -1);
-        for (const Plan& plan : scheduler.plan_refill()) EXPECT_TRUE(model.run(plan).empty());
-      }
-      const Plan plan = scheduler.plan();
-      for (const comm::Group& done : scheduler.record(plan, model.run(plan))) {
-        expect_as_if_alone(done, options.max_completion_length);
-        ++finished;
-      }
+/// Makes one pass in which no sequence stops, and returns its plan.
+Plan advance(Scheduler& scheduler) {
+  Plan plan = scheduler.plan();
+  scheduler.record(plan, std::vector<Token>(plan.next_tokens.size(), {7}));
+  return plan;
+}
+
+Scheduler with_one_group(int64_t max_length, const Limits& limits, int32_t members) {
+  Scheduler scheduler(max_length, {});
+  scheduler.set_limits(limits);
+  for (int32_t member = 0; member < members; ++member) scheduler.add({.ids = {5}}, member);
+  return scheduler;
+}
+
+TEST(Scheduler, TheCacheFollowsTheTokensAndNotTheirLimit) {
+  Scheduler low = with_one_group(400, {1 << 20, 8}, 8);
+  Scheduler high = with_one_group(16000, {1 << 20, 8}, 8);
+  int64_t moved = 0;
+  for (int64_t length = 0; length < 3000; ++length) {
+    const CacheChange change = advance(high).cache_change;
+    if (length < 200) {
+      ASSERT_EQ(change.slots, advance(low).cache_change.slots);
     }
-    EXPECT_EQ(finished, 8);
+    ASSERT_LE(change.slots, 1.4 * 8 * static_cast<double>(length + 160));
+    for (const CacheChange::Move& move : change.moves) moved += move.from.length;
   }
+  EXPECT_LT(moved, 8 * 3000 * 1500 / 100);  // a hundredth of the keys that attention reads
 }
 
-TEST(Scheduler, WaitingWorkTakesTheSlotsOfASequenceThatEnds) {
-  Scheduler scheduler({.num_generations = 3, .max_completion_length = 10}, {0});
-  scheduler.grow_cache(21);
-  scheduler.add({.ids = {5}});
-  scheduler.record(scheduler.plan(), std::vector<Token>(3, {7}));
-  const Plan first = scheduler.plan();
-  ASSERT_EQ(first.next_tokens.size(), 2);
-  scheduler.record(first, std::vector<Token>{{0}, {7}});
-  const Plan second = scheduler.plan();
-  ASSERT_EQ(second.next_tokens.size(), 2);
-  EXPECT_EQ(second.next_tokens[1].place.member, 2);
+TEST(Scheduler, TheYoungestGivesWayAndOneThatCannotFitAloneIsRefused) {
+  Scheduler scheduler = with_one_group(1000, {.slots = 160, .sequences = 2, .headroom = 1}, 2);
+  for (int length = 0; length <= 128; ++length) {
+    const Plan plan = advance(scheduler);
+    ASSERT_EQ(plan.next_tokens.size(), length < 62 ? 2 : 1) << length;
+    ASSERT_EQ(plan.next_tokens[0].place.member, 0);
+  }
+  EXPECT_THAT([&] { scheduler.plan(); },
+              testing::ThrowsMessage<std::runtime_error>(
+                  testing::HasSubstr("room for 160 tokens, but one sequence needs 192")));
 }
 
-TEST(Scheduler, WantsNoSlotsForCompletionsThatAPassCannotRun) {
-  Scheduler scheduler({.num_generations = 8, .max_completion_length = 100}, {});
-  for (int64_t group = 1; group <= 50; ++group) {
-    scheduler.add({.group = group, .ids = TokenIds(10)});
-    EXPECT_EQ(scheduler.demand().wanted, (10 * group) + (100 * std::min<int64_t>(8 * group, 256)));
-  }
+TEST(Scheduler, HasRoomWhileBothRowsAndSlotsAreLeft) {
+  EXPECT_EQ(with_one_group(64, {1 << 20, 20}, 8).room(32, 4), 12);
+  // Seven eighths of the cache hold the group's 32 + 8 × 64 slots, and two of 96 + 4 × 64.
+  EXPECT_EQ(with_one_group(64, {1440, 100}, 8).room(96, 4), 8);
+  EXPECT_EQ(with_one_group(64, {512, 100}, 8).room(96, 4), 0);
 }
 
 }  // namespace

@@ -1,16 +1,17 @@
 """What a run samples, against transformers."""
 
+import json
 import re
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoTokenizer, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from oracles import of_step, token_logprobs
 from runs import PROGRAM
-from tiny_models import EOS, TOKENS, edit_json, load_model, make_model
+from tiny_models import EOS, TOKENS, edit_json, load_model, make_endless_model, make_model
 
 
 def assert_logprobs(model, samples, **options):
@@ -81,15 +82,48 @@ def test_the_filters_change_the_token_but_not_the_logprob(project, tiny_model):
     assert ((shares - expected).abs() <= 4 * (expected / len(drawn)).sqrt()).all()
 
 
-def test_memory_fraction_bounds_the_cache_and_changes_no_sample(project, baseline):
-    fraction = 20 * 128 / psutil.virtual_memory().available  # a token's keys take 128 bytes
-    stderr = project.train(f"rollout.memory_fraction={fraction:.15f}", output="no", status=1).stderr
-    room = int(re.search(r"The KV cache has room for (\d+) tokens", stderr)[1])
-    assert 0 < room <= 24  # below 20 where a cgroup leaves less than the machine has
+def test_a_cache_so_small_that_sequences_give_way_changes_no_bit(project):
+    make_endless_model(project.folder / "model")
+    options = ["model.path=model", "rollout={max_completion_length: 300, stop: [ab, c1, '+2']}"]
+    fraction = 150 * 128 / psutil.virtual_memory().available  # a token's keys take 128 bytes
+    tiny = project.train(
+        *options, f"rollout.memory_fraction={fraction:.15f}", output="no", status=1
+    )
+    room = int(re.search(r"The KV cache has room for (\d+) tokens", tiny.stderr)[1])
+    assert 0 < room <= 160  # less where a cgroup leaves less than the machine has
 
-    # The batch's 12 sequences would take about 170 tokens, and the longest one takes 31.
-    run = project.train("steps=4", f"rollout.memory_fraction={fraction * 60 / room:.15f}")
-    run.assert_repeats(baseline("steps=4"))
+    roomy = project.train(*options, output="roomy")
+    tight = project.train(*options, f"rollout.memory_fraction={fraction * 500 / room:.15f}")
+    tight.assert_repeats(roomy)
+    assert tight.column("logprob_gap/max") == [0, 0]
+    assert tight.sampled_tokens > roomy.sampled_tokens
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.long)])
+def test_a_stop_string_cuts_the_completion_that_there_would_have_been(project, workers):
+    folder = make_endless_model(project.folder / "model", vocab_size=len(TOKENS) + 1)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["end.more"])
+    tokenizer.save_pretrained(folder)
+    stop = ["end", "é", "\n\n", "a1", "<s>b"]  # inside a token, in halves, and over several
+    options = ["model.path=model", "steps=1", "rollout.temperature=9", f"rollout.workers={workers}"]
+    options.append("rollout={num_generations: 200, max_completion_length: 50}")
+    endless = project.train(*options, output="endless")
+    run = project.train(*options, f"rollout.stop={json.dumps(stop)}")
+
+    def found_in(ids):
+        texts = [tokenizer.decode(ids, skip_special_tokens=skips) for skips in (True, False)]
+        return {string for string in stop if any(string in text for text in texts)}
+
+    seen = set()
+    for sample, uncut in zip(run.samples, endless.samples, strict=True):
+        ids = sample["completion_ids"]
+        assert ids == uncut["completion_ids"][: len(ids)]
+        assert not found_in(ids[:-1])
+        assert sample["finish"] == ("stop" if found_in(ids) else "length")
+        assert found_in(ids) or len(ids) == 50
+        seen |= found_in(ids)
+    assert seen == set(stop)
 
 
 def test_every_eos_id_stops_and_counts_as_a_stop(project):

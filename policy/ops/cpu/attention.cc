@@ -275,9 +275,10 @@ void write_slot(const Attention& attention, const T* input, const Slots& slots, 
   }
 }
 
-void write_slots(const Attention& attention, const Matrix& input, const Slots& slots) {
+void write_slots(const Attention& attention, std::span<const Segment> written, const Matrix& input,
+                 const Slots& slots) {
   with_type(input.dtype, [&]<typename T>(T) HWY_ATTR {
-    for (const Segment& segment : attention.segments) {
+    for (const Segment& segment : written) {
       for (int32_t token = 0; token < segment.tokens.length; ++token) {
         write_slot(attention, input.row<T>(segment.tokens.begin + token), slots,
                    segment.first_slot() + token);

@@ -11,6 +11,7 @@ namespace cohort::policy::cpu {
 /// The floats in two vectors of the widest instruction set. The number of slots and the head size
 /// are padded to a multiple of it.
 constexpr int64_t kTile = 32;
+static_assert(kPageSlots % kTile == 0);
 
 /// The keys or the values of a layer, in up to two layouts. A slot holds one token's vector for
 /// each KV head. Padding holds zeros.
@@ -34,15 +35,17 @@ struct Attention {
 /// Causal attention on the CPU. Scores and sums run over keys in order of position, wherever their
 /// slots lie, so a token gets the same bits when it is decoded as when it is trained on.
 struct AttentionKernels {
-  /// Copies each token's [kv_heads, head_dim] to its slot, in each layout that is not null.
-  void (*write_slots)(const Attention& attention, const Matrix& input, const Slots& slots);
+  /// Copies the [kv_heads, head_dim] of each token of `written` to its slot, in each layout that is
+  /// not null.
+  void (*write_slots)(const Attention& attention, std::span<const Segment> written,
+                      const Matrix& input, const Slots& slots);
 
   /// Writes softmax(Q · Kᵀ / √head_dim) · V to `out`, which has the query's shape.
   void (*forward)(const Attention& attention, const Matrix& out);
 
-  /// Computes the gradients for a batch whose slots are its own rows. `key_grads` and `value_grads`
-  /// must be zeroed fp32 of [heads, tokens · padded head_dim]. The caller sums them over the query
-  /// heads that share a KV head.
+  /// Computes the gradients. `key_grads` and `value_grads` must be zeroed fp32 of
+  /// [heads, slots · padded head_dim]. The caller sums them over the query heads that share a KV
+  /// head.
   void (*backward)(const Attention& attention, const Matrix& grad, const Matrix& query_grad,
                    const Matrix& key_grads, const Matrix& value_grads);
 };

@@ -7,6 +7,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <array>
 
 #include "policy/ops/autograd.h"
 #include "policy/ops/cpu/adamw.h"
@@ -128,6 +129,29 @@ cpu::Attention task_of(const Qkv& qkv, std::span<const Segment> segments) {
   return {matrix(qkv.query.flatten(1)), qkv.query.size(2), qkv.key.size(1), segments};
 }
 
+/// One segment that gives each row of the keys the slot of the same number.
+std::array<Segment, 1> all_keys(const Qkv& qkv) {
+  const Span rows{0, static_cast<int32_t>(qkv.key.size(0))};
+  return {Segment{rows, {}, rows}};
+}
+
+void write_slots(const cpu::Attention& task, std::span<const Segment> written, const Qkv& qkv) {
+  cpu::attention().write_slots(task, written, matrix(qkv.key.flatten(1)), task.keys);
+  cpu::attention().write_slots(task, written, matrix(qkv.value.flatten(1)), task.values);
+}
+
+/// Stores the keys and values of `written` in the cache, and attends over it.
+at::Tensor attend(const Qkv& qkv, std::span<const Segment> segments, const KeyValues& cache,
+                  std::span<const Segment> written) {
+  cpu::Attention task = task_of(qkv, segments);
+  task.keys = {.tiles = cache.keys.data_ptr()};
+  task.values = {.rows = cache.values.data_ptr()};
+  write_slots(task, written, qkv);
+  at::Tensor output = at::empty_like(qkv.query);
+  cpu::attention().forward(task, matrix(output.flatten(1)));
+  return output;
+}
+
 class CpuOps final : public Ops {
  public:
   using Ops::Ops;
@@ -192,7 +216,7 @@ class CpuOps final : public Ops {
 
   [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments) const override {
     const Qkv x{plain(qkv.query), plain(qkv.key), plain(qkv.value)};
-    return with_backward(cached_attention(x, segments, cache_for(x)),
+    return with_backward(attend(x, segments.list, cache_for(x), all_keys(x)),
                          {qkv.query, qkv.key, qkv.value},
                          [this, x, saved = segments.list](const at::Tensor& grad) {
                            return attention_backward(plain(grad), x, saved);
@@ -208,13 +232,7 @@ class CpuOps final : public Ops {
   [[nodiscard]] at::Tensor cached_attention(const Qkv& qkv, const Segments& segments,
                                             const KeyValues& cache) const override {
     const Qkv x{plain(qkv.query), plain(qkv.key), plain(qkv.value)};
-    cpu::Attention task = task_of(x, segments.list);
-    task.keys = {.tiles = cache.keys.data_ptr()};
-    task.values = {.rows = cache.values.data_ptr()};
-    write_slots(task, x);
-    at::Tensor output = at::empty_like(x.query);
-    cpu::attention().forward(task, matrix(output.flatten(1)));
-    return output;
+    return attend(x, segments.list, cache, segments.list);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,
@@ -267,11 +285,6 @@ class CpuOps final : public Ops {
     return make_cache(qkv.key.size(0), qkv.key.size(1), qkv.key.size(2));
   }
 
-  static void write_slots(const cpu::Attention& task, const Qkv& qkv) {
-    cpu::attention().write_slots(task, matrix(qkv.key.flatten(1)), task.keys);
-    cpu::attention().write_slots(task, matrix(qkv.value.flatten(1)), task.values);
-  }
-
   [[nodiscard]] Grads attention_backward(const at::Tensor& grad, const Qkv& qkv,
                                          std::span<const Segment> segments) const {
     const KeyValues key_layouts = cache_for(qkv);
@@ -279,12 +292,12 @@ class CpuOps final : public Ops {
     cpu::Attention task = task_of(qkv, segments);
     task.keys = {key_layouts.keys.data_ptr(), key_layouts.values.data_ptr()};
     task.values = {value_layouts.keys.data_ptr(), value_layouts.values.data_ptr()};
-    write_slots(task, qkv);
+    write_slots(task, all_keys(qkv), qkv);
 
     const at::Tensor query_grad = at::empty_like(qkv.query);
-    const at::Tensor by_head = at::zeros(
-        {2, task.kv_heads, task.heads() / task.kv_heads, grad.size(0), key_layouts.values.size(2)},
-        at::kFloat);
+    const at::Tensor by_head = at::zeros({2, task.kv_heads, task.heads() / task.kv_heads,
+                                          qkv.key.size(0), key_layouts.values.size(2)},
+                                         at::kFloat);
     const auto heads_of = [&](int64_t which) { return by_head[which].view({task.heads(), -1}); };
     cpu::attention().backward(task, matrix(grad.flatten(1)), matrix(query_grad.flatten(1)),
                               matrix(heads_of(0)), matrix(heads_of(1)));

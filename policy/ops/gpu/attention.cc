@@ -1,9 +1,11 @@
 #include "policy/ops/gpu/attention.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "policy/gpu.h"
 #include "policy/ops/autograd.h"
@@ -17,7 +19,7 @@ namespace {
 /// Reads Segments::index. All that attention needs to know about a batch is in that one int32
 /// tensor, so that it takes one upload, and a CUDA graph gets a new batch with one copy. It holds
 /// some columns, each with an entry for every segment and one more, and then a list of slots.
-/// Column 0 is each segment's first query row (flash attention's cu_seqlens_q).
+/// Column 0 is each segment's first query row, counted from the list's (flash's cu_seqlens_q).
 ///
 /// With keys in the batch, the list names the rows that each segment attends to: its prefix, then
 /// its own. Gathering them gives every segment contiguous keys, and column 1 says where those
@@ -55,7 +57,9 @@ std::vector<int32_t> index_of(std::span<const Segment> list, KeyLocation keys) {
     for (int32_t slot = span.begin; slot < span.end(); ++slot) slots.push_back(slot);
   };
 
-  add_column([](const Segment& segment) { return segment.tokens.begin; }, list.back().tokens.end());
+  const int32_t first_row = list.front().tokens.begin;
+  add_column([&](const Segment& segment) { return segment.tokens.begin - first_row; },
+             list.back().tokens.end() - first_row);
   if (keys == KeyLocation::kInBatch) {
     index.push_back(0);
     for (const Segment& segment : list) {
@@ -74,14 +78,8 @@ std::vector<int32_t> index_of(std::span<const Segment> list, KeyLocation keys) {
   return index;
 }
 
-/// Sums the gradients of a row's copies.
-at::Tensor scatter(const at::Tensor& grads, const at::Tensor& slots, const at::Tensor& like) {
-  return like.new_zeros(like.sizes(), at::kFloat).index_add_(0, slots, grads.to(at::kFloat));
-}
-
-}  // namespace
-
-Segments describe(std::vector<Segment> list, KeyLocation keys, at::Device device) {
+/// Describes the segments of one call of flash attention.
+Segments describe_call(std::vector<Segment> list, KeyLocation keys, at::Device device) {
   int32_t queries = 0;
   int32_t context = 0;
   for (const auto& [tokens, prefix, own] : list) {
@@ -97,24 +95,100 @@ Segments describe(std::vector<Segment> list, KeyLocation keys, at::Device device
   return {std::move(list), index, queries, context};
 }
 
+/// One call of flash attention in training, on a part of the batch.
+class TrainingCall {
+ public:
+  TrainingCall(Qkv qkv, const Segments& part)
+      : qkv_(std::move(qkv)),
+        first_row_(part.list.front().tokens.begin),
+        end_row_(part.list.back().tokens.end()),
+        slots_(Index(part).slots(2)),
+        // A bound of 1 would choose the kernel for decoding, which has no backward pass.
+        sequences_{.query_starts = Index(part).starts(0),
+                   .key_starts = Index(part).starts(1),
+                   .max_queries = std::max<int64_t>(2, part.max_queries),
+                   .max_keys = part.max_keys,
+                   .is_causal = true} {}
+
+  at::Tensor forward() {
+    flash::Attended attended = flash::forward(gathered(), sequences_);
+    log_sums_ = attended.log_sums;
+    return attended.output;
+  }
+
+  /// Given the whole batch's output and its gradient, returns the gradient of the part's queries.
+  /// It adds those of the copies of each key and value to `sums`.
+  [[nodiscard]] at::Tensor backward(const at::Tensor& grad, const at::Tensor& output,
+                                    const KeyValues& sums) const {
+    const auto [query, key, value] =
+        flash::backward(own_rows(grad), gathered(), {own_rows(output), log_sums_}, sequences_);
+    sums.keys.index_add_(0, slots_, key.to(at::kFloat));
+    sums.values.index_add_(0, slots_, value.to(at::kFloat));
+    return query;
+  }
+
+ private:
+  [[nodiscard]] at::Tensor own_rows(const at::Tensor& all) const {
+    return all.slice(0, first_row_, end_row_);
+  }
+  [[nodiscard]] Qkv gathered() const {
+    return {own_rows(qkv_.query), qkv_.key.index_select(0, slots_),
+            qkv_.value.index_select(0, slots_)};
+  }
+
+  Qkv qkv_;
+  int64_t first_row_;
+  int64_t end_row_;
+  at::Tensor slots_;
+  flash::Sequences sequences_;
+  at::Tensor log_sums_;
+};
+
+at::Tensor joined(const std::vector<at::Tensor>& parts) {
+  return parts.size() == 1 ? parts[0] : at::cat(parts);
+}
+
+}  // namespace
+
+Segments describe(std::vector<Segment> list, KeyLocation keys, at::Device device) {
+  if (keys == KeyLocation::kInCache) return describe_call(std::move(list), keys, device);
+  constexpr int64_t kMaxCopies = 4;  // of the batch's keys, in one call
+  const int64_t max_gathered = kMaxCopies * list.back().own.end();
+  Segments all;
+  std::vector<Segment> part;
+  int64_t gathered = 0;
+  for (const Segment& segment : list) {
+    const int64_t context = segment.prefix.length + segment.own.length;
+    if (gathered + context > max_gathered) {
+      all.parts.push_back(describe_call(std::exchange(part, {}), keys, device));
+      gathered = 0;
+    }
+    part.push_back(segment);
+    gathered += context;
+  }
+  all.parts.push_back(describe_call(std::move(part), keys, device));
+  all.list = std::move(list);
+  return all;
+}
+
 at::Tensor attention(const Qkv& qkv, const Segments& segments) {
-  const Index index(segments);
-  // A bound of 1 would choose the kernel for decoding, which has no backward pass.
-  const flash::Sequences sequences{
-      index.starts(0),   index.starts(1), {}, std::max<int64_t>(2, segments.max_queries),
-      segments.max_keys,
-      /*is_causal=*/true};
-  const at::Tensor slots = index.slots(2);
   const Qkv x{qkv.query.detach(), qkv.key.detach(), plain(qkv.value)};
-  const auto gathered = [x, slots] {
-    return Qkv{x.query, x.key.index_select(0, slots), x.value.index_select(0, slots)};
-  };
-  const flash::Attended attended = flash::forward(gathered(), sequences);
-  return with_backward(attended.output.detach(), {qkv.query, qkv.key, qkv.value},
+  std::vector<TrainingCall> calls;
+  std::vector<at::Tensor> outputs;
+  outputs.reserve(segments.parts.size());
+  for (const Segments& part : segments.parts)
+    outputs.push_back(calls.emplace_back(x, part).forward());
+  const at::Tensor output = joined(outputs);
+  return with_backward(output.detach(), {qkv.query, qkv.key, qkv.value},
                        [=](const at::Tensor& grad) -> Grads {
-                         const auto [query, key, value] =
-                             flash::backward(grad.contiguous(), gathered(), attended, sequences);
-                         return {query, scatter(key, slots, x.key), scatter(value, slots, x.value)};
+                         const at::Tensor whole_grad = grad.contiguous();
+                         const KeyValues sums{x.key.new_zeros(x.key.sizes(), at::kFloat),
+                                              x.value.new_zeros(x.value.sizes(), at::kFloat)};
+                         std::vector<at::Tensor> query_grads;
+                         query_grads.reserve(calls.size());
+                         for (const TrainingCall& call : calls)
+                           query_grads.push_back(call.backward(whole_grad, output, sums));
+                         return {joined(query_grads), sums.keys, sums.values};
                        });
 }
 

@@ -10,7 +10,8 @@ namespace cohort::policy::gpu {
 Segments describe(std::vector<Segment> list, KeyLocation keys, at::Device device);
 
 /// Attention within the batch, for training. Each segment gets a copy of its prefix's keys and
-/// values, since flash attention's backward pass cannot share any. The copies last for one call.
+/// values, since flash attention's backward pass cannot share any. To bound the copies, the
+/// batch is cut into parts, and a part's copies last for its one call.
 at::Tensor attention(const Qkv& qkv, const Segments& segments);
 
 /// Stores the batch's keys and values in the cache. It then attends to the prefixes and to each

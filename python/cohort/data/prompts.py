@@ -109,12 +109,14 @@ class Prompts:
             )
         return text
 
-    def check(self) -> None:
+    def check(self) -> list[int]:
         """Encodes the first rows, so that an error common to many stops the run at its start. A bad
-        row further on is skipped when it is fetched."""
-        for index in range(min(len(self.rows), ROWS_TRIED_AT_THE_START)):
-            self._encode(index)
-        self._next_that_fits(0)
+        row further on is skipped when it is fetched. Returns the lengths of the usable prompts
+        that it has read."""
+        encoded = map(self._encode, range(min(len(self.rows), ROWS_TRIED_AT_THE_START)))
+        lengths = {index: len(ids) for index, ids in enumerate(encoded) if ids}
+        _, index, ids = self._next_that_fits(0)
+        return list((lengths | {index: len(ids)}).values())
 
     def eval_prompts(self) -> tuple[list[Prompt], int]:
         """Returns the prompts of the first eval.max_rows rows, and how many of those rows were

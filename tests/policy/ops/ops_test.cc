@@ -225,6 +225,29 @@ TEST_P(OpsTest, Attention) {
   }
 }
 
+TEST_P(OpsTest, AttentionToAHeldPromptFromManyCompletions) {
+  const Span prompt{0, 75};  // all but its last token have keys but no queries
+  std::vector<Segment> segments = {{{0, 1}, {}, prompt}};
+  for (int member = 0; member < 12; ++member) {
+    const int32_t length = between(1, 5);
+    segments.push_back(
+        {{segments.back().tokens.end(), length}, prompt, {segments.back().own.end(), length}});
+  }
+  const int64_t tokens = segments.back().tokens.end();
+  const int64_t keys = segments.back().own.end();
+  const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
+    return ops.attention({x[0], x[1], x[2]}, ops.describe(segments, KeyLocation::kInBatch));
+  };
+  expect_agreement(op, {operand({tokens, 4, 16}), operand({keys, 2, 16}), operand({keys, 2, 16})},
+                   {}, roundings_of_attention());
+
+  // On a GPU each completion gets a copy of the prompt's keys, but only a few do at a time.
+  const Segments described = tuned->describe(segments, KeyLocation::kInBatch);
+  EXPECT_EQ(described.parts.size() > 1, tuned->supports_cuda_graphs());
+  for (const Segments& part : described.parts)
+    EXPECT_LE(std::ssize(part.list) * prompt.length, 4 * keys);
+}
+
 TEST_P(OpsTest, CachedAttention) {
   const int64_t size = on_gpu ? 128 : 10;
   const KeyValues tuned_cache = tuned->make_cache(1501, 2, size);

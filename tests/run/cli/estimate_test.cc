@@ -1,62 +1,86 @@
-#include "run/cli/estimate.h"
-
 #include <gmock/gmock.h>
+
+#include "run/cli/memory_report.h"
 
 namespace cohort::run {
 namespace {
 
-constexpr double kLlama2Parameters = 6'738'415'616;  // of the 7B model, as transformers counts them
+using testing::HasSubstr;
+using testing::Not;
 
-std::string estimate(Config config) {
-  config.device = Device::kCuda;
-  const policy::ModelConfig llama2{.vocab_size = 32000,
-                                   .hidden_size = 4096,
-                                   .intermediate_size = 11008,
-                                   .layers = 32,
-                                   .heads = 32,
-                                   .kv_heads = 32,
-                                   .head_dim = 128};
-  return estimate_memory(config, llama2, /*prompt_tokens=*/512);
+constexpr double kGiB = 0x1p30;
+constexpr double kLlama2Parameters = 6'738'415'616;  // of the 7B model, as transformers counts them
+constexpr double kSlotBytes = 2 * 32 * 4096 * 2;     // keys and values of 32 layers, in bf16
+
+policy::ModelConfig llama2() {
+  return {.vocab_size = 32000,
+          .hidden_size = 4096,
+          .intermediate_size = 11008,
+          .layers = 32,
+          .heads = 32,
+          .kv_heads = 32,
+          .head_dim = 128};
 }
 
-/// The bytes that the estimate gives in GiB just before `words`.
-double bytes_before(const std::string& words, const Config& config) {
-  const std::string text = estimate(config);
-  return 0x1p30 * std::stod(text.substr(text.rfind(' ', text.find(words) - 1)));
+std::string report(const Config& config, const Hardware& hardware,
+                   const std::vector<int64_t>& lengths = {512}) {
+  return report_memory(config, llama2(), {lengths}, {1 << 28, 1 << 29, 1 << 30}, hardware);
 }
 
 TEST(Estimate, AWeightTakes18BytesInMixedPrecisionAndShardsDivideThem) {
   const auto per_weight = [](const Config& config) {
-    return bytes_before(" of weights", config) / kLlama2Parameters;
+    return resident_bytes(config, llama2(), /*on_gpu=*/true).rank / kLlama2Parameters;
   };
-  EXPECT_THAT(estimate({}), testing::HasSubstr("6738 million parameters"));
+  EXPECT_THAT(report({}, {}), HasSubstr("6738 million parameters"));
   EXPECT_NEAR(per_weight({}), 4 + 4 + 8 + 2, 0.02);  // master, gradient, Adam's moments and value
   EXPECT_NEAR(per_weight({.learner = {.grpo = {.beta = 0.1}}}), 18 + 2, 0.02);  // and a reference
   // Each rank also holds a few gathered units, of which the model has 33.
   EXPECT_NEAR(per_weight({.rollout = {.workers = 1}, .learner = {.ranks = 8}}), 18.0 / 8, 0.35);
 }
 
-TEST(Estimate, TheCacheHoldsEachPromptOnceAndEachCompletion) {
-  constexpr double kBytesPerToken = 2 * 32 * 4096 * 2;  // keys and values of 32 layers, in bf16
-  for (const int64_t workers : {1, 2}) {
-    const Config config{.rollout = {.prompts_per_step = 4,
-                                    .num_generations = 8,
-                                    .max_completion_length = 1024,
-                                    .workers = workers}};
-    EXPECT_EQ(bytes_before(" of KV cache", config) * static_cast<double>(workers),
-              4 * (512 + (8 * 1024)) * kBytesPerToken);
-  }
+TEST(Estimate, TheCacheHoldsEachPromptOnceAndEachCompletionWithinItsLimit) {
+  const auto slots = [](int64_t workers, int64_t limit, const std::vector<int64_t>& eval = {}) {
+    const Config config{.rollout = {.max_completion_length = 1024, .workers = workers}};
+    return sampling_bytes(config, llama2(), {{512}, eval}, {limit, 1024}, true).cache / kSlotBytes;
+  };
+  EXPECT_EQ(slots(1, 1 << 20), 1.25 * 4 * (512 + (8 * 1024)));
+  EXPECT_EQ(slots(2, 1 << 20), 1.25 * 2 * (512 + (8 * 1024)));
+  EXPECT_EQ(slots(1, 1 << 20, std::vector<int64_t>(100, 64)), 1.25 * 100 * (64 + 1024));
+  EXPECT_EQ(slots(1, 9000), 9000);
 }
 
-TEST(Estimate, ActivationsFollowTheMicroBatchAndCheckpointingSavesMostOfThem) {
+TEST(Estimate, ActivationsFollowTheMicroBatchAndTheLongestPrompt) {
+  EXPECT_EQ(training_tokens({}, std::vector<int64_t>{20, 100}), 2048);
+  EXPECT_EQ(training_tokens({}, std::vector<int64_t>{20, 4096, 100}), 4096 + 1024);
+  EXPECT_EQ(training_tokens({.rollout = {.max_completion_length = 10}}, std::vector<int64_t>{20}),
+            4 * (20 + (8 * 10)));
   const auto activations = [](int64_t tokens, bool checkpointing) {
-    return bytes_before(
-        " of activations",
-        {.rollout = {.workers = 1},
-         .learner = {.micro_batch_tokens = tokens, .activation_checkpointing = checkpointing}});
+    const Config config{
+        .learner = {.micro_batch_tokens = tokens, .activation_checkpointing = checkpointing}};
+    return training_bytes(config, llama2(), tokens, /*on_gpu=*/true);
   };
   EXPECT_NEAR(activations(8192, false) / activations(2048, false), 4, 0.05);
-  EXPECT_LT(activations(8192, true), activations(8192, false) / 5);
+  EXPECT_LT(activations(8192, true), activations(8192, false) / 3);
+}
+
+TEST(Estimate, ARunThatWillNotFitIsToldWhatToChange) {
+  const auto gpu = [](double gib) { return Hardware{.on_gpu = true, .bytes = gib * kGiB}; };
+  EXPECT_THAT(report({}, gpu(180)), Not(HasSubstr("Warning")));
+  EXPECT_THAT(report({}, {.on_gpu = true}), Not(HasSubstr("Warning")));
+  EXPECT_THAT(report({}, gpu(80)),
+              HasSubstr("To fit, set model.lora.rank, or raise learner.ranks"));
+  EXPECT_THAT(report({}, gpu(120)), HasSubstr("or lower learner.micro_batch_tokens"));
+  EXPECT_THAT(report({}, gpu(180), {10, 30'000}), HasSubstr("or lower data.max_prompt_tokens"));
+  EXPECT_THAT(report({.rollout = {.memory_fraction = 0.001}}, gpu(180)),
+              HasSubstr("Raise rollout.memory_fraction"));
+}
+
+TEST(Estimate, AllProcessesShareTheHostsMemory) {
+  const Hardware host{.bytes = 170 * kGiB};
+  EXPECT_THAT(report({.log = {.to = {}}}, host), HasSubstr("other processes: about 4.8 GiB"));
+  EXPECT_THAT(report({}, host), Not(HasSubstr("Warning")));
+  EXPECT_THAT(report({.reward_workers = 64}, host), HasSubstr("reward_workers"));
+  EXPECT_THAT(report({.rollout = {.workers = 2}}, host), HasSubstr("over the 170.0 GiB"));
 }
 
 }  // namespace

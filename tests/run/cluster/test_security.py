@@ -10,7 +10,7 @@ import zmq
 
 from runs import GATED_REWARD, Run, children_of, finish, wait_until
 
-HELLO = msgpack.packb(["Hello", {"name": "", "protocol": 4}])
+HELLO = msgpack.packb(["Hello", {"name": "", "protocol": 5}])
 FETCH = msgpack.packb(["FetchBucket", {"version": 1, "buffer": 0, "index": 0, "held": None}])
 ENTRY = msgpack.packb(["StoreEntry", {"key": "k", "value": None}])
 
@@ -99,8 +99,8 @@ def test_bad_messages_are_refused_and_harm_nobody_else(gated):
     completion |= {"entropy": 0, "stopped": True}
     group = {"prompt": {"group": 3, "row": 0, "ids": [0]}, "completions": [completion] * 4}
     forged = msgpack.packb(["Sampled", {"group": group | {"advantages": []}}])
-    newer = msgpack.packb(["Hello", {"name": "", "protocol": 5}])
-    impostor = msgpack.packb(["Hello", {"name": "rank-0", "protocol": 4}])
+    newer = msgpack.packb(["Hello", {"name": "", "protocol": 6}])
+    impostor = msgpack.packb(["Hello", {"name": "rank-0", "protocol": 5}])
     for first in (HELLO[:-3], b"", forged, newer, impostor):
         with connect_with_key(run) as socket:
             socket.send(first)

@@ -48,6 +48,7 @@ void expect_staleness(const std::vector<Step>& steps, int64_t bound) {
 void start_sampling(Coordinator& coordinator, const std::string& sampler) {
   coordinator.start(0);
   if (comm::is_worker(sampler)) coordinator.handle({sampler, comm::Hello{}}, 0);
+  coordinator.handle({sampler, comm::Capacity{6}}, 0);
   comm::Published published;
   if (comm::is_worker(sampler)) published.shard_manifest.emplace();
   coordinator.handle({"rank-0", published}, 0);
@@ -85,11 +86,13 @@ TEST(Coordinator, ScoresAGroupWhileOthersStillSample) {
 
 TEST(Coordinator, DismissesAWorkerWhoseGroupCouldNotHaveBeenSampled) {
   const auto dismisses = [](const std::function<void(comm::Group&)>& damage) {
-    Coordinator coordinator(with_workers(1, 1, 0), {.vocab_size = 5});
-    start_sampling(coordinator, "joiner-0");
+    Config config = with_workers(1, 1, 0);
+    config.rollout.sync = rollout::Transport::kZmq;
+    Coordinator coordinator(config, {.vocab_size = 5});
+    start_sampling(coordinator, "worker-0");
     comm::Sampled sampled = valid_group();
     damage(sampled.group);
-    return coordinator.handle({"joiner-0", sampled}, 0).dismisses_sender;
+    return coordinator.handle({"worker-0", sampled}, 0).dismisses_sender;
   };
   EXPECT_FALSE(dismisses([](comm::Group&) {}));
   EXPECT_TRUE(dismisses([](comm::Group& group) { group.prompt.group = 3; }));

@@ -101,6 +101,7 @@ class Simulation {
   void start_worker(const std::string& name) {
     workers_.push_back(name_ = name);
     answer(comm::Hello{});
+    answer(capacity());
   }
 
   /// A worker joins, or one dies and sends nothing that it is asked for from now on.
@@ -139,6 +140,8 @@ class Simulation {
     }
   }
 
+  comm::Capacity capacity() { return {static_cast<int64_t>(random_() % 200)}; }
+
   Peer& peer() { return peers_[name_]; }
   void answer(comm::Message message) {
     peer().answers.push_back(std::move(message));
@@ -148,6 +151,7 @@ class Simulation {
   void on(const comm::Publish& request) {
     require(syncing_ == 0, "A version was withdrawn while a worker was fetching it.");
     published_ = peer().version = request.version;
+    if (config_.rollout.workers == 0) answer(capacity());
     comm::Published published{request.version};
     if (config_.takes_workers() && comm::index_in(name_) < config_.learner.shards()) {
       published.shard_manifest = {.broadcast_group = peer().group};

@@ -121,7 +121,7 @@ def test_running_out_of_memory_names_the_keys_to_lower(gpu):
     assert "learner.micro_batch_tokens" in gpu.train(status=1).stderr
     stdout, _ = finish(gpu.start("check", gpu.config, "learner.ranks=2"))
     assert "GPU memory of each rank (2): about " in stdout  # estimate_test.cc has the figures
-    assert "over the 0.0 GiB of Stand-in" in stdout
+    assert "over the 0.00 GiB of this machine's GPU. To fit, set model.lora.rank" in stdout
     assert "train would refuse: This machine has 1 visible GPU" in stdout
 
 

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+
+#include "policy/model/model_config.h"
+#include "policy/precision.h"
+
+namespace cohort::rollout {
+
+/// How much a sampler takes on at once.
+struct Limits {
+  int64_t slots = 0;              // of the KV cache, in whole pages
+  int64_t sequences = 0;          // that run at once
+  int64_t prefill_tokens = 2048;  // in one pass, which bounds its activations; more are no faster
+  int64_t headroom = 128;         // the fewest slots that a sequence gets to grow into
+};
+
+/// What a sampler has to work with.
+struct Resources {
+  bool on_gpu = false;
+  int64_t threads = 1;
+  int64_t free_bytes = 0;  // with those that its KV cache holds already
+};
+
+/// The bytes that one sampler needs for each token of its KV cache, and for the distribution of
+/// each sequence's next token.
+struct SamplingCosts {
+  int64_t slot_bytes;
+  int64_t distribution_bytes;
+};
+
+SamplingCosts sampling_costs(const policy::ModelConfig& model, policy::Precision precision,
+                             bool on_gpu);
+
+/// The KV cache may take `memory_fraction` of the free memory. As many sequences run as keep the
+/// device busy, unless their distributions would take over a sixteenth of the free memory.
+Limits limits_for(const Resources& resources, const SamplingCosts& costs, double memory_fraction);
+
+}  // namespace cohort::rollout

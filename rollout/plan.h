@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "policy/segment.h"
+#include "rollout/cache_layout.h"
+
+namespace cohort::rollout {
+
+/// Identifies one sampled token of the run, and so decides its random number.
+struct TokenPlace {
+  int64_t group;
+  int32_t member;    // which of the group's completions
+  int32_t position;  // in the completion
+};
+
+/// The input of one forward pass, and the tokens to sample from its result.
+struct Plan {
+  struct NextToken {
+    int32_t output;  // an index into `outputs`; the members of a group share their prompt's
+    TokenPlace place;
+  };
+  std::vector<int32_t> ids;
+  std::vector<policy::Segment> segments;
+  std::vector<int32_t> outputs;  // the rows at which the LM head predicts the next token
+  std::vector<NextToken> next_tokens;
+  CacheChange cache_change;
+};
+
+/// A sampled token.
+struct Token {
+  int32_t id;
+  float logprob;
+  float entropy;    // of the distribution that it was sampled from
+  int64_t version;  // of the weights that sampled it
+};
+
+}  // namespace cohort::rollout

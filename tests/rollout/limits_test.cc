@@ -1,0 +1,24 @@
+#include "rollout/limits.h"
+
+#include <gtest/gtest.h>
+
+namespace cohort::rollout {
+namespace {
+
+TEST(Limits, FollowTheDeviceItsMemoryAndTheVocabulary) {
+  const policy::ModelConfig qwen3_8b{
+      .vocab_size = 151'936, .layers = 36, .kv_heads = 8, .head_dim = 128};
+  const auto limits = [&](bool on_gpu, int64_t threads, int64_t gib) {
+    return limits_for({on_gpu, threads, gib << 30},
+                      sampling_costs(qwen3_8b, policy::Precision::kBf16Mixed, on_gpu), 0.5);
+  };
+  EXPECT_EQ(limits(true, 1, 9).slots, 32'768);  // a token takes 144 KiB
+  EXPECT_EQ(limits(true, 1, 60).sequences, 1024);
+  EXPECT_EQ(limits(true, 1, 4).sequences, 441);  // whose log-probs take 256 MiB
+  EXPECT_EQ(limits(false, 1, 60).sequences, 128);
+  EXPECT_EQ(limits(false, 4, 60).sequences, 512);
+  EXPECT_EQ(limits(false, 4, 0).sequences, 1);
+}
+
+}  // namespace
+}  // namespace cohort::rollout

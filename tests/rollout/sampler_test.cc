@@ -1,0 +1,110 @@
+#include "rollout/sampler.h"
+
+#include <ATen/ops/cat.h>
+
+#include "policy/ops/ops_fixture.h"
+#include "policy/upload.h"
+#include "rollout/memory.h"
+
+namespace cohort::rollout {
+namespace {
+
+using namespace policy;
+
+class SamplerTest : public TunedTest {
+ protected:
+  void SetUp() override {
+    TunedTest::SetUp();
+    at::set_num_threads(1);
+    for (const UnitLayout& layout : unit_layouts(config)) {
+      units.emplace_back();
+      buffers.emplace_back();
+      for (const BufferLayout& buffer : layout) {
+        const bool is_vector = buffer.kind == ParameterKind::kVector;
+        buffers.back().push_back(
+            (is_vector ? normal({buffer.size}) : operand({buffer.size}).mul(0.2)).to(device));
+        units.back().bind(buffer, buffers.back().back());
+      }
+    }
+  }
+
+  Sampler make_sampler(int64_t slots) {
+    const int64_t bytes = slots * sampling_costs(config, precision, on_gpu).slot_bytes;
+    const double fraction = static_cast<double>(bytes) / static_cast<double>(free_memory(device));
+    comm::TokenIds eos_ids(25);  // half of the vocabulary, so that turns are short
+    std::iota(eos_ids.begin(), eos_ids.end(), 0);
+    Sampler sampler(decoder, {.max_completion_length = 400, .memory_fraction = fraction}, {eos_ids},
+                    /*seed=*/1);
+    for (size_t unit = 0; unit < units.size(); ++unit) sampler.load(0, unit, buffers[unit]);
+    return sampler;
+  }
+
+  /// Expects the log-probs that one pass with no cache gives for the turn at the end of `ids`.
+  void expect_logprobs(comm::TokenIds ids, const comm::Completion& turn) {
+    ids.insert(ids.begin(), prompt.ids.begin(), prompt.ids.end());
+    const Span rows{0, static_cast<int32_t>(ids.size())};
+    std::vector<int32_t> outputs(turn.ids.size());
+    std::iota(outputs.begin(), outputs.end(), rows.length - std::ssize(outputs) - 1);
+    const Batch batch = decoder.make_batch(ids, {{rows, {}, rows}}, outputs, KeyLocation::kInBatch);
+    at::Tensor hidden = Decoder::embed(units[0], batch);
+    for (size_t unit = 1; unit < units.size(); ++unit)
+      hidden = decoder.block(units[unit], batch, hidden);
+    const at::Tensor expected =
+        decoder.logprobs(units[0], batch, hidden, index_tensor(turn.ids, device)).cpu();
+    for (int64_t i = 0; i < std::ssize(outputs); ++i)
+      EXPECT_NEAR(turn.logprobs[i], expected[i].item<float>(), on_gpu ? 0.02 : 0);
+  }
+
+  /// Runs three members for three turns each, with long replies between. Returns how many tokens
+  /// were computed more than once.
+  int64_t run_episodes(Sampler sampler) {
+    std::array<comm::TokenIds, 3> histories;
+    std::array<int, 3> turns{};
+    int64_t distinct = std::ssize(prompt.ids);
+    for (int32_t member = 0; member < 3; ++member) sampler.add_turn(prompt, member, {});
+    while (!sampler.idle()) {
+      for (const auto& [group, member, turn] : sampler.run_pass().turns) {
+        comm::TokenIds& history = histories.at(member);
+        history.insert(history.end(), turn.ids.begin(), turn.ids.end());
+        expect_logprobs(history, turn);
+        if (++turns.at(member) == 3) {
+          distinct += std::ssize(history) - 1;
+          sampler.forget(group, member);
+          continue;
+        }
+        for (int i = 0; i < 100; ++i) history.push_back(between(0, 49));
+        sampler.add_turn(prompt, member, history);
+      }
+    }
+    return sampler.computed_tokens() - distinct;
+  }
+
+  ModelConfig config{.vocab_size = 50,
+                     .hidden_size = 32,
+                     .intermediate_size = 32,
+                     .layers = 2,
+                     .heads = 2,
+                     .kv_heads = 1,
+                     .head_dim = 16};
+  Decoder decoder{config, tuned, {50}};
+  comm::Prompt prompt{.ids = {11, 12, 13}};
+  std::vector<UnitWeights> units;
+  std::vector<std::vector<at::Tensor>> buffers;
+};
+
+auto in_fp16(const std::string& place) {
+  return testing::Values(std::tuple(place, Precision::kFp16Mixed));
+}
+INSTANTIATE_TEST_SUITE_P(Cpu, SamplerTest, in_fp16(cpu::instruction_sets().front()));
+INSTANTIATE_TEST_SUITE_P(Gpu, SamplerTest, in_fp16(kGpu));
+
+TEST_P(SamplerTest, AContinuedMemberKeepsItsKeysWhileTheCacheGrows) {
+  EXPECT_EQ(run_episodes(make_sampler(100'000)), 0);
+}
+
+TEST_P(SamplerTest, OneThatLostItsKeysComputesThemAgain) {
+  EXPECT_GT(run_episodes(make_sampler(600)), 0);
+}
+
+}  // namespace
+}  // namespace cohort::rollout
