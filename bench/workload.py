@@ -13,15 +13,15 @@ MAX_COMPLETION_LENGTH = 128
 LEARNING_RATE = 1e-6
 LONG_PROMPT_PROBLEMS = 10  # about 512 tokens
 LONG_PROMPT_COMPLETION_LENGTH = 32
-LONG_TAIL_COMPLETION_LENGTH = 512
+LONG_TAIL_COMPLETION_LENGTH = 256
 HUGE_PROMPT_TOKENS = 4096
 HUGE_PROMPT_COMPLETION_LENGTH = 200
-# MODEL mostly answers these in a sentence, but now and then goes on for paragraphs.
+# MODEL answers most of these in a sentence, and one in paragraphs.
 LONG_TAIL_QUESTIONS = [
     "What is the capital of France?",
-    "Who wrote Hamlet?",
-    "What colour is a ripe banana?",
+    "What is the capital of Italy?",
     "Why is the sky blue?",
+    "What is the capital of Japan?",
 ]
 
 

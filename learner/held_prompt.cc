@@ -44,6 +44,7 @@ at::Tensor HeldPrompt::block(size_t layer, const UnitWeights& weights, const pol
   if (!held.keys.rows.defined()) {
     forward(layer, weights);
     if (held.output.defined()) layers_[layer + 1].input = held.output.detach().requires_grad_();
+    if (!has_backward_) held.input = held.output = at::Tensor();
   }
   return decoder_.block(weights, batch, hidden, [&](const Qkv& qkv) {
     return decoder_.ops().attention(

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
 
 #include <vector>
 
@@ -13,9 +14,10 @@ namespace cohort::learner {
 /// Completions depend on their prompt only through its keys and values. So the prompt's forward
 /// pass keeps those, each micro-batch attends to them and adds to their gradients, and the prompt's
 /// one backward pass starts from the sums. Until then it also keeps the prompt's activations, or
-/// only each block's input if it ran without autograd.
+/// only each block's input if the blocks ran without autograd.
 class HeldPrompt {
  public:
+  /// If autograd is off here, no backward pass follows, and only the keys and values are kept.
   HeldPrompt(const policy::Decoder& decoder, const policy::UnitWeights& root, policy::Batch prompt);
 
   /// Runs a block on a micro-batch whose first slots are the prompt's. The first call for each
@@ -48,6 +50,7 @@ class HeldPrompt {
 
   const policy::Decoder& decoder_;
   policy::Batch prompt_;
+  bool has_backward_ = c10::GradMode::is_enabled();
   std::vector<Layer> layers_;
   at::Tensor hidden_grad_;  // of the input of the block that was backpropagated last
 };

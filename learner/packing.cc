@@ -92,6 +92,12 @@ struct Slice {
   size_t end;
 };
 
+/// Holding a prompt takes a call of each block for it alone, and leaves the micro-batch before it
+/// partly empty. For a short prompt that costs more than computing it again.
+bool is_short(const comm::Prompt& prompt, int64_t max_tokens) {
+  return 8 * std::ssize(prompt.ids) <= max_tokens;
+}
+
 /// Decides which completions each micro-batch holds, from their lengths alone. Each costs its
 /// length less one, since its last token is never an input.
 std::vector<std::vector<Slice>> plan_micro_batches(std::span<const comm::Group> groups,
@@ -105,7 +111,8 @@ std::vector<std::vector<Slice>> plan_micro_batches(std::span<const comm::Group> 
       whole += std::ssize(completion.ids) - 1;
     for (size_t member = 0; member < group.completions.size(); ++member) {
       const int64_t own = std::ssize(group.completions[member].ids) - 1;
-      const bool fits = member == 0 ? !batches.empty() && tokens + whole <= max_tokens
+      const int64_t to_begin = is_short(group.prompt, max_tokens) ? prompt + own : whole;
+      const bool fits = member == 0 ? !batches.empty() && tokens + to_begin <= max_tokens
                                     : tokens + own <= max_tokens_with(prompt, max_tokens);
       if (!fits) {
         batches.emplace_back();
@@ -191,7 +198,8 @@ std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_to
     MicroBatch& batch = batches.emplace_back();
     for (const auto& [group, first, end] : slices) {
       const comm::TokenIds& ids = group->prompt.ids;
-      const bool is_held = end - first < group->completions.size();
+      const bool is_held =
+          end - first < group->completions.size() && !is_short(group->prompt, max_tokens);
       if (is_held) {
         if (first == 0) batch.prompt_to_hold.assign(ids.begin(), ids.end() - 1);
         batch.keeps_prompt = end < group->completions.size();

@@ -15,9 +15,10 @@ namespace cohort::learner {
 /// The tokens of one forward pass, with no padding. Each prompt is followed by whole completions
 /// that all attend to it.
 ///
-/// A group that takes several micro-batches comes first in each, and its prompt is *held*: all but
-/// its last token are computed once, with the first of them. Those keys take the first slots of
-/// each micro-batch, whose row 0 is that last token, since it predicts every completion's first.
+/// If a group with a long prompt takes several micro-batches, it comes first in each, and its
+/// prompt is *held*: all but its last token are computed once, with the first of them. Those keys
+/// take the first slots of each micro-batch. Row 0 is that last token, which predicts each
+/// completion's first.
 struct MicroBatch {
   std::vector<int32_t> ids;
   std::vector<policy::Segment> segments;
@@ -50,8 +51,9 @@ constexpr int64_t max_tokens_with(int64_t prompt_tokens, int64_t max_tokens) {
   return std::max(max_tokens, prompt_tokens + (max_tokens / 2));
 }
 
-/// Packs a share, in order, into micro-batches of `max_tokens`, such that each prompt is computed
-/// once. A group that fits in one is never split, and a larger one is cut by max_tokens_with().
+/// Packs a share, in order, into micro-batches of `max_tokens`. A prompt of over an eighth of that
+/// is computed once: its group is split only if it fits in no micro-batch, and then by
+/// max_tokens_with(). A shorter prompt is repeated in each micro-batch that its group reaches.
 std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_tokens);
 
 }  // namespace cohort::learner

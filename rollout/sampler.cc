@@ -60,7 +60,7 @@ void Sampler::add(const comm::Sample& request) {
     const int32_t members = options_.num_generations_for(prompt);
     for (int32_t member = 0; member < members; ++member) scheduler_.add(prompt, member);
     groups_[prompt.group] = {{prompt, std::vector<comm::Completion>(members)}, members};
-    last_prompt_tokens_ = std::ssize(prompt.ids);
+    last_prompt_ = prompt;
   }
 }
 
@@ -75,7 +75,8 @@ void Sampler::forget(int64_t group, int32_t member) {
 }
 
 comm::Capacity Sampler::capacity() const {
-  int64_t sequences = scheduler_.room(last_prompt_tokens_, options_.num_generations);
+  int64_t sequences =
+      scheduler_.room(std::ssize(last_prompt_.ids), options_.num_generations_for(last_prompt_));
   for (const OpenGroup& open : std::views::values(groups_))
     sequences += std::ssize(open.group.completions);
   return {sequences};

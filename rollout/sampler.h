@@ -51,6 +51,7 @@ class Sampler {
 
   [[nodiscard]] bool idle() const { return scheduler_.idle(); }
   [[nodiscard]] Timings seconds() const { return seconds_; }
+  [[nodiscard]] int32_t cache_slots() const { return cache_.slots(); }
   /// The ids that all passes so far have computed, counting any that were computed again.
   [[nodiscard]] int64_t computed_tokens() const { return computed_tokens_; }
 
@@ -85,7 +86,7 @@ class Sampler {
   std::vector<int64_t> versions_;  // by unit
   Scheduler scheduler_;
   std::map<int64_t, OpenGroup> groups_;
-  int64_t last_prompt_tokens_ = 0;  // the best guess of the next prompt's
+  comm::Prompt last_prompt_;  // the best guess of what the next one is like
   KvCache cache_;
   CudaGraphCache graphs_;
   Timings seconds_;

@@ -76,9 +76,11 @@ ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& mo
   const double weights = sizes.trained + sizes.frozen;
   const double copies =
       1 + (config.learner.grpo.beta != 0 ? 1 : 0) + (config.takes_workers() && !on_gpu ? 1 : 0);
+  // Gathered units and their fp32 gradients. Gloo reduces a further copy of those.
+  const double units_in_flight = on_gpu ? 4 : 8;
   const double learner =
       ((sizes.state + (copies * sizes.trained) + sizes.frozen) / static_cast<double>(shards)) +
-      (shards > 1 ? 4 * sizes.largest_unit : 0);  // gathered units and their gradients
+      (shards > 1 ? units_in_flight * sizes.largest_unit : 0);
 
   double packed = 0;
   if (!on_gpu) {
@@ -106,20 +108,21 @@ int64_t training_tokens(const Config& config, std::span<const int64_t> prompt_le
       std::min(share, learner::max_tokens_with(longest, config.learner.micro_batch_tokens)));
 }
 
-// With activation checkpointing a block keeps only its fp32 input, and a held prompt's keys and
-// values with their fp32 gradients.
-double training_bytes(const Config& config, const policy::ModelConfig& model, int64_t tokens,
-                      bool on_gpu) {
+double training_bytes(const Config& config, const policy::ModelConfig& model,
+                      std::span<const int64_t> prompt_lengths, bool on_gpu) {
   constexpr double kBlocksAtWork = 3;  // the temporaries of a backward pass, in blocks' worth
+  const auto tokens = static_cast<double>(training_tokens(config, prompt_lengths));
   const double block = block_bytes(config, model);
-  const int64_t held = std::max<int64_t>(0, tokens - (config.learner.micro_batch_tokens / 2));
-  const auto held_keys =
-      static_cast<double>(held * 2 * model.kv_heads * model.head_dim * (4 + element_bytes(config)));
+  // With activation checkpointing a block keeps only its fp32 input.
   const double kept =
       config.learner.activation_checkpointing ? static_cast<double>(4 * model.hidden_size) : block;
-  const double activations =
-      (static_cast<double>(model.layers) * ((static_cast<double>(tokens) * kept) + held_keys)) +
-      (static_cast<double>(tokens) * kBlocksAtWork * block);
+  // A held prompt has keys and values, their fp32 gradients, and those of any reference model.
+  const int64_t held_element =
+      4 + (element_bytes(config) * (config.learner.grpo.beta != 0 ? 2 : 1));
+  const auto held = static_cast<double>(std::ranges::max(prompt_lengths) * 2 * model.kv_heads *
+                                        model.head_dim * held_element);
+  const double activations = (static_cast<double>(model.layers) * ((tokens * kept) + held)) +
+                             (tokens * kBlocksAtWork * block);
   // The LM head makes the logits of 512 rows at a time on a GPU. A CPU packs it, and makes the
   // logits and probabilities of 72.
   const auto vocabulary = static_cast<double>(model.vocab_size);

@@ -36,9 +36,9 @@ ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& mo
 /// The most tokens whose activations a rank holds at once.
 int64_t training_tokens(const Config& config, std::span<const int64_t> prompt_lengths);
 
-/// What a rank holds besides ResidentBytes while it trains on so many tokens.
-double training_bytes(const Config& config, const policy::ModelConfig& model, int64_t tokens,
-                      bool on_gpu);
+/// What a rank holds besides ResidentBytes while it trains.
+double training_bytes(const Config& config, const policy::ModelConfig& model,
+                      std::span<const int64_t> prompt_lengths, bool on_gpu);
 
 SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& model,
                              const PromptLengths& prompts, const rollout::Limits& limits,

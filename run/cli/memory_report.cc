@@ -18,94 +18,109 @@ constexpr double kLoggerBytes = 0.06 * kGiB;
 
 std::string gib(double bytes) { return fmt::format("{:.{}f}", bytes / kGiB, bytes < kGiB ? 2 : 1); }
 
-/// The memory of all processes of a run, in bytes.
-class RunMemory {
- public:
-  RunMemory(Config config, const policy::ModelConfig& model, const PromptLengths& prompts,
-            const ProcessMemory& measured, const Hardware& hardware)
-      : config_(std::move(config)),
-        on_gpu_(hardware.on_gpu),
-        libraries_((on_gpu_ ? 2 : 0.17) * kGiB),
-        resident(resident_bytes(config_, model, on_gpu_)),
-        tokens(training_tokens(config_, prompts.train)),
-        training(training_bytes(config_, model, tokens, on_gpu_)),
-        others(static_cast<double>(measured.supervisor + measured.text_worker +
-                                   (config_.reward_workers * measured.reward_process)) +
-               (static_cast<double>(config_.log.to.size()) * kLoggerBytes)) {
-    // A sampler sizes itself by what is free when a batch begins.
-    const double sampler = libraries_ + (has_workers() ? resident.worker : resident.rank);
-    const double taken = on_gpu_ ? sampler : total(resident.rank, resident.worker);
-    const double free = std::max(0.0, hardware.bytes.value_or(0x1p60) - taken);
-    const int64_t ranks = config_.learner.ranks;
-    const int64_t workers = config_.rollout.workers;
-    const int64_t at_once = config_.rollout.max_staleness > 0 ? ranks + workers
-                            : has_workers()                   ? workers
-                                                              : ranks;
-    const rollout::SamplingCosts costs = rollout::sampling_costs(model, config_.precision, on_gpu_);
-    const rollout::Limits limits = rollout::limits_for(
-        {on_gpu_, std::max<int64_t>(1, hardware.threads / at_once), static_cast<int64_t>(free)},
-        costs,
-        config_.rollout.memory_fraction / static_cast<double>(on_gpu_ ? 1 : ranks + workers));
-    sampling = sampling_bytes(config_, model, prompts, limits, on_gpu_);
-  }
-
-  [[nodiscard]] bool has_workers() const { return config_.rollout.workers > 0; }
-
-  /// A rank that samples does not train meanwhile, so the two use the same memory.
-  [[nodiscard]] double rank_work() const {
-    return std::max(training, has_workers() ? 0 : sampling.cache + sampling.pass);
-  }
-  [[nodiscard]] double rank() const { return libraries_ + resident.rank + rank_work(); }
-  [[nodiscard]] double worker() const {
-    return libraries_ + resident.worker + sampling.cache + sampling.pass;
-  }
-
-  /// What must fit in Hardware::bytes.
-  [[nodiscard]] double peak() const { return total(rank() - libraries_, worker() - libraries_); }
-  /// The part of that which no length or batch size changes.
-  [[nodiscard]] double fixed() const { return total(resident.rank, resident.worker); }
-
- private:
-  /// Each GPU holds one process, whereas the host holds them all.
-  [[nodiscard]] double total(double rank, double worker) const {
-    if (on_gpu_) return libraries_ + std::max(rank, has_workers() ? worker : 0);
-    return others + (static_cast<double>(config_.learner.ranks) * (libraries_ + rank)) +
-           (static_cast<double>(config_.rollout.workers) * (libraries_ + worker));
-  }
-
-  Config config_;
-  bool on_gpu_;
-  double libraries_;
-
- public:
-  ResidentBytes resident;
-  int64_t tokens;  // in training, at once
-  double training;
-  double others;  // the processes that hold no model
-  SamplingBytes sampling;
+/// The processes that share the memory of one GPU, or of the host.
+struct Tenants {
+  int64_t ranks;
+  int64_t workers;
 };
 
-/// The changes to a config that could make its run fit.
-std::string remedies(const Config& config, const RunMemory& run, const Hardware& hardware,
-                     bool has_adapter) {
+/// The fullest device of each kind, as share_gpus() fills them. The last one has a sampler.
+std::vector<Tenants> devices_of(const Config& config, const Hardware& hardware) {
+  const int64_t ranks = config.learner.ranks;
+  const int64_t workers = config.rollout.workers;
+  if (!hardware.on_gpu) return {{ranks, workers}};
+  if (workers == 0) return {{1, 0}};
+  const int64_t spare = hardware.gpus - ranks;
+  if (config.device != Device::kCuda || spare < 0) return {{1, 0}, {0, 1}};
+  if (spare == 0) return {{1, (workers + ranks - 1) / ranks}};
+  return {{1, 0}, {0, (workers + spare - 1) / spare}};
+}
+
+/// The memory of a run's processes, in bytes.
+struct RunMemory {
+  bool on_gpu;
+  bool has_workers;
+  double others;  // the processes that hold no model, which lie on the host
+  ResidentBytes resident;
+  double training;
+  SamplingBytes sampling;
+
+  [[nodiscard]] double libraries() const { return (on_gpu ? 2 : 0.17) * kGiB; }
+  [[nodiscard]] double sampler_work() const { return sampling.cache + sampling.pass; }
+  /// A rank that samples does not train meanwhile, so the two use the same memory.
+  [[nodiscard]] double rank_work() const {
+    return has_workers ? training : std::max(training, sampler_work());
+  }
+
+  /// What the processes on a device hold whatever the lengths and the batch size.
+  [[nodiscard]] double fixed(const Tenants& device) const {
+    return (on_gpu ? 0 : others) +
+           (static_cast<double>(device.ranks) * (libraries() + resident.rank)) +
+           (static_cast<double>(device.workers) * (libraries() + resident.worker));
+  }
+  [[nodiscard]] double peak(const Tenants& device) const {
+    return fixed(device) + (static_cast<double>(device.ranks) * rank_work()) +
+           (static_cast<double>(device.workers) * sampler_work());
+  }
+};
+
+RunMemory estimate(const Config& config, const policy::ModelConfig& model,
+                   const PromptLengths& prompts, const ProcessMemory& measured,
+                   const Hardware& hardware) {
+  const bool on_gpu = hardware.on_gpu;
+  RunMemory run{.on_gpu = on_gpu,
+                .has_workers = config.rollout.workers > 0,
+                .others = static_cast<double>(measured.supervisor + measured.text_worker +
+                                              (config.reward_workers * measured.reward_process)) +
+                          (static_cast<double>(config.log.to.size()) * kLoggerBytes),
+                .resident = resident_bytes(config, model, on_gpu),
+                .training = training_bytes(config, model, prompts.train, on_gpu)};
+
+  // A sampler sizes itself by its share of the cores, and of what is free when a batch begins.
+  const Tenants device = devices_of(config, hardware).back();
+  const int64_t processes = device.ranks + device.workers;
+  const bool takes_turns = run.has_workers && config.rollout.max_staleness == 0;
+  const double free = std::max(0.0, hardware.bytes.value_or(0x1p60) - run.fixed(device));
+  const rollout::Resources resources{
+      on_gpu, std::max<int64_t>(1, hardware.threads / (takes_turns ? device.workers : processes)),
+      static_cast<int64_t>(free)};
+  const rollout::Limits limits =
+      rollout::limits_for(resources, rollout::sampling_costs(model, config.precision, on_gpu),
+                          config.rollout.memory_fraction / static_cast<double>(processes));
+  run.sampling = sampling_bytes(config, model, prompts, limits, on_gpu);
+  return run;
+}
+
+/// The changes to a config that make room on a device whose weights alone are too large.
+std::vector<std::string> weight_remedies(const RunMemory& run, const Tenants& device,
+                                         bool has_adapter) {
   std::vector<std::string> all;
-  if (run.fixed() > hardware.bytes) {
-    if (!has_adapter) all.emplace_back("set model.lora.rank");
-    all.emplace_back(hardware.on_gpu ? "raise learner.ranks and learner.shard_size"
-                                     : "lower learner.ranks, rollout.workers or reward_workers");
-    all.emplace_back("use a smaller model");
-  } else {
+  if (device.ranks > 0 && !has_adapter) all.emplace_back("set model.lora.rank");
+  if (!run.on_gpu) {
+    all.emplace_back("lower learner.ranks, rollout.workers or reward_workers");
+  } else if (device.ranks + device.workers > 1) {
+    all.emplace_back("lower rollout.workers");
+  } else if (device.ranks > 0) {
+    all.emplace_back("raise learner.ranks and learner.shard_size");
+  }
+  all.emplace_back("use a smaller model");
+  return all;
+}
+
+/// The changes that make room on a device whose activations or KV caches are too large.
+std::vector<std::string> work_remedies(const Config& config, const PromptLengths& prompts,
+                                       const RunMemory& run, const Tenants& device) {
+  std::vector<std::string> all;
+  if (device.ranks > 0) {
     if (!config.learner.activation_checkpointing)
       all.emplace_back("set learner.activation_checkpointing");
-    if (run.tokens <= config.learner.micro_batch_tokens) {
-      all.emplace_back("lower learner.micro_batch_tokens");
-    } else {
-      all.emplace_back("lower data.max_prompt_tokens or rollout.max_completion_length");
-    }
-    if (run.sampling.cache + run.sampling.pass > run.training)
-      all = {"lower rollout.memory_fraction"};
+    all.emplace_back(training_tokens(config, prompts.train) <= config.learner.micro_batch_tokens
+                         ? "lower learner.micro_batch_tokens"
+                         : "lower data.max_prompt_tokens or rollout.max_completion_length");
   }
-  return fmt::format("{}", fmt::join(all, ", or "));
+  if (device.workers > 0 || run.rank_work() > run.training)
+    all.emplace_back("lower rollout.memory_fraction");
+  return all;
 }
 
 double count_parameters(const policy::ModelConfig& model) {
@@ -120,7 +135,8 @@ double count_parameters(const policy::ModelConfig& model) {
 
 Hardware this_machine(const Config& config, const ProcessMemory& running) {
   const bool has_gpu = config.device != Device::kCpu && policy::gpu::count() > 0;
-  Hardware hardware{has_gpu || config.device == Device::kCuda, at::get_num_threads()};
+  Hardware hardware{has_gpu || config.device == Device::kCuda, policy::gpu::count(),
+                    at::get_num_threads()};
   if (has_gpu) hardware.bytes = policy::gpu::properties(0).bytes;
   if (!hardware.on_gpu) {
     hardware.bytes = rollout::free_host_memory() + running.supervisor + running.text_worker +
@@ -132,35 +148,47 @@ Hardware this_machine(const Config& config, const ProcessMemory& running) {
 std::string report_memory(const Config& config, const policy::ModelConfig& model,
                           const PromptLengths& prompts, const ProcessMemory& measured,
                           const Hardware& hardware) {
-  const RunMemory run(config, model, prompts, measured, hardware);
+  const RunMemory run = estimate(config, model, prompts, measured, hardware);
   const char* memory = hardware.on_gpu ? "GPU memory" : "Memory";
   const auto [shortest, longest] = std::ranges::minmax(prompts.train);
   std::string text = fmt::format(
       "Model: {:.0f} million parameters, {} layers\n"
-      "The {} prompts read have {} to {} tokens. If completions reach their limit of {}:\n"
+      "Prompts read: {}, of {} to {} tokens. If completions reach their limit of {}:\n"
       "{} of each rank ({}): about {} GiB, with {} of weights and optimizer state and {} of "
       "activations or KV cache\n",
       count_parameters(model) / 1e6, model.layers, prompts.train.size(), shortest, longest,
-      config.rollout.max_completion_length, memory, config.learner.ranks, gib(run.rank()),
-      gib(run.resident.rank), gib(run.rank_work()));
+      config.rollout.max_completion_length, memory, config.learner.ranks,
+      gib(run.libraries() + run.resident.rank + run.rank_work()), gib(run.resident.rank),
+      gib(run.rank_work()));
   if (const int64_t shards = config.learner.shards(); shards > 1)
     text += fmt::format("That is with {} shards, which learner.shard_size sets\n", shards);
-  if (run.has_workers()) {
+  if (run.has_workers) {
     text += fmt::format("{} of each worker ({}): about {} GiB, with up to {} of KV cache\n", memory,
-                        config.rollout.workers, gib(run.worker()), gib(run.sampling.cache));
+                        config.rollout.workers,
+                        gib(run.libraries() + run.resident.worker + run.sampler_work()),
+                        gib(run.sampling.cache));
   }
   text += fmt::format(
       "Memory of the other processes: about {} GiB, with {} for the text worker and {} for each "
       "reward process ({})\n",
       gib(run.others), gib(static_cast<double>(measured.text_worker)),
       gib(static_cast<double>(measured.reward_process)), config.reward_workers);
-  if (!hardware.on_gpu) text += fmt::format("Memory in all: about {} GiB\n", gib(run.peak()));
+  const std::vector<Tenants> devices = devices_of(config, hardware);
+  if (!hardware.on_gpu)
+    text += fmt::format("Memory in all: about {} GiB\n", gib(run.peak(devices[0])));
 
-  if (hardware.bytes && run.peak() > *hardware.bytes) {
-    text += fmt::format("Warning: that is over the {} GiB {}. To fit, {}.\n", gib(*hardware.bytes),
-                        hardware.on_gpu ? "of this machine's GPU" : "that this machine has free",
-                        remedies(config, run, hardware, model.lora.rank > 0));
-  } else if (run.sampling.least_cache > run.sampling.cache) {
+  for (const Tenants& device : devices) {
+    if (!hardware.bytes || run.peak(device) <= *hardware.bytes) continue;
+    const std::vector<std::string> remedies =
+        run.fixed(device) > *hardware.bytes ? weight_remedies(run, device, model.lora.rank > 0)
+                                            : work_remedies(config, prompts, run, device);
+    return text +
+           fmt::format("Warning: {} GiB is over the {} GiB {}. To fit, {}.\n",
+                       gib(run.peak(device)), gib(*hardware.bytes),
+                       hardware.on_gpu ? "of this machine's GPU" : "that this machine has free",
+                       fmt::join(remedies, ", or "));
+  }
+  if (run.sampling.least_cache > run.sampling.cache) {
     text += fmt::format(
         "Warning: the longest sequence needs {} GiB of KV cache, but there is room for {}. Raise "
         "rollout.memory_fraction, or lower data.max_prompt_tokens or "

@@ -11,6 +11,7 @@ namespace cohort::run {
 /// The machine on which `cohort check` imagines all of a run's processes.
 struct Hardware {
   bool on_gpu = false;
+  int64_t gpus = 0;
   int64_t threads = 1;
   /// The bytes of one GPU, or those of the host that the run could have. It is unset for a run on
   /// GPUs if there is none here.

@@ -14,10 +14,9 @@ Dispatcher::Dispatcher(rollout::Options options, int64_t vocab_size,
     : options_(std::move(options)), vocab_size_(vocab_size), outbox_(outbox) {}
 
 void Dispatcher::join(const std::string& name) {
-  const auto [found, is_new] = samplers_.try_emplace(name);
-  if (!is_new) return;
-  found->second.is_on_trial = comm::is_joiner(name);  // it may have any hardware
-  total_speed_ += found->second.speed;
+  // A worker that a user adds may have any hardware.
+  samplers_.try_emplace(
+      name, Sampler{.throughput = comm::is_joiner(name) ? Throughput::on_trial() : Throughput()});
 }
 
 void Dispatcher::lose(const std::string& name) {
@@ -26,28 +25,36 @@ void Dispatcher::lose(const std::string& name) {
   Sampler& sampler = lost.mapped();
   for (auto& [group, job] : sampler.jobs) waiting_[group] = std::move(job.prompt);
   handed_out_ -= std::ssize(sampler.jobs);
-  total_speed_ -= sampler.speed;
   total_capacity_ -= sampler.capacity;
+  rely_on(sampler, 0);
   available_.erase({sampler.finish_time, name});
 }
 
 void Dispatcher::publish(int64_t version, double now) {
   version_ = version;
-  available_.clear();
-  double sum = 0;
-  double measured = 0;
-  for (Sampler& sampler : std::views::values(samplers_)) {
-    if (sampler.throughput.end_step(now)) sampler.is_on_trial = true;
-    if (const auto rate = sampler.throughput.tokens_per_second()) {
-      sum += *rate;
-      ++measured;
-    }
+  update_speeds(now);
+  for (const std::string& name : std::views::keys(samplers_)) update_availability(name);
+}
+
+void Dispatcher::update_speeds(double now) {
+  double usual_seconds = 0;
+  for (const Sampler& sampler : std::views::values(samplers_)) {
+    if (!sampler.throughput.allowance())
+      usual_seconds = std::max(usual_seconds, sampler.throughput.step_seconds());
   }
+  std::vector<double> rates;
+  for (Sampler& sampler : std::views::values(samplers_)) {
+    sampler.throughput.end_step(now, usual_seconds, options_.prompts_per_step);
+    if (const auto rate = sampler.throughput.tokens_per_second()) rates.push_back(*rate);
+  }
+  std::ranges::sort(rates);
+  // Equal devices differ by the lengths that they happen to get, so small differences are ignored.
+  constexpr double kNoise = 4.0 / 3;
   for (Sampler& sampler : std::views::values(samplers_)) {
     const auto rate = sampler.throughput.tokens_per_second();
-    sampler.speed = rate ? *rate * measured / sum : 1;
+    const double ratio = rate ? *rate / rates[rates.size() / 2] : 1;
+    sampler.speed = ratio > kNoise || ratio < 1 / kNoise ? ratio : 1;
   }
-  total_speed_ = static_cast<double>(samplers_.size());
 }
 
 void Dispatcher::confirm(const std::string& name) {
@@ -63,12 +70,21 @@ bool Dispatcher::set_capacity(const std::string& name, int64_t sequences) {
   return true;
 }
 
+void Dispatcher::rely_on(Sampler& sampler, double speed) {
+  reliable_samplers_ += (speed > 0 ? 1 : 0) - (sampler.reliable_speed > 0 ? 1 : 0);
+  reliable_speed_ += speed - std::exchange(sampler.reliable_speed, speed);
+}
+
 void Dispatcher::update_availability(const std::string& name) {
   Sampler& sampler = samplers_.at(name);
+  const std::optional<int64_t> allowance = sampler.throughput.allowance();
+  rely_on(sampler, sampler.version < 0 || allowance ? 0 : sampler.speed);
+
   available_.erase({sampler.finish_time, name});
-  sampler.finish_time = static_cast<double>(sampler.jobs.size() + 1) / sampler.speed;
-  const bool has_room =
-      sampler.jobs.empty() || (sampler.sequences < sampler.capacity && !sampler.is_on_trial);
+  const int64_t groups = std::ssize(sampler.jobs);
+  sampler.finish_time = static_cast<double>(groups + 1) / sampler.speed;
+  const bool has_room = groups == 0 || (sampler.sequences < sampler.capacity &&
+                                        groups < allowance.value_or(INT64_MAX));
   if (has_room && sampler.version == version_) available_.emplace(sampler.finish_time, name);
 }
 
@@ -83,22 +99,24 @@ int64_t Dispatcher::eval_window() const {
          std::max({int64_t{1}, std::ssize(samplers_), total_capacity_ / options_.eval_generations});
 }
 
-// If all samplers had room, none would get work that ends later than this: the time in which they
-// together sample the unfinished groups, and nearly one more each. At equal speeds it allows each
-// an equal share, rounded up.
+// If all reliable samplers had room, none would get work that ends later than this: the time in
+// which they together sample the unfinished groups, and nearly one more each. At equal speeds it
+// allows each an equal share, rounded up.
 double Dispatcher::latest_finish_time() const {
+  if (!is_busy() || reliable_samplers_ == 0) return INFINITY;
   int64_t groups = handed_out_ + std::ssize(waiting_);
   // At staleness 2 or more, workers start on the next batch while the longest completions of this
-  // one finish. Starting on further ones would only delay those two.
-  if (!waiting_.begin()->second.is_eval()) groups = std::min(groups, 2 * options_.prompts_per_step);
-  return (static_cast<double>(groups + std::ssize(samplers_)) - 0.5) / total_speed_;
+  // one finish. Starting on further ones would only delay the oldest.
+  if (!waiting_.begin()->second.is_eval())
+    groups = std::min(groups, options_.prompts_per_step * (options_.max_staleness >= 2 ? 2 : 1));
+  return (static_cast<double>(groups + reliable_samplers_) - 0.5) / reliable_speed_;
 }
 
 void Dispatcher::hand_out(double now) {
   std::unordered_map<std::string, size_t> requests;  // indices into the outbox
   while (!waiting_.empty() && !available_.empty()) {
     const auto [finish_time, name] = *available_.begin();
-    if (is_busy() && finish_time > latest_finish_time()) return;
+    if (finish_time > latest_finish_time()) return;
 
     const comm::Prompt prompt = std::move(waiting_.extract(waiting_.begin()).mapped());
     const auto [request, is_new] = requests.try_emplace(name, outbox_.size());
@@ -136,10 +154,11 @@ bool Dispatcher::take_back(const std::string& name, const comm::Group& group, do
       !std::ranges::all_of(group.completions, fits)) {
     return false;
   }
-  int64_t tokens = std::ssize(job->second.prompt.ids);
-  for (const comm::Completion& completion : group.completions) tokens += std::ssize(completion.ids);
+  // A prompt's token is cheaper than a sampled one.
+  double tokens = static_cast<double>(job->second.prompt.ids.size()) / 2;
+  for (const comm::Completion& completion : group.completions)
+    tokens += static_cast<double>(completion.ids.size());
   sampler.throughput.end_group(tokens, now);
-  sampler.is_on_trial = false;
   sampler.jobs.erase(job);
   sampler.sequences -= std::ssize(group.completions);
   --handed_out_;

@@ -62,11 +62,13 @@ class Dispatcher {
     int64_t sequences = 0;        // the completions of those groups
     int64_t capacity = 0;
     Throughput throughput;
-    double speed = 1;          // its throughput over the mean, or 1 if it is not known
-    bool is_on_trial = false;  // it gets no second group until it has returned one
-    double finish_time = 0;    // with one more group, where a group takes 1 at the mean speed
+    double speed = 1;           // its throughput over the median, or 1 if it is not known
+    double reliable_speed = 0;  // 0 during a trial, and until it first holds the weights
+    double finish_time = 0;     // with one more group, where a group takes 1 at the median speed
   };
 
+  void update_speeds(double now);
+  void rely_on(Sampler& sampler, double speed);
   void update_availability(const std::string& name);
   [[nodiscard]] double latest_finish_time() const;
   [[nodiscard]] bool is_valid(const comm::Completion& completion, int64_t oldest_version) const;
@@ -76,7 +78,8 @@ class Dispatcher {
   std::vector<comm::Envelope>& outbox_;
   int64_t version_ = 0;
   std::unordered_map<std::string, Sampler> samplers_;
-  double total_speed_ = 0;
+  int64_t reliable_samplers_ = 0;  // those with a reliable speed
+  double reliable_speed_ = 0;      // its sum
   int64_t total_capacity_ = 0;
   /// The samplers that have room and hold the published version, by their finish times.
   std::set<std::pair<double, std::string>> available_;

@@ -112,8 +112,11 @@ bool ProgressReporter::operator()() {
   return true;
 }
 
-size_t sample_once(rollout::Sampler& sampler, comm::Dealer& socket, ProgressReporter& on_progress) {
+size_t sample_once(rollout::Sampler& sampler, const DeviceInfo& device_info, comm::Dealer& socket,
+                   ProgressReporter& on_progress) {
+  const int32_t slots = sampler.cache_slots();
   std::vector<comm::Group> groups = sampler.run_pass().groups;
+  if (sampler.cache_slots() != slots) device_info.make_room_for_others();  // the old cache is free
   if (on_progress() || !groups.empty()) socket.send(sampler.capacity());
   for (comm::Group& group : groups) {
     spdlog::info("sampled group {}", group.prompt.group);

@@ -57,6 +57,7 @@ class ProgressReporter {
 
 /// Runs one pass of the sampler, and sends its capacity and the groups that it finishes. Returns
 /// how many groups.
-size_t sample_once(rollout::Sampler& sampler, comm::Dealer& socket, ProgressReporter& on_progress);
+size_t sample_once(rollout::Sampler& sampler, const DeviceInfo& device_info, comm::Dealer& socket,
+                   ProgressReporter& on_progress);
 
 }  // namespace cohort::run

@@ -95,7 +95,7 @@ class Rank {
       return next;
     }
     if (!sampler_ || sampler_->idle()) return socket_.receive(1s);
-    sample_once(*sampler_, socket_, report_progress_);
+    sample_once(*sampler_, context_.device_info, socket_, report_progress_);
     if (!std::exchange(has_sampled_, true)) spdlog::info("sampled its first tokens");
     return socket_.receive(0s);
   }

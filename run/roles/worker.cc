@@ -38,11 +38,7 @@ class Worker {
   }
 
   [[nodiscard]] bool has_work() const { return !is_paused_ && !sampler_.idle(); }
-  size_t work() {
-    const size_t groups = sample_once(sampler_, socket_, report_progress_);
-    if (sampler_.idle()) context_.device_info.make_room_for_others();
-    return groups;
-  }
+  size_t work() { return sample_once(sampler_, context_.device_info, socket_, report_progress_); }
 
   void on(const comm::OpenLog& request) const {
     try_open_log(request);

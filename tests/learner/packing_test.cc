@@ -42,6 +42,18 @@ TEST(Pack, TheTokenMeanIsTheSameHoweverTheBatchIsCut) {
   }
 }
 
+TEST(Pack, CutsAGroupThatWouldFitOnlyWhereItsPromptIsCheapToRepeat) {
+  const auto sizes = [](size_t prompt) {
+    std::vector groups(2, group(std::vector(4, comm::TokenIds(11)), {1, 1, 1, 1}));
+    for (comm::Group& each : groups) each.prompt.ids.resize(prompt);
+    std::vector<size_t> all;
+    for (const MicroBatch& batch : pack(groups, 80)) all.push_back(batch.ids.size());
+    return all;
+  };
+  EXPECT_THAT(sizes(5), ElementsAre(80, 15));
+  EXPECT_THAT(sizes(15), ElementsAre(55, 55));
+}
+
 /// The tokens that each row of the micro-batches attends to, itself included, as ids.
 std::vector<comm::TokenIds> contexts_of_targets(const std::vector<MicroBatch>& batches) {
   std::vector<comm::TokenIds> contexts;
@@ -65,7 +77,7 @@ std::vector<comm::TokenIds> contexts_of_targets(const std::vector<MicroBatch>& b
   return contexts;
 }
 
-TEST(Pack, ComputesEachPromptOnceWithinTheMemoryOfItAndOneMicroBatch) {
+TEST(Pack, ComputesALongPromptOnceWithinTheMemoryOfItAndOneMicroBatch) {
   std::mt19937 random(1);
   const auto ids = [&](size_t longest) {
     comm::TokenIds all(1 + (random() % longest));
@@ -73,13 +85,14 @@ TEST(Pack, ComputesEachPromptOnceWithinTheMemoryOfItAndOneMicroBatch) {
     return all;
   };
   for (int round = 0; round < 200; ++round) {
-    constexpr int64_t kLimit = 20;
+    constexpr int64_t kLimit = 15;
     std::vector<comm::Group> groups;
     std::vector<comm::TokenIds> expected;
     size_t tokens = 0;
     for (int index = 0; index < 4; ++index) {
-      groups.push_back(group({ids(10), ids(10), ids(4), ids(10)}, {1, 1, 1, 1}));
+      groups.push_back(group({ids(8), ids(8), ids(2), ids(8)}, {1, 1, 1, 1}));
       groups.back().prompt.ids = ids(index % 2 == 0 ? 3 : 50);
+      groups.back().prompt.ids.push_back(1);
       tokens += groups.back().prompt.ids.size();
       for (const comm::Completion& completion : groups.back().completions) {
         tokens += completion.ids.size() - 1;
@@ -90,6 +103,7 @@ TEST(Pack, ComputesEachPromptOnceWithinTheMemoryOfItAndOneMicroBatch) {
         }
       }
     }
+    EXPECT_EQ(contexts_of_targets(pack(groups, 40)), expected);  // for which some prompts are short
     const std::vector<MicroBatch> batches = pack(groups, kLimit);
     EXPECT_EQ(contexts_of_targets(batches), expected);
     for (const MicroBatch& batch : batches) {

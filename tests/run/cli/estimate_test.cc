@@ -57,7 +57,7 @@ TEST(Estimate, ActivationsFollowTheMicroBatchAndTheLongestPrompt) {
   const auto activations = [](int64_t tokens, bool checkpointing) {
     const Config config{
         .learner = {.micro_batch_tokens = tokens, .activation_checkpointing = checkpointing}};
-    return training_bytes(config, llama2(), tokens, /*on_gpu=*/true);
+    return training_bytes(config, llama2(), std::vector<int64_t>{1}, /*on_gpu=*/true);
   };
   EXPECT_NEAR(activations(8192, false) / activations(2048, false), 4, 0.05);
   EXPECT_LT(activations(8192, true), activations(8192, false) / 3);
@@ -73,6 +73,17 @@ TEST(Estimate, ARunThatWillNotFitIsToldWhatToChange) {
   EXPECT_THAT(report({}, gpu(180), {10, 30'000}), HasSubstr("or lower data.max_prompt_tokens"));
   EXPECT_THAT(report({.rollout = {.memory_fraction = 0.001}}, gpu(180)),
               HasSubstr("Raise rollout.memory_fraction"));
+}
+
+TEST(Estimate, TheRemedyIsForTheGpuThatOverflows) {
+  const Config config{.device = Device::kCuda, .rollout = {.prompts_per_step = 64, .workers = 1}};
+  const auto machine = [](int64_t gpus, double gib) {
+    return Hardware{.on_gpu = true, .gpus = gpus, .bytes = gib * kGiB};
+  };
+  EXPECT_THAT(report(config, machine(2, 120)), Not(HasSubstr("memory_fraction")));
+  EXPECT_THAT(report(config, machine(2, 120)), HasSubstr("micro_batch_tokens"));
+  EXPECT_THAT(report(config, machine(2, 135)), Not(HasSubstr("Warning")));
+  EXPECT_THAT(report(config, machine(1, 135)), HasSubstr("or lower rollout.memory_fraction"));
 }
 
 TEST(Estimate, AllProcessesShareTheHostsMemory) {

@@ -7,11 +7,13 @@
 namespace cohort::run {
 namespace {
 
-/// Samplers that share their time equally among the groups that they have, as a batch does.
+/// Samplers that share their time equally among the groups that they have, as a batch does. A pass
+/// also has a fixed cost, which is that of `latency` more groups.
 class Fleet {
  public:
-  explicit Fleet(int64_t groups)
+  explicit Fleet(int64_t groups, double latency = 0)
       : groups_(groups),
+        latency_(latency),
         dispatcher_({.prompts_per_step = groups, .num_generations = 1}, 10, outbox_) {}
 
   void join(const std::string& name, double groups_per_second, int64_t capacity = 1000) {
@@ -20,6 +22,9 @@ class Fleet {
     dispatcher_.set_capacity(name, capacity);
     dispatcher_.confirm(name);
   }
+
+  /// A worker that has connected, and never gets its weights.
+  void connect(const std::string& name) { dispatcher_.join(name); }
 
   /// Returns the seconds that sampling took. `midway` is called after the first group.
   double step(const std::function<void()>& midway = [] {}) {
@@ -65,8 +70,8 @@ class Fleet {
 
   void finish_one() {
     std::tuple<double, std::string, int64_t> next{INFINITY, "", 0};
-    const auto rate = [](const Sampler& sampler) {
-      return sampler.speed / static_cast<double>(sampler.left.size());
+    const auto rate = [&](const Sampler& sampler) {
+      return sampler.speed / (latency_ + static_cast<double>(sampler.left.size()));
     };
     for (const auto& [name, sampler] : samplers) {
       for (const auto& [group, left] : sampler.left)
@@ -83,6 +88,7 @@ class Fleet {
   }
 
   int64_t groups_;
+  double latency_;
   std::vector<comm::Envelope> outbox_;
   Dispatcher dispatcher_;
   int64_t version_ = 0;
@@ -95,6 +101,20 @@ TEST(Dispatcher, EqualSamplersGetEqualShares) {
     for (const char* name : {"worker-0", "worker-1", "worker-2"}) fleet.join(name, 1);
     EXPECT_NEAR(fleet.steps(5), std::ceil(static_cast<double>(groups) / 3), 1e-9);
   }
+}
+
+TEST(Dispatcher, AnEqualJoinerReachesAnEqualShareThoughSmallBatchesMakeItLookSlow) {
+  Fleet fleet(24, /*latency=*/30);
+  for (const char* name : {"worker-0", "worker-1", "joiner-0"}) fleet.join(name, 1);
+  fleet.steps(3);
+  EXPECT_NEAR(fleet.steps(20), 30 + 8, 1e-9);
+}
+
+TEST(Dispatcher, NoWorkIsKeptBackForAWorkerThatIsStillStarting) {
+  Fleet fleet(16, /*latency=*/30);
+  fleet.join("worker-0", 1);
+  fleet.connect("worker-1");
+  EXPECT_NEAR(fleet.step(), 30 + 16, 1e-9);
 }
 
 TEST(Dispatcher, ASlowWorkerTakesOnlyWhatSpeedsTheRunUp) {
