@@ -82,7 +82,7 @@ void report_raw_copy(std::string_view name, int family, int64_t bytes) {
 struct Way {
   std::string_view name;
   bool broadcasts;
-  bool with_deltas;
+  bool with_snapshot;
   bool with_curve;
 };
 
@@ -107,7 +107,7 @@ int64_t report_transport(const Way& way, const std::array<Values, 2>& versions) 
     for (size_t i = 0; i < live.size(); ++i) live[i].shard.copy_(versions[version % 2][i].shard);
   };
   const auto move = [&] {
-    const comm::ShardManifest shard_manifest = source.publish({version, way.with_deltas});
+    const comm::ShardManifest shard_manifest = source.publish({version, way.with_snapshot});
     comm::Sync sync{{version, shard_manifest.buffers, {shard_manifest.shard}}};
     std::jthread sender;
     if (way.broadcasts) {

@@ -1,6 +1,5 @@
 add_library(cohort_comm STATIC
   broadcast.cc
-  buckets.cc
   codec.cc
   curve_key.cc
   delta.cc
@@ -11,10 +10,9 @@ add_library(cohort_comm STATIC
   store.cc
   weight_mirror.cc
   weight_source.cc)
-target_include_directories(cohort_comm SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_include_directories(cohort_comm SYSTEM PUBLIC ${MSGPACK_INCLUDE_DIR})
 target_compile_definitions(cohort_comm PUBLIC MSGPACK_NO_BOOST)
-target_link_libraries(cohort_comm PUBLIC cohort_base libtorch cppzmq)
+target_link_libraries(cohort_comm PUBLIC cohort_policy cppzmq)
 
 # ProcessGroupGloo.hpp includes five headers that LibTorch does not ship. gloo.cc declares the little
 # that it needs from them, so empty files do.

@@ -14,6 +14,10 @@ class Store;
 /// c10d's NCCL backend. These functions are defined beside those of policy/gpu.h.
 namespace cohort::comm {
 
+/// How long NCCL may take to connect a group that may fail, once all its members have arrived.
+/// PyTorch reads this only once, so it is the same for all groups of a process.
+constexpr std::chrono::seconds kNcclConnectTimeout(120);
+
 struct NcclOptions {
   std::string name;
   c10::Device device;

@@ -1,6 +1,6 @@
 #include "comm/process_group.h"
 
-#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
 
 #include <fmt/format.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -15,6 +15,7 @@ namespace cohort::comm {
 
 struct ProcessGroup::Connection {
   c10::intrusive_ptr<c10d::Backend> backend;
+  Seconds timeout;
   Traffic traffic;
 
   /// NCCL's orderly shutdown would wait for members that may be dead. Gloo ignores this.
@@ -39,11 +40,19 @@ ProcessGroup::ProcessGroup(const MachineInfo& machine_info, const std::string& n
   const auto store = connect_to_store(machine_info, name, options.timeout);
   const auto timeout = in_milliseconds(options.timeout);
   connection_ = std::make_shared<Connection>();
+  connection_->timeout = options.timeout;
+  if (device_.is_cpu()) {
+    connection_->backend = make_gloo(store, rank, size, machine_info.host, timeout);
+    return;
+  }
+  // A member that never comes is then an error of the store, which leaves NCCL nothing to abort.
+  await_members(*store, rank, size);
   connection_->backend =
-      device_.is_cpu()
-          ? make_gloo(store, rank, size, machine_info.host, timeout)
-          : make_nccl(store, rank, size,
-                      {name, device_, timeout, is_loopback(machine_info.host), options.may_fail});
+      make_nccl(store, rank, size,
+                {name, device_, timeout, is_loopback(machine_info.host), options.may_fail});
+  // NCCL allocates its buffers in the first collective, so that comes before the memory is taken.
+  std::ignore = all_gather(at::zeros({1}, device_))();
+  connection_->traffic = {};
 }
 
 at::Tensor ProcessGroup::checked(at::Tensor flat) const {
@@ -53,34 +62,28 @@ at::Tensor ProcessGroup::checked(at::Tensor flat) const {
   return flat;
 }
 
+Seconds ProcessGroup::timeout() const { return connection_ ? connection_->timeout : Seconds(); }
+
 void ProcessGroup::set_timeout(Seconds timeout) const {
-  if (connection_) connection_->backend->setTimeout(in_milliseconds(timeout));
+  if (!connection_) return;
+  connection_->timeout = timeout;
+  connection_->backend->setTimeout(in_milliseconds(timeout));
 }
 
 ProcessGroup::Traffic ProcessGroup::traffic() const {
   return connection_ ? connection_->traffic : Traffic();
 }
 
-Pending<std::vector<at::Tensor>> ProcessGroup::all_gather(std::vector<at::Tensor> shards) const {
-  if (size_ == 1 || shards.empty()) return [shards = std::move(shards)] { return shards; };
-  std::vector<at::Tensor> bytes(shards.size());
-  std::ranges::transform(shards, bytes.begin(),
-                         [](const auto& shard) { return shard.view(at::kByte); });
-  at::Tensor mine = checked(at::cat(bytes));
+Pending<at::Tensor> ProcessGroup::all_gather(const at::Tensor& shard) const {
+  if (size_ == 1) return [shard] { return shard; };
+  at::Tensor mine = checked(shard.view(at::kByte));
   at::Tensor all = mine.new_empty({size_ * mine.numel()});
   ++connection_->traffic.gathers;
   connection_->traffic.gathered_bytes += all.numel() - mine.numel();
   const Call call{connection_, {all, mine}, connection_->backend->_allgather_base(all, mine)};
-  return [call, by_rank = all.view({size_, -1}), shards = std::move(shards)] {
+  return [call, whole = all.view(shard.scalar_type())] {
     call.work->wait();
-    std::vector<at::Tensor> wholes;
-    int64_t offset = 0;
-    for (const at::Tensor& shard : shards) {
-      const auto size = static_cast<int64_t>(shard.nbytes());
-      wholes.push_back(by_rank.narrow(1, offset, size).reshape(-1).view(shard.scalar_type()));
-      offset += size;
-    }
-    return wholes;
+    return whole;
   };
 }
 

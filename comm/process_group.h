@@ -45,11 +45,11 @@ class ProcessGroup {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] Traffic traffic() const;
+  [[nodiscard]] Seconds timeout() const;
   void set_timeout(Seconds timeout) const;
 
-  /// Returns each tensor concatenated over the ranks. They travel as bytes, so one all-gather
-  /// carries them all, whatever their dtypes.
-  [[nodiscard]] Pending<std::vector<at::Tensor>> all_gather(std::vector<at::Tensor> shards) const;
+  /// Returns the ranks' shards end to end, in the very memory that received them.
+  [[nodiscard]] Pending<at::Tensor> all_gather(const at::Tensor& shard) const;
 
   /// Returns this rank's part of the sum, which is taken in `dtype`.
   [[nodiscard]] Pending<at::Tensor> reduce_scatter(const at::Tensor& whole,

@@ -83,4 +83,9 @@ c10::intrusive_ptr<c10d::Store> connect_to_store(const MachineInfo& machine_info
   return c10::make_intrusive<StoreClient>(machine_info, prefix, timeout);
 }
 
+void await_members(c10d::Store& store, int64_t rank, int64_t size) {
+  store.set(fmt::format("arrived-{}", rank), "yes");
+  for (int64_t other = 0; other < size; ++other) store.wait({fmt::format("arrived-{}", other)});
+}
+
 }  // namespace cohort::comm

@@ -32,4 +32,7 @@ class StoreServer {
 c10::intrusive_ptr<c10d::Store> connect_to_store(const MachineInfo& machine_info,
                                                  const std::string& prefix, Seconds timeout);
 
+/// Returns once each of `size` members has called it on a store with the same prefix.
+void await_members(c10d::Store& store, int64_t rank, int64_t size);
+
 }  // namespace cohort::comm

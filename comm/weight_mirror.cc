@@ -8,6 +8,8 @@
 #include "comm/buckets.h"
 #include "comm/delta.h"
 #include "comm/server.h"
+#include "policy/checksum.h"
+#include "policy/upload.h"
 
 namespace cohort::comm {
 namespace {
@@ -46,20 +48,8 @@ WeightMirror::Version WeightMirror::sync(const Sync& request,
   const WeightManifest& manifest = request.manifest;
   allocate_buffers(manifest);
   Version version{.report = {manifest.version}};
-  if (request.broadcast_rank) {
-    std::vector<std::pair<size_t, size_t>> touched;
-    version.report.broadcast_error =
-        broadcaster_.run(*request.broadcast_rank, manifest, [&](size_t shard, size_t buffer) {
-          on_progress();
-          touched.emplace_back(shard, buffer);
-          return buffers_.at(buffer).parts[static_cast<int64_t>(shard)];
-        });
-    for (const auto& [shard, buffer] : touched) {
-      const at::Tensor part = buffers_[buffer].parts[static_cast<int64_t>(shard)];
-      buffers_[buffer].held[shard] = checksum_of(on_host(part));
-      version.report.bytes += part.numel();
-    }
-  }
+  if (request.broadcast_rank)
+    version.report = receive_broadcast(*request.broadcast_rank, manifest, on_progress);
   const size_t first = std::random_device()();  // so that the workers do not all queue at one rank
   for (size_t turn = 0; turn < manifest.shards.size(); ++turn) {
     version.report.bytes +=
@@ -75,6 +65,27 @@ WeightMirror::Version WeightMirror::sync(const Sync& request,
     if (!info.trains) parts.reset();  // no delta will need it
   }
   return version;
+}
+
+Synced WeightMirror::receive_broadcast(const BroadcastRank& broadcast_rank,
+                                       const WeightManifest& manifest,
+                                       const std::function<void()>& on_progress) {
+  Synced report{manifest.version};
+  std::vector<at::Tensor> parts;
+  std::vector<std::optional<uint64_t>*> held;
+  report.broadcast_error =
+      broadcaster_.run(broadcast_rank, manifest, [&](size_t shard, size_t buffer) {
+        on_progress();
+        held.push_back(&buffers_.at(buffer).held.at(shard));
+        return parts.emplace_back(buffers_[buffer].parts[static_cast<int64_t>(shard)]);
+      });
+  if (broadcaster_.is_stuck()) throw SyncError("could not abort a broadcast of the weights");
+  const std::vector<uint64_t> checksums = policy::checksums_of(parts);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    *held[i] = checksums[i];
+    report.bytes += parts[i].numel();
+  }
+  return report;
 }
 
 int64_t WeightMirror::fetch_or_retry(const WeightManifest& manifest, size_t shard,
@@ -117,7 +128,7 @@ int64_t WeightMirror::fetch(const WeightManifest& manifest, size_t shard,
   size_t sent = 0;
   size_t answered = 0;
   for (const auto& [i, is_held] : stale) {
-    const at::Tensor host = is_held ? on_host(part(i)) : empty_on_host(part(i));
+    const at::Tensor host = is_held ? policy::on_host(part(i)) : policy::empty_on_host(part(i));
     for (int64_t index = 0; index < count_buckets(host); ++index, ++answered) {
       while (sent < std::min(requests.size(), answered + kBucketsInFlight))
         socket.send(requests[sent++]);
@@ -125,7 +136,8 @@ int64_t WeightMirror::fetch(const WeightManifest& manifest, size_t shard,
       write_bucket(bucket, bucket_of(host, index));
       bytes += std::ssize(bucket.bytes);
     }
-    if (checksum_of(host) != source.checksums[i]) throw std::runtime_error("A checksum failed.");
+    if (policy::checksums_of({&host, 1})[0] != source.checksums[i])
+      throw std::runtime_error("A checksum failed.");
     part(i).copy_(host);  // on a CPU they are the same memory, and nothing moves
     buffers_[i].held[shard] = source.checksums[i];
   }

@@ -51,6 +51,8 @@ class WeightMirror {
   };
 
   void allocate_buffers(const WeightManifest& manifest);
+  Synced receive_broadcast(const BroadcastRank& broadcast_rank, const WeightManifest& manifest,
+                           const std::function<void()>& on_progress);
   int64_t fetch_or_retry(const WeightManifest& manifest, size_t shard,
                          const std::function<void()>& on_progress);
   int64_t fetch(const WeightManifest& manifest, size_t shard,

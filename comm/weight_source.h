@@ -11,8 +11,11 @@
 
 namespace cohort::comm {
 
-/// Serves a snapshot of one learner rank's shard of the weights. Rollout workers fetch it over
-/// ZeroMQ at any time, even while the rank trains, and none of them can make the rank wait.
+/// Serves one learner rank's shard of the weights. Rollout workers fetch it over ZeroMQ, even while
+/// the rank trains, and none of them can make the rank wait.
+///
+/// It serves from a snapshot on the host, which it takes when publish() or a worker asks for it. So
+/// weights that travel only by broadcast never leave their device.
 class WeightSource {
  public:
   /// This rank's shard of one flat buffer of weights, in the dtype in which it is sent.
@@ -27,7 +30,7 @@ class WeightSource {
 
   [[nodiscard]] const Address& address() const { return server_.address(); }
 
-  /// Replaces the snapshot with the values as they are now.
+  /// Makes the values as they are now the version that is served.
   ShardManifest publish(const Publish& request);
 
   /// Takes part in a broadcast to the workers. The values must not have changed since publish().
@@ -36,16 +39,19 @@ class WeightSource {
 
  private:
   struct Part {
-    at::Tensor bytes;
     uint64_t checksum = 0;
+    at::Tensor snapshot;                       // undefined until it is asked for
     std::optional<uint64_t> delta_base;        // the checksum that the deltas start from
     std::vector<std::optional<Bytes>> deltas;  // by bucket; unset where the whole is smaller
   };
 
-  static void update_snapshot(Part& part, const Value& value, bool with_deltas);
+  [[nodiscard]] at::Tensor snapshot_of(const Value& value) const;
+  void update_snapshot(Part& part, const Value& value) const;
   Bucket answer(const FetchBucket& request);
 
   std::vector<Value> values_;
+  /// On a GPU, so that a snapshot waits neither for training nor for a broadcast that is failing.
+  std::optional<c10::Stream> side_stream_;
   std::mutex mutex_;  // between publish() and the server's thread
   int64_t version_ = -1;
   std::vector<Part> parts_;

@@ -18,7 +18,8 @@ find_library(CUDA_RUNTIME_LIBRARY libcudart.so.${CUDAToolkit_VERSION_MAJOR}
 add_library(cohort_cuda OBJECT gpu.cc launch.cu nccl.cc)
 set_target_properties(cohort_cuda PROPERTIES UNITY_BUILD OFF CUDA_STANDARD 20)
 target_include_directories(cohort_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
-target_compile_options(cohort_cuda PRIVATE
-  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --Werror=cross-execution-space-call>)
+# Without fused multiply-adds, the kernels round as they do in the tests that run them on the host.
+target_compile_options(cohort_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr
+  --Werror=cross-execution-space-call --fmad=false --ptxas-options=--warn-on-spills>)
 target_link_libraries(cohort_cuda PUBLIC
   libtorch ${TORCH_CUDA_LIBRARY} ${C10_CUDA_LIBRARY} ${NCCL_LIBRARY} ${CUDA_RUNTIME_LIBRARY})

@@ -1,66 +1,8 @@
-#include <algorithm>
-
+#include "cuda/block.h"
 #include "cuda/launch.h"
 
 namespace cohort::policy::gpu {
 namespace {
-
-constexpr int kWarp = 32;
-constexpr int kMostThreads = 1024;
-
-/// Returns the value of the lane whose number differs by `distance`.
-template <typename Number>
-__device__ Number exchange(Number value, int distance) {
-  return __shfl_xor_sync(0xFFFFFFFF, value, distance);
-}
-
-__device__ UpdateSums<float> exchange(const UpdateSums<float>& sums, int distance) {
-  return {exchange(sums.attempted, distance), exchange(sums.lost, distance),
-          exchange(sums.moved, distance), exchange(sums.visible, distance)};
-}
-
-/// The Team that the kernels of policy/ops/gpu/kernels.h run on: a thread block of whole warps.
-struct Block {
-  template <typename Body>
-  __device__ void each(int64_t size, const Body& body) const {
-#pragma unroll 4
-    for (int64_t i = threadIdx.x; i < size; i += blockDim.x) body(i);
-    __syncthreads();
-  }
-
-  template <typename Term>
-  __device__ auto sum(int64_t size, const Term& term) const {
-    using Value = decltype(term(size));
-    return reduce(size, term, Value{}, [](Value a, Value b) { return a + b; });
-  }
-
-  template <typename Term>
-  __device__ float max(int64_t size, const Term& term) const {
-    return reduce(size, term, -INFINITY, [](float a, float b) { return fmaxf(a, b); });
-  }
-
-  /// Reduces term(i) within each thread, then each warp, then across the warps in shared memory.
-  /// Every thread gets the same bits, so that all take the same branches afterwards.
-  template <typename Term, typename Value, typename Join>
-  __device__ static Value reduce(int64_t size, const Term& term, Value neutral, const Join& join) {
-    __shared__ Value by_warp[kMostThreads / kWarp];
-    const auto over_warp = [&](Value value) {
-      for (int distance = kWarp / 2; distance > 0; distance /= 2)
-        value = join(value, exchange(value, distance));
-      return value;
-    };
-    Value own = neutral;
-#pragma unroll 4
-    for (int64_t i = threadIdx.x; i < size; i += blockDim.x) own = join(own, term(i));
-    own = over_warp(own);
-    const unsigned lane = threadIdx.x % kWarp;
-    if (lane == 0) by_warp[threadIdx.x / kWarp] = own;
-    __syncthreads();
-    const Value all = over_warp(lane < blockDim.x / kWarp ? by_warp[lane] : neutral);
-    __syncthreads();  // before the next reduction writes
-    return all;
-  }
-};
 
 template <typename Arithmetic>
 __global__ void __launch_bounds__(kMostThreads) run(const Arithmetic arithmetic) {
@@ -70,12 +12,9 @@ __global__ void __launch_bounds__(kMostThreads) run(const Arithmetic arithmetic)
 }  // namespace
 
 void launch_on(cudaStream_t stream, const Kernel& kernel, int64_t rows, int64_t width) {
-  constexpr int64_t kPerWarp = 8 * kWarp;
-  const int64_t warps = std::clamp<int64_t>(width / kPerWarp, 1, kMostThreads / kWarp);
   std::visit(
       [&](const auto& arithmetic) {
-        run<<<static_cast<unsigned>(rows), static_cast<unsigned>(warps * kWarp), 0, stream>>>(
-            arithmetic);
+        run<<<static_cast<unsigned>(rows), count_threads(width), 0, stream>>>(arithmetic);
       },
       kernel);
 }

@@ -28,9 +28,7 @@ void set_variables(const NcclOptions& options) {
     setenv(name, value.c_str(), /*replace=*/1);
   };
   set("TORCH_NCCL_BLOCKING_WAIT", options.may_fail ? "1" : "0");  // each group reads it anew
-  // The timeout for a rank that never joins. Only a group that may fail reads it.
-  set("TORCH_NCCL_NONBLOCKING_TIMEOUT",
-      std::to_string(std::chrono::ceil<std::chrono::seconds>(options.timeout).count()));
+  set("TORCH_NCCL_NONBLOCKING_TIMEOUT", std::to_string(kNcclConnectTimeout.count()));
   set("TORCH_NCCL_DUMP_ON_TIMEOUT", "0");  // or a thread polls the store, and delays the exit
   if (options.stays_local) set("NCCL_SOCKET_IFNAME", "=lo");
   setenv("NCCL_RAS_ENABLE", "0", /*replace=*/0);  // it listens on a fixed port

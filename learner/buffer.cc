@@ -24,7 +24,7 @@ void read_rounded(const policy::ModelFiles& files, const Piece& piece, const Buf
 
 Buffer load_buffer(const policy::ModelFiles& files, const policy::BufferLayout& layout,
                    const policy::Ops& ops, const comm::ProcessGroup& shards,
-                   policy::Rounding rounding) {
+                   policy::Rounding rounding, at::Device master_device) {
   // A shard is held and all-gathered in the narrower of its stored dtype and the one that the
   // decoder reads, and widened only on arrival. So a frozen fp32 matrix is held already rounded.
   const at::ScalarType stored =
@@ -38,7 +38,9 @@ Buffer load_buffer(const policy::ModelFiles& files, const policy::BufferLayout& 
   };
   Buffer buffer{layout, size * shards.rank(), zeros(gathered), {}, {}, rounding};
   if (layout.trains) {
-    buffer.master = stored == gathered ? buffer.value : zeros(stored);
+    buffer.master = stored == gathered && master_device == ops.device()
+                        ? buffer.value
+                        : at::zeros({size}, at::device(master_device).dtype(stored));
     buffer.grad = zeros(stored);
   }
   for (const Piece& piece : buffer.pieces()) {
@@ -81,12 +83,13 @@ std::vector<Unit> load_units(const policy::ModelFiles& files, const policy::Ops&
   const policy::Rounding rounding = policy::is_mixed(ops.precision())
                                         ? options.rounding_or_default()
                                         : policy::Rounding::kNearest;
+  const at::Device master_device = options.offload_optimizer ? at::kCPU : ops.device();
   std::vector<Unit> units;
   for (const policy::UnitLayout& layouts : policy::unit_layouts(files.config())) {
     Unit& unit = units.emplace_back();
     for (policy::BufferLayout layout : layouts) {
       layout.trains = layout.trains && !options.is_frozen;
-      unit.push_back(load_buffer(files, layout, ops, shards, rounding));
+      unit.push_back(load_buffer(files, layout, ops, shards, rounding, master_device));
     }
   }
   return units;

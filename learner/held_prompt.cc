@@ -29,13 +29,13 @@ at::Tensor HeldPrompt::Shared::followed_by(const at::Tensor& own) {
 
 void HeldPrompt::forward(size_t layer, const UnitWeights& weights) {
   Layer& held = layers_[layer];
-  at::Tensor output = decoder_.block(weights, prompt_, held.input, [&](const Qkv& qkv) {
-    held.keys.rows = qkv.key;
-    held.values.rows = qkv.value.contiguous();  // a view would keep the queries alive too
-    return decoder_.ops().attention({qkv.query, held.keys.rows, held.values.rows},
-                                    prompt_.segments);
-  });
-  if (layer + 1 < layers_.size()) held.output = std::move(output);
+  const Qkv qkv = decoder_.before_attention(weights, prompt_, held.input);
+  held.keys.rows = qkv.key;
+  held.values.rows = qkv.value.contiguous();  // a view would keep the queries alive too
+  if (layer + 1 == layers_.size()) return;
+  held.output = decoder_.after_attention(
+      weights, held.input,
+      decoder_.ops().attention({qkv.query, held.keys.rows, held.values.rows}, prompt_.segments));
 }
 
 at::Tensor HeldPrompt::block(size_t layer, const UnitWeights& weights, const policy::Batch& batch,
@@ -46,11 +46,12 @@ at::Tensor HeldPrompt::block(size_t layer, const UnitWeights& weights, const pol
     if (held.output.defined()) layers_[layer + 1].input = held.output.detach().requires_grad_();
     if (!has_backward_) held.input = held.output = at::Tensor();
   }
-  return decoder_.block(weights, batch, hidden, [&](const Qkv& qkv) {
-    return decoder_.ops().attention(
-        {qkv.query, held.keys.followed_by(qkv.key), held.values.followed_by(qkv.value)},
-        batch.segments);
-  });
+  const Qkv qkv = decoder_.before_attention(weights, batch, hidden);
+  return decoder_.after_attention(
+      weights, hidden,
+      decoder_.ops().attention(
+          {qkv.query, held.keys.followed_by(qkv.key), held.values.followed_by(qkv.value)},
+          batch.segments));
 }
 
 void HeldPrompt::block_backward(size_t layer, const UnitWeights& weights) {

@@ -11,7 +11,8 @@
 
 namespace cohort::learner {
 
-/// AdamW on this rank's shard of the master weights. Norms and biases get no weight decay.
+/// AdamW on this rank's shard of the master weights. Norms and biases get no weight decay. The
+/// moments lie where the masters do, which may be the host of a GPU.
 class AdamW {
  public:
   /// One buffer with its moments. It shares the model's tensors, so a resume fills them in place.
@@ -30,7 +31,14 @@ class AdamW {
   [[nodiscard]] const std::vector<State>& states() const { return states_; }
 
  private:
+  /// Both return the sums of Ops::adamw, on the masters' device.
+  [[nodiscard]] at::Tensor update(const State& state, const Piece& piece,
+                                  const policy::AdamWStep& step) const;
+  [[nodiscard]] at::Tensor update_on_host(const State& state, const Piece& piece,
+                                          const policy::AdamWStep& step) const;
+
   const policy::Ops& ops_;
+  std::shared_ptr<const policy::Ops> host_ops_;
   OptimizerOptions options_;
   std::vector<State> states_;
 };

@@ -10,24 +10,19 @@ UnitGatherer::UnitGatherer(std::span<const Unit> units, comm::ProcessGroup shard
   start();
 }
 
-bool UnitGatherer::wants(const Buffer& buffer) const {
-  return which_ == Buffers::kAll || buffer.trains();
-}
-
 void UnitGatherer::start() {
-  std::vector<at::Tensor> values;
   for (const Buffer& buffer : units_[order_.front()]) {
-    if (wants(buffer)) values.push_back(buffer.value);
+    if (which_ == Buffers::kAll || buffer.trains()) {
+      in_flight_.push_back(shards_.all_gather(buffer.value));
+    } else {
+      in_flight_.emplace_back([] { return at::Tensor(); });
+    }
   }
-  in_flight_ = shards_.all_gather(std::move(values));
 }
 
 std::vector<at::Tensor> UnitGatherer::next() {
-  std::vector<at::Tensor> wholes = std::exchange(in_flight_, {})();
-  const Unit& unit = units_[order_.front()];
-  for (int64_t i = 0; i < std::ssize(unit); ++i) {
-    if (!wants(unit[i])) wholes.emplace(wholes.begin() + i);
-  }
+  std::vector<at::Tensor> wholes;
+  for (const auto& whole : std::exchange(in_flight_, {})) wholes.push_back(whole());
   order_.pop_front();
   if (!order_.empty()) start();
   return wholes;

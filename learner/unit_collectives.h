@@ -22,14 +22,13 @@ class UnitGatherer {
   std::vector<at::Tensor> next();
 
  private:
-  [[nodiscard]] bool wants(const Buffer& buffer) const;
   void start();
 
   std::span<const Unit> units_;
   comm::ProcessGroup shards_;
   std::deque<size_t> order_;
   Buffers which_;
-  comm::Pending<std::vector<at::Tensor>> in_flight_;
+  std::vector<comm::Pending<at::Tensor>> in_flight_;  // by buffer
 };
 
 /// Reduce-scatters one backward pass's gradients, and adds them to each rank's shard. One unit's

@@ -1,4 +1,5 @@
 add_library(cohort_policy STATIC
+  checksum.cc
   decoder.cc
   rounding.cc
   upload.cc

@@ -1,6 +1,8 @@
 #include "policy/decoder.h"
 
+#include <ATen/ops/block_diag.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
 #include <bit>
@@ -10,16 +12,28 @@
 #include "policy/upload.h"
 
 namespace cohort::policy {
+namespace {
+
+const Weight kNoBias;
+
+}  // namespace
 
 using enum WeightRole;
 
 Decoder::Decoder(ModelConfig config, std::shared_ptr<const Ops> ops, HeadOptions head)
-    : config_(std::move(config)), ops_(std::move(ops)), head_(head) {}
+    : config_(std::move(config)), ops_(std::move(ops)), head_(head) {
+  const int64_t keys = config_.kv_heads * config_.head_dim;
+  qkv_ = {kQkv, 0, {config_.heads * config_.head_dim, keys, keys}};
+  output_ = {kOutput, 3, {config_.hidden_size}};
+  gate_up_ = {kGateUp, 4, {config_.intermediate_size, config_.intermediate_size}};
+  down_ = {kDown, 6, {config_.hidden_size}};
+}
 
 Batch Decoder::make_batch(std::span<const int32_t> ids, std::vector<Segment> segments,
                           std::span<const int32_t> outputs, KeyLocation keys) const {
   std::vector<int32_t> positions(ids.size());
   for (const Segment& segment : segments) {
+    if (segment.is_padding()) continue;
     for (int32_t token = 0; token < segment.tokens.length; ++token) {
       positions[segment.tokens.begin + token] = segment.first_position() + token;
     }
@@ -51,21 +65,46 @@ at::Tensor Decoder::norm(const at::Tensor& input, const Weight& weight) const {
   return ops_->rms_norm(input, weight, config_.rms_norm_eps);
 }
 
-at::Tensor Decoder::project(const UnitWeights& weights, const Stack& stack,
+void Decoder::fuse_adapters(UnitWeights& weights) const {
+  for (const Stack& stack : {qkv_, output_, gate_up_, down_}) {
+    std::vector<at::Tensor> all_a;
+    std::vector<at::Tensor> all_b;
+    for (size_t part = 0; part < stack.outputs.size(); ++part) {
+      const size_t projection = stack.first_projection + part;
+      if (const at::Tensor& a = weights[factor_role(projection, LoraFactor::kA)].value;
+          a.defined()) {
+        all_a.push_back(a);
+        all_b.push_back(weights[factor_role(projection, LoraFactor::kB)].value);
+      } else {  // its rows of B are all zeros
+        all_b.push_back(
+            at::empty({stack.outputs[part], 0}, at::device(ops_->device()).dtype(ops_->dtype())));
+      }
+    }
+    if (all_a.empty()) continue;
+    weights[fused_factor_role(stack.first_projection, LoraFactor::kA)] = {at::cat(all_a)};
+    weights[fused_factor_role(stack.first_projection, LoraFactor::kB)] = {at::block_diag(all_b)};
+  }
+}
+
+at::Tensor Decoder::project(const UnitWeights& weights, const Stack& stack, const Weight& bias,
                             const at::Tensor& input) const {
-  at::Tensor output =
-      ops_->linear(input, weights[stack.weight], weights[stack.bias], ops_->block_operands());
+  at::Tensor output = ops_->linear(input, weights[stack.weight], bias, ops_->block_operands());
   if (config_.lora.rank == 0) return output;
 
   // LoRA's factors are not merged into the matrix, whose rounding would erase their small update.
-  static const Weight no_bias;
+  const at::Tensor& fused_a =
+      weights[fused_factor_role(stack.first_projection, LoraFactor::kA)].value;
+  const at::Tensor& fused_b =
+      weights[fused_factor_role(stack.first_projection, LoraFactor::kB)].value;
+  if (fused_a.defined())
+    return output.addmm_(input.mm(fused_a.t()), fused_b.t(), /*beta=*/1, config_.lora.scale());
   std::vector<at::Tensor> parts = output.split_with_sizes(stack.outputs, 1);
   for (size_t part = 0; part < parts.size(); ++part) {
     const size_t projection = stack.first_projection + part;
     if (!weights[factor_role(projection, LoraFactor::kA)].value.defined()) continue;
     at::Tensor update = input;
     for (const LoraFactor factor : {LoraFactor::kA, LoraFactor::kB}) {
-      update = ops_->linear(update, weights[factor_role(projection, factor)], no_bias,
+      update = ops_->linear(update, weights[factor_role(projection, factor)], kNoBias,
                             OperandFormat::kPlain);
     }
     // Multiply and add separately. ATen's add(alpha) uses a fused multiply-add for only some
@@ -75,38 +114,42 @@ at::Tensor Decoder::project(const UnitWeights& weights, const Stack& stack,
   return at::cat(parts, 1);
 }
 
-at::Tensor Decoder::attend(const UnitWeights& weights, const Batch& batch, const at::Tensor& input,
-                           const Attention& attention) const {
-  const int64_t queries = config_.heads * config_.head_dim;
-  const int64_t keys = config_.kv_heads * config_.head_dim;
-  const auto qkv = project(weights, {kQkv, kQkvBias, 0, {queries, keys, keys}}, input)
-                       .view({input.size(0), -1, config_.head_dim})
-                       .split_with_sizes({config_.heads, config_.kv_heads, config_.kv_heads}, 1);
-  const auto rotate = [&](const at::Tensor& heads, WeightRole norm_role) {
-    return ops_->rope(config_.qk_norm ? norm(heads, weights[norm_role]) : heads, batch.rotations);
-  };
-  const Qkv rotated{rotate(qkv[0], kQueryNorm), rotate(qkv[1], kKeyNorm), qkv[2]};
-  return project(weights, {kOutput, kOutputBias, 3, {config_.hidden_size}},
-                 attention(rotated).flatten(1));
+std::pair<at::Tensor, QkvSteps> Decoder::project_qkv(const UnitWeights& weights, const Batch& batch,
+                                                     const at::Tensor& hidden) const {
+  // A CPU's matmul adds the bias for free. On a GPU it shares a kernel with the later steps.
+  const bool on_cpu = ops_->device().is_cpu();
+  return {project(weights, qkv_, on_cpu ? weights[kQkvBias] : kNoBias,
+                  norm(hidden, weights[kAttentionNorm])),
+          {on_cpu ? kNoBias : weights[kQkvBias], weights[kQueryNorm], weights[kKeyNorm],
+           config_.rms_norm_eps, batch.rotations, config_.kv_heads}};
+}
+
+Qkv Decoder::before_attention(const UnitWeights& weights, const Batch& batch,
+                              const at::Tensor& hidden) const {
+  const auto [projected, steps] = project_qkv(weights, batch, hidden);
+  return ops_->qkv_of(projected, steps);
+}
+
+at::Tensor Decoder::attend(const UnitWeights& weights, const Batch& batch, const at::Tensor& hidden,
+                           const KeyValues* cache) const {
+  if (cache == nullptr)
+    return ops_->attention(before_attention(weights, batch, hidden), batch.segments);
+  const auto [projected, steps] = project_qkv(weights, batch, hidden);
+  return ops_->cached_attention(projected, steps, batch.segments, *cache);
+}
+
+at::Tensor Decoder::after_attention(const UnitWeights& weights, const at::Tensor& hidden,
+                                    const at::Tensor& attended) const {
+  const auto [sum, normed] = ops_->add_and_norm(
+      hidden, project(weights, output_, weights[kOutputBias], attended.flatten(1)),
+      weights[kMlpNorm], config_.rms_norm_eps);
+  const at::Tensor inner = ops_->swiglu(project(weights, gate_up_, weights[kGateUpBias], normed));
+  return sum.add(project(weights, down_, weights[kDownBias], inner));
 }
 
 at::Tensor Decoder::block(const UnitWeights& weights, const Batch& batch, const at::Tensor& hidden,
                           const KeyValues* cache) const {
-  return block(weights, batch, hidden, [&](const Qkv& qkv) {
-    return cache != nullptr ? ops_->cached_attention(qkv, batch.segments, *cache)
-                            : ops_->attention(qkv, batch.segments);
-  });
-}
-
-at::Tensor Decoder::block(const UnitWeights& weights, const Batch& batch, const at::Tensor& hidden,
-                          const Attention& attention) const {
-  const at::Tensor attended =
-      hidden.add(attend(weights, batch, norm(hidden, weights[kAttentionNorm]), attention));
-  const int64_t inner = config_.intermediate_size;
-  const at::Tensor gate_up = project(weights, {kGateUp, kGateUpBias, 4, {inner, inner}},
-                                     norm(attended, weights[kMlpNorm]));
-  return attended.add(
-      project(weights, {kDown, kDownBias, 6, {config_.hidden_size}}, ops_->swiglu(gate_up)));
+  return after_attention(weights, hidden, attend(weights, batch, hidden, cache));
 }
 
 at::Tensor Decoder::logprobs(const UnitWeights& root, const Batch& batch, const at::Tensor& hidden,

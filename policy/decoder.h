@@ -2,7 +2,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -28,9 +27,6 @@ struct Batch {
 /// While autograd is on, the UnitWeights objects must outlive the backward pass.
 class Decoder {
  public:
-  /// Computes one block's attention from its queries, keys and values, after RoPE.
-  using Attention = std::function<at::Tensor(const Qkv&)>;
-
   Decoder(ModelConfig config, std::shared_ptr<const Ops> ops, HeadOptions head);
 
   [[nodiscard]] const ModelConfig& config() const { return config_; }
@@ -52,9 +48,15 @@ class Decoder {
   [[nodiscard]] at::Tensor block(const UnitWeights& weights, const Batch& batch,
                                  const at::Tensor& hidden, const KeyValues* cache = nullptr) const;
 
-  /// Runs one block for a caller that keeps keys and values in a way of its own.
-  [[nodiscard]] at::Tensor block(const UnitWeights& weights, const Batch& batch,
-                                 const at::Tensor& hidden, const Attention& attention) const;
+  /// The two halves of block(), for a caller that computes the attention between them itself.
+  [[nodiscard]] Qkv before_attention(const UnitWeights& weights, const Batch& batch,
+                                     const at::Tensor& hidden) const;
+  [[nodiscard]] at::Tensor after_attention(const UnitWeights& weights, const at::Tensor& hidden,
+                                           const at::Tensor& attended) const;
+
+  /// Joins the LoRA factors of each stack into one A and one block-diagonal B, so that a stack's
+  /// adapters take two matmuls and no other kernel. The weights then serve only the forward pass.
+  void fuse_adapters(UnitWeights& weights) const;
 
   /// Returns [outputs]: the log-prob that `targets[i]` follows the row `batch.outputs[i]`.
   [[nodiscard]] at::Tensor logprobs(const UnitWeights& root, const Batch& batch,
@@ -68,7 +70,6 @@ class Decoder {
   /// Projections that share an input, and so are fused into one matmul, such as q, k and v.
   struct Stack {
     WeightRole weight;
-    WeightRole bias;
     size_t first_projection;       // an index into kProjections
     std::vector<int64_t> outputs;  // the output width of each projection
   };
@@ -76,13 +77,20 @@ class Decoder {
   [[nodiscard]] at::Tensor rotations_at(std::span<const int32_t> positions) const;
   [[nodiscard]] at::Tensor norm(const at::Tensor& input, const Weight& weight) const;
   [[nodiscard]] at::Tensor project(const UnitWeights& weights, const Stack& stack,
-                                   const at::Tensor& input) const;
+                                   const Weight& bias, const at::Tensor& input) const;
+  [[nodiscard]] std::pair<at::Tensor, QkvSteps> project_qkv(const UnitWeights& weights,
+                                                            const Batch& batch,
+                                                            const at::Tensor& hidden) const;
   [[nodiscard]] at::Tensor attend(const UnitWeights& weights, const Batch& batch,
-                                  const at::Tensor& input, const Attention& attention) const;
+                                  const at::Tensor& hidden, const KeyValues* cache) const;
 
   ModelConfig config_;
   std::shared_ptr<const Ops> ops_;
   HeadOptions head_;
+  Stack qkv_;
+  Stack output_;
+  Stack gate_up_;
+  Stack down_;
   mutable at::Tensor rotations_;  // RoPE's table by position; grows with the longest sequence
 };
 

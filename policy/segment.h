@@ -27,12 +27,16 @@ struct Segment {
   Span prefix;  // slots of the group's prompt; empty for the prompt itself
   Span own;     // slots of the sequence so far, of which these tokens take the last
 
+  /// Whether it only fills a row of a CUDA graph's batch. It then has no slots, so it stores
+  /// nothing and attends to nothing.
+  [[nodiscard]] bool is_padding() const { return own.length == 0; }
+
   /// The position of the segment's first token, counted from the start of the prompt.
   [[nodiscard]] int32_t first_position() const {
     return prefix.length + own.length - tokens.length;
   }
 
-  /// The slot of the segment's first token.
+  /// The slot of the segment's first token. It is negative for padding.
   [[nodiscard]] int32_t first_slot() const { return own.end() - tokens.length; }
 };
 

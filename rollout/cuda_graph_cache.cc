@@ -10,12 +10,11 @@ namespace cohort::rollout {
 bool CudaGraphCache::pad(Plan& plan) {
   constexpr size_t kFewestRows = 32;  // reading the weights takes longer than computing these
   if (plan.segments.size() != plan.ids.size()) return false;
-  const size_t rows = std::bit_ceil(std::max(plan.ids.size(), kFewestRows));
-  plan.ids.resize(rows, int32_t{plan.ids.back()});
-  while (plan.segments.size() < rows) {
-    policy::Segment copy = plan.segments.back();
-    ++copy.tokens.begin;
-    plan.segments.push_back(copy);
+  const size_t step = std::max<size_t>(8, std::bit_floor(plan.ids.size()) / 8);
+  const size_t rows = std::max(kFewestRows, (plan.ids.size() + step - 1) / step * step);
+  while (plan.ids.size() < rows) {
+    plan.segments.push_back({.tokens = {static_cast<int32_t>(plan.ids.size()), 1}});
+    plan.ids.push_back(0);
   }
   return true;
 }

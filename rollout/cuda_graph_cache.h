@@ -14,16 +14,19 @@ class CudaGraphCache {
  public:
   using Pass = std::function<at::Tensor(const policy::Batch&)>;
 
-  /// Pads a decode-only plan (one token for each sequence) to a power of two by repeating its last
-  /// row, so that a few graphs serve all batch sizes. The copies write the same key and value to
-  /// the same slot, and are not outputs. Returns false, and changes nothing, for any other plan.
+  /// Pads a decode-only plan (one token for each sequence), so that a few graphs serve all batch
+  /// sizes. From 64 rows up, less than an eighth is padding. Returns false, and changes nothing,
+  /// for any other plan.
   static bool pad(Plan& plan);
 
   /// Returns pass(batch) for the batch of a padded plan. The result is valid until the next call.
   at::Tensor run(const policy::Batch& batch, const Pass& pass);
 
-  /// Destroys all graphs. Call it when the weights or the KV cache move, since graphs hold their
-  /// addresses. There is no way to destroy just one, as that would invalidate the others.
+  [[nodiscard]] bool empty() const { return graphs_.empty(); }
+
+  /// Destroys all graphs. Call it when the KV cache moves, since graphs hold its addresses, and
+  /// those of the weights. There is no way to destroy just one, as that would invalidate the
+  /// others.
   void clear() { graphs_.clear(); }
 
  private:

@@ -31,13 +31,19 @@ void Sampler::load(int64_t version, size_t unit, std::span<const at::Tensor> buf
   const policy::UnitLayout& layout = layouts_.at(unit);
   if (buffers.size() != layout.size()) throw std::runtime_error("The weights fit another model.");
   const policy::Ops& ops = decoder_.ops();
+  policy::UnitWeights& weights = units_[unit];
+  const policy::UnitWeights captured = graphs_.empty() ? policy::UnitWeights() : weights;
   for (size_t i = 0; i < layout.size(); ++i) {
     if (!buffers[i].defined()) continue;
-    units_[unit].bind(layout[i], buffers[i].to(layout[i].dtype(ops.precision())));
-    units_[unit].pack(layout[i], ops);
+    weights.bind(layout[i], buffers[i].to(layout[i].dtype(ops.precision())));
+    weights.pack(layout[i], ops);
+  }
+  if (ops.supports_cuda_graphs()) decoder_.fuse_adapters(weights);
+  if (!graphs_.empty()) {  // they go on reading the old addresses
+    captured.overwrite(weights);
+    weights = captured;
   }
   versions_[unit] = version;
-  graphs_.clear();
   scheduler_.invalidate_cache();
   free_unused_cache();
 }
@@ -92,7 +98,8 @@ void Sampler::update_limits() {
 }
 
 void Sampler::free_unused_cache() {
-  if (!scheduler_.empty()) return;
+  if (keeps_cache_ || !scheduler_.empty()) return;
+  scheduler_.release_cache();
   graphs_.clear();
   cache_ = {};
 }

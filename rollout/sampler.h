@@ -16,8 +16,8 @@
 namespace cohort::rollout {
 
 /// The generation engine: it runs the scheduler's plans through the decoder and samples tokens.
-/// Prompts and weights may arrive between any two forward passes. The KV cache exists only while
-/// there are sequences, so a learner on the same device can use that memory in between.
+/// Prompts and weights may arrive between any two forward passes. By default the KV cache exists
+/// only while there are sequences, so a learner on the same device can use that memory in between.
 class Sampler {
  public:
   /// Seconds spent in all forward passes so far. A pass that computes more than one token of any
@@ -35,9 +35,13 @@ class Sampler {
 
   Sampler(policy::Decoder decoder, const Options& options, StopRule stop_rule, uint64_t seed);
 
+  /// Keeps the KV cache between batches, and with it the CUDA graphs. It suits a process that has
+  /// its GPU to itself.
+  void keep_cache() { keeps_cache_ = true; }
+
   /// Replaces the weights of one unit. Unit 0 is the embedding, final norm and LM head, and the
   /// blocks follow. The KV cache of unfinished sequences is then recomputed. The buffers are flat,
-  /// and undefined where they are unchanged.
+  /// and undefined where they are unchanged. A later call may overwrite them.
   void load(int64_t version, size_t unit, std::span<const at::Tensor> buffers);
 
   /// Queues a whole group for each of the request's prompts. Every unit must hold the version of
@@ -88,6 +92,7 @@ class Sampler {
   std::map<int64_t, OpenGroup> groups_;
   comm::Prompt last_prompt_;  // the best guess of what the next one is like
   KvCache cache_;
+  bool keeps_cache_ = false;
   CudaGraphCache graphs_;
   Timings seconds_;
   int64_t computed_tokens_ = 0;

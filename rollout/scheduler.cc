@@ -105,7 +105,6 @@ void Scheduler::invalidate_cache() {
 
 void Scheduler::drop_empty_groups() {
   std::erase_if(groups_, [](const auto& group) { return group.second.members.empty(); });
-  if (groups_.empty()) layout_ = {};
 }
 
 int64_t Scheduler::wanted_slots(int64_t length) const {

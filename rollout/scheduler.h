@@ -52,8 +52,10 @@ class Scheduler {
 
   /// Whether there is nothing to sample.
   [[nodiscard]] bool idle() const { return unfinished_ == 0; }
-  /// Whether no member is paused either. The cache then starts anew, from no slots.
+  /// Whether no member is paused either.
   [[nodiscard]] bool empty() const { return groups_.empty(); }
+  /// Starts the cache anew, from no slots. The scheduler must be empty().
+  void release_cache() { layout_ = {}; }
 
   /// How many more sequences could start now, in groups of `members` with such a prompt.
   [[nodiscard]] int64_t room(int64_t prompt_tokens, int64_t members) const;

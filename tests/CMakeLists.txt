@@ -1,6 +1,12 @@
 find_package(GTest REQUIRED)
 
-add_library(stand_in OBJECT stand_in/cuda_ops.cc stand_in/device.cc stand_in/gpu.cc stand_in/nccl.cc)
+add_library(stand_in OBJECT
+  stand_in/cuda_ops.cc
+  stand_in/device.cc
+  stand_in/gpu.cc
+  stand_in/memory.cc
+  stand_in/nccl.cc
+  stand_in/work.cc)
 target_link_libraries(stand_in PUBLIC cohort_comm)
 target_include_directories(stand_in PRIVATE .)
 target_compile_options(stand_in PRIVATE -O0)
@@ -13,20 +19,31 @@ target_include_directories(cohort_one_process PRIVATE .)
 target_compile_options(cohort_one_process PRIVATE -O0)
 target_link_libraries(cohort_one_process PRIVATE cohort_cli cohort_cuda)
 
-# The tests whose names begin with Gpu run on the stand-in in cohort_tests, and on a GPU in
-# cohort_gpu_tests.
+# The tests whose names begin with Gpu run on the stand-in in cohort_tests and
+# cohort_gpu_tests_stand_in, and on a GPU in cohort_gpu_tests.
 add_library(gpu_tests OBJECT
   comm/nccl_test.cc
+  learner/offload_test.cc
+  policy/checksum_test.cc
   policy/ops/gpu_sampling_test.cc
   policy/ops/ops_test.cc
   rollout/cuda_graph_cache_test.cc
   rollout/sampler_test.cc)
-target_link_libraries(gpu_tests PUBLIC cohort_comm cohort_rollout GTest::gmock_main)
+target_link_libraries(gpu_tests PUBLIC cohort_learner cohort_rollout GTest::gmock_main)
 target_include_directories(gpu_tests PUBLIC .)
 target_compile_options(gpu_tests PUBLIC -O0)  # builds twice as fast
 
 add_executable(cohort_gpu_tests)
 target_link_libraries(cohort_gpu_tests PRIVATE gpu_tests cohort_cuda)
+add_executable(cohort_gpu_tests_stand_in EXCLUDE_FROM_ALL)  # for scripts/gpu-check
+target_link_libraries(cohort_gpu_tests_stand_in PRIVATE gpu_tests stand_in)
+
+add_executable(cohort_block_tests cuda/block_test.cc)
+target_include_directories(cohort_block_tests PRIVATE .)
+target_include_directories(cohort_block_tests SYSTEM PRIVATE ${torch_headers})
+target_link_libraries(cohort_block_tests PRIVATE GTest::gtest_main)
+target_compile_options(cohort_block_tests PRIVATE -O1 -fsanitize=thread -Wno-unknown-pragmas)
+target_link_options(cohort_block_tests PRIVATE -fsanitize=thread)
 
 add_executable(cohort_tests
   comm/codec_test.cc
@@ -58,7 +75,8 @@ add_executable(cohort_tests
   run/coordinator/coordinator_test.cc
   run/coordinator/dispatcher_test.cc
   run/coordinator/scores_test.cc
-  stand_in/stand_in_test.cc)
+  stand_in/stand_in_test.cc
+  stand_in/waste_test.cc)
 target_link_libraries(cohort_tests PRIVATE cohort_cli gpu_tests stand_in)
 target_compile_definitions(cohort_tests PRIVATE COHORT_ROOT="${PROJECT_SOURCE_DIR}")
 

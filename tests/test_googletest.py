@@ -16,11 +16,19 @@ PARTS = [
 ]
 
 
-@pytest.mark.parametrize("part", PARTS)
-def test_googletest(part):
+def run_googletest(program, pattern="*"):
     # PyTorch 2.11's flight recorder has a race between ranks that are threads of one process.
     variables = os.environ | {"TORCH_FR_BUFFER_SIZE": "0"}
-    command = [BUILD / "cohort_tests", "--gtest_brief=1", f"--gtest_filter={part}"]
+    command = [BUILD / program, "--gtest_brief=1", f"--gtest_filter={pattern}"]
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "] 0 tests from" not in result.stdout
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_googletest(part):
+    run_googletest("cohort_tests", part)
+
+
+def test_the_gpu_kernels_under_thread_sanitizer():
+    run_googletest("cohort_block_tests")

@@ -15,7 +15,7 @@ USES = {
     "base": [],
     "comm/protocol": [],
     "policy": [],
-    "comm": [],
+    "comm": ["policy/checksum.h", "policy/upload.h"],
     "cuda": ["policy", "comm"],
     "rollout": ["policy"],
     "learner": ["policy", "comm"],

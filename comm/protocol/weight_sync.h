@@ -58,8 +58,10 @@ struct BroadcastRank {
 /// Tells a rank to hand the learner's weights to its own sampler, and to serve them to workers.
 struct Publish {
   int64_t version = 0;
-  bool with_deltas = false;  // also prepare the differences from the last version
-  COHORT_MESSAGE(Publish, version, with_deltas)
+  /// Copy it to the host now, with its differences from the last version. Otherwise workers can
+  /// fetch it only until the next update.
+  bool with_snapshot = false;
+  COHORT_MESSAGE(Publish, version, with_snapshot)
 };
 
 struct Published {

@@ -113,13 +113,13 @@ std::string factor_name(std::string_view matrix, LoraFactor factor) {
 
 void UnitWeights::bind(const BufferLayout& layout, const at::Tensor& values) {
   for (const Parameter& stack : stacks_of(layout)) {
-    weights_[static_cast<size_t>(stack.role)] = {stack.view(values)};
+    (*this)[stack.role] = {stack.view(values)};
   }
 }
 
 void UnitWeights::bind_gradient(const BufferLayout& layout, const at::Tensor& grads) {
   for (const Parameter& stack : stacks_of(layout)) {
-    weights_[static_cast<size_t>(stack.role)].grad = stack.view(grads);
+    (*this)[stack.role].grad = stack.view(grads);
   }
 }
 
@@ -127,11 +127,20 @@ void UnitWeights::pack(const BufferLayout& layout, const Ops& ops) {
   if (layout.kind == ParameterKind::kVector) return;
   for (const Parameter& stack : stacks_of(layout)) {
     if (stack.role == WeightRole::kEmbedding && head_role() != WeightRole::kEmbedding) continue;
-    Weight& weight = weights_[static_cast<size_t>(stack.role)];
+    Weight& weight = (*this)[stack.role];
     const bool in_block = layout.kind == ParameterKind::kMatrix && stack.role != head_role();
     weight.packed = ops.pack(weight.value, in_block ? ops.block_operands() : OperandFormat::kPlain);
     if (weight.packed.defined() && stack.role != WeightRole::kEmbedding) {
       weight.value = at::empty(stack.shape, weight.value.options().device(at::kMeta));
+    }
+  }
+}
+
+void UnitWeights::overwrite(const UnitWeights& newer) const {
+  for (size_t role = 0; role < weights_.size(); ++role) {
+    for (const auto field : {&Weight::value, &Weight::packed}) {
+      if (const at::Tensor& own = weights_[role].*field; own.defined())
+        own.copy_(newer.weights_[role].*field);  // which is free for a view of the same memory
     }
   }
 }

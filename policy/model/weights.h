@@ -31,7 +31,8 @@ enum class WeightRole : uint8_t {
   kDown,
   kDownBias,
   kFirstFactor,  // LoRA's A and B for each of kProjections
-  kCount = kFirstFactor + (2 * kProjections.size()),
+  kFirstFusedFactor = kFirstFactor + (2 * kProjections.size()),  // see Decoder::fuse_adapters
+  kCount = kFirstFusedFactor + (2 * kProjections.size()),
 };
 
 enum class LoraFactor : uint8_t { kA, kB };
@@ -40,6 +41,11 @@ enum class LoraFactor : uint8_t { kA, kB };
 constexpr WeightRole factor_role(size_t projection, LoraFactor factor) {
   return static_cast<WeightRole>(static_cast<size_t>(WeightRole::kFirstFactor) + (2 * projection) +
                                  static_cast<size_t>(factor));
+}
+
+/// The role of a fused factor, for the stack that begins with kProjections[projection].
+constexpr WeightRole fused_factor_role(size_t projection, LoraFactor factor) {
+  return factor_role(kProjections.size() + projection, factor);
 }
 
 /// PEFT's name for a LoRA factor, given the name of the matrix that it adapts.
@@ -93,7 +99,11 @@ class UnitWeights {
   /// alive.
   void pack(const BufferLayout& layout, const Ops& ops);
 
+  /// Copies another version's values into these tensors, which keep their addresses.
+  void overwrite(const UnitWeights& newer) const;
+
   const Weight& operator[](WeightRole role) const { return weights_[static_cast<size_t>(role)]; }
+  Weight& operator[](WeightRole role) { return weights_[static_cast<size_t>(role)]; }
 
   /// The role that holds the LM head. A tied head is the embedding, whose gradient sums both uses.
   [[nodiscard]] WeightRole head_role() const {

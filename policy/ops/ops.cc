@@ -1,10 +1,40 @@
 #include "policy/ops/ops.h"
 
+#include <ATen/ops/add.h>
+
+#include "policy/ops/autograd.h"
 #include "policy/ops/cpu/cpu_ops.h"
 #include "policy/ops/gpu/gpu_ops.h"
 #include "policy/ops/reference.h"
 
 namespace cohort::policy {
+
+NormedSum Ops::add_and_norm(const at::Tensor& hidden, const at::Tensor& update,
+                            const Weight& weight, double eps) const {
+  const at::Tensor sum = hidden.add(update);
+  return {sum, rms_norm(sum, weight, eps)};
+}
+
+Qkv Ops::qkv_of(const at::Tensor& projected, const QkvSteps& steps) const {
+  const at::Tensor all =
+      add_bias(projected, steps.bias).view({projected.size(0), -1, steps.rotations.size(1)});
+  const auto parts =
+      all.split_with_sizes({all.size(1) - (2 * steps.kv_heads), steps.kv_heads, steps.kv_heads}, 1);
+  const auto rotate = [&](const at::Tensor& heads, const Weight& norm) {
+    return rope(norm.value.defined() ? rms_norm(heads, norm, steps.eps) : heads, steps.rotations);
+  };
+  return {rotate(parts[0], steps.query_norm), rotate(parts[1], steps.key_norm), parts[2]};
+}
+
+at::Tensor add_bias(const at::Tensor& rows, const Weight& bias) {
+  if (!bias.value.defined()) return rows;
+  at::Tensor sums = rows.new_empty(rows.sizes());
+  at::add_out(sums, rows.detach(), bias.value);
+  return with_backward(sums, {rows}, [&bias](const at::Tensor& grad) -> Grads {
+    if (bias.grad.defined()) bias.grad.add_(grad.sum(0, /*keepdim=*/false, at::kFloat));
+    return {grad};
+  });
+}
 
 std::shared_ptr<const Ops> make_ops(Kernels kernels, Precision precision, at::Device device) {
   if (kernels == Kernels::kReference) return make_reference_ops(precision, device);

@@ -31,6 +31,23 @@ struct Qkv {
   at::Tensor value;  // [tokens, kv_heads, head_dim]
 };
 
+/// The steps from the output of a block's first linear to its Qkv, in their order. A weight whose
+/// value is undefined skips its step.
+struct QkvSteps {
+  const Weight& bias;
+  const Weight& query_norm;
+  const Weight& key_norm;
+  double eps;            // of those norms
+  at::Tensor rotations;  // [tokens, head_dim]: RoPE's cosines and sines
+  int64_t kv_heads;
+};
+
+/// The residual stream after an addition, and its norm.
+struct NormedSum {
+  at::Tensor sum;
+  at::Tensor normed;
+};
+
 /// One layer's KV cache. Both tensors are contiguous, and hold one page of slots after the other.
 /// Only the ops that made them know the layout within a page.
 struct KeyValues {
@@ -100,7 +117,8 @@ class Ops {
   [[nodiscard]] at::Device device() const { return device_; }
 
   /// Whether a forward pass over a KV cache can be captured as a CUDA graph. If so, the ops read
-  /// only the index, the bounds and the length of the list from Segments.
+  /// only the index, the bounds and the length of the list from Segments. They also take segments
+  /// that are padding.
   [[nodiscard]] virtual bool supports_cuda_graphs() const { return false; }
 
   /// The operand format of the blocks' linears: FP8 in fp8-mixed. The LM head and LoRA's factors
@@ -122,8 +140,15 @@ class Ops {
   [[nodiscard]] virtual at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,
                                             double eps) const = 0;
 
+  /// Adds `update` to the fp32 residual stream, and normalises the sum.
+  [[nodiscard]] virtual NormedSum add_and_norm(const at::Tensor& hidden, const at::Tensor& update,
+                                               const Weight& weight, double eps) const;
+
   [[nodiscard]] virtual at::Tensor rope(const at::Tensor& input,  // [tokens, heads, head_dim]
                                         const at::Tensor& rotations) const = 0;
+
+  /// Takes the steps one by one. Each row of `projected` is a token's queries, keys and values.
+  [[nodiscard]] Qkv qkv_of(const at::Tensor& projected, const QkvSteps& steps) const;
 
   /// Returns silu(gate) · up, where each row of `gate_up` is gate followed by up.
   [[nodiscard]] virtual at::Tensor swiglu(const at::Tensor& gate_up) const = 0;
@@ -141,8 +166,10 @@ class Ops {
   [[nodiscard]] virtual KeyValues make_cache(int64_t slots, int64_t kv_heads,
                                              int64_t head_dim) const = 0;
 
-  /// Stores the keys and values in their slots, then attends over the cache. It has no gradient.
-  [[nodiscard]] virtual at::Tensor cached_attention(const Qkv& qkv, const Segments& segments,
+  /// Stores the keys and values of qkv_of(projected, steps) in their slots, then attends over the
+  /// cache. It has no gradient.
+  [[nodiscard]] virtual at::Tensor cached_attention(const at::Tensor& projected,
+                                                    const QkvSteps& steps, const Segments& segments,
                                                     const KeyValues& cache) const = 0;
 
   /// Applies the LM head, and returns [rows]: the log-prob of each row's target. It works in
@@ -173,6 +200,9 @@ class Ops {
   Precision precision_;
   at::Device device_;
 };
+
+/// Adds an fp32 bias to each row, and rounds once. An undefined bias changes nothing.
+at::Tensor add_bias(const at::Tensor& rows, const Weight& bias);
 
 std::shared_ptr<const Ops> make_ops(Kernels kernels, Precision precision,
                                     at::Device device = at::kCPU);

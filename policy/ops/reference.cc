@@ -9,7 +9,6 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/silu.h>
-#include <ATen/ops/special_entr.h>
 #include <ATen/ops/stack.h>
 
 #include <cmath>
@@ -155,8 +154,10 @@ class ReferenceOps final : public Ops {
             at::empty({slots, kv_heads, head_dim}, options)};
   }
 
-  [[nodiscard]] at::Tensor cached_attention(const Qkv& qkv, const Segments& segments,
+  [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
+                                            const Segments& segments,
                                             const KeyValues& cache) const override {
+    const Qkv qkv = qkv_of(projected, steps);
     for (const Segment& segment : segments.list) {
       const Span slots{segment.first_slot(), segment.tokens.length};
       rows_of(cache.keys, slots).copy_(rows_of(qkv.key, segment.tokens));
@@ -198,7 +199,8 @@ class ReferenceOps final : public Ops {
     const at::Tensor logprobs =
         log_softmax(hidden, widened_head(head, options), options.temperature);
     const at::Tensor probs = logprobs.exp();
-    return {logprobs, probs, at::special_entr(probs).sum(-1)};
+    // Not special_entr, which CUDA compiles at run time with a library that may be missing.
+    return {logprobs, probs, -(probs * logprobs).masked_fill(probs == 0, 0).sum(-1)};
   }
 
   [[nodiscard]] std::vector<SampledToken> sample(const Distribution& next,

@@ -68,7 +68,7 @@ int64_t tokens_of_prompts(std::span<const int64_t> lengths, int64_t count) {
 }  // namespace
 
 // The trainable weights count once more for the reference model if beta is not 0, and once more on
-// a CPU for the snapshot that workers fetch. A sampler on a CPU holds a copy packed for its
+// a CPU for the snapshot that workers may fetch. A sampler on a CPU holds a copy packed for its
 // kernels. On a GPU only FP8's weights are packed, and the snapshot lies on the host.
 ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& model, bool on_gpu) {
   const Sizes sizes = sizes_of(model, config.precision);
@@ -78,9 +78,10 @@ ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& mo
       1 + (config.learner.grpo.beta != 0 ? 1 : 0) + (config.takes_workers() && !on_gpu ? 1 : 0);
   // Gathered units and their fp32 gradients. Gloo reduces a further copy of those.
   const double units_in_flight = on_gpu ? 4 : 8;
-  const double learner =
-      ((sizes.state + (copies * sizes.trained) + sizes.frozen) / static_cast<double>(shards)) +
-      (shards > 1 ? units_in_flight * sizes.largest_unit : 0);
+  const double offloaded = on_gpu && config.learner.offload_optimizer ? 0.75 * sizes.state : 0;
+  const double learner = ((sizes.state - offloaded + (copies * sizes.trained) + sizes.frozen) /
+                          static_cast<double>(shards)) +
+                         (shards > 1 ? units_in_flight * sizes.largest_unit : 0);
 
   double packed = 0;
   if (!on_gpu) {
@@ -90,7 +91,8 @@ ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& mo
   }
   const double own_sampler = packed + (on_gpu && shards > 1 ? weights : 0);
   return {.rank = learner + (config.rollout.workers == 0 ? own_sampler : 0),
-          .worker = packed + (on_gpu ? weights : sizes.trained)};
+          .worker = packed + (on_gpu ? weights : sizes.trained),
+          .offloaded = offloaded / static_cast<double>(shards)};
 }
 
 int64_t training_tokens(const Config& config, std::span<const int64_t> prompt_lengths) {

@@ -20,8 +20,9 @@ struct PromptLengths {
 
 /// What a process holds all the time.
 struct ResidentBytes {
-  double rank = 0;    // its shard of the weights and the optimizer, and its sampler's weights
-  double worker = 0;  // the weights
+  double rank = 0;       // its shard of the weights and the optimizer, and its sampler's weights
+  double worker = 0;     // the weights
+  double offloaded = 0;  // what a rank on a GPU keeps in the host's memory instead
 };
 
 /// What one sampler holds besides the weights, while it samples.

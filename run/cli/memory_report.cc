@@ -95,7 +95,11 @@ RunMemory estimate(const Config& config, const policy::ModelConfig& model,
 std::vector<std::string> weight_remedies(const RunMemory& run, const Tenants& device,
                                          bool has_adapter) {
   std::vector<std::string> all;
-  if (device.ranks > 0 && !has_adapter) all.emplace_back("set model.lora.rank");
+  if (device.ranks > 0 && !has_adapter) {
+    all.emplace_back("set model.lora.rank");
+    if (run.on_gpu && run.resident.offloaded == 0)
+      all.emplace_back("set learner.offload_optimizer");
+  }
   if (!run.on_gpu) {
     all.emplace_back("lower learner.ranks, rollout.workers or reward_workers");
   } else if (device.ranks + device.workers > 1) {
@@ -162,6 +166,10 @@ std::string report_memory(const Config& config, const policy::ModelConfig& model
       gib(run.rank_work()));
   if (const int64_t shards = config.learner.shards(); shards > 1)
     text += fmt::format("That is with {} shards, which learner.shard_size sets\n", shards);
+  if (run.resident.offloaded > 0) {
+    text += fmt::format("Each rank also keeps {} GiB of optimizer state in the host's memory\n",
+                        gib(run.resident.offloaded));
+  }
   if (run.has_workers) {
     text += fmt::format("{} of each worker ({}): about {} GiB, with up to {} of KV cache\n", memory,
                         config.rollout.workers,

@@ -202,6 +202,7 @@ std::vector<ConfigKey> keys_of(Config& config) {
                       unless(nullptr, integer(1, kMaxProcesses))),
           mutable_key("learner.micro_batch_tokens", config.learner.micro_batch_tokens,
                       integer(1, kMaxTokens)),
+          mutable_key("learner.offload_optimizer", config.learner.offload_optimizer, Flag()),
           mutable_key("learner.activation_checkpointing", config.learner.activation_checkpointing,
                       Flag()),
           mutable_key("eval.every", config.eval.every, integer(0, kMaxSteps)),

@@ -82,6 +82,7 @@ const std::map<std::string, std::string>& foreign_names() {
       {"lr_warmup_steps", "optimizer.warmup_steps"},
       {"max_response_length", "rollout.max_completion_length"},
       {"n", "rollout.num_generations"},
+      {"optimizer_offload", "learner.offload_optimizer"},
       {"ppo_max_token_len_per_gpu", "learner.micro_batch_tokens"},
       {"prompt_key", "data.prompt_column"},
       {"save_freq", "checkpoint.every"},

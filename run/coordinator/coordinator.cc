@@ -190,7 +190,9 @@ bool Coordinator::on(const std::string& sender, const comm::Trained& trained) {
 }
 
 void Coordinator::update_if_free() {
-  if (trainer_->is_at_last_update() && !interrupted_) {
+  // Workers can fetch the published version until the next replaces it. But without a snapshot they
+  // fetch the very weights that an update changes.
+  if ((trainer_->is_at_last_update() || !has_snapshot_) && !interrupted_) {
     // At staleness 1, delay the step's last update until the next batch is sampled, so that an
     // interrupt can still save the previous step with its prefetched batch.
     if (config_.rollout.max_staleness == 1 && !batches_.is_sampled(step_.position.step + 1)) return;
@@ -232,8 +234,11 @@ void Coordinator::finish_step_early() {
 
 void Coordinator::publish() {
   dispatcher_.publish(step_.position.step, now_);
+  // At staleness 1, a worker that replaces a lost one may need this version between two updates.
+  has_snapshot_ = syncs_.wants_deltas() || (config_.rollout.max_staleness == 1 &&
+                                            config_.learner.grpo.updates_per_step() > 1);
   ask_ranks(Phase::kPublishing, config_.learner.ranks,
-            comm::Publish{step_.position.step, syncs_.wants_deltas()});
+            comm::Publish{step_.position.step, has_snapshot_});
 }
 
 bool Coordinator::on(const std::string& sender, const comm::Published& published) {

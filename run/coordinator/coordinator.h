@@ -129,6 +129,7 @@ class Coordinator {
   Evaluator evaluator_;
   Dispatcher dispatcher_;
   WeightSyncs syncs_;
+  bool has_snapshot_ = false;  // the ranks keep a copy of the published version
   RankReplies replies_;
   Phase phase_ = Phase::kPublishing;
   Position finished_;                     // after the last finished step

@@ -34,6 +34,8 @@ class Worker {
         context_(request),
         mirror_(request.machine_info, context_.device_info.device),
         sampler_(context_.make_sampler(make_decoder(context_, request), request)) {
+    const DeviceInfo& own = context_.device_info;
+    if (!own.device.is_cpu() && own.processes == 1) sampler_.keep_cache();
     socket_.send(sampler_.capacity());
   }
 

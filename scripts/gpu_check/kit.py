@@ -1,4 +1,4 @@
-"""One archive with all that the check needs besides PyTorch, g++ and nvcc."""
+"""The kit: all that building and running the check needs besides PyTorch, g++ and nvcc."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parent.parent.parent
 MAX_BYTES = 50 << 20
 LIBRARIES = (
     "cli11 cppzmq fmt gmock gtest libhwy msgpack-cxx nlohmann_json spdlog xxhash yaml-cpp zeromq"
@@ -19,6 +20,11 @@ PACKAGES = ["cmake", "msgpack", "ninja", "pyzmq", "transformers>=5.13,<6"]
 
 def output_of(*command: str | Path) -> str:
     return subprocess.check_output(command, text=True, timeout=3600)
+
+
+def install_environment() -> Path:
+    command = ("env", "COHORT_BUILD=cpu", sys.executable, ROOT / "scripts/bootstrap.py")
+    return Path(output_of(*command).strip())
 
 
 def copy_libraries(environment: Path, prefix: Path) -> None:
@@ -55,14 +61,20 @@ def install_packages(environment: Path, python_version: str, folder: Path) -> No
             program.unlink()
 
 
-def pack(environment: Path, python_version: str, archive: Path) -> None:
+def download(python_version: str, folder: Path) -> None:
+    """Takes the C++ libraries from the clone's own environment, which it installs if need be."""
+    environment = install_environment()
+    shutil.rmtree(folder, ignore_errors=True)
+    copy_libraries(environment, folder / "prefix")
+    install_packages(environment, python_version, folder / "packages")
+    (folder / "python-version").write_text(python_version)
+
+
+def pack(python_version: str, archive: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        kit = Path(scratch)
-        copy_libraries(environment, kit / "prefix")
-        install_packages(environment, python_version, kit / "packages")
-        (kit / "python-version").write_text(python_version)
+        download(python_version, Path(scratch, "kit"))
         with tarfile.open(archive, "w:xz") as tar:
-            tar.add(kit, ".")
+            tar.add(Path(scratch, "kit"), ".")
     size = archive.stat().st_size
     if size > MAX_BYTES:
         sys.exit(f"{archive} takes {size / 2**20:.1f} MiB, which is over {MAX_BYTES >> 20}.")
@@ -74,6 +86,3 @@ def unpack(archive: Path, folder: Path) -> None:
     with tarfile.open(archive) as tar:
         tar.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
         tar.extractall(folder)
-    own = "{}.{}".format(*sys.version_info)
-    if (packed := (folder / "python-version").read_text()) != own:
-        raise RuntimeError(f"The kit is for Python {packed}. Make another with --pack {own}.")

@@ -1,8 +1,10 @@
-"""A random Qwen2, with prompts and rewards. A prompt is digits, and digit d is token d + 1."""
+"""Random Qwen models, with prompts and a reward. A prompt is digits, and digit d is token d + 1."""
 
 import json
+import os
 import random
 import string
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ TINY = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
+    "head_dim": 32,
 }
 QWEN_1_5B = {
     "vocab_size": 151_936,
@@ -27,34 +30,49 @@ QWEN_1_5B = {
 SPARE_ROWS = 5  # of the head, which have no token, as in real models
 
 
-def low_ids(completion_ids: list[list[int]]) -> list[float]:
-    """A tiny model learns it in a few steps, from about a quarter."""
-    return [sum(0 < token <= 15 for token in ids) / len(ids) for ids in completion_ids]
-
-
 def spread(completion_ids: list[list[int]]) -> list[float]:
-    """It differs inside every group, so that no work can be skipped."""
+    """It differs inside every group, so that no work can be skipped.
+
+    If GPU_CHECK_GATE names a file, the first call makes that file and waits until it is removed.
+    """
+    if (gate := os.environ.pop("GPU_CHECK_GATE", None)) is not None:
+        Path(gate).touch()
+        deadline = time.monotonic() + 30
+        while Path(gate).exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
     return [float(sum(ids) % 1009) for ids in completion_ids]
 
 
-def make(folder: Path, shape: Mapping[str, float], prompt_tokens: int, device: str) -> Any:
-    """Writes the model and rows.jsonl, and returns the model, in fp32."""
+def make_prompts(tokens: int) -> list[str]:
+    chance = random.Random(0)
+    return ["".join(chance.choices(string.digits, k=tokens)) for _ in range(64)]
+
+
+def make_model(family: str, shape: Mapping[str, float], device: str) -> Any:
+    """Returns a model in fp32, with weights that bf16 can hold."""
     import torch  # not at the top, since the rewards' processes load this file
-    from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer, logging
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    special = {"tie_word_embeddings": True, "eos_token_id": 0, "pad_token_id": 0}
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape, **special))
+    model.get_input_embeddings().padding_idx = None  # or that row would get no gradient
+    for parameter in model.parameters():  # but not RoPE's frequencies
+        if parameter.dim() == 1:  # biases of 0 and norms of 1 would hide a fault
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        parameter.data = parameter.data.bfloat16().float()
+    return model
+
+
+def write(folder: Path, model: Any, prompt_tokens: int) -> None:
+    """Writes the model, its tokenizer and rows.jsonl."""
+    from transformers import Qwen2Tokenizer, logging
 
     logging.disable_progress_bar()
-    torch.manual_seed(0)
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(
-            Qwen2Config(**shape, tie_word_embeddings=True, eos_token_id=0, pad_token_id=0)
-        )
-    for parameter in model.parameters():  # but not RoPE's frequencies
-        parameter.data = parameter.data.bfloat16()
     model.save_pretrained(folder)
     words = ["<|endoftext|>", *string.digits]
     words += [f"w{token}" for token in range(len(words), model.config.vocab_size - SPARE_ROWS)]
     Qwen2Tokenizer({word: token for token, word in enumerate(words)}, []).save_pretrained(folder)
-    chance = random.Random(0)
-    rows = ({"prompt": "".join(chance.choices(string.digits, k=prompt_tokens))} for _ in range(64))
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return model.float()
+    rows = (json.dumps({"prompt": prompt}) + "\n" for prompt in make_prompts(prompt_tokens))
+    (folder / "rows.jsonl").write_text("".join(rows))

@@ -38,13 +38,13 @@ class WeightSync : public testing::Test {
   }
 
   /// Changes every `stride`th value that trains, and publishes.
-  WeightManifest publish(int64_t stride) {
+  WeightManifest publish(int64_t stride, bool with_snapshot = true) {
     WeightManifest manifest{++version};
     for (const auto& shard : values) {
       for (const int buffer : {0, 1}) shard[buffer].shard.slice(0, 0, {}, stride).mul_(-1.01);
     }
     for (WeightSource& source : sources) {
-      const ShardManifest shard_manifest = source.publish({version, /*with_deltas=*/true});
+      const ShardManifest shard_manifest = source.publish({version, with_snapshot});
       manifest.buffers = shard_manifest.buffers;
       manifest.shards.push_back(shard_manifest.shard);
     }
@@ -66,12 +66,16 @@ class WeightSync : public testing::Test {
 
   /// A group of the shards and two workers, of which those in `mirrors` come.
   std::vector<Synced> broadcast(int64_t group, const std::vector<WeightMirror*>& mirrors) {
-    const WeightManifest manifest = publish(1);
+    const WeightManifest manifest = publish(1, /*with_snapshot=*/false);
     std::vector<std::future<Synced>> members;
     BroadcastRank broadcast_rank{group, 0, kShards + 2};
     for (WeightSource& source : sources) {
-      members.push_back(std::async(
-          [&, broadcast_rank] { return source.broadcast(broadcast_rank, manifest, [] {}); }));
+      members.push_back(std::async([&, broadcast_rank] {
+        int parts = 0;
+        Synced report = source.broadcast(broadcast_rank, manifest, [&] { ++parts; });
+        EXPECT_TRUE(parts == 2 || report.broadcast_error) << "it took part for another's shard";
+        return report;
+      }));
       ++broadcast_rank.rank;
     }
     for (WeightMirror* mirror : mirrors) {
@@ -113,6 +117,13 @@ TEST_F(WeightSync, TheRankMayTrainOnWhileThePublishedVersionIsFetched) {
   const at::Tensor published = whole(0);
   values[0][0].shard.zero_();
   EXPECT_TRUE(WeightMirror(machine_info).sync({manifest}, [] {}).units[0][0].equal(published));
+}
+
+TEST_F(WeightSync, AWorkersFetchMakesTheSnapshotFromWhichTheNextDeltaStarts) {
+  WeightMirror mirror(machine_info);
+  sync(mirror, {publish(1, /*with_snapshot=*/false)});
+  EXPECT_LT(sync(mirror, {publish(100)}).bytes, kTrainedBytes / 40);
+  EXPECT_EQ(sync(mirror, {publish(100, /*with_snapshot=*/false)}).bytes, kTrainedBytes);
 }
 
 TEST_F(WeightSync, AWithdrawnOrDamagedVersionIsNeverReturned) {

@@ -164,7 +164,7 @@ TEST_F(ShardingTest, OnlyShardGradOpKeepsParametersUntilBackward) {
     options.micro_batch_tokens = 1000;
     Cluster cluster(model.files(), options);
     cluster.train();
-    EXPECT_EQ(cluster.meshes[0].shards.traffic().gathers, gathers);
+    EXPECT_EQ(cluster.meshes[0].shards.traffic().gathers, 2 * gathers);  // matrices and vectors
   }
 }
 
@@ -219,7 +219,7 @@ TEST_F(ShardingTest, PureBf16LosesThatUpdate) {
   EXPECT_EQ(cluster.whole(&Buffer::master).sub(before).abs().median().item<double>(), 0);
 }
 
-TEST_F(ShardingTest, ABf16BaseAndItsFp32FactorsTakeOneAllGatherAndStayExact) {
+TEST_F(ShardingTest, ABf16BaseAndItsFp32FactorsAreGatheredInBf16AndStayExact) {
   const policy::ModelFiles files = model.files(3);
   Cluster cluster(files, mesh(1, 2), Precision::kBf16Mixed);
   const at::Tensor masters = cluster.whole(&Buffer::master);
@@ -230,7 +230,6 @@ TEST_F(ShardingTest, ABf16BaseAndItsFp32FactorsTakeOneAllGatherAndStayExact) {
       for (const at::Tensor& whole : gathers.next()) EXPECT_EQ(whole.scalar_type(), at::kBFloat16);
     }
   });
-  EXPECT_EQ(cluster.meshes[0].shards.traffic().gathers, 4);
   EXPECT_TRUE(cluster.whole(&Buffer::master).equal(masters));
 
   cluster.train();

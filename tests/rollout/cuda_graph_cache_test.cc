@@ -4,6 +4,8 @@
 #include <ATen/ops/randn.h>
 #include <gtest/gtest.h>
 
+#include <set>
+
 #include "policy/gpu.h"
 
 namespace cohort::rollout {
@@ -39,16 +41,21 @@ TEST(GpuReplays, DecodeAsAnEagerPassDoesWhileTokensPositionsAndSlotsChange) {
   const auto batch_of = [&](const Plan& plan) {
     return decoder.make_batch(plan.ids, plan.segments, plan.outputs, KeyLocation::kInCache);
   };
-  const auto eager = pass_over(decoder.ops().make_cache(400, 2, 16));
-  const auto recorded = pass_over(decoder.ops().make_cache(400, 2, 16));
-  const Span prompt{390, 5};
-  const Batch prefill = batch_of({{1, 2, 3, 4, 5}, {{{0, 5}, {}, prompt}}});
+  const auto eager = pass_over(decoder.ops().make_cache(1900, 2, 16));
+  const auto recorded = pass_over(decoder.ops().make_cache(1900, 2, 16));
+  Plan whole_prompt{.segments = {{{0, 600}, {}, {1300, 600}}}};
+  for (int32_t i = 0; i < 600; ++i) whole_prompt.ids.push_back(i * i % 50);
+  const Batch prefill = batch_of(whole_prompt);
   eager(prefill);
   recorded(prefill);
 
   CudaGraphCache replays;
   int32_t length = 0;
-  for (const int32_t rows : {35, 33, 20, 3, 1}) {  // two sizes of record, each replayed
+  // Three sizes of batch and two bounds on the keys, with graphs that are replayed after others. In
+  // the first, padding reaches the flash kernel that does not split a row's keys.
+  for (const auto [rows, keys] : std::vector<std::array<int32_t, 2>>{
+           {130, 5}, {35, 5}, {33, 9}, {20, 5}, {9, 513}, {8, 512}, {3, 600}, {1, 5}}) {
+    const Span prompt{1300, keys};
     ++length;
     Plan plan;
     for (int32_t row = 0; row < rows; ++row) {
@@ -60,6 +67,23 @@ TEST(GpuReplays, DecodeAsAnEagerPassDoesWhileTokensPositionsAndSlotsChange) {
     const at::Tensor actual = replays.run(batch_of(plan), recorded).narrow(0, 0, rows);
     EXPECT_LT((actual.sub(expected).norm().div(expected.norm())).item<float>(), 5e-3) << rows;
   }
+}
+
+TEST(GraphPadding, IsUnderAnEighthFrom64RowsUpAndHasNoKeys) {
+  std::set<size_t> sizes;
+  for (int32_t rows = 1; rows <= 1024; ++rows) {
+    Plan plan{std::vector<int32_t>(rows), std::vector<Segment>(rows, {{}, {0, 9}, {9, 9}})};
+    ASSERT_TRUE(CudaGraphCache::pad(plan));
+    const int64_t padding = std::ssize(plan.ids) - rows;
+    ASSERT_TRUE(rows < 64 || 8 * padding < rows) << rows;
+    ASSERT_EQ(std::ranges::count_if(plan.segments,
+                                    [](const Segment& segment) {
+                                      return segment.prefix.length + segment.own.length == 0;
+                                    }),
+              padding);
+    sizes.insert(plan.ids.size());
+  }
+  EXPECT_LE(sizes.size(), 40);
 }
 
 }  // namespace

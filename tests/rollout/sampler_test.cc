@@ -16,6 +16,12 @@ class SamplerTest : public TunedTest {
   void SetUp() override {
     TunedTest::SetUp();
     at::set_num_threads(1);
+    draw_weights();
+  }
+
+  void draw_weights() {
+    units.clear();
+    buffers.clear();
     for (const UnitLayout& layout : unit_layouts(config)) {
       units.emplace_back();
       buffers.emplace_back();
@@ -57,7 +63,7 @@ class SamplerTest : public TunedTest {
 
   /// Runs three members for three turns each, with long replies between. Returns how many tokens
   /// were computed more than once.
-  int64_t run_episodes(Sampler sampler) {
+  int64_t run_episodes(Sampler& sampler) {
     std::array<comm::TokenIds, 3> histories;
     std::array<int, 3> turns{};
     int64_t distinct = std::ssize(prompt.ids);
@@ -85,7 +91,10 @@ class SamplerTest : public TunedTest {
                      .layers = 2,
                      .heads = 2,
                      .kv_heads = 1,
-                     .head_dim = 16};
+                     .head_dim = 16,
+                     .qkv_bias = true,
+                     .qk_norm = true,
+                     .lora = {.rank = 3, .alpha = 2, .targets = {"q_proj", "v_proj", "up_proj"}}};
   Decoder decoder{config, tuned, {50}};
   comm::Prompt prompt{.ids = {11, 12, 13}};
   std::vector<UnitWeights> units;
@@ -99,11 +108,28 @@ INSTANTIATE_TEST_SUITE_P(Cpu, SamplerTest, in_fp16(cpu::instruction_sets().front
 INSTANTIATE_TEST_SUITE_P(Gpu, SamplerTest, in_fp16(kGpu));
 
 TEST_P(SamplerTest, AContinuedMemberKeepsItsKeysWhileTheCacheGrows) {
-  EXPECT_EQ(run_episodes(make_sampler(100'000)), 0);
+  Sampler sampler = make_sampler(100'000);
+  EXPECT_EQ(run_episodes(sampler), 0);
+  EXPECT_EQ(sampler.cache_slots(), 0);
 }
 
 TEST_P(SamplerTest, OneThatLostItsKeysComputesThemAgain) {
-  EXPECT_GT(run_episodes(make_sampler(600)), 0);
+  Sampler sampler = make_sampler(600);
+  EXPECT_GT(run_episodes(sampler), 0);
+}
+
+TEST_P(SamplerTest, AKeptCacheAndItsGraphsServeNewWeights) {
+  Sampler sampler = make_sampler(100'000);
+  sampler.keep_cache();
+  for (int64_t version = 0; version < 2; ++version) {
+    draw_weights();
+    for (size_t unit = 0; unit < units.size(); ++unit) sampler.load(version, unit, buffers[unit]);
+    sampler.add({version, {prompt}});
+    std::vector<comm::Group> groups;
+    while (groups.empty()) groups = sampler.run_pass().groups;
+    for (const comm::Completion& turn : groups[0].completions) expect_logprobs(turn.ids, turn);
+    EXPECT_GT(sampler.cache_slots(), 0);
+  }
 }
 
 }  // namespace

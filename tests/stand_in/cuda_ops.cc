@@ -31,7 +31,6 @@ class Call {
   void give(const at::Tensor& result) const { stack_->emplace_back(result.to(kDevice)); }
 
  private:
-  Inside inside_;
   torch::jit::Stack* stack_;
   std::map<std::string, c10::IValue> values_;
 };
@@ -162,11 +161,13 @@ void flash_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   using torch::CppFunction;
-  library.impl("mm.dtype", CppFunction::makeFromBoxedFunction<&mm>());
-  library.impl("addmm.dtype_out", CppFunction::makeFromBoxedFunction<&addmm_out>());
-  library.impl("_scaled_mm", CppFunction::makeFromBoxedFunction<&scaled_mm>());
-  library.impl("_flash_attention_forward", CppFunction::makeFromBoxedFunction<&flash_forward>());
-  library.impl("_flash_attention_backward", CppFunction::makeFromBoxedFunction<&flash_backward>());
+  library.impl("mm.dtype", CppFunction::makeFromBoxedFunction<&as_kernel<mm>>());
+  library.impl("addmm.dtype_out", CppFunction::makeFromBoxedFunction<&as_kernel<addmm_out>>());
+  library.impl("_scaled_mm", CppFunction::makeFromBoxedFunction<&as_kernel<scaled_mm>>());
+  library.impl("_flash_attention_forward",
+               CppFunction::makeFromBoxedFunction<&as_kernel<flash_forward>>());
+  library.impl("_flash_attention_backward",
+               CppFunction::makeFromBoxedFunction<&as_kernel<flash_backward>>());
 }
 
 }  // namespace

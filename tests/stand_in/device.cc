@@ -1,4 +1,4 @@
-// The stand-in's memory, and what LibTorch asks of any device.
+// What LibTorch asks of any device.
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
@@ -8,77 +8,12 @@
 #include <ATen/ops/view_native.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <sys/mman.h>
 #include <torch/library.h>
-
-#include <atomic>
-#include <bit>
-#include <map>
-#include <mutex>
 
 #include "stand_in/stand_in.h"
 
 namespace cohort::stand_in {
 namespace {
-
-thread_local int depth = 0;  // of Inside
-thread_local bool capturing = false;
-std::atomic<int64_t> wait_count = 0;
-
-/// One mapping, which can be touched only while some thread is Inside.
-class Memory final : public c10::Allocator {
- public:
-  static Memory& one() {
-    static auto* const memory = new Memory;  // tensors may outlive main
-    return *memory;
-  }
-
-  at::DataPtr allocate(size_t bytes) override {
-    const Inside inside;
-    const std::scoped_lock lock(mutex_);
-    const size_t size = std::bit_ceil(std::max<size_t>(bytes, 512));
-    TORCH_CHECK_WITH(OutOfMemoryError, allocated + static_cast<int64_t>(size) <= capacity(),
-                     "The stand-in is out of memory.");
-    const auto spare = spares_.extract(size);
-    char* block = spare ? spare.mapped() : base_ + std::exchange(used_, used_ + size);
-    std::memset(block, 0xFF, bytes);  // NaN in every dtype
-    sizes_[block] = size;
-    allocated += static_cast<int64_t>(size);
-    return {block, block, [](void* freed) { one().release(static_cast<char*>(freed)); }, kDevice};
-  }
-
-  void copy_data(void* to, const void* from, size_t bytes) const override {
-    const Inside inside;
-    std::memcpy(to, from, bytes);
-  }
-
-  void change_visitors(int change) {
-    const std::scoped_lock lock(mutex_);
-    const bool was_open = visitors_ > 0;
-    visitors_ += change;
-    if (was_open != (visitors_ > 0))
-      mprotect(base_, kSpace, was_open ? PROT_NONE : PROT_READ | PROT_WRITE);
-  }
-
-  std::atomic<int64_t> allocated = 0;
-
- private:
-  static constexpr size_t kSpace = size_t{4} << 30;
-
-  void release(char* block) {
-    const std::scoped_lock lock(mutex_);
-    allocated -= static_cast<int64_t>(sizes_.at(block));
-    spares_.emplace(sizes_.at(block), block);
-  }
-
-  std::mutex mutex_;
-  char* base_ = static_cast<char*>(
-      mmap(nullptr, kSpace, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-  size_t used_ = 0;
-  int visitors_ = 0;
-  std::map<char*, size_t> sizes_;
-  std::multimap<size_t, char*> spares_;
-};
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct Guard final : c10::impl::DeviceGuardImplInterface {
@@ -92,6 +27,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
   [[nodiscard]] c10::Stream getStream(c10::Device /*device*/) const noexcept override {
     return c10::Stream(c10::Stream::DEFAULT, kDevice);
+  }
+  [[nodiscard]] c10::Stream getStreamFromGlobalPool(c10::Device device,
+                                                    bool /*is_high_priority*/) const override {
+    return getStream(device);
   }
   [[nodiscard]] c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
     return stream;
@@ -117,14 +56,13 @@ const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
                  std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
                  std::optional<bool> /*pin*/, std::optional<at::MemoryFormat> format) {
-  return at::detail::empty_generic(size, &Memory::one(), kKeys, c10::dtype_or_default(dtype),
-                                   format);
+  return at::detail::empty_generic(size, &allocator(), kKeys, c10::dtype_or_default(dtype), format);
 }
 
 at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
                          std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
                          std::optional<at::Device> /*device*/, std::optional<bool> /*pin*/) {
-  return at::detail::empty_strided_generic(size, stride, &Memory::one(), kKeys,
+  return at::detail::empty_strided_generic(size, stride, &allocator(), kKeys,
                                            c10::dtype_or_default(dtype));
 }
 
@@ -147,8 +85,8 @@ at::Tensor as_host(const at::Tensor& tensor) {
 at::Tensor transfer(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   if (to.is_cpu() || (from.is_cpu() && !non_blocking)) note_wait("a copy");
   if (from.is_cpu()) note_upload();
-  const Inside inside;
-  as_host(to).copy_(as_host(from));
+  if (to.is_cpu() && !is_inside()) counts.bytes_to_host += static_cast<int64_t>(from.nbytes());
+  run_kernel([source = as_host(from), target = as_host(to)] { target.copy_(source); });
   return to;
 }
 
@@ -171,13 +109,18 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     refuse_host_operands(op, argument);
   if (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape))
     note_wait(op.schema().name());
-  const Inside inside;
-  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+  TORCH_CHECK(!op.schema().name().starts_with("aten::special_"), op.schema().name(),
+              " needs NVRTC, which a bare program may not find.");
+  run_op(
+      [](const c10::OperatorHandle& same, torch::jit::Stack* values) {
+        at::native::cpu_fallback(same, values, /*error_on_views=*/true);
+      },
+      op, stack);
 }
 
 const bool kIsRegistered = [] {
   c10::register_privateuse1_backend("stand_in");
-  c10::SetAllocator(kDevice.type(), &Memory::one());
+  c10::SetAllocator(kDevice.type(), &allocator());
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   return true;
 }();
@@ -205,24 +148,5 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 }
 
 }  // namespace
-
-Inside::Inside() {
-  if (depth++ == 0) Memory::one().change_visitors(1);
-}
-
-Inside::~Inside() {
-  if (--depth == 0) Memory::one().change_visitors(-1);
-}
-
-void note_wait(std::string_view cause) {
-  if (depth > 0) return;
-  TORCH_CHECK(!capturing, "The host waits for ", cause, " during a capture.");
-  ++wait_count;
-}
-
-void note_upload() { TORCH_CHECK(depth > 0 || !capturing, "A capture copies from the host."); }
-int64_t waits() { return wait_count; }
-void set_capturing(bool is_capturing) { capturing = is_capturing; }
-int64_t allocated() { return Memory::one().allocated; }
 
 }  // namespace cohort::stand_in

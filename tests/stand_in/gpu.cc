@@ -1,44 +1,32 @@
 #include "policy/gpu.h"
 
+#include <fmt/format.h>
 #include <cstdlib>
 #include <fstream>
 
+#include "base/environment.h"
 #include "stand_in/stand_in.h"
+#include "stand_in/team.h"
 
 namespace cohort::stand_in {
 namespace {
 
 int64_t opened = -1;
 
-/// A team of one, which goes backwards so that no kernel relies on the order.
-struct Team {
-  static void each(int64_t size, const auto& body) {
-    while (size-- > 0) body(size);
-  }
-  static auto sum(int64_t size, const auto& term) {
-    using Value = decltype(term(size));
-    // Numbers are added in fp64, which is as near as a GPU's tree of sums comes.
-    std::conditional_t<std::is_arithmetic_v<Value>, double, Value> total{};
-    each(size, [&](int64_t i) { total = total + term(i); });
-    return static_cast<Value>(total);
-  }
-  static float max(int64_t size, const auto& term) {
-    float peak = -INFINITY;
-    each(size, [&](int64_t i) { peak = std::fmax(peak, term(i)); });
-    return peak;
-  }
-};
-
-void report_waits() {
-  const char* file = std::getenv("STAND_IN_WAITS");  // NOLINT(concurrency-mt-unsafe)
-  if (file != nullptr) std::ofstream(file, std::ios::app) << waits() << '\n';
+void report_counts() {
+  const std::string file = environment_variable("STAND_IN_COUNTS");
+  if (file.empty()) return;
+  std::ofstream(file, std::ios::app)
+      << fmt::format(R"({{"gpu": {}, "waits": {}, "bytes_to_host": {}, "captures": {}}})", opened,
+                     counts.waits.load(), counts.bytes_to_host.load(), counts.captures.load())
+      << '\n';
 }
 
 }  // namespace
 
 int64_t setting(const char* name, int64_t otherwise) {
-  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return text != nullptr ? std::stoll(text) : otherwise;
+  const std::string text = environment_variable(name);
+  return text.empty() ? otherwise : std::stoll(text);
 }
 
 int64_t capacity() {
@@ -64,31 +52,19 @@ Properties properties(int64_t index) {
 }
 
 c10::Device open(int64_t index) {
-  if (std::exchange(stand_in::opened, index) < 0) std::atexit(stand_in::report_waits);
+  if (std::exchange(stand_in::opened, index) < 0) std::atexit(stand_in::report_counts);
   return stand_in::kDevice;
 }
 
 void launch(const Kernel& kernel, int64_t rows, int64_t /*width*/) {
-  const stand_in::Inside inside;
-  std::visit(
-      [&](const auto& arithmetic) {
-        stand_in::Team::each(rows, [&](int64_t row) { arithmetic(stand_in::Team(), row); });
-      },
-      kernel);
-}
-
-/// A replay runs the work again, and so sees on the host what the capture saw.
-std::function<void()> capture(const std::function<void()>& work) {
-  return [work] {
-    stand_in::set_capturing(true);
-    try {
-      work();
-    } catch (...) {
-      stand_in::set_capturing(false);
-      throw;
-    }
-    stand_in::set_capturing(false);
-  };
+  stand_in::run_kernel([=] {
+    const stand_in::Team team;
+    std::visit(
+        [&](const auto& arithmetic) {
+          team.each(rows, [&](int64_t row) { arithmetic(team, row); });
+        },
+        kernel);
+  });
 }
 
 }  // namespace cohort::policy::gpu

@@ -1,9 +1,11 @@
 // Gloo between copies on the host. A result reaches the device only when it is waited for.
 #include "comm/nccl.h"
 
+#include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "base/environment.h"
 #include "comm/gloo.h"
 #include "stand_in/stand_in.h"
 
@@ -42,6 +44,10 @@ class Nccl final : public c10d::Backend {
       : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)) {}
 
   void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
+
+  void abort() override {
+    std::this_thread::sleep_for(std::chrono::seconds(setting("STAND_IN_ABORT_S", 0)));
+  }
 
   Work broadcast(std::vector<at::Tensor>& tensors, const c10d::BroadcastOptions& options) override {
     std::vector host = {host_copy(tensors.at(0))};
@@ -82,7 +88,8 @@ std::string nccl_version() { return "A stand-in for NCCL"; }
 
 c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                             int size, const NcclOptions& options) {
-  const std::string own = std::to_string(stand_in::opened_gpu());
+  const std::string own =
+      environment_variable("NCCL_HOSTID") + std::to_string(stand_in::opened_gpu());
   store->set(c10::str("gpu-", rank), own);
   for (int other = 0; other < size; ++other) {
     TORCH_CHECK(other == rank || store->get_to_str(c10::str("gpu-", other)) != own,

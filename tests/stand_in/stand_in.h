@@ -1,16 +1,21 @@
 #pragma once
 
+#include <ATen/core/boxing/KernelFunction.h>
+#include <c10/core/Allocator.h>
 #include <c10/core/Device.h>
 
+#include <atomic>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 
 /// A GPU made of host memory, on LibTorch's PrivateUse1. It crashes a program that reads its memory
-/// directly, throws for operands of mixed devices, and counts the times that the host would wait.
-/// It has one synchronous stream, so it proves nothing about streams, graphs or NCCL.
+/// directly, throws for operands of mixed devices, and counts what a GPU would do. Its graphs hold
+/// addresses, as CUDA's do. It has one synchronous stream, so it proves nothing about streams.
 ///
-/// Variables: STAND_IN_GPUS (1), STAND_IN_BYTES (of each, 1 GiB), STAND_IN_CAPABILITY (90), and
-/// STAND_IN_WAITS, a file to which a process that opened a GPU adds its count as it exits.
+/// Variables: STAND_IN_GPUS (1), STAND_IN_BYTES (of each, 1 GiB), STAND_IN_CAPABILITY (90),
+/// STAND_IN_ABORT_S (how long NCCL's abort takes, 0), and STAND_IN_COUNTS, a file to which a
+/// process that opened a GPU adds its Counts as a line of JSON when it exits.
 namespace cohort::stand_in {
 
 /// Whichever GPU a process opens.
@@ -18,10 +23,22 @@ inline const c10::Device kDevice(c10::kPrivateUse1, 0);
 
 int64_t setting(const char* name, int64_t otherwise);
 int64_t capacity();
-int64_t allocated();
 int64_t opened_gpu();
 
-/// The device at work: its memory can be read, and its own copies are no waits of the host.
+struct Counts {
+  std::atomic<int64_t> waits;  // of the host, for the device
+  std::atomic<int64_t> bytes_to_host;
+  std::atomic<int64_t> kernels;  // cohort's own, and one for each copy or op of ATen that computes
+  std::atomic<int64_t> captures;
+};
+inline Counts counts;
+
+// memory.cc
+
+c10::Allocator& allocator();
+int64_t allocated();
+
+/// The device at work: its memory can be read, and what it does is not counted or recorded.
 class Inside {
  public:
   Inside();
@@ -29,12 +46,40 @@ class Inside {
   Inside& operator=(const Inside&) = delete;
   ~Inside();
 };
+bool is_inside();
+
+/// A graph's claim on the memory that exists now. While it lasts, what is freed of that memory is
+/// filled with NaN and not used again. So a stale address gives NaN, or fails check_freed_memory().
+class GraphClaim {
+ public:
+  GraphClaim();
+  GraphClaim(const GraphClaim&) = delete;
+  GraphClaim& operator=(const GraphClaim&) = delete;
+  ~GraphClaim();
+};
+
+/// Throws if any of that freed memory has been written.
+void check_freed_memory();
+
+// work.cc
+
+bool is_capturing();
 
 /// Each throws during a capture.
 void note_wait(std::string_view cause);
 void note_upload();
 
-int64_t waits();
-void set_capturing(bool is_capturing);
+/// Runs and counts a kernel, which a capture also records. It must own no tensor's memory.
+void run_kernel(const std::function<void()>& kernel);
+
+/// Does so for an op of ATen. A capture records the addresses of its arguments and results.
+using Op = void(const c10::OperatorHandle&, torch::jit::Stack*);
+void run_op(Op* compute, const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+/// The form of an op that LibTorch's dispatcher calls.
+template <Op* kCompute>
+void as_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  run_op(kCompute, op, stack);
+}
 
 }  // namespace cohort::stand_in

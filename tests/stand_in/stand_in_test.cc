@@ -5,6 +5,7 @@
 #include <gmock/gmock.h>
 
 #include "policy/gpu.h"
+#include "policy/ops/ops.h"
 #include "policy/upload.h"
 
 namespace cohort::stand_in {
@@ -28,16 +29,43 @@ TEST(StandIn, CrashesADirectRead) {
 }
 
 TEST(StandIn, CountsTheHostsWaitsAndRefusesThemInACapture) {
-  const int64_t before = waits();
+  const int64_t before = counts.waits;
   const at::Tensor values = policy::upload(at::ones({3}), kDevice).add(1);
-  EXPECT_EQ(waits(), before);
+  EXPECT_EQ(counts.waits, before);
   std::ignore = values.cpu();
   std::ignore = values[0].item<float>();
   std::ignore = values.nonzero();
   std::ignore = at::ones({3}).to(kDevice);
-  EXPECT_EQ(waits(), before + 4);
-  EXPECT_THAT(policy::gpu::capture([&] { std::ignore = values.cpu(); }),
+  EXPECT_EQ(counts.waits, before + 4);
+  EXPECT_THAT([&] { policy::gpu::capture([&] { std::ignore = values.cpu(); }); },
               ThrowsMessage<c10::Error>(HasSubstr("during a capture")));
+}
+
+TEST(StandIn, AGraphReadsTheAddressesThatItCaptured) {
+  at::Tensor input = at::ones({3}, kDevice);
+  const at::Tensor captured = input;
+  at::Tensor output;
+  const auto launch = policy::gpu::capture([&] { output = input.mul(2).add(1); });
+  input.fill_(2);
+  input = input.mul(100);
+  launch();
+  EXPECT_EQ(output.sum().item<float>(), 15);
+}
+
+TEST(StandIn, AGraphWithAStaleAddressFails) {
+  const auto ops = policy::make_ops(policy::Kernels::kTuned, policy::Precision::kFp32, kDevice);
+  at::Tensor input = at::ones({1, 2}, kDevice);
+  at::Tensor total = at::ones({1, 1}, kDevice);
+  at::Tensor output;
+  const auto launch = policy::gpu::capture([&] {
+    output = ops->swiglu(input);
+    total.fill_(1);
+  });
+  input = input.clone();
+  launch();
+  EXPECT_TRUE(output.isnan().item<bool>());
+  total = total.clone();
+  EXPECT_THAT(launch, ThrowsMessage<c10::Error>(HasSubstr("memory that was freed")));
 }
 
 }  // namespace

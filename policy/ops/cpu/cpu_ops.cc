@@ -229,8 +229,10 @@ class CpuOps final : public Ops {
             at::zeros({slots, kv_heads, ceil_div(head_dim, kTile) * kTile}, dtype())};
   }
 
-  [[nodiscard]] at::Tensor cached_attention(const Qkv& qkv, const Segments& segments,
+  [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
+                                            const Segments& segments,
                                             const KeyValues& cache) const override {
+    const Qkv qkv = qkv_of(projected, steps);
     const Qkv x{plain(qkv.query), plain(qkv.key), plain(qkv.value)};
     return attend(x, segments.list, cache, segments.list);
   }

@@ -192,23 +192,34 @@ at::Tensor attention(const Qkv& qkv, const Segments& segments) {
                        });
 }
 
-at::Tensor cached_attention(const Qkv& qkv, const Segments& segments, const KeyValues& cache) {
+at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
+                            const Segments& segments, const KeyValues& cache) {
   const Index index(segments);
-  const int64_t tokens = qkv.query.size(0);
-  const StoreInCache store{tokens_of(qkv.key), tokens_of(qkv.value),
-                           pointer_to<int32_t>(index.slots(5)), tokens_of(cache.keys),
-                           tokens_of(cache.values)};
-  launch(store, tokens, store.keys.width);
+  const int64_t tokens = projected.size(0);
+  const int64_t head_dim = steps.rotations.size(1);
+  const at::Tensor queries = projected.new_empty(
+      {tokens, (projected.size(1) / head_dim) - (2 * steps.kv_heads), head_dim});
+  launch(PrepareQkv{.projected = rows_of(projected),
+                    .bias = row_of(steps.bias.value),
+                    .query_norm = row_of(steps.query_norm.value),
+                    .key_norm = row_of(steps.key_norm.value),
+                    .eps = static_cast<float>(steps.eps),
+                    .rotations = rows_of(steps.rotations),
+                    .slots = pointer_to<int32_t>(index.slots(5)),
+                    .queries = tokens_of(queries),
+                    .cached_keys = tokens_of(cache.keys),
+                    .cached_values = tokens_of(cache.values)},
+         tokens, projected.size(1) / 2);
 
   const auto attend = [&](int64_t column, bool is_causal) {
-    return flash::forward({qkv.query, cache.keys, cache.values},
+    return flash::forward({queries, cache.keys, cache.values},
                           {index.starts(0), index.starts(column), index.lengths(column + 1),
                            segments.max_queries, segments.max_keys, is_causal});
   };
   const flash::Attended own = attend(1, /*is_causal=*/true);
   const flash::Attended prefix = attend(3, /*is_causal=*/false);
   const JoinPrefix join{tokens_of(own.output), tokens_of(prefix.output), rows_of(own.log_sums),
-                        rows_of(prefix.log_sums), static_cast<int32_t>(qkv.query.size(2))};
+                        rows_of(prefix.log_sums), static_cast<int32_t>(head_dim)};
   launch(join, tokens, join.own.width);
   return own.output;
 }

@@ -14,8 +14,9 @@ Segments describe(std::vector<Segment> list, KeyLocation keys, at::Device device
 /// batch is cut into parts, and a part's copies last for its one call.
 at::Tensor attention(const Qkv& qkv, const Segments& segments);
 
-/// Stores the batch's keys and values in the cache. It then attends to the prefixes and to each
+/// One kernel takes the steps and fills the cache. It then attends to the prefixes and to each
 /// sequence's own keys in two calls, with no copy, and merges the results by their logsumexps.
-at::Tensor cached_attention(const Qkv& qkv, const Segments& segments, const KeyValues& cache);
+at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
+                            const Segments& segments, const KeyValues& cache);
 
 }  // namespace cohort::policy::gpu

@@ -65,6 +65,24 @@ at::Tensor product(const at::Tensor& left, const at::Tensor& right, OperandForma
       unpack(packed.defined() ? packed : quantise(right), right.size(0), right.size(1)));
 }
 
+RmsNorm norm_kernel(const at::Tensor& x, const Weight& weight, double eps, const at::Tensor& out) {
+  return {flattened_rows(x), row_of(weight.value), static_cast<float>(eps), flattened_rows(out)};
+}
+
+Backward norm_backward(const at::Tensor& x, const Weight& weight, double eps) {
+  return [=, &weight](const at::Tensor& grad) -> Grads {
+    const int64_t width = x.size(-1);
+    const at::Tensor dx = x.new_empty(x.sizes());
+    const at::Tensor terms = x.new_empty({x.numel() / width, width}, at::kFloat);
+    launch(
+        RmsNormBackward{flattened_rows(x), pointer_to<float>(weight.value), static_cast<float>(eps),
+                        flattened_rows(plain(grad)), flattened_rows(dx), rows_of(terms)},
+        terms.size(0), width);
+    if (weight.grad.defined()) weight.grad.add_(terms.sum(0));
+    return {dx};
+  };
+}
+
 /// Returns fp32 logits. They include the head's padding rows, since cuBLAS is slow on odd sizes.
 at::Tensor logits_of(const at::Tensor& hidden, const at::Tensor& head) {
   TORCH_INTERNAL_ASSERT(hidden.scalar_type() == head.scalar_type());
@@ -111,37 +129,35 @@ class GpuOps final : public Ops {
   [[nodiscard]] at::Tensor linear(const at::Tensor& input, const Weight& weight, const Weight& bias,
                                   OperandFormat operands) const override {
     const at::Tensor x = plain(input);
-    const at::Tensor output = product(x, weight.value, operands, weight.packed);
-    if (bias.value.defined()) output.add_(bias.value);  // cuBLAS would need the bias rounded
-    return with_backward(output, {input}, [=, &weight, &bias](const at::Tensor& grad) -> Grads {
-      if (bias.grad.defined()) bias.grad.add_(grad.sum(0, /*keepdim=*/false, at::kFloat));
+    const auto backward = [=, &weight](const at::Tensor& grad) -> Grads {
       if (weight.grad.defined() && operands == OperandFormat::kPlain) {
         add_product(weight.grad, grad.t(), x);
       } else if (weight.grad.defined()) {
         weight.grad.add_(product(grad.t(), x.t(), operands));
       }
       return {product(grad, weight.value.t(), operands)};
-    });
+    };
+    const at::Tensor output = product(x, weight.value, operands, weight.packed);
+    return add_bias(with_backward(output, {input}, backward), bias);  // cuBLAS would round the bias
   }
 
   [[nodiscard]] at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,
                                     double eps) const override {
     const at::Tensor x = plain(input);
     const at::Tensor output = x.new_empty(x.sizes(), dtype());
-    const int64_t width = x.size(-1);
-    const auto epsilon = static_cast<float>(eps);
-    launch(RmsNorm{flattened_rows(x), pointer_to<float>(weight.value), epsilon,
-                   flattened_rows(output)},
-           x.numel() / width, width);
-    return with_backward(output, {input}, [=, &weight](const at::Tensor& grad) -> Grads {
-      const at::Tensor dx = x.new_empty(x.sizes());
-      const at::Tensor terms = x.new_empty({x.numel() / width, width}, at::kFloat);
-      launch(RmsNormBackward{flattened_rows(x), pointer_to<float>(weight.value), epsilon,
-                             flattened_rows(plain(grad)), flattened_rows(dx), rows_of(terms)},
-             terms.size(0), width);
-      if (weight.grad.defined()) weight.grad.add_(terms.sum(0));
-      return {dx};
-    });
+    launch(norm_kernel(x, weight, eps, output), x.numel() / x.size(-1), x.size(-1));
+    return with_backward(output, {input}, norm_backward(x, weight, eps));
+  }
+
+  [[nodiscard]] NormedSum add_and_norm(const at::Tensor& hidden, const at::Tensor& update,
+                                       const Weight& weight, double eps) const override {
+    const at::Tensor x = hidden.new_empty(hidden.sizes());
+    const at::Tensor output = x.new_empty(x.sizes(), dtype());
+    launch(AddAndNorm{rows_of(hidden), rows_of(update), norm_kernel(x, weight, eps, output)},
+           x.size(0), x.size(1));
+    const at::Tensor sum = with_backward(x.detach(), {hidden, update},
+                                         [](const at::Tensor& grad) { return Grads{grad, grad}; });
+    return {sum, with_backward(output, {sum}, norm_backward(x, weight, eps))};
   }
 
   [[nodiscard]] at::Tensor rope(const at::Tensor& input,
@@ -183,10 +199,11 @@ class GpuOps final : public Ops {
     return reference_->make_cache(slots, kv_heads, head_dim);
   }
 
-  [[nodiscard]] at::Tensor cached_attention(const Qkv& qkv, const Segments& segments,
+  [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
+                                            const Segments& segments,
                                             const KeyValues& cache) const override {
-    return has_flash() ? gpu::cached_attention(qkv, segments, cache)
-                       : reference_->cached_attention(qkv, segments, cache);
+    return has_flash() ? gpu::cached_attention(projected, steps, segments, cache)
+                       : reference_->cached_attention(projected, steps, segments, cache);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,

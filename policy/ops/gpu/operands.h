@@ -25,6 +25,11 @@ inline Rows rows_of(const at::Tensor& matrix) {
   return {matrix.data_ptr(), dtype, matrix.size(1), matrix.stride(0)};
 }
 
+/// Views a vector as one row. An undefined tensor gives a row with no data.
+inline Rows row_of(const at::Tensor& vector) {
+  return vector.defined() ? rows_of(vector.view({1, -1})) : Rows{};
+}
+
 /// Views [tokens, heads, head_dim] as a matrix with one row for each token.
 inline Rows tokens_of(const at::Tensor& heads) { return rows_of(heads.view({heads.size(0), -1})); }
 

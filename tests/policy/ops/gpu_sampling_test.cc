@@ -1,5 +1,6 @@
 // Sampling on a GPU against sampling on the CPU, which test_sampling.py holds to transformers.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/tensor.h>
 #include <gtest/gtest.h>
@@ -52,6 +53,17 @@ TEST(GpuSampling, IsTheCpusWithFiltersWhenTheIdsAreSorted) {
     const auto expected = sample(logits, at::kCPU, 100, filters);
     const auto actual = sample(logits, gpu::open(0), 100, filters);
     for (size_t i = 0; i < expected.size(); ++i) EXPECT_EQ(actual[i].id, expected[i].id);
+  }
+}
+
+TEST(GpuSampling, FindsTheCutoffAmongWeightsThatDifferOnlyInTheirLastBits) {
+  const at::Tensor logits = at::arange(40).mul(-3e-7).unsqueeze(0);
+  for (const SamplingFilters filters :
+       std::vector<SamplingFilters>{{.top_k = 13}, {.top_p = 0.31}}) {
+    const at::Tensor logprobs = logits.to(gpu::open(0));
+    const std::vector<SampleRequest> last = {{0, 1 - 1e-9}};
+    const auto ops = make_ops(Kernels::kTuned, Precision::kFp32, logprobs.device());
+    EXPECT_EQ(ops->sample({logprobs, {}, logprobs.amax(1)}, last, filters).at(0).id, 12);
   }
 }
 

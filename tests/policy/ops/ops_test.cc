@@ -1,5 +1,6 @@
 // Each tuned op against its reference, forward and backward, on sizes that fit no vector or tile.
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/eye.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/tensor.h>
@@ -187,6 +188,15 @@ TEST_P(OpsTest, RmsNorm) {
   }
 }
 
+TEST_P(OpsTest, AddAndNorm) {
+  const Op op = [](const Ops& ops, const Tensors& x, const Weights& w) {
+    const auto [sum, normed] = ops.add_and_norm(x[0], x[1], w[0], 1e-2);
+    return at::cat({sum, normed.to(at::kFloat)});
+  };
+  for (const int64_t width : {7, 64, 1601})
+    expect_agreement(op, {normal({9, width}), operand({9, width})}, {normal({width})});
+}
+
 TEST_P(OpsTest, Rope) {
   for (const int64_t head_dim : {2, 10, 64, 80, 256}) {
     const at::Tensor table = normal({150, head_dim});
@@ -249,29 +259,41 @@ TEST_P(OpsTest, AttentionToAHeldPromptFromManyCompletions) {
 }
 
 TEST_P(OpsTest, CachedAttention) {
-  const int64_t size = on_gpu ? 128 : 10;
-  const KeyValues tuned_cache = tuned->make_cache(1501, 2, size);
-  const KeyValues reference_cache = reference->make_cache(1501, 2, size);
-  const auto check = [&](const std::vector<Segment>& segments) {
-    const at::Tensor stacked = operand({segments.back().tokens.end(), 8, size});
-    const auto attend = [&](const Ops& ops, const KeyValues& cache) {
-      const Tensors qkv = stacked.to(ops.device()).split_with_sizes({4, 2, 2}, 1);
-      return ops.cached_attention({qkv[0], qkv[1], qkv[2]},
-                                  ops.describe(segments, KeyLocation::kInCache), cache);
+  for (const bool is_plain : {false, true}) {  // a plain one has neither a bias nor norms
+    const int64_t size = is_plain && on_gpu ? 128 : head_size(18);
+    const KeyValues tuned_cache = tuned->make_cache(1501, 2, size);
+    const KeyValues reference_cache = reference->make_cache(1501, 2, size);
+    const Tensors vectors = {normal({8 * size}), normal({size}), normal({size})};
+    const auto check = [&](const std::vector<Segment>& segments) {
+      const at::Tensor projected = operand({segments.back().tokens.end(), 8 * size});
+      const at::Tensor angles = normal({projected.size(0), size / 2});
+      const auto attend = [&](const Ops& ops, const KeyValues& cache) {
+        Weights w(3);
+        for (size_t i = 0; i < 3 && !is_plain; ++i) w[i].value = vectors[i].to(ops.device());
+        const at::Tensor rotations = at::cat({angles.cos(), angles.sin()}, 1).to(ops.device());
+        return ops.cached_attention(projected.to(ops.device()),
+                                    {w[0], w[1], w[2], 1e-2, rotations, 2},
+                                    ops.describe(segments, KeyLocation::kInCache), cache);
+      };
+      expect_close(attend(*tuned, tuned_cache), attend(*reference, reference_cache),
+                   roundings_of_attention());
     };
-    expect_close(attend(*tuned, tuned_cache), attend(*reference, reference_cache),
-                 roundings_of_attention());
-  };
-  const Span prompt{59, 41};
-  check({{{0, 41}, {}, prompt}});
-  for (int32_t length = 1; length < 20; ++length) {
-    check({{{0, 1}, prompt, {3, length}}, {{1, 1}, prompt, {25, length}}});
+    const Span prompt{59, 41};
+    check({{{0, 41}, {}, prompt}});
+    for (int32_t length = 1; length < 20; ++length) {
+      check({{{0, 1}, prompt, {3, length}}, {{1, 1}, prompt, {25, length}}});
+    }
+    // A decoded token, a new prompt and a refilled completion share a pass.
+    const Span long_prompt{900, 601};
+    check({{{0, 1}, prompt, {3, 20}},
+           {{1, 601}, {}, long_prompt},
+           {{602, 7}, long_prompt, {200, 7}}});
+    check({{{0, 1}, long_prompt, {200, 8}}, {{1, 1}, {}, {0, 1}}, {{2, 1}, prompt, {25, 20}}});
+    // With this many rows, flash attention no longer splits each one's keys among blocks.
+    std::vector<Segment> many(160);
+    for (int32_t row = 0; row < 160; ++row) many[row] = {{row, 1}, prompt, {300 + row, 1}};
+    if (is_plain) check(many);
   }
-  // A decoded token, a new prompt and a refilled completion share a pass.
-  const Span long_prompt{900, 601};
-  check(
-      {{{0, 1}, prompt, {3, 20}}, {{1, 601}, {}, long_prompt}, {{602, 7}, long_prompt, {200, 7}}});
-  check({{{0, 1}, long_prompt, {200, 8}}, {{1, 1}, {}, {0, 1}}, {{2, 1}, prompt, {25, 20}}});
 }
 
 TEST_P(OpsTest, Logprobs) {

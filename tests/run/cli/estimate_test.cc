@@ -34,6 +34,7 @@ TEST(Estimate, AWeightTakes18BytesInMixedPrecisionAndShardsDivideThem) {
   EXPECT_THAT(report({}, {}), HasSubstr("6738 million parameters"));
   EXPECT_NEAR(per_weight({}), 4 + 4 + 8 + 2, 0.02);  // master, gradient, Adam's moments and value
   EXPECT_NEAR(per_weight({.learner = {.grpo = {.beta = 0.1}}}), 18 + 2, 0.02);  // and a reference
+  EXPECT_NEAR(per_weight({.learner = {.offload_optimizer = true}}), 4 + 2, 0.02);
   // Each rank also holds a few gathered units, of which the model has 33.
   EXPECT_NEAR(per_weight({.rollout = {.workers = 1}, .learner = {.ranks = 8}}), 18.0 / 8, 0.35);
 }
@@ -68,7 +69,7 @@ TEST(Estimate, ARunThatWillNotFitIsToldWhatToChange) {
   EXPECT_THAT(report({}, gpu(180)), Not(HasSubstr("Warning")));
   EXPECT_THAT(report({}, {.on_gpu = true}), Not(HasSubstr("Warning")));
   EXPECT_THAT(report({}, gpu(80)),
-              HasSubstr("To fit, set model.lora.rank, or raise learner.ranks"));
+              HasSubstr("To fit, set model.lora.rank, or set learner.offload_optimizer, or raise"));
   EXPECT_THAT(report({}, gpu(120)), HasSubstr("or lower learner.micro_batch_tokens"));
   EXPECT_THAT(report({}, gpu(180), {10, 30'000}), HasSubstr("or lower data.max_prompt_tokens"));
   EXPECT_THAT(report({.rollout = {.memory_fraction = 0.001}}, gpu(180)),

@@ -141,6 +141,8 @@ TEST_F(ConfigTest, ARefusalNamesThePlaceTheKeyAndTheRemedy) {
       {"eval: {num_generations: 4}", "1 unless eval.temperature"},
       {"data.eval: {path: a, subset: b}", "{path, name, split, revision}"},
       {"log: {to: [neptune]}", "tensorboard, wandb and mlflow"},
+      {"rollout: {stop: ['']}", "each of 1 to 1000 bytes"},
+      {"rollout: {stop: [Answer: ]}", "strings in quotes"},
       {"model.lora.alpha: 8", "no rank above 0"},
       {"precision: {hysteresis: 3}", "only fp16-mixed"},
       {"precision: {mode: fp16-mixed, min_loss_scale: 1e9}", "at most the initial scale"},

@@ -111,6 +111,7 @@ TEST(Coordinator, AFewWorkersThatFailOftenTrainEachGroupOnceWithinTheBound) {
     Config config = with_workers(6, (seed / 4 % 3) + (staleness > 0 ? 1 : 0), staleness);
     config.listen.emplace();
     config.rollout.sync = static_cast<rollout::Transport>(seed / 12 % 3);
+    config.learner.grpo.minibatches = 1 + (seed / 36 % 2);
     Simulation run(config, seed);
     run.failure_rate = 0.1;
     run.finish();

@@ -56,7 +56,10 @@ class Simulation {
     if (std::bernoulli_distribution(failure_rate)(random_)) disturb();
   }
 
-  void interrupt() { perform(coordinator.interrupt(now_, saved_step_)); }
+  void interrupt() {
+    is_interrupted_ = true;
+    perform(coordinator.interrupt(now_, saved_step_));
+  }
 
   /// As a run takes a rank's error.
   void fail_rank() {
@@ -151,6 +154,7 @@ class Simulation {
   void on(const comm::Publish& request) {
     require(syncing_ == 0, "A version was withdrawn while a worker was fetching it.");
     published_ = peer().version = request.version;
+    has_snapshot_ = request.with_snapshot;
     if (config_.rollout.workers == 0) answer(capacity());
     comm::Published published{request.version};
     if (config_.takes_workers() && comm::index_in(name_) < config_.learner.shards()) {
@@ -216,6 +220,9 @@ class Simulation {
   }
   void on(const comm::Update& request) {
     require(request.number == first_updates_ + ++peer().updates, "A rank missed an update.");
+    require(has_snapshot_ || syncing_ == 0 || is_interrupted_,
+            "The weights changed while a worker was fetching them.");
+    if (!has_snapshot_) published_ = -1;
     answer(comm::Updated{});
   }
   void on(const comm::Save& /*request*/) {
@@ -235,6 +242,8 @@ class Simulation {
   std::string name_;                   // of the peer that is acting
   int64_t joiners_ = 0;
   int64_t published_ = -1;
+  bool has_snapshot_ = false;
+  bool is_interrupted_ = false;
   int64_t syncing_ = 0;
   std::map<std::string, int64_t> saved_updates_;
   double now_ = 0;

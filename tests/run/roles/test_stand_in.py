@@ -1,5 +1,7 @@
 """Whole runs on the stand-in for a GPU, which tests/stand_in/stand_in.h describes."""
 
+import json
+
 import pytest
 import torch
 
@@ -13,12 +15,19 @@ pytestmark = pytest.mark.cuda_build
 @pytest.fixture
 def gpu(project):
     project.program = BUILD / "cohort_stand_in"
+    project.environment["STAND_IN_COUNTS"] = "counts"
     return project
 
 
-def assert_same_gradient(run, other, tolerance):
+def counted(gpu, name, index=0):
+    """What the process on one GPU counted, in each run so far."""
+    lines = map(json.loads, (gpu.folder / "counts").read_text().splitlines())
+    return [line[name] for line in lines if line["gpu"] == index]
+
+
+def assert_same_gradient(run, other, tolerance, step=1):
     """After one step, Adam's first moment is a tenth of the clipped gradient."""
-    states = run.state(1), other.state(1)
+    states = run.state(step), other.state(step)
     names = [name for name in states[0] if name.startswith("exp_avg/")]
     ours, theirs = (torch.cat([state[name] for name in names]) for state in states)
     assert (ours - theirs).norm() < tolerance * theirs.norm()
@@ -69,7 +78,6 @@ TOLERANCES = {
 )
 def test_the_tuned_ops_sample_as_transformers_with_one_wait_for_each_pass(gpu, mode, lora):
     folder = make_model(gpu.folder / "qwen", "qwen3", head_dim=16, attention_bias=True)
-    gpu.environment["STAND_IN_WAITS"] = "waits"
     options = ("model.path=qwen", f"precision.mode={mode}", f"model.lora.rank={lora}")
     options += ("precision.initial_scale_power=8",) * (mode == "fp16-mixed")
     first = gpu.train(*options, "steps=1", "learner.micro_batch_tokens=60", output="first")
@@ -82,7 +90,7 @@ def test_the_tuned_ops_sample_as_transformers_with_one_wait_for_each_pass(gpu, m
     assert run.column("skipped_updates") == [0, 0]
 
     # Loading and saving wait alike in both runs. The gradient's report and the update's wait once.
-    one_step, two_steps = map(int, (gpu.folder / "waits").read_text().split())
+    one_step, two_steps = counted(gpu, "waits")
     assert two_steps - one_step == run.metrics[1]["completions/max_length"] + 2
 
 
@@ -96,6 +104,41 @@ def test_a_mesh_and_a_worker_train_as_one_rank_and_a_cpu_resumes(gpu):
     assert max(run.column("logprob_gap/max")) < 1e-5
     assert_same_gradient(run, gpu.train(*options, "steps=1", "device=cpu", output="cpu"), 1e-5)
     assert gpu.train(*options, "steps=3", "device=cpu").checkpoints == [1, 2, 3]
+
+
+def test_a_worker_keeps_its_graphs_and_no_weight_of_a_broadcast_visits_the_host(gpu):
+    gpu.environment["STAND_IN_GPUS"] = "2"
+    options = ("rollout.workers=1", "grpo.minibatches=2", "optimizer.learning_rate=1e-2")
+    gpu.train(*options, "steps=1", output="first")
+    run = gpu.train(*options, "steps=4")
+    assert "version 3 by broadcast" in run.log("worker-0")
+    assert max(run.column("logprob_gap/max")) < TOLERANCES["bf16-mixed"]
+    first, longer = counted(gpu, "captures", 1)
+    assert 0 < first == longer
+
+    # Loading and saving are alike in both runs. Beyond those, the worker's host gets three doubles
+    # for each token, and each host 8 bytes for each buffer's checksum and a few sums.
+    tokens = sum(len(sample["completion_ids"]) for sample in run.samples if sample["step"] > 1)
+    for index, for_tokens in enumerate([0, 24 * tokens]):
+        first, longer = counted(gpu, "bytes_to_host", index)
+        assert 0 < longer - first - for_tokens < 3 * 256
+
+
+@pytest.mark.parametrize(
+    "mode", sample_of([(mode,) for mode in TOLERANCES], 0, always=[("bf16-mixed",)])
+)
+def test_an_optimizer_on_the_host_trains_as_on_the_gpu_and_resumes_there(gpu, mode):
+    options = (f"precision.mode={mode}", "checkpoint={every: 1, keep: all}")
+    options += ("precision.initial_scale_power=8",) * (mode == "fp16-mixed")
+    on_gpu = gpu.train(*options, "steps=2", output="on_gpu")
+    run = gpu.train(*options, "steps=2", "learner.offload_optimizer=true")
+    assert [s["completion_ids"] for s in run.samples] == [
+        s["completion_ids"] for s in on_gpu.samples
+    ]
+    for name, expected in on_gpu.state(1).items():
+        torch.testing.assert_close(run.state(1)[name], expected)
+    assert_same_gradient(run, on_gpu, 1e-2, step=2)
+    assert gpu.train(*options, "steps=3").checkpoints == [1, 2, 3]
 
 
 def test_a_worker_on_the_ranks_gpu_gets_its_weights_over_zeromq(gpu):

@@ -10,22 +10,44 @@
 /// The kernels of a transformer block. Each computes one row with a team of threads.
 namespace cohort::policy::gpu {
 
+C10_HOST_DEVICE inline float inverse_rms(float squares, int64_t width, float eps) {
+  return 1 / sqrtf((squares / static_cast<float>(width)) + eps);
+}
+
 template <typename Team>
 C10_HOST_DEVICE float inverse_rms(const Team& team, const Rows& x, int64_t row, float eps) {
-  const float squares = team.sum(x.width, [&](int64_t i) { return x.get(row, i) * x.get(row, i); });
-  return 1 / sqrtf((squares / static_cast<float>(x.width)) + eps);
+  const auto squares = [&](int64_t i) { return sum_of_squares(x.load(row, i)); };
+  return inverse_rms(team.sum(count_packs(x.width), squares), x.width, eps);
 }
 
 struct RmsNorm {
   Rows x;
-  const float* weight;
+  Rows weight;
   float eps;
   Rows out;
 
   template <typename Team>
   C10_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
     const float scale = inverse_rms(team, x, row, eps);
-    team.each(x.width, [&](int64_t i) { out.set(row, i, x.get(row, i) * scale * weight[i]); });
+    const auto norm = [&](float value, float gain) { return value * scale * gain; };
+    team.each(count_packs(x.width),
+              [&](int64_t i) { out.store(row, i, map(norm, x.load(row, i), weight.load(0, i))); });
+  }
+};
+
+/// Adds an update to the residual stream, and normalises the sum.
+struct AddAndNorm {
+  Rows hidden;
+  Rows update;
+  RmsNorm norm;  // its input receives the sum
+
+  template <typename Team>
+  C10_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
+    const auto add = [](float a, float b) { return a + b; };
+    team.each(count_packs(hidden.width), [&](int64_t i) {
+      norm.x.store(row, i, map(add, hidden.load(row, i), update.load(row, i)));
+    });
+    norm(team, row);
   }
 };
 
@@ -80,9 +102,11 @@ struct Swiglu {
 
   template <typename Team>
   C10_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
-    team.each(out.width, [&](int64_t i) {
-      const float gate = gate_up.get(row, i);
-      out.set(row, i, gate / (1 + expf(-gate)) * gate_up.get(row, out.width + i));
+    const Rows gates = gate_up.columns(0, out.width);
+    const Rows ups = gate_up.columns(out.width, out.width);
+    const auto swiglu = [](float gate, float up) { return gate / (1 + expf(-gate)) * up; };
+    team.each(count_packs(out.width), [&](int64_t i) {
+      out.store(row, i, map(swiglu, gates.load(row, i), ups.load(row, i)));
     });
   }
 };
@@ -123,44 +147,6 @@ struct Quantise {
     team.each(padded_width,
               [&](int64_t i) { values[(row * padded_width) + i] = value(i) * scale; });
     team.each(1, [&](int64_t) { inverse_scales[row] = 1 / scale; });
-  }
-};
-
-/// Copies each token's key and value to its slot of the KV cache.
-struct StoreInCache {
-  Rows keys;
-  Rows values;
-  const int32_t* slots;
-  Rows cached_keys;
-  Rows cached_values;
-
-  template <typename Team>
-  C10_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
-    team.each(keys.width, [&](int64_t i) {
-      cached_keys.set(slots[row], i, keys.get(row, i));
-      cached_values.set(slots[row], i, values.get(row, i));
-    });
-  }
-};
-
-/// Merges attention over a sequence's prefix into `own`, its attention over its own keys. Each is
-/// weighted by its share of the whole softmax's denominator, which the logsumexps give.
-struct JoinPrefix {
-  Rows own;
-  Rows prefix;
-  Rows own_log_sums;     // [heads, tokens]
-  Rows prefix_log_sums;  // [heads, tokens]
-  int32_t head_dim;
-
-  template <typename Team>
-  C10_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
-    team.each(own.width, [&](int64_t i) {
-      const int32_t head = static_cast<int32_t>(i) / head_dim;
-      const float log_sum = prefix_log_sums.get(head, row);
-      if (fabsf(log_sum) == INFINITY) return;  // flash attention's answer where there is no key
-      const float share = 1 / (1 + expf(own_log_sums.get(head, row) - log_sum));
-      own.set(row, i, ((1 - share) * own.get(row, i)) + (share * prefix.get(row, i)));
-    });
   }
 };
 

@@ -7,15 +7,26 @@
 
 namespace cohort::policy::gpu {
 
+/// The bins of a team's histogram.
+constexpr int kBinBits = 10;
+constexpr uint32_t kBins = 1U << kBinBits;
+
+using Amount = unsigned long long;  // the type that CUDA's atomicAdd takes
+
+/// What one element adds to a histogram.
+struct Tally {
+  uint32_t bin;
+  Amount amount;
+};
+
 /// Samples one token for each request, with a team of threads and without sorting the vocabulary.
 ///
 /// A token's weight is its probability relative to the likeliest token's, so it lies in [0, 1].
 /// Each sampling filter is then a cutoff on the weight. Min-p is one already. For top-k and top-p,
-/// a binary search finds the highest cutoff that still keeps k tokens, or top_p of the mass that
-/// top-k left. Each probe is one parallel sum over the vocabulary. Tokens that tie at the cutoff
-/// all stay.
+/// a radix search finds the highest cutoff that still keeps k tokens, or top_p of the mass that
+/// top-k left, in three passes over the vocabulary. Tokens that tie at the cutoff all stay.
 ///
-/// The token is then found by inverting the cumulative distribution, in order of token id: a second
+/// The token is then found by inverting the cumulative distribution, in order of token id: a
 /// binary search sums the lower half of a range of ids, and goes on in the half that holds the
 /// request's quantile.
 struct Sample {
@@ -59,17 +70,17 @@ struct Sample {
 
     float cutoff = 0;
     if (top_k > 0 && top_k < vocab_size) {
-      cutoff = highest_where([&](float bound) {
-        return team.sum(vocab_size, [&](int64_t id) { return weight(id, bound) > 0 ? 1 : 0; }) >=
-               top_k;
-      });
+      cutoff = highest_cutoff(
+          team, [&](int64_t id) { return weight(id, 0); },
+          [](float value) -> Amount { return value > 0 ? 1 : 0; },
+          [&](double /*total*/) { return static_cast<double>(top_k); });
     }
     if (top_p < 1) {
-      const auto above = [&](float bound) {  // in fp32, since it is summed 30 times
-        return team.sum(vocab_size, [&](int64_t id) { return weight(id, bound); });
-      };
-      const double nucleus = top_p * above(cutoff);
-      cutoff = highest_where([&](float bound) { return above(bound) >= nucleus; });
+      // Fixed point, so that the order of the additions does not matter.
+      cutoff = highest_cutoff(
+          team, [&](int64_t id) { return weight(id, cutoff); },
+          [](float value) { return static_cast<Amount>(value * 0x1p40F); },
+          [&](double total) { return top_p * total; });
     }
     cutoff = fmaxf(cutoff, min_p);
 
@@ -92,13 +103,34 @@ struct Sample {
         1, [&](int64_t) { results[row] = {static_cast<double>(id), line[id], entropy[output]}; });
   }
 
-  /// Returns the highest float below 2 for which `holds` is true, or 0. Non-negative floats are
-  /// ordered as their bits are, so it decides the 30 bits one at a time from the top.
-  template <typename Holds>
-  C10_HOST_DEVICE static float highest_where(const Holds& holds) {
+  /// Returns the highest cutoff, or 0, at which the amounts of the tokens that stay add up to
+  /// needed(the amounts of all).
+  ///
+  /// Floats from 0 to 2 are ordered as their 30 bits are. Each pass makes a histogram over the next
+  /// 10 bits, of the weights that share the bits decided so far. A binary search among the bins
+  /// then decides those 10.
+  template <typename Team, typename WeightOf, typename AmountOf, typename Needed>
+  [[nodiscard]] C10_HOST_DEVICE float highest_cutoff(const Team& team, const WeightOf& weight_of,
+                                                     const AmountOf& amount_of,
+                                                     const Needed& needed) const {
     uint32_t bits = 0;
-    for (uint32_t bit = 1U << 29; bit != 0; bit /= 2) {
-      if (holds(same_bits<float>(bits | bit))) bits |= bit;
+    double target = 0;
+    for (int shift = 2 * kBinBits; shift >= 0; shift -= kBinBits) {
+      const Amount* bins = team.histogram(vocab_size, [&](int64_t id) {
+        const float value = weight_of(id);
+        const uint32_t bin = (same_bits<uint32_t>(value) ^ bits) >> shift;
+        return bin < kBins ? Tally{bin, amount_of(value)} : Tally{0, 0};
+      });
+      const auto sum_from = [&](uint32_t bin) {
+        return static_cast<double>(team.sum(kBins - bin, [&](int64_t i) { return bins[bin + i]; }));
+      };
+      if (shift == 2 * kBinBits) target = needed(sum_from(0));
+      uint32_t bin = 0;
+      for (uint32_t bit = kBins / 2; bit != 0; bit /= 2) {
+        if (sum_from(bin | bit) >= target) bin |= bit;
+      }
+      bits |= bin << shift;
+      target -= sum_from(bin + 1);  // those tokens stay
     }
     return same_bits<float>(bits);
   }

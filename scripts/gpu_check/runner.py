@@ -1,0 +1,186 @@
+"""Checks cohort's CUDA path on this machine, and times a step. See docs/gpus.md."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+from typing import NoReturn
+
+# Each stage's title and its deadline in seconds, in the order of what a short visit needs most.
+STAGES = {
+    "ops": ("Each op against its reference", 240),
+    "modes": ("Training in each mode", 360),
+    "speed": ("cohort's speed", 240),
+    "nccl": ("NCCL on one GPU", 240),
+    "placements": ("Ranks and workers", 360),
+    "baseline": ("The speed of transformers and PyTorch", 300),
+    "sanitizer": ("The kernels under compute-sanitizer", 540),
+}
+INTERRUPTED = "FAILED, as the check was interrupted"
+SKIPPED = 77  # the exit status of a stage that cannot run on this machine
+
+
+def refuse(text: str) -> NoReturn:
+    print(f"gpu-check: {text}", file=sys.stderr)
+    sys.exit(2)
+
+
+def describe_python() -> str:
+    """What a bundle's programs and packages are tied to. Builds of PyTorch differ by their CUDA."""
+    import torch
+
+    version = importlib.metadata.version("torch").split("+")[0]
+    return (
+        "Python {}.{}, ".format(*sys.version_info) + f"PyTorch {version}, CUDA {torch.version.cuda}"
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rehearse", action="store_true", help="without a GPU: use the tests' stand-in for one"
+    )
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        action="extend",
+        choices=list(STAGES),
+        metavar="STAGE",
+        help=f"run only these of: {', '.join(STAGES)}",
+    )
+    parser.add_argument(
+        "--logs",
+        type=Path,
+        default=Path("gpu-logs"),
+        metavar="DIR",
+        help="for report.md and logs.tar.gz; default: %(default)s",
+    )
+    parser.add_argument("--report", type=Path, metavar="FILE", help="for a copy of the report")
+
+
+def require_gpu(arguments: argparse.Namespace) -> None:
+    if arguments.rehearse or not importlib.util.find_spec("torch"):
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        refuse("PyTorch sees no GPU. Check nvidia-smi, or add --rehearse.")
+
+
+class Report:
+    """It is written as it grows, so a check that is cut off leaves what it has found."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._files = files
+        for file in files:
+            file.write_text("")
+
+    def add(self, text: str) -> None:
+        print(text, end="\n\n", flush=True)
+        for file in self._files:
+            with file.open("a") as stream:
+                print(text, end="\n\n", file=stream)
+
+
+def run_stage(command: list[str | Path], log: Path, deadline_s: float) -> tuple[str, str]:
+    """Returns the verdict and the stage's text, which is its standard output."""
+    with (
+        log.open("w") as errors,
+        tempfile.TemporaryFile("w+", errors="replace") as output,
+        tempfile.TemporaryDirectory() as scratch,
+        subprocess.Popen(
+            [*command, scratch],
+            stdin=subprocess.PIPE,  # the stage ends if this closes
+            stdout=output,
+            stderr=errors,
+            start_new_session=True,
+        ) as stage,
+    ):
+        try:
+            verdict = {0: "passed", SKIPPED: "skipped"}.get(stage.wait(deadline_s), "FAILED")
+        except subprocess.TimeoutExpired:
+            verdict = "FAILED at its deadline"
+        except KeyboardInterrupt:
+            verdict = INTERRUPTED
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(stage.pid, signal.SIGKILL)
+        output.seek(0)
+        text = output.read().strip()
+    if verdict.startswith("FAILED"):
+        text += f"\n\n```\n{log.read_text(errors='replace')[-3000:].strip()}\n```"
+    return verdict, text.strip()
+
+
+def pack_logs(folder: Path, archive: Path) -> None:
+    with tarfile.open(archive, "w:gz") as tar:
+        tar.add(folder, "logs", filter=lambda x: None if x.name.endswith(".safetensors") else x)
+
+
+def run_stages(
+    bundle: Path, arguments: argparse.Namespace, report: Report, work: Path
+) -> list[str]:
+    """Returns those that failed. Each is a process, since one CUDA fault fails all that follows."""
+    failed = []
+    chosen = {name: STAGES[name] for name in STAGES if name in (arguments.only or STAGES)}
+    device = "stand-in" if arguments.rehearse else "gpu"
+    for name, (title, deadline_s) in ({"machine": ("The machine", 120)} | chosen).items():
+        began = time.monotonic()
+        script = bundle / "gpu_check/stages.py"
+        verdict, text = run_stage(
+            [sys.executable, "-B", script, name, device, work], work / f"{name}.log", deadline_s
+        )
+        report.add(f"## {title}: {verdict} in {time.monotonic() - began:.0f} s\n\n{text}")
+        pack_logs(work, arguments.logs / "logs.tar.gz")
+        if verdict.startswith("FAILED"):
+            failed.append(name)
+        if verdict == INTERRUPTED or "machine" in failed:
+            break
+    return failed
+
+
+def check(bundle: Path, arguments: argparse.Namespace, *more_packages: Path) -> NoReturn:
+    try:
+        arguments.logs.mkdir(parents=True, exist_ok=True)
+        report = Report([arguments.logs / "report.md", *filter(None, [arguments.report])])
+    except OSError as error:
+        refuse(f"{error.filename} cannot be written ({error.strerror}).")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    packages = [bundle / "packages", *more_packages, os.environ.get("PYTHONPATH")]
+    os.environ |= {
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, packages))),
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_OFFLINE": "1",
+        "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # or the baseline builds a plan for every length
+    }
+    report.add("# A rehearsal: nothing here ran on a GPU" if arguments.rehearse else "# GPU check")
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as work:
+        failed = run_stages(bundle, arguments, report, Path(work))
+    verdict = f"Failed: {', '.join(failed)}." if failed else "No stage failed."
+    report.add(f"{verdict} The check took {time.monotonic() - began:.0f} s.")
+    sys.exit(1 if failed else 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="run", description=__doc__)
+    add_arguments(parser)
+    arguments = parser.parse_args()
+    bundle = Path(__file__).resolve().parent.parent
+    for package in ("torch", "transformers"):
+        if not importlib.util.find_spec(package):
+            refuse(f"{sys.executable} has no {package}. Activate the environment that has.")
+    if (built_for := (bundle / "built_for").read_text()) != (own := describe_python()):
+        refuse(f"This bundle is for {built_for}, but here is {own}.")
+    require_gpu(arguments)
+    check(bundle, arguments)
+
+
+if __name__ == "__main__":
+    main()
