@@ -9,7 +9,7 @@
 namespace cohort::policy::gpu {
 
 constexpr int kWarp = 32;
-constexpr int kMostThreads = 1024;
+constexpr int kMostThreads = 512;  // so that each may have 128 registers, and none spills
 
 /// Returns the value of the lane whose number differs by `distance`.
 template <typename Number>

@@ -80,15 +80,15 @@ add_executable(cohort_tests
 target_link_libraries(cohort_tests PRIVATE cohort_cli gpu_tests stand_in)
 target_compile_definitions(cohort_tests PRIVATE COHORT_ROOT="${PROJECT_SOURCE_DIR}")
 
-# The readers are compiled again, with sanitizers.
+# The readers are compiled again, with sanitizers, and take the place of the libraries' own.
 set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
 add_executable(cohort_fuzz fuzz.cc ../base/checksum.cc ../comm/codec.cc ../comm/delta.cc
   ../policy/model/safetensors.cc)
 target_include_directories(cohort_fuzz SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_include_directories(cohort_fuzz PRIVATE .)
-target_link_libraries(cohort_fuzz PRIVATE cohort_comm)
+target_link_libraries(cohort_fuzz PRIVATE cohort_comm cohort_cuda)
 target_compile_options(cohort_fuzz PRIVATE -O0 ${sanitizers})
-target_link_options(cohort_fuzz PRIVATE ${sanitizers})
+target_link_options(cohort_fuzz PRIVATE ${sanitizers} LINKER:--allow-multiple-definition)
 
 add_library(one_line MODULE ../examples/one_line.cc)
 add_library(native_rewards MODULE python/native_rewards.cc)

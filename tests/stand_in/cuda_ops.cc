@@ -7,6 +7,7 @@
 
 #include <map>
 #include <ranges>
+#include <vector>
 
 #include "stand_in/stand_in.h"
 
@@ -65,19 +66,6 @@ void scaled_mm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 /// One sequence of a call to flash attention.
 struct Sequence {
-  Sequence(const Call& call, int64_t index, bool may_count) {
-    const auto entry = [&](const char* name, int64_t at) {
-      return call.tensor(name)[at].item<int64_t>();
-    };
-    first_query = entry("cum_seq_q", index);
-    queries = entry("cum_seq_q", index + 1) - first_query;
-    first_key = entry("cum_seq_k", index);
-    keys = may_count && !call["seqused_k"].isNone() ? entry("seqused_k", index)
-                                                    : entry("cum_seq_k", index + 1) - first_key;
-    TORCH_CHECK(first_key >= 0 && queries > 0 && queries <= call["max_q"].toInt() &&
-                keys <= call["max_k"].toInt());
-  }
-
   /// [heads, rows, head_dim], in fp32.
   [[nodiscard]] at::Tensor own(const at::Tensor& by_query) const {
     return by_query.narrow(0, first_query, queries).transpose(0, 1);
@@ -102,6 +90,31 @@ struct Sequence {
   int64_t keys;
 };
 
+/// Only the forward pass can be told that a sequence uses fewer keys than lie before the next.
+std::vector<Sequence> sequences_of(const Call& call, bool may_count) {
+  const auto entries = [&](const char* name) {
+    const at::Tensor all = call.tensor(name);
+    return std::vector(all.data_ptr<int32_t>(), all.data_ptr<int32_t>() + all.numel());
+  };
+  const std::vector<int32_t> query_starts = entries("cum_seq_q");
+  const std::vector<int32_t> key_starts = entries("cum_seq_k");
+  const bool has_counts = may_count && !call["seqused_k"].isNone();
+  const std::vector<int32_t> counts = has_counts ? entries("seqused_k") : std::vector<int32_t>{};
+  std::vector<Sequence> sequences;
+  for (size_t i = 0; i + 1 < query_starts.size(); ++i) {
+    const Sequence sequence{
+        .first_query = query_starts[i],
+        .queries = query_starts[i + 1] - query_starts[i],
+        .first_key = key_starts.at(i),
+        .keys = has_counts ? counts.at(i) : key_starts.at(i + 1) - key_starts.at(i)};
+    TORCH_CHECK(sequence.first_key >= 0 && sequence.queries > 0 &&
+                sequence.queries <= call["max_q"].toInt() &&
+                sequence.keys <= call["max_k"].toInt());
+    sequences.push_back(sequence);
+  }
+  return sequences;
+}
+
 /// Flash attention rounds the operands of each of its products.
 at::Tensor rounded(const at::Tensor& values, at::ScalarType dtype) {
   return values.to(dtype).to(at::kFloat);
@@ -115,8 +128,7 @@ void flash_forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const at::Tensor value = call.tensor("value").to(at::kFloat);
   const at::Tensor output = query.new_full(query.sizes(), NAN);
   const at::Tensor log_sums = query.new_full({query.size(0), query.size(1)}, INFINITY);
-  for (int64_t index = 0; index + 1 < call.tensor("cum_seq_q").numel(); ++index) {
-    const Sequence sequence(call, index, /*may_count=*/true);
+  for (const Sequence& sequence : sequences_of(call, /*may_count=*/true)) {
     const at::Tensor scores = sequence.scores(call, query, key);
     sequence.own(output).copy_(
         rounded(scores.softmax(-1), dtype).matmul(sequence.seen(value, query.size(1))));
@@ -137,8 +149,7 @@ void flash_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const at::Tensor query_grad = query.new_full(query.sizes(), NAN);
   const at::Tensor key_grad = key.new_full(key.sizes(), NAN);
   const at::Tensor value_grad = key_grad.clone();
-  for (int64_t index = 0; index + 1 < call.tensor("cum_seq_q").numel(); ++index) {
-    const Sequence sequence(call, index, /*may_count=*/false);
+  for (const Sequence& sequence : sequences_of(call, /*may_count=*/false)) {
     const at::Tensor grad = sequence.own(wide("grad_out"));
     const at::Tensor probs =
         (sequence.scores(call, query, key) - sequence.own(wide("logsumexp").t()).unsqueeze(-1))

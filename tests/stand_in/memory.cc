@@ -77,6 +77,9 @@ class Memory final : public c10::Allocator {
  private:
   static constexpr size_t kSpace = size_t{4} << 30;
 
+  // mprotect takes time for each page.
+  Memory() { madvise(base_, kSpace, MADV_HUGEPAGE); }
+
   struct Block {
     size_t size;
     bool is_in_pool;        // which all graphs share, as CUDA's do
