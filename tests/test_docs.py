@@ -21,9 +21,8 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_contributors_pages_name_only_files_that_exist():
-    text = "".join(
-        (ROOT / name).read_text() for name in ("docs/architecture.md", "CONTRIBUTING.md")
-    )
+    pages = "docs/architecture.md", "docs/gpus.md", "CONTRIBUTING.md"
+    text = "".join((ROOT / name).read_text() for name in pages)
     folders = "base|comm|cuda|learner|policy|python|rollout|run|scripts|tests"
     paths = re.findall(rf"`((?:{folders})/[\w./-]*)`", text)
     assert len(paths) > 30 and [path for path in paths if not (ROOT / path).exists()] == []

@@ -67,7 +67,7 @@ def describe(machine: Machine) -> None:
     version = subprocess.check_output(
         [machine.cohort, "--version"], env=machine.variables, timeout=60
     )
-    print(machine.description, "; ".join(version.decode().splitlines()) + ".")
+    print(machine.description, "cohort", "; ".join(version.decode().splitlines()) + ".")
 
 
 def ops(machine: Machine) -> None:
