@@ -1,7 +1,7 @@
 #include "policy/gpu.h"
 
 #include <fmt/format.h>
-#include <cstdlib>
+#include <unistd.h>
 #include <fstream>
 
 #include "base/environment.h"
@@ -12,15 +12,6 @@ namespace cohort::stand_in {
 namespace {
 
 int64_t opened = -1;
-
-void report_counts() {
-  const std::string file = environment_variable("STAND_IN_COUNTS");
-  if (file.empty()) return;
-  std::ofstream(file, std::ios::app)
-      << fmt::format(R"({{"gpu": {}, "waits": {}, "bytes_to_host": {}, "captures": {}}})", opened,
-                     counts.waits.load(), counts.bytes_to_host.load(), counts.captures.load())
-      << '\n';
-}
 
 }  // namespace
 
@@ -35,6 +26,15 @@ int64_t capacity() {
 }
 
 int64_t opened_gpu() { return opened; }
+
+void report_counts() {
+  const std::string file = environment_variable("STAND_IN_COUNTS");
+  if (file.empty()) return;
+  std::ofstream(file, std::ios::app) << fmt::format(
+      R"({{"process": {}, "gpu": {}, "waits": {}, "bytes_to_host": {}, "captures": {}}}{})",
+      getpid(), opened, counts.waits.load(), counts.bytes_to_host.load(), counts.captures.load(),
+      '\n');
+}
 
 }  // namespace cohort::stand_in
 
@@ -52,7 +52,7 @@ Properties properties(int64_t index) {
 }
 
 c10::Device open(int64_t index) {
-  if (std::exchange(stand_in::opened, index) < 0) std::atexit(stand_in::report_counts);
+  stand_in::opened = index;
   return stand_in::kDevice;
 }
 

@@ -15,7 +15,7 @@
 ///
 /// Variables: STAND_IN_GPUS (1), STAND_IN_BYTES (of each, 1 GiB), STAND_IN_CAPABILITY (90),
 /// STAND_IN_ABORT_S (how long NCCL's abort takes, 0), and STAND_IN_COUNTS, a file to which a
-/// process that opened a GPU adds its Counts as a line of JSON when it exits.
+/// process adds its Counts so far as a line of JSON at each wait.
 namespace cohort::stand_in {
 
 /// Whichever GPU a process opens.
@@ -32,6 +32,7 @@ struct Counts {
   std::atomic<int64_t> captures;
 };
 inline Counts counts;
+void report_counts();
 
 // memory.cc
 

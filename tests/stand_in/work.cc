@@ -47,6 +47,7 @@ void note_wait(std::string_view cause) {
   if (is_inside()) return;
   TORCH_CHECK(!is_capturing(), "The host waits for ", cause, " during a capture.");
   ++counts.waits;
+  report_counts();  // not at exit, since workers are killed
 }
 
 void note_upload() {

@@ -22,6 +22,16 @@ HUGE = 1e100  # counts as infinite, so that sums of squares do not overflow
 TOKENS_IN_STEP = "tokens_in_step"
 YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may be built without libyaml
 
+# How a release ran that did not yet have the key, so that its runs group with today's.
+BEFORE_THE_KEY: dict[str, Any] = {
+    "learner.offload_optimizer": False,
+    "model.base": None,
+    "model.lora.rslora": False,
+    "model.revision": None,
+    "precision.rounding": "nearest",
+    "rollout.stop": [],
+}
+
 # Other trainers' names for cohort's metrics, once "train/" is cut off. Most of TRL's are the same.
 ALIASES = {
     "sampling/sampling_logp_difference/mean": "logprob_gap/mean",  # TRL
@@ -151,8 +161,8 @@ def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
         )
     if (folder / "config.yaml").is_file():
         run.settings = _read_whole(folder / "config.yaml", MAX_RECORD_BYTES, _parse_config)
-        # For configs that predate this key.
-        run.settings.setdefault("precision.rounding", "nearest")
+        for key, value in BEFORE_THE_KEY.items():
+            run.settings.setdefault(key, value)
         seed = run.settings.pop("seed", 0)
         run.seed = seed if isinstance(seed, int) else None
     return run

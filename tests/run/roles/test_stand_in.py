@@ -22,7 +22,7 @@ def gpu(project):
 def counted(gpu, name, index=0):
     """What the process on one GPU counted, in each run so far."""
     lines = map(json.loads, (gpu.folder / "counts").read_text().splitlines())
-    return [line[name] for line in lines if line["gpu"] == index]
+    return list({line["process"]: line[name] for line in lines if line["gpu"] == index}.values())
 
 
 def assert_same_gradient(run, other, tolerance, step=1):

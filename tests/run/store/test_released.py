@@ -6,6 +6,7 @@ import pytest
 import yaml
 from safetensors.torch import load_file
 
+from cohort.compare.readers import read_cohort
 from made_up_runs import run_compare
 from oracles import assert_close
 from released_runs import RELEASED, lay_out
@@ -50,7 +51,9 @@ def test_it_resumes_as_the_release_went_on_and_compares_with_its_repeat(project,
     assert now["precision"]["rounding"] == was["precision"].get("rounding", "nearest")
 
     report = run_compare(stored.folder, run.folder).stdout
-    assert "data.train" in report and "precision.rounding" not in report
+    assert "data.train" in report
+    was, now = (read_cohort(each.folder, []).settings for each in (stored, run))
+    assert now == was | {"data.train": now["data.train"]}  # a new key needs its BEFORE_THE_KEY
 
 
 @pytest.mark.parametrize("stored", [RELEASED / "4846df3/whole-14fffbae"], indirect=True)
