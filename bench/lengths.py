@@ -22,10 +22,11 @@ def compare_limits(rows: Path, *settings: str) -> None:
             measured.append((1024 * result.memory, seconds["prefill"] + seconds["decode"]))
             samples = read_lines(rows.parent / "cohort/samples.jsonl")
             completions.add(str([sample["completion_ids"] for sample in samples]))
-    print("| Limit | Peak MiB | Seconds of sampling |\n|---|---|---|")
+    print("| Limit | Peak MiB | Seconds of sampling | By round |\n|---|---|---|---|")
     for limit, measured in results.items():
         memory, sampling = map(statistics.median, zip(*measured, strict=True))
-        print(f"| {limit} | {memory:.0f} | {sampling:.2f} |")
+        rounds = ", ".join(f"{seconds:.2f}" for _, seconds in measured)
+        print(f"| {limit} | {memory:.0f} | {sampling:.2f} | {rounds} |")
     print(f"\nThe completions are {'the same' if len(completions) == 1 else 'NOT the same'}.\n")
 
 

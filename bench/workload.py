@@ -18,10 +18,10 @@ HUGE_PROMPT_TOKENS = 4096
 HUGE_PROMPT_COMPLETION_LENGTH = 200
 # MODEL answers most of these in a sentence, and one in paragraphs.
 LONG_TAIL_QUESTIONS = [
-    "What is the capital of France?",
-    "What is the capital of Italy?",
-    "Why is the sky blue?",
-    "What is the capital of Japan?",
+    "Answer in a few words: what is the capital of France?",
+    "Answer in a few words: what is the capital of Italy?",
+    "Explain in detail why the sky is blue.",
+    "Answer in a few words: what is the capital of Japan?",
 ]
 
 

@@ -39,9 +39,9 @@ class Scheduler::Claims {
     if (add(group, claim, limit)) return;
     throw std::runtime_error(
         fmt::format("The KV cache has room for {} tokens, but one sequence needs {}. Raise "
-                    "rollout.memory_fraction, or give the run more memory. A lower "
-                    "data.max_prompt_tokens or rollout.max_completion_length needs a new run, "
-                    "which can start from an export of this one.",
+                    "rollout.memory_fraction, or give the run more memory. A run that has a "
+                    "checkpoint cannot lower data.max_prompt_tokens or "
+                    "rollout.max_completion_length, but a new one can start from its export.",
                     limit, prompt + claim.wanted));
   }
 

@@ -103,7 +103,7 @@ struct Prepared {
   int64_t rows = 0;  // of the training data
   int64_t steps = 0;
   std::vector<Prompt> eval_prompts;
-  int64_t dropped_eval_rows = 0;
+  std::vector<std::string> warnings;  // of rows that are left out
   std::vector<std::string> reward_names;
   std::string data_digest;
   /// The tokenizer's digest, and on a resume its alternative forms. A checkpoint may match any.
@@ -111,9 +111,8 @@ struct Prepared {
   std::vector<std::string> reward_digests;  // of each reward's file
   std::vector<int64_t> prompt_lengths;      // in tokens, of the training prompts read so far
   std::vector<std::string> token_bytes;     // each id's part of the text, if there are stop strings
-  COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, steps, eval_prompts, dropped_eval_rows,
-                 reward_names, data_digest, tokenizer_digests, reward_digests, prompt_lengths,
-                 token_bytes)
+  COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, steps, eval_prompts, warnings, reward_names,
+                 data_digest, tokenizer_digests, reward_digests, prompt_lengths, token_bytes)
 };
 
 /// Asks for the next prompts of the training data.

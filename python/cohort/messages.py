@@ -155,7 +155,7 @@ class Prepared:
     rows: int
     steps: int
     eval_prompts: list[Prompt]
-    dropped_eval_rows: int
+    warnings: list[str]
     reward_names: list[str]
     data_digest: str
     tokenizer_digests: list[str]

@@ -80,14 +80,15 @@ class Task:
         digests = tokenizer_digests(
             self.tokenizer, request.model, request.data.chat_template, request.resumes
         )
-        eval_prompts, dropped = self._eval.eval_prompts() if self._eval else ([], 0)
+        eval_prompts = self._eval.eval_prompts() if self._eval else []
+        warnings = self.prompts.warnings if request.data.train else []
         return Prepared(
             vocab_size=min(max(vocabulary.values()) + 1, request.embedding_rows),
             eos_ids=[] if eos is None else [eos],
             rows=len(self.prompts.rows),
             steps=self._steps,
             eval_prompts=eval_prompts,
-            dropped_eval_rows=dropped,
+            warnings=warnings + (self._eval.warnings if self._eval else []),
             reward_names=self.scorer.names,
             data_digest=self.prompts.rows.digest,
             tokenizer_digests=digests,

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <iostream>
 #include <map>
+#include <nlohmann/json.hpp>
 
 #include "base/errors.h"
 #include "run/cli/memory_report.h"
@@ -69,8 +70,9 @@ void check(const Config& config) {
                            task.prepared.steps, task.prepared.eval_prompts.size())
             << fmt::format("Prompt of row {} (from 0), in {} tokens:\n{}", prompt.row,
                            prompt.ids.size(), indented(scored.prompt));
+  if (!config.rollout.stop.empty())
+    std::cout << "Stop strings, in JSON: " << nlohmann::json(config.rollout.stop).dump() << '\n';
   Progress progress(0);
-  progress.warn_of_dropped_eval_rows(task.prepared);
   for (const std::string& warning : task.warnings) progress.say(warning);
   if (const auto* fault = find_total_failure(scored)) {
     if (!fault->traceback.empty()) std::cerr << indented(fault->traceback);

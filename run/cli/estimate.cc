@@ -95,6 +95,15 @@ ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& mo
           .offloaded = offloaded / static_cast<double>(shards)};
 }
 
+double batch_bytes(const Config& config) {
+  constexpr double kTokenBytes = 16;  // its id, its log-prob and its version
+  const rollout::Options& options = config.rollout;
+  const int64_t copies = options.max_staleness + 2;  // the coordinator's, and the ranks' shares
+  return kTokenBytes *
+         static_cast<double>(copies * options.prompts_per_step * options.num_generations) *
+         static_cast<double>(options.max_completion_length);
+}
+
 int64_t training_tokens(const Config& config, std::span<const int64_t> prompt_lengths) {
   const rollout::Options& rollout = config.rollout;
   const int64_t completions =

@@ -34,6 +34,9 @@ struct SamplingBytes {
 
 ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& model, bool on_gpu);
 
+/// The sampled tokens of the batches in flight, which lie in the host's memory.
+double batch_bytes(const Config& config);
+
 /// The most tokens whose activations a rank holds at once.
 int64_t training_tokens(const Config& config, std::span<const int64_t> prompt_lengths);
 

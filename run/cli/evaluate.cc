@@ -39,7 +39,7 @@ void evaluate(const Config& requested) {
   peers.start();
   const Task task = prepare(std::bind_front(&Peers::ask_text_worker, &peers), config, {});
   load_ranks(peers, config, task, {});
-  progress.warn_of_dropped_eval_rows(task.prepared);
+  for (const std::string& warning : task.prepared.warnings) progress.say(warning);
 
   Coordinator coordinator(without_steps(config), {.vocab_size = task.prepared.vocab_size,
                                                   .eval_prompts = task.prepared.eval_prompts});

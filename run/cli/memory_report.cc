@@ -40,7 +40,8 @@ std::vector<Tenants> devices_of(const Config& config, const Hardware& hardware) 
 struct RunMemory {
   bool on_gpu;
   bool has_workers;
-  double others;  // the processes that hold no model, which lie on the host
+  double others;   // the processes that hold no model, which lie on the host
+  double batches;  // the sampled tokens, also on the host
   ResidentBytes resident;
   double training;
   SamplingBytes sampling;
@@ -59,7 +60,8 @@ struct RunMemory {
            (static_cast<double>(device.workers) * (libraries() + resident.worker));
   }
   [[nodiscard]] double peak(const Tenants& device) const {
-    return fixed(device) + (static_cast<double>(device.ranks) * rank_work()) +
+    return fixed(device) + (on_gpu ? 0 : batches) +
+           (static_cast<double>(device.ranks) * rank_work()) +
            (static_cast<double>(device.workers) * sampler_work());
   }
 };
@@ -73,6 +75,7 @@ RunMemory estimate(const Config& config, const policy::ModelConfig& model,
                 .others = static_cast<double>(measured.supervisor + measured.text_worker +
                                               (config.reward_workers * measured.reward_process)) +
                           (static_cast<double>(config.log.to.size()) * kLoggerBytes),
+                .batches = batch_bytes(config),
                 .resident = resident_bytes(config, model, on_gpu),
                 .training = training_bytes(config, model, prompts.train, on_gpu)};
 
@@ -92,8 +95,8 @@ RunMemory estimate(const Config& config, const policy::ModelConfig& model,
 }
 
 /// The changes to a config that make room on a device whose weights alone are too large.
-std::vector<std::string> weight_remedies(const RunMemory& run, const Tenants& device,
-                                         bool has_adapter) {
+std::vector<std::string> weight_remedies(const Config& config, const RunMemory& run,
+                                         const Tenants& device, bool has_adapter) {
   std::vector<std::string> all;
   if (device.ranks > 0 && !has_adapter) {
     all.emplace_back("set model.lora.rank");
@@ -101,7 +104,9 @@ std::vector<std::string> weight_remedies(const RunMemory& run, const Tenants& de
       all.emplace_back("set learner.offload_optimizer");
   }
   if (!run.on_gpu) {
-    all.emplace_back("lower learner.ranks, rollout.workers or reward_workers");
+    if (device.ranks > 1) all.emplace_back("lower learner.ranks");
+    if (device.workers > 0) all.emplace_back("lower rollout.workers");
+    if (config.reward_workers > 1) all.emplace_back("lower reward_workers");
   } else if (device.ranks + device.workers > 1) {
     all.emplace_back("lower rollout.workers");
   } else if (device.ranks > 0) {
@@ -114,6 +119,8 @@ std::vector<std::string> weight_remedies(const RunMemory& run, const Tenants& de
 /// The changes that make room on a device whose activations or KV caches are too large.
 std::vector<std::string> work_remedies(const Config& config, const PromptLengths& prompts,
                                        const RunMemory& run, const Tenants& device) {
+  if (!run.on_gpu && run.batches > run.peak(device) / 2)
+    return {"lower rollout.prompts_per_step or rollout.max_completion_length"};
   std::vector<std::string> all;
   if (device.ranks > 0) {
     if (!config.learner.activation_checkpointing)
@@ -158,12 +165,12 @@ std::string report_memory(const Config& config, const policy::ModelConfig& model
   std::string text = fmt::format(
       "Model: {:.0f} million parameters, {} layers\n"
       "Prompts read: {}, of {} to {} tokens. If completions reach their limit of {}:\n"
-      "{} of each rank ({}): about {} GiB, with {} of weights and optimizer state and {} of "
-      "activations or KV cache\n",
+      "{} of each rank ({}): about {} GiB, with {} of weights and optimizer state, {} of "
+      "activations or KV cache, and {} for libraries\n",
       count_parameters(model) / 1e6, model.layers, prompts.train.size(), shortest, longest,
       config.rollout.max_completion_length, memory, config.learner.ranks,
       gib(run.libraries() + run.resident.rank + run.rank_work()), gib(run.resident.rank),
-      gib(run.rank_work()));
+      gib(run.rank_work()), gib(run.libraries()));
   if (const int64_t shards = config.learner.shards(); shards > 1)
     text += fmt::format("That is with {} shards, which learner.shard_size sets\n", shards);
   if (run.resident.offloaded > 0) {
@@ -177,9 +184,11 @@ std::string report_memory(const Config& config, const policy::ModelConfig& model
                         gib(run.sampling.cache));
   }
   text += fmt::format(
-      "Memory of the other processes: about {} GiB, with {} for the text worker and {} for each "
+      "Memory of the other processes: about {} GiB, with {} for the batches, {} for the text "
+      "worker and {} for each "
       "reward process ({})\n",
-      gib(run.others), gib(static_cast<double>(measured.text_worker)),
+      gib(run.others + run.batches), gib(run.batches),
+      gib(static_cast<double>(measured.text_worker)),
       gib(static_cast<double>(measured.reward_process)), config.reward_workers);
   const std::vector<Tenants> devices = devices_of(config, hardware);
   if (!hardware.on_gpu)
@@ -188,8 +197,9 @@ std::string report_memory(const Config& config, const policy::ModelConfig& model
   for (const Tenants& device : devices) {
     if (!hardware.bytes || run.peak(device) <= *hardware.bytes) continue;
     const std::vector<std::string> remedies =
-        run.fixed(device) > *hardware.bytes ? weight_remedies(run, device, model.lora.rank > 0)
-                                            : work_remedies(config, prompts, run, device);
+        run.fixed(device) > *hardware.bytes
+            ? weight_remedies(config, run, device, model.lora.rank > 0)
+            : work_remedies(config, prompts, run, device);
     return text +
            fmt::format("Warning: {} GiB is over the {} GiB {}. To fit, {}.\n",
                        gib(run.peak(device)), gib(*hardware.bytes),
@@ -197,11 +207,14 @@ std::string report_memory(const Config& config, const policy::ModelConfig& model
                        fmt::join(remedies, ", or "));
   }
   if (run.sampling.least_cache > run.sampling.cache) {
+    const auto slot = static_cast<double>(
+        rollout::sampling_costs(model, config.precision, run.on_gpu).slot_bytes);
     text += fmt::format(
-        "Warning: the longest sequence needs {} GiB of KV cache, but there is room for {}. Raise "
+        "Warning: the longest sequence of training or evaluation needs {:.0f} tokens of KV cache, "
+        "but there is room for {:.0f}. Raise "
         "rollout.memory_fraction, or lower data.max_prompt_tokens or "
         "rollout.max_completion_length.\n",
-        gib(run.sampling.least_cache), gib(run.sampling.cache));
+        run.sampling.least_cache / slot, run.sampling.cache / slot);
   }
   return text;
 }

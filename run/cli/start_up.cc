@@ -133,6 +133,7 @@ Task prepare(const AskTextWorker& ask, const Config& config,
   limit_prompts(request, config, model);
   Task task;  // GCC 15 frees the wrong memory when a call inside its braces throws
   task.prepared = std::get<comm::Prepared>(ask(request));
+  task.warnings = task.prepared.warnings;
   if (const auto& pass_reward = config.eval.pass_reward;
       pass_reward && std::ranges::count(task.prepared.reward_names, *pass_reward) == 0) {
     throw BadInput(fmt::format("eval.pass_reward is {}, but the rewards are named {}.",

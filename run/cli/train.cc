@@ -89,7 +89,6 @@ class Run {
     for (const std::string& line : notices) progress_.say(line);
     const int64_t step = checkpoint ? checkpoint->position.step : 0;
     announce(step);
-    progress_.warn_of_dropped_eval_rows(task_.prepared);
     if (step < config.steps) loggers_.emplace(config.log, folder_.link(), step == 0 ? 0 : step + 1);
     peers_.admit_workers();
   }

@@ -34,7 +34,7 @@ void refuse_unknown_keys(const Setting& setting, const std::string& name,
   if (inside != known.end() && setting.kind == kScalar) {
     refuse_value(setting, name, fmt::format("a section, with keys such as {}", *inside));
   }
-  if (inside == known.end() && setting.children.empty()) {
+  if (inside == known.end() && (setting.children.empty() || setting.kind == kList)) {
     const auto suggestion = suggest_key(name, known);
     throw BadInput(fmt::format(
         "{}: {:.200} is not a config key; {}", setting.origin, name,

@@ -119,12 +119,6 @@ void Progress::show(const Evaluation& evaluation, const nlohmann::ordered_json& 
                   metrics["eval/pass@1"].get<double>()));
 }
 
-void Progress::warn_of_dropped_eval_rows(const comm::Prepared& prepared) const {
-  if (prepared.dropped_eval_rows == 0) return;
-  say(fmt::format("Warning: {} rows of data.eval are too long, and are left out.",
-                  prepared.dropped_eval_rows));
-}
-
 void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
   const int64_t done = step.position.step;
   if (step.update_totals.skipped())

@@ -31,7 +31,6 @@ class Progress {
 
   /// Shows each reward's first failure and first traceback, and how far an evaluation has come.
   void show(const comm::Scored& scored, const comm::Prepared& prepared);
-  void warn_of_dropped_eval_rows(const comm::Prepared& prepared) const;
 
   /// A typical completion from the first step shown, and one from the last.
   [[nodiscard]] std::string before_and_after() const { return first_example_ + last_example_; }

@@ -114,6 +114,8 @@ class Rank {
     spdlog::info("shard {} of {}", mesh_.shards.rank(), mesh_.shards.size());
     if (source_) spdlog::info("serves weights on port {}", source_->address().port);
     spdlog::info("masters, gradients and Adam state take {} bytes", bytes);
+    if (context_.config.learner.offload_optimizer)
+      spdlog::info("masters and Adam state are on the host");
   }
 
   void on(const comm::Publish& request) {

@@ -1,9 +1,10 @@
-"""Checks cohort's CUDA path on this machine, and times a step. See docs/gpus.md."""
+"""Checks cohort's CUDA path on this machine, and times a step. See docs/checking-a-gpu.md."""
 
 import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
+import itertools
 import os
 import signal
 import subprocess
@@ -24,7 +25,7 @@ STAGES = {
     "baseline": ("The speed of transformers and PyTorch", 300),
     "sanitizer": ("The kernels under compute-sanitizer", 540),
 }
-INTERRUPTED = "FAILED, as the check was interrupted"
+INTERRUPTED = "interrupted"
 SKIPPED = 77  # the exit status of a stage that cannot run on this machine
 
 
@@ -39,7 +40,8 @@ def describe_python() -> str:
 
     version = importlib.metadata.version("torch").split("+")[0]
     return (
-        "Python {}.{}, ".format(*sys.version_info) + f"PyTorch {version}, CUDA {torch.version.cuda}"
+        "Python {}.{}, ".format(*sys.version_info)
+        + f"PyTorch {version}, CUDA {torch.version.cuda or 'absent'}"
     )
 
 
@@ -60,9 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path("gpu-logs"),
         metavar="DIR",
-        help="for report.md and logs.tar.gz; default: %(default)s",
+        help="for report.md and the logs; what earlier checks left is kept; default: %(default)s",
     )
-    parser.add_argument("--report", type=Path, metavar="FILE", help="for a copy of the report")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="for this check's report alone")
 
 
 def require_gpu(arguments: argparse.Namespace) -> None:
@@ -77,16 +79,26 @@ def require_gpu(arguments: argparse.Namespace) -> None:
 class Report:
     """It is written as it grows, so a check that is cut off leaves what it has found."""
 
-    def __init__(self, files: list[Path]) -> None:
-        self._files = files
-        for file in files:
-            file.write_text("")
+    def __init__(self, folder: Path, copy: Path | None) -> None:
+        self._file, self._copy, self._text = folder / "report.md", copy, ""
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in filter(None, [self._file, copy]):
+            file.open("a").close()
+        archives = (folder / f"logs-{number}.tar.gz" for number in itertools.count(1))
+        self.archive = next(archive for archive in archives if not archive.exists())
 
     def add(self, text: str) -> None:
-        print(text, end="\n\n", flush=True)
-        for file in self._files:
-            with file.open("a") as stream:
-                print(text, end="\n\n", file=stream)
+        with self._file.open("a") as stream:
+            print(text, end="\n\n", file=stream)
+        self._text += f"{text}\n\n"
+        if self._copy:
+            self._copy.write_text(self._text)
+        show(f"{text}\n")
+
+
+def show(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may have gone
+        print(text, flush=True)
 
 
 def run_stage(command: list[str | Path], log: Path, deadline_s: float) -> tuple[str, str]:
@@ -125,33 +137,33 @@ def pack_logs(folder: Path, archive: Path) -> None:
 
 def run_stages(
     bundle: Path, arguments: argparse.Namespace, report: Report, work: Path
-) -> list[str]:
-    """Returns those that failed. Each is a process, since one CUDA fault fails all that follows."""
-    failed = []
+) -> dict[str, str]:
+    """Returns their verdicts. Each is a process, since one CUDA fault fails all that follows."""
+    verdicts = {}
     chosen = {name: STAGES[name] for name in STAGES if name in (arguments.only or STAGES)}
     device = "stand-in" if arguments.rehearse else "gpu"
     for name, (title, deadline_s) in ({"machine": ("The machine", 120)} | chosen).items():
+        show(f"Running {name}, for at most {deadline_s} s.")
         began = time.monotonic()
         script = bundle / "gpu_check/stages.py"
-        verdict, text = run_stage(
+        verdicts[name], text = run_stage(
             [sys.executable, "-B", script, name, device, work], work / f"{name}.log", deadline_s
         )
-        report.add(f"## {title}: {verdict} in {time.monotonic() - began:.0f} s\n\n{text}")
-        pack_logs(work, arguments.logs / "logs.tar.gz")
-        if verdict.startswith("FAILED"):
-            failed.append(name)
-        if verdict == INTERRUPTED or "machine" in failed:
+        pack_logs(work, report.archive)
+        report.add(f"## {title}: {verdicts[name]} after {time.monotonic() - began:.0f} s\n\n{text}")
+        if verdicts[name] == INTERRUPTED or verdicts["machine"] != "passed":
             break
-    return failed
+    return verdicts
 
 
 def check(bundle: Path, arguments: argparse.Namespace, *more_packages: Path) -> NoReturn:
     try:
-        arguments.logs.mkdir(parents=True, exist_ok=True)
-        report = Report([arguments.logs / "report.md", *filter(None, [arguments.report])])
+        report = Report(arguments.logs, arguments.report)
     except OSError as error:
         refuse(f"{error.filename} cannot be written ({error.strerror}).")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
     packages = [bundle / "packages", *more_packages, os.environ.get("PYTHONPATH")]
     os.environ |= {
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, packages))),
@@ -160,12 +172,11 @@ def check(bundle: Path, arguments: argparse.Namespace, *more_packages: Path) -> 
         "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # or the baseline builds a plan for every length
     }
     report.add("# A rehearsal: nothing here ran on a GPU" if arguments.rehearse else "# GPU check")
-    began = time.monotonic()
     with tempfile.TemporaryDirectory() as work:
-        failed = run_stages(bundle, arguments, report, Path(work))
-    verdict = f"Failed: {', '.join(failed)}." if failed else "No stage failed."
-    report.add(f"{verdict} The check took {time.monotonic() - began:.0f} s.")
-    sys.exit(1 if failed else 0)
+        verdicts = run_stages(bundle, arguments, report, Path(work))
+    summary = ", ".join(f"{name} {verdict}" for name, verdict in verdicts.items())
+    report.add(f"In all: {summary}. The logs are in {report.archive}.")
+    sys.exit(0 if set(verdicts.values()) <= {"passed", "skipped"} else 1)
 
 
 def main() -> None:
@@ -177,7 +188,10 @@ def main() -> None:
         if not importlib.util.find_spec(package):
             refuse(f"{sys.executable} has no {package}. Activate the environment that has.")
     if (built_for := (bundle / "built_for").read_text()) != (own := describe_python()):
-        refuse(f"This bundle is for {built_for}, but here is {own}.")
+        refuse(
+            f"This bundle is for {built_for}, but {sys.executable} is {own}. Activate an "
+            "environment that matches, or build the bundle in one like this."
+        )
     require_gpu(arguments)
     check(bundle, arguments)
 

@@ -50,6 +50,7 @@ class Prompts:
 
     def __init__(self, rows: Rows, tokenizer: Any, request: Prepare) -> None:
         self.rows = rows
+        self.warnings: list[str] = []  # from check() and eval_prompts()
         self._tokenizer = tokenizer
         self._request = request
         self._options = request.data
@@ -113,14 +114,15 @@ class Prompts:
         """Encodes the first rows, so that an error common to many stops the run at its start. A bad
         row further on is skipped when it is fetched. Returns the lengths of the usable prompts
         that it has read."""
-        encoded = map(self._encode, range(min(len(self.rows), ROWS_TRIED_AT_THE_START)))
+        count = min(len(self.rows), ROWS_TRIED_AT_THE_START)
+        encoded = map(self._encode, range(count))
         lengths = {index: len(ids) for index, ids in enumerate(encoded) if ids}
+        self._warn_of_long_rows("data.train", count, len(lengths))
         _, index, ids = self._next_that_fits(0)
         return list((lengths | {index: len(ids)}).values())
 
-    def eval_prompts(self) -> tuple[list[Prompt], int]:
-        """Returns the prompts of the first eval.max_rows rows, and how many of those rows were
-        dropped as too long."""
+    def eval_prompts(self) -> list[Prompt]:
+        """Returns the prompts of the first eval.max_rows rows, but for those that are too long."""
         count = min(len(self.rows), self._options.max_eval_rows or len(self.rows))
         if count > MAX_EVAL_ROWS:
             raise InputError(f"data.eval has over {MAX_EVAL_ROWS:,} rows; set eval.max_rows.")
@@ -128,7 +130,8 @@ class Prompts:
         prompts = [Prompt(0, index, ids) for index, ids in encoded if ids]
         if not prompts:
             raise self._no_prompt_fits_error("data.eval", count)
-        return prompts, count - len(prompts)
+        self._warn_of_long_rows("data.eval", count, len(prompts))
+        return prompts
 
     def fetch(self, request: FetchPrompts) -> PromptsFetched:
         """Returns the next `request.count` usable prompts, and the cursor after them."""
@@ -160,10 +163,17 @@ class Prompts:
         raise self._no_prompt_fits_error("data.train", min(size, tries))
 
     def _no_prompt_fits_error(self, key: str, count: int) -> InputError:
-        return InputError(
-            f"None of {count} prompts of {key} fits in {self._options.max_prompt_tokens} tokens, "
-            f"which is {self._request.prompt_limit}."
-        )
+        return InputError(f"None of {count} prompts of {key} fits in {self._limit()}.")
+
+    def _warn_of_long_rows(self, key: str, read: int, usable: int) -> None:
+        if usable < read:
+            self.warnings.append(
+                f"Warning: {read - usable} of the {read} rows read from {key} are left out, as "
+                f"their prompts are over {self._limit()}."
+            )
+
+    def _limit(self) -> str:
+        return f"{self._options.max_prompt_tokens} tokens, which is {self._request.prompt_limit}"
 
     def _encode(self, index: int) -> list[int] | None:
         """Returns the token ids of row `index`, or None if its prompt is too long."""

@@ -93,6 +93,10 @@ TEST(Estimate, AllProcessesShareTheHostsMemory) {
   EXPECT_THAT(report({}, host), Not(HasSubstr("Warning")));
   EXPECT_THAT(report({.reward_workers = 64}, host), HasSubstr("reward_workers"));
   EXPECT_THAT(report({.rollout = {.workers = 2}}, host), HasSubstr("over the 170.0 GiB"));
+  const Config huge{
+      .rollout = {.prompts_per_step = 4096, .num_generations = 512, .max_completion_length = 4096}};
+  EXPECT_THAT(report(huge, host), HasSubstr("256.0 for the batches"));  // 2³³ tokens, held twice
+  EXPECT_THAT(report(huge, host), HasSubstr("To fit, lower rollout.prompts_per_step"));
 }
 
 }  // namespace

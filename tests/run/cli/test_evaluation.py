@@ -71,12 +71,24 @@ def test_greedy_evaluation_is_transformers_own_and_epochs_decide_the_steps(
         assert sample["completion_ids"] == ids.tolist()
 
 
+def test_check_warns_of_rows_that_are_too_long(project):
+    project.write("rows.jsonl", '{"prompt": "a"}\n{"prompt": "a b c d e f g h"}')
+    options = "data={eval: rows.jsonl, max_prompt_tokens: 4}"
+    output = "".join(project.run("check", "run.yaml", options))
+    for key in ("data.train", "data.eval"):
+        warning = (
+            f"1 of the 2 rows read from {key} are left out, as their prompts are over 4 tokens"
+        )
+        assert warning in output
+
+
 def test_check_shows_a_prompt_rewards_and_memory_and_refuses_a_reward_that_fails(project):
     project.write("chat.jinja", "{% for m in messages %}say {{ m.content }}\n{% endfor %}go")
     options = ["data={shuffle: false, chat: true, chat_template: chat.jinja}", "rollout.workers=2"]
-    stdout = project.run("check", "run.yaml", *options)[0]
+    stdout = project.run("check", "run.yaml", *options, "rollout.stop=['\\n']")[0]
     for text in (
         "12 rows",
+        r'Stop strings, in JSON: ["\\n"]',
         "  say 0+0=\n  go\n",
         "Reward spread: ",
         "each rank (1)",

@@ -85,6 +85,7 @@ def test_long_prompts_are_dropped_and_counted_never_cut(project):
     ("override", "files", "cause"),
     [
         ("rollout.temprature=1", {}, "rollout.temprature is not a config key"),
+        ("rollout.stop_strings=[a]", {}, "did you mean rollout.stop?"),
         ("rollout.num_generations=1", {}, "rollout.num_generations is 1"),
         ("data.train=gone.jsonl", {}, "gone.jsonl cannot be read"),
         ("model.path=./gone", {}, "gone, which is not a folder"),
