@@ -8,15 +8,15 @@ import workload
 from measure import read_lines, read_rank_log, run_cohort
 
 WORDS = 49_152
-ROUNDS = 5
+ROUNDS = 8
 
 
 def compare_limits(rows: Path, *settings: str) -> None:
     workload.write_rows(rows, workload.PROMPTS_PER_STEP, None)
     results: dict[int, list[tuple[float, float]]] = {400: [], 16_000: []}
     completions = set()
-    for _ in range(ROUNDS):  # in turn, since the machine's speed drifts
-        for limit, measured in results.items():
+    for turn in range(ROUNDS):  # each goes first in turn, since the machine's speed drifts
+        for limit, measured in sorted(results.items(), reverse=turn % 2 == 1):
             result = run_cohort(rows, 3, *settings, f"rollout.max_completion_length={limit}")
             seconds = read_rank_log(rows.parent / "cohort")[1]
             measured.append((1024 * result.memory, seconds["prefill"] + seconds["decode"]))

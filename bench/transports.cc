@@ -129,11 +129,11 @@ int main(int argc, char** argv) {
   const std::array versions = {read_values(argv[1]), read_values(argv[2])};
   std::cout << "| Transport | MB | Milliseconds |\n|---|---|---|\n";
   const int64_t whole =
-      report_transport({"Stream, whole, local socket", false, false, false}, versions);
-  report_transport({"Stream, delta, local socket", false, true, false}, versions);
+      report_transport({"ZeroMQ, whole, local socket", false, false, false}, versions);
+  report_transport({"ZeroMQ, delta, local socket", false, true, false}, versions);
   report_raw_copy("Raw copy, local socket", AF_UNIX, whole);
   report_transport({"Broadcast, TCP", true, false, false}, versions);
-  report_transport({"Stream, whole, TCP with CURVE", false, false, true}, versions);
-  report_transport({"Stream, delta, TCP with CURVE", false, true, true}, versions);
+  report_transport({"ZeroMQ, whole, TCP with CURVE", false, false, true}, versions);
+  report_transport({"ZeroMQ, delta, TCP with CURVE", false, true, true}, versions);
   report_raw_copy("Raw copy, TCP", AF_INET, whole);
 }
