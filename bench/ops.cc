@@ -1,4 +1,5 @@
-// The tuned linear beside ATen's fp32 one, on the largest matrix of a SmolLM2-135M block.
+// The tuned linear beside ATen's fp32 one, on the largest matrix of a SmolLM2-135M block. And that
+// block's attention over 8,192 tokens, with a window and without.
 #include <ATen/ops/linear.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/zeros.h>
@@ -48,6 +49,38 @@ void train(benchmark::State& state, Kernels kernels, Precision precision) {
   });
 }
 
+constexpr int32_t kTokens = 8192;
+
+at::Tensor random_heads(int64_t tokens, int64_t heads) {
+  return at::randn({tokens, heads, 64}).to(at::kBFloat16);
+}
+
+/// Forward and backward, over one sequence. The argument is the window.
+void train_attention(benchmark::State& state) {
+  const auto ops = make_ops(Kernels::kTuned, Precision::kBf16Mixed);
+  const Segments segments = ops->describe({{{0, kTokens}, {}, {0, kTokens}}}, KeyLocation::kInBatch,
+                                          static_cast<int32_t>(state.range(0)));
+  const Qkv qkv{random_heads(kTokens, 9).requires_grad_(), random_heads(kTokens, 3),
+                random_heads(kTokens, 3)};
+  while (state.KeepRunning()) ops->attention(qkv, segments, 8).backward(qkv.query.detach());
+}
+
+/// One token for each of eight sequences.
+void decode_attention(benchmark::State& state) {
+  const auto ops = make_ops(Kernels::kTuned, Precision::kBf16Mixed);
+  std::vector<Segment> list(8);
+  for (int32_t row = 0; row < 8; ++row) list[row] = {{row, 1}, {}, {row * kTokens, kTokens}};
+  const Segments segments =
+      ops->describe(list, KeyLocation::kInCache, static_cast<int32_t>(state.range(0)));
+  const KeyValues cache = ops->make_cache(int64_t{8} * kTokens, 3, 64);
+  const at::Tensor projected = random_heads(8, 15).flatten(1);
+  const at::Tensor rotations = at::randn({8, 64});
+  const Weight none;
+  const QkvSteps steps{none, none, none, 0, {rotations, rotations}, 3, 64};
+  while (state.KeepRunning())
+    benchmark::DoNotOptimize(ops->cached_attention(projected, steps, segments, 8, cache));
+}
+
 void decode_sizes(benchmark::Benchmark* benchmark) {
   benchmark->Arg(1)->Arg(8)->Arg(32)->Arg(2048)->UseRealTime();
 }
@@ -64,6 +97,8 @@ BENCHMARK_CAPTURE(train, tuned_fp32, Kernels::kTuned, Precision::kFp32)->Arg(204
 BENCHMARK_CAPTURE(train, tuned_bf16, Kernels::kTuned, Precision::kBf16Mixed)
     ->Arg(2048)
     ->UseRealTime();
+BENCHMARK(train_attention)->Arg(0)->Arg(512)->UseRealTime()->Unit(benchmark::kMillisecond);
+BENCHMARK(decode_attention)->Arg(0)->Arg(512)->UseRealTime()->Unit(benchmark::kMillisecond);
 
 }  // namespace
 }  // namespace cohort::policy

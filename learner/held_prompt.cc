@@ -14,8 +14,8 @@ using policy::UnitWeights;
 
 HeldPrompt::HeldPrompt(const policy::Decoder& decoder, const UnitWeights& root,
                        policy::Batch prompt)
-    : decoder_(decoder), prompt_(std::move(prompt)), layers_(decoder.config().layers) {
-  layers_[0].input = policy::Decoder::embed(root, prompt_).requires_grad_();
+    : decoder_(decoder), prompt_(std::move(prompt)), layers_(decoder.config().layers.size()) {
+  layers_[0].input = decoder_.embed(root, prompt_).requires_grad_();
 }
 
 at::Tensor HeldPrompt::Shared::followed_by(const at::Tensor& own) {
@@ -29,13 +29,13 @@ at::Tensor HeldPrompt::Shared::followed_by(const at::Tensor& own) {
 
 void HeldPrompt::forward(size_t layer, const UnitWeights& weights) {
   Layer& held = layers_[layer];
-  const Qkv qkv = decoder_.before_attention(weights, prompt_, held.input);
+  const Qkv qkv = decoder_.before_attention(layer, weights, prompt_, held.input);
   held.keys.rows = qkv.key;
   held.values.rows = qkv.value.contiguous();  // a view would keep the queries alive too
   if (layer + 1 == layers_.size()) return;
   held.output = decoder_.after_attention(
-      weights, held.input,
-      decoder_.ops().attention({qkv.query, held.keys.rows, held.values.rows}, prompt_.segments));
+      layer, weights, held.input,
+      decoder_.attention(layer, prompt_, {qkv.query, held.keys.rows, held.values.rows}));
 }
 
 at::Tensor HeldPrompt::block(size_t layer, const UnitWeights& weights, const policy::Batch& batch,
@@ -46,12 +46,11 @@ at::Tensor HeldPrompt::block(size_t layer, const UnitWeights& weights, const pol
     if (held.output.defined()) layers_[layer + 1].input = held.output.detach().requires_grad_();
     if (!has_backward_) held.input = held.output = at::Tensor();
   }
-  const Qkv qkv = decoder_.before_attention(weights, batch, hidden);
-  return decoder_.after_attention(
-      weights, hidden,
-      decoder_.ops().attention(
-          {qkv.query, held.keys.followed_by(qkv.key), held.values.followed_by(qkv.value)},
-          batch.segments));
+  const Qkv qkv = decoder_.before_attention(layer, weights, batch, hidden);
+  return decoder_.after_attention(layer, weights, hidden,
+                                  decoder_.attention(layer, batch,
+                                                     {qkv.query, held.keys.followed_by(qkv.key),
+                                                      held.values.followed_by(qkv.value)}));
 }
 
 void HeldPrompt::block_backward(size_t layer, const UnitWeights& weights) {
@@ -68,7 +67,7 @@ void HeldPrompt::block_backward(size_t layer, const UnitWeights& weights) {
 }
 
 void HeldPrompt::embed_backward(const UnitWeights& root) const {
-  policy::Decoder::embed_backward(root, prompt_, hidden_grad_);
+  decoder_.embed_backward(root, prompt_, hidden_grad_);
 }
 
 }  // namespace cohort::learner

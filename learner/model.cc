@@ -73,13 +73,13 @@ std::deque<size_t> Model::training_order() const {
 at::Tensor Model::embed(const UnitWeights& root, const Pass::Input& input,
                         std::optional<HeldPrompt>& held) const {
   if (input.prompt_to_hold) held.emplace(decoder_, root, *input.prompt_to_hold);
-  return Decoder::embed(root, input.batch);
+  return decoder_.embed(root, input.batch);
 }
 
 at::Tensor Model::block(size_t unit, const UnitWeights& weights, const Pass::Input& input,
                         const at::Tensor& hidden, std::optional<HeldPrompt>& held) const {
   return held ? held->block(unit - 1, weights, input.batch, hidden)
-              : decoder_.block(weights, input.batch, hidden);
+              : decoder_.block(unit - 1, weights, input.batch, hidden);
 }
 
 at::Tensor Model::logprobs(const Pass& pass, std::optional<HeldPrompt>& held) const {
@@ -164,7 +164,7 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
     reducer.end(units_[unit], grads);
   }
   compute([&](const Pass::Input& input) {
-    Decoder::embed_backward(root, input.batch, hidden.grad());
+    decoder_.embed_backward(root, input.batch, hidden.grad());
     if (held && !input.keeps_prompt) held->embed_backward(root);
   });
   if (!pass.keeps_prompt()) held.reset();

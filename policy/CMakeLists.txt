@@ -3,12 +3,22 @@ add_library(cohort_policy STATIC
   decoder.cc
   rounding.cc
   upload.cc
+  model/families/family.cc
+  model/families/gemma3.cc
+  model/families/granite.cc
+  model/families/llama.cc
+  model/families/mistral.cc
+  model/families/olmo.cc
+  model/families/phi3.cc
+  model/families/qwen.cc
+  model/families/smollm3.cc
   model/lora.cc
   model/model_config.cc
   model/model_files.cc
   model/rope.cc
   model/safetensors.cc
   model/weights.cc
+  model/wrapper.cc
   ops/autograd.cc
   ops/fp8.cc
   ops/host_sampling.cc

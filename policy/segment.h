@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace cohort::policy {
@@ -13,6 +14,7 @@ struct Span {
   int32_t length = 0;
 
   [[nodiscard]] int32_t end() const { return begin + length; }
+  [[nodiscard]] Span without_first(int32_t count) const { return {begin + count, length - count}; }
 };
 
 /// Consecutive tokens of one sequence in a packed batch. They attend causally to their own
@@ -38,6 +40,19 @@ struct Segment {
 
   /// The slot of the segment's first token. It is negative for padding.
   [[nodiscard]] int32_t first_slot() const { return own.end() - tokens.length; }
+
+  /// The segment of some of these tokens.
+  [[nodiscard]] Segment part(Span rows) const {
+    return {rows, prefix, {own.begin, own.length - (tokens.end() - rows.end())}};
+  }
+
+  /// Leaves out the slots that none of the tokens sees through a window, so those need not exist.
+  /// Positions then count from the first slot that is left. A window of 0 is none.
+  [[nodiscard]] Segment within(int32_t window) const {
+    const int32_t unseen = window > 0 ? std::max(0, first_position() + 1 - window) : 0;
+    const int32_t of_prefix = std::min(unseen, prefix.length);
+    return {tokens, prefix.without_first(of_prefix), own.without_first(unseen - of_prefix)};
+  }
 };
 
 }  // namespace cohort::policy

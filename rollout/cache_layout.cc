@@ -1,40 +1,71 @@
 #include "rollout/cache_layout.h"
 
-#include <algorithm>
-
 namespace cohort::rollout {
+namespace {
 
-CacheChange CacheLayout::place(std::span<const Claim> claims, int64_t max_size) {
-  const auto can_stay = [](const Claim& claim) {
-    return claim.needed <= claim.allocation->slots.length;
-  };
-  int64_t appended = 0;
-  int64_t packed = 0;
-  for (const Claim& claim : claims) {
-    if (!can_stay(claim)) appended += claim.wanted;
-    packed += claim.wanted;
-  }
+bool can_stay(const CacheLayout::Claim& claim, Pool pool) {
+  const auto& [slots, first] = claim.allocation->places[pool];
+  return first <= claim.ranges[pool].first && claim.ranges[pool].needed <= first + slots.length;
+}
 
-  const int64_t old_size = size_;
-  const bool packs = end_ + appended > size_;
-  if (packs) {
-    end_ = 0;
+}  // namespace
+
+// The pools share what the budget has to spare by their use of it, so one may shrink for the other.
+// A new size costs a GPU its graphs, so a small gain is not worth one.
+void CacheLayout::resize(const ByPool<int64_t>& packed, const CacheWindow& window, int64_t budget) {
+  const double cost = window.cost(packed);
+  ByPool<int64_t> sizes{};
+  bool is_worth_it = false;
+  for (const Pool pool : kPools) {
+    const int64_t used = packed[pool];
+    const auto spare = static_cast<int64_t>(static_cast<double>(used) / std::max(cost, 1.0) *
+                                            (static_cast<double>(budget) - cost));
     // Free slots at the end put off the next packing.
-    if (packed + (packed / 8) > size_)
-      size_ = std::min(max_size, whole_pages(packed + (packed / 4)));
+    sizes[pool] = std::min(used + spare - (spare % policy::kPageSlots),
+                           std::max(sizes_[pool], whole_pages(used + (used / 4))));
+    const bool is_tight = used + (used / 8) > sizes_[pool];
+    is_worth_it |=
+        used > sizes_[pool] || (is_tight && sizes[pool] > sizes_[pool] + (sizes_[pool] / 16));
+  }
+  if (is_worth_it) sizes_ = sizes;
+}
+
+ByPool<PoolChange> CacheLayout::place(std::span<const Claim> claims, const CacheWindow& window,
+                                      int64_t budget) {
+  ByPool<int64_t> packed{};
+  bool packs = false;
+  for (const Pool pool : kPools) {
+    int64_t appended = 0;
+    for (const Claim& claim : claims) {
+      if (!can_stay(claim, pool)) appended += claim.ranges[pool].slots();
+      packed[pool] += claim.ranges[pool].slots();
+    }
+    packs |= ends_[pool] + appended > sizes_[pool];
+  }
+  const ByPool<int64_t> old_sizes = sizes_;
+  if (packs) {
+    ends_ = {};
+    resize(packed, window, budget);
   }
 
-  CacheChange change{static_cast<int32_t>(size_)};
-  for (const Claim& claim : claims) {
-    if (!packs && can_stay(claim)) continue;
-    auto& [slots, filled] = *claim.allocation;
-    const policy::Span from{slots.begin, static_cast<int32_t>(whole_pages(filled))};
-    slots = {static_cast<int32_t>(end_), static_cast<int32_t>(claim.wanted)};
-    end_ += claim.wanted;
-    if (filled > 0 && (slots.begin != from.begin || size_ != old_size))
-      change.moves.push_back({from, slots.begin});
+  ByPool<PoolChange> changes;
+  for (const Pool pool : kPools) {
+    changes[pool].slots = static_cast<int32_t>(sizes_[pool]);
+    for (const Claim& claim : claims) {
+      if (!packs && can_stay(claim, pool)) continue;
+      const Range& range = claim.ranges[pool];
+      const auto first = static_cast<int32_t>(range.first);
+      const auto kept_end =
+          static_cast<int32_t>(std::min(whole_pages(claim.allocation->filled), range.wanted));
+      const policy::Span from{claim.allocation->computed(pool).begin + first, kept_end - first};
+      const auto to = static_cast<int32_t>(ends_[pool]);
+      claim.allocation->places[pool] = {{to, static_cast<int32_t>(range.slots())}, first};
+      ends_[pool] += range.slots();
+      if (from.length > 0 && (to != from.begin || sizes_[pool] != old_sizes[pool]))
+        changes[pool].moves.push_back({from, to});
+    }
   }
-  return change;
+  return changes;
 }
 
 }  // namespace cohort::rollout

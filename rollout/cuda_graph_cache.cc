@@ -14,17 +14,25 @@ bool CudaGraphCache::pad(Plan& plan) {
   const size_t rows = std::max(kFewestRows, (plan.ids.size() + step - 1) / step * step);
   while (plan.ids.size() < rows) {
     plan.segments.push_back({.tokens = {static_cast<int32_t>(plan.ids.size()), 1}});
+    plan.windowed_segments.push_back(plan.segments.back());
     plan.ids.push_back(0);
   }
   return true;
 }
 
 at::Tensor CudaGraphCache::run(const policy::Batch& batch, const Pass& pass) {
-  Graph& graph = graphs_[{batch.ids.numel(), batch.segments.max_keys}];
+  std::vector<int64_t> shape = {batch.ids.numel()};
+  for (const auto& context : batch.contexts) shape.push_back(context.segments.max_keys);
+  Graph& graph = graphs_[shape];
   if (graph.launch) {
     graph.inputs.ids.copy_(batch.ids);
-    graph.inputs.segments.index.copy_(batch.segments.index);
-    graph.inputs.rotations.copy_(batch.rotations);
+    for (size_t i = 0; i < batch.contexts.size(); ++i) {
+      const auto& [segments, rotations] = graph.inputs.contexts[i];
+      segments.index.copy_(batch.contexts[i].segments.index);
+      rotations.key.copy_(batch.contexts[i].rotations.key);
+      if (!rotations.query.is_same(rotations.key))
+        rotations.query.copy_(batch.contexts[i].rotations.query);
+    }
   } else {
     graph.inputs = batch;
     graph.launch = policy::gpu::capture([&graph, pass] { graph.output = pass(graph.inputs); });

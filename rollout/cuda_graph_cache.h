@@ -36,7 +36,7 @@ class CudaGraphCache {
     std::function<void()> launch;
   };
 
-  std::map<std::pair<int64_t, int64_t>, Graph> graphs_;  // by rows and Segments::max_keys
+  std::map<std::vector<int64_t>, Graph> graphs_;  // by rows and each Segments::max_keys
 };
 
 }  // namespace cohort::rollout

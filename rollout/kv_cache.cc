@@ -6,8 +6,31 @@ namespace cohort::rollout {
 
 using policy::kPageSlots;
 
-void KvCache::apply(const CacheChange& change, const policy::Decoder& decoder) {
-  if (change.moves.empty() && change.slots == slots_) return;
+int64_t KvCache::bytes() const {
+  size_t sum = 0;
+  for (const auto& [keys, values] : layers_)
+    sum += keys.defined() ? keys.nbytes() + values.nbytes() : 0;
+  return static_cast<int64_t>(sum);
+}
+
+bool KvCache::is_resized_by(const ByPool<PoolChange>& changes) const {
+  return std::ranges::any_of(kPools,
+                             [&](Pool pool) { return changes[pool].slots != slots_[pool]; });
+}
+
+void KvCache::apply(const ByPool<PoolChange>& changes, const policy::Decoder& decoder) {
+  layers_.resize(decoder.config().layers.size());
+  // One pool may shrink to make room for the other, so that one goes first.
+  for (const bool grows : {false, true}) {
+    for (const Pool pool : kPools) {
+      if ((changes[pool].slots > slots_[pool]) == grows) apply(pool, changes[pool], decoder);
+    }
+  }
+}
+
+void KvCache::apply(Pool pool, const PoolChange& change, const policy::Decoder& decoder) {
+  const bool is_resized = change.slots != slots_[pool];
+  if (change.moves.empty() && !is_resized) return;
   std::vector<int32_t> from_pages;
   std::vector<int32_t> to_pages;
   for (const auto& [from, to] : change.moves) {
@@ -21,20 +44,20 @@ void KvCache::apply(const CacheChange& change, const policy::Decoder& decoder) {
   const at::Tensor to = policy::index_tensor(to_pages, ops.device());
   const auto move_pages = [&](const at::Tensor& source, const at::Tensor& target) {
     target.view({change.slots / kPageSlots, -1})
-        .index_copy_(0, to, source.view({slots_ / kPageSlots, -1}).index_select(0, from));
+        .index_copy_(0, to, source.view({slots_[pool] / kPageSlots, -1}).index_select(0, from));
   };
 
-  const policy::ModelConfig& model = decoder.config();
-  layers_.resize(model.layers);
-  for (policy::KeyValues& layer : layers_) {
+  for (size_t index = 0; index < layers_.size(); ++index) {
+    const policy::AttentionConfig& attention = decoder.config().layers[index].attention;
+    if (pool != (attention.window > 0 ? kWindowedPool : kFullPool)) continue;
+    policy::KeyValues& layer = layers_[index];
     const policy::KeyValues old = layer;
-    if (change.slots != slots_)
-      layer = ops.make_cache(change.slots, model.kv_heads, model.head_dim);
+    if (is_resized) layer = ops.make_cache(change.slots, attention.kv_heads, attention.head_dim);
     if (change.moves.empty()) continue;
     move_pages(old.keys, layer.keys);
     move_pages(old.values, layer.values);
   }
-  slots_ = change.slots;
+  slots_[pool] = change.slots;
 }
 
 }  // namespace cohort::rollout

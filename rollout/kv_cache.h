@@ -11,14 +11,18 @@ namespace cohort::rollout {
 /// The tensors of the KV cache. It starts with no slots.
 class KvCache {
  public:
-  [[nodiscard]] int32_t slots() const { return slots_; }
+  [[nodiscard]] int64_t bytes() const;
   [[nodiscard]] const policy::KeyValues& layer(size_t index) const { return layers_.at(index); }
 
-  /// Resizes the cache and moves its pages, a layer at a time so that it never exists twice.
-  void apply(const CacheChange& change, const policy::Decoder& decoder);
+  [[nodiscard]] bool is_resized_by(const ByPool<PoolChange>& changes) const;
+
+  /// Resizes the pools and moves their pages, a layer at a time so that none exists twice.
+  void apply(const ByPool<PoolChange>& changes, const policy::Decoder& decoder);
 
  private:
-  int32_t slots_ = 0;
+  void apply(Pool pool, const PoolChange& change, const policy::Decoder& decoder);
+
+  ByPool<int32_t> slots_{};
   std::vector<policy::KeyValues> layers_;
 };
 

@@ -1,18 +1,33 @@
 #include "rollout/limits.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "policy/segment.h"
 
 namespace cohort::rollout {
 
+int64_t Limits::cost_of(int64_t tokens) const {
+  const int64_t in_window = std::min(tokens, whole_pages(window.tokens + headroom));
+  return static_cast<int64_t>(std::ceil(window.cost({tokens, in_window})));
+}
+
 SamplingCosts sampling_costs(const policy::ModelConfig& model, policy::Precision precision,
                              bool on_gpu) {
   const auto element_bytes =
       static_cast<int64_t>(c10::elementSize(policy::compute_dtype(precision)));
+  int64_t elements = 0;
+  int64_t windowed_elements = 0;
+  for (const policy::LayerConfig& layer : model.layers) {
+    const int64_t own = 2 * layer.attention.kv_heads * layer.attention.head_dim;
+    elements += own;
+    if (layer.attention.window > 0) windowed_elements += own;
+  }
   // A GPU samples from fp32 log-probs alone, and a CPU holds the probabilities too.
-  return {.slot_bytes = 2 * model.layers * model.kv_heads * model.head_dim * element_bytes,
-          .distribution_bytes = model.vocab_size * (on_gpu ? 4 : 8)};
+  return {.slot_bytes = elements * element_bytes,
+          .distribution_bytes = model.vocab_size * (on_gpu ? 4 : 8),
+          .window = {model.window(),
+                     static_cast<double>(windowed_elements) / static_cast<double>(elements)}};
 }
 
 Limits limits_for(const Resources& resources, const SamplingCosts& costs, double memory_fraction) {
@@ -28,7 +43,8 @@ Limits limits_for(const Resources& resources, const SamplingCosts& costs, double
       resources.on_gpu ? kRowsOnGpu : std::min(kRowsOnGpu, kRowsPerThread * resources.threads);
   return {.slots = slots - (slots % policy::kPageSlots),
           .sequences =
-              std::clamp<int64_t>(resources.free_bytes / 16 / costs.distribution_bytes, 1, rows)};
+              std::clamp<int64_t>(resources.free_bytes / 16 / costs.distribution_bytes, 1, rows),
+          .window = costs.window};
 }
 
 }  // namespace cohort::rollout

@@ -4,15 +4,20 @@
 
 #include "policy/model/model_config.h"
 #include "policy/precision.h"
+#include "rollout/cache_layout.h"
 
 namespace cohort::rollout {
 
 /// How much a sampler takes on at once.
 struct Limits {
-  int64_t slots = 0;              // of the KV cache, in whole pages
+  int64_t slots = 0;              // the KV cache's budget, as CacheWindow::cost(); in whole pages
   int64_t sequences = 0;          // that run at once
   int64_t prefill_tokens = 2048;  // in one pass, which bounds its activations; more are no faster
   int64_t headroom = 128;         // the fewest slots that a sequence gets to grow into
+  CacheWindow window;
+
+  /// What a prompt or a sequence that holds this many tokens costs while it is decoded.
+  [[nodiscard]] int64_t cost_of(int64_t tokens) const;
 };
 
 /// What a sampler has to work with.
@@ -27,6 +32,7 @@ struct Resources {
 struct SamplingCosts {
   int64_t slot_bytes;
   int64_t distribution_bytes;
+  CacheWindow window;
 };
 
 SamplingCosts sampling_costs(const policy::ModelConfig& model, policy::Precision precision,

@@ -25,7 +25,8 @@ struct Plan {
   std::vector<policy::Segment> segments;
   std::vector<int32_t> outputs;  // the rows at which the LM head predicts the next token
   std::vector<NextToken> next_tokens;
-  CacheChange cache_change;
+  std::vector<policy::Segment> windowed_segments;  // the same, in the windowed pool's slots
+  ByPool<PoolChange> cache_changes;
 };
 
 /// A sampled token.

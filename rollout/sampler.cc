@@ -38,7 +38,7 @@ void Sampler::load(int64_t version, size_t unit, std::span<const at::Tensor> buf
     weights.bind(layout[i], buffers[i].to(layout[i].dtype(ops.precision())));
     weights.pack(layout[i], ops);
   }
-  if (ops.supports_cuda_graphs()) decoder_.fuse_adapters(weights);
+  if (unit > 0 && ops.supports_cuda_graphs()) decoder_.fuse_adapters(unit - 1, weights);
   if (!graphs_.empty()) {  // they go on reading the old addresses
     captured.overwrite(weights);
     weights = captured;
@@ -92,7 +92,7 @@ void Sampler::update_limits() {
   const policy::Ops& ops = decoder_.ops();
   const bool on_gpu = !ops.device().is_cpu();
   const SamplingCosts costs = sampling_costs(decoder_.config(), ops.precision(), on_gpu);
-  const int64_t free_bytes = free_memory(ops.device()) + (cache_.slots() * costs.slot_bytes);
+  const int64_t free_bytes = free_memory(ops.device()) + cache_.bytes();
   scheduler_.set_limits(
       limits_for({on_gpu, at::get_num_threads(), free_bytes}, costs, options_.memory_fraction));
 }
@@ -109,8 +109,8 @@ Sampler::Finished Sampler::run_pass() {
   Stopwatch stopwatch;
   Plan plan = scheduler_.plan();
   computed_tokens_ += std::ssize(plan.ids);
-  if (plan.cache_change.slots != cache_.slots()) graphs_.clear();
-  cache_.apply(plan.cache_change, decoder_);
+  if (cache_.is_resized_by(plan.cache_changes)) graphs_.clear();
+  cache_.apply(plan.cache_changes, decoder_);
   const std::vector<Token> tokens = run(plan);
   Finished finished = collect(scheduler_.record(plan, tokens));
   if (plan.ids.size() > plan.segments.size()) {
@@ -124,8 +124,8 @@ Sampler::Finished Sampler::run_pass() {
 std::vector<Token> Sampler::run(Plan& plan) {
   const policy::Ops& ops = decoder_.ops();
   const bool uses_cuda_graph = ops.supports_cuda_graphs() && CudaGraphCache::pad(plan);
-  const policy::Batch batch =
-      decoder_.make_batch(plan.ids, plan.segments, plan.outputs, policy::KeyLocation::kInCache);
+  const policy::Batch batch = decoder_.make_batch(
+      plan.ids, plan.segments, plan.outputs, policy::KeyLocation::kInCache, plan.windowed_segments);
   // The LM head stays outside the CUDA graph: logits are large, and a graph never frees memory.
   const at::Tensor hidden = uses_cuda_graph
                                 ? graphs_.run(batch, std::bind_front(&Sampler::forward, this))
@@ -144,9 +144,9 @@ std::vector<Token> Sampler::run(Plan& plan) {
 }
 
 at::Tensor Sampler::forward(const policy::Batch& batch) const {
-  at::Tensor hidden = policy::Decoder::embed(units_[0], batch);
+  at::Tensor hidden = decoder_.embed(units_[0], batch);
   for (size_t unit = 1; unit < units_.size(); ++unit)
-    hidden = decoder_.block(units_[unit], batch, hidden, &cache_.layer(unit - 1));
+    hidden = decoder_.block(unit - 1, units_[unit], batch, hidden, &cache_.layer(unit - 1));
   return hidden;
 }
 

@@ -55,7 +55,7 @@ class Sampler {
 
   [[nodiscard]] bool idle() const { return scheduler_.idle(); }
   [[nodiscard]] Timings seconds() const { return seconds_; }
-  [[nodiscard]] int32_t cache_slots() const { return cache_.slots(); }
+  [[nodiscard]] int64_t cache_bytes() const { return cache_.bytes(); }
   /// The ids that all passes so far have computed, counting any that were computed again.
   [[nodiscard]] int64_t computed_tokens() const { return computed_tokens_; }
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 #include <algorithm>
+#include <cmath>
+#include <optional>
 #include <ranges>
 #include <set>
 #include <stdexcept>
@@ -12,43 +14,71 @@ namespace cohort::rollout {
 /// The sequences that keep their slots in one pass, with their prompts.
 class Scheduler::Claims {
  public:
+  explicit Claims(const Limits& limits) : limits_(limits) {}
+
   [[nodiscard]] std::span<const CacheLayout::Claim> all() const { return claims_; }
   [[nodiscard]] bool has_prompt_of(const Group& group) const { return groups_.contains(&group); }
 
-  /// Adds a group's prompt, unless all claims and `extra` slots would then be over `limit`.
-  bool add_prompt(Group& group, int64_t limit, int64_t extra = 0) {
-    const int64_t prompt = groups_.contains(&group) ? 0 : whole_pages(std::ssize(group.prompt));
-    if (slots_ + prompt + extra > limit) return false;
-    if (groups_.insert(&group).second) claims_.push_back({&group.allocation, prompt, prompt});
-    slots_ += prompt;
+  /// A claim for `needed` tokens, with slots for `wanted` if it has to move. The windowed pool
+  /// needs only those that the next pass can see or compute.
+  [[nodiscard]] CacheLayout::Claim claim(Allocation& allocation, int64_t needed,
+                                         int64_t wanted) const {
+    CacheLayout::Claim result{&allocation};
+    result.ranges[kFullPool] = {0, needed, wanted};
+    if (limits_.window.tokens == 0) return result;
+    const int64_t end = std::min(needed, allocation.filled + 1 + limits_.prefill_tokens);
+    result.ranges[kWindowedPool] = {limits_.window.first_seen(allocation.filled), end,
+                                    std::min(wanted, whole_pages(end + limits_.headroom))};
+    return result;
+  }
+
+  /// Adds a group's prompt and perhaps a sequence's claim, unless all would then cost over `limit`.
+  bool add(Group& group, const std::optional<CacheLayout::Claim>& sequence, int64_t limit) {
+    std::vector<CacheLayout::Claim> added = claims_of(group, sequence);
+    const ByPool<int64_t> slots = slots_with(added);
+    if (limits_.window.cost(slots) > static_cast<double>(limit)) return false;
+    groups_.insert(&group);
+    claims_.insert(claims_.end(), added.begin(), added.end());
+    slots_ = slots;
     return true;
   }
 
-  /// Adds a sequence's claim with its group's prompt, unless all would then be over `limit`.
-  bool add(Group& group, const CacheLayout::Claim& claim, int64_t limit) {
-    if (!add_prompt(group, limit, claim.wanted)) return false;
-    claims_.push_back(claim);
-    slots_ += claim.wanted;
-    return true;
-  }
-
-  /// Adds the first claim, which gives up its headroom if it must, but is never refused.
-  void add_first(Group& group, CacheLayout::Claim claim, int64_t limit) {
-    const int64_t prompt = whole_pages(std::ssize(group.prompt));
-    claim.wanted = std::max(whole_pages(claim.needed), std::min(claim.wanted, limit - prompt));
-    if (add(group, claim, limit)) return;
-    throw std::runtime_error(
-        fmt::format("The KV cache has room for {} tokens, but one sequence needs {}. Raise "
-                    "rollout.memory_fraction, or give the run more memory. A run that has a "
-                    "checkpoint cannot lower data.max_prompt_tokens or "
-                    "rollout.max_completion_length, but a new one can start from its export.",
-                    limit, prompt + claim.wanted));
+  /// Adds the first sequence, which gives up its headroom if it must, but is never refused.
+  void add_first(Group& group, const CacheLayout::Claim& sequence) {
+    const int64_t needed = sequence.ranges[kFullPool].needed;
+    const CacheLayout::Claim least = claim(*sequence.allocation, needed, whole_pages(needed));
+    if (add(group, sequence, limits_.slots) || add(group, least, limits_.slots)) return;
+    throw std::runtime_error(fmt::format(
+        "The KV cache has room for {} tokens, but one sequence needs {:.0f}. Raise "
+        "rollout.memory_fraction, or give the run more memory. A run that has a "
+        "checkpoint cannot lower data.max_prompt_tokens or "
+        "rollout.max_completion_length, but a new one can start from its export.",
+        limits_.slots, std::ceil(limits_.window.cost(slots_with(claims_of(group, least))))));
   }
 
  private:
+  [[nodiscard]] std::vector<CacheLayout::Claim> claims_of(
+      Group& group, const std::optional<CacheLayout::Claim>& sequence) const {
+    std::vector<CacheLayout::Claim> claims;
+    const int64_t prompt = std::ssize(group.prompt);
+    if (!has_prompt_of(group))
+      claims.push_back(claim(group.allocation, prompt, whole_pages(prompt)));
+    if (sequence) claims.push_back(*sequence);
+    return claims;
+  }
+
+  [[nodiscard]] ByPool<int64_t> slots_with(std::span<const CacheLayout::Claim> added) const {
+    ByPool<int64_t> slots = slots_;
+    for (const CacheLayout::Claim& each : added) {
+      for (const Pool pool : kPools) slots[pool] += each.ranges[pool].slots();
+    }
+    return slots;
+  }
+
+  const Limits& limits_;
   std::vector<CacheLayout::Claim> claims_;
   std::set<const Group*> groups_;
-  int64_t slots_ = 0;
+  ByPool<int64_t> slots_{};
 };
 
 Scheduler::Scheduler(int64_t max_length, StopRule stop_rule)
@@ -56,7 +86,14 @@ Scheduler::Scheduler(int64_t max_length, StopRule stop_rule)
 
 void Scheduler::set_limits(const Limits& limits) {
   limits_ = limits;
-  limits_.slots = std::max(limits.slots, layout_.size());
+  limits_.slots = std::max(limits.slots, std::lround(limits.window.cost(layout_.sizes())));
+}
+
+/// An allocation that has dropped keys which the token after these would see starts anew.
+void Scheduler::keep_at_most(Allocation& allocation, int64_t tokens) const {
+  allocation.filled = static_cast<int32_t>(std::min<int64_t>(allocation.filled, tokens));
+  if (allocation.places[kWindowedPool].first > limits_.window.first_seen(allocation.filled))
+    allocation.filled = 0;
 }
 
 void Scheduler::add(const comm::Prompt& prompt, int32_t member, comm::TokenIds history) {
@@ -69,9 +106,6 @@ void Scheduler::add(const comm::Prompt& prompt, int32_t member, comm::TokenIds h
   if (!is_new && sequence.state != State::kPaused)
     throw std::invalid_argument("A member cannot be continued before its turn has ended.");
 
-  const auto keep_at_most = [](Allocation& allocation, int64_t keys) {
-    allocation.filled = static_cast<int32_t>(std::min<int64_t>(allocation.filled, keys));
-  };
   keep_at_most(sequence.allocation,
                std::ranges::mismatch(history, sequence.ids).in1 - history.begin());
   // The next token comes from the last id's pass, so that id is computed even if it has its keys.
@@ -81,7 +115,8 @@ void Scheduler::add(const comm::Prompt& prompt, int32_t member, comm::TokenIds h
     keep_at_most(sequence.allocation, std::ssize(history) - 1);
   }
   sequence.ids = std::move(history);
-  sequence.state = sequence.allocation.slots.length > 0 ? State::kRunning : State::kWaiting;
+  sequence.state =
+      sequence.allocation.places[kFullPool].slots.length > 0 ? State::kRunning : State::kWaiting;
   ++unfinished_;
 }
 
@@ -120,11 +155,13 @@ int64_t Scheduler::room(int64_t prompt_tokens, int64_t members) const {
   for (const Group& group : std::views::values(groups_)) {
     int64_t wanted = 0;
     for (const Sequence& sequence : std::views::values(group.members)) {
-      if (sequence.state != State::kPaused) wanted += wanted_slots(std::ssize(sequence.ids));
+      if (sequence.state != State::kPaused)
+        wanted += limits_.cost_of(wanted_slots(std::ssize(sequence.ids)));
     }
-    if (wanted > 0) free_slots -= whole_pages(std::ssize(group.prompt)) + wanted;
+    if (wanted > 0) free_slots -= limits_.cost_of(whole_pages(std::ssize(group.prompt))) + wanted;
   }
-  const int64_t group_slots = whole_pages(prompt_tokens) + (members * wanted_slots(0));
+  const int64_t group_slots =
+      limits_.cost_of(whole_pages(prompt_tokens)) + (members * wanted_slots(0));
   return std::max<int64_t>(
       0, std::min(limits_.sequences - unfinished_, free_slots * members / group_slots));
 }
@@ -142,15 +179,15 @@ auto Scheduler::sequences_that_are(State state) {
 
 /// Shares out the cache: first to the running sequences, then the waiting, then the paused, and
 /// last to the prompts that only waiting sequences need.
-CacheChange Scheduler::allocate() {
-  Claims claims;
+ByPool<PoolChange> Scheduler::allocate() {
+  Claims claims(limits_);
   int64_t running = 0;
   const auto try_to_run = [&](Group& group, Sequence& sequence, int64_t limit) {
     const int64_t length = std::ssize(sequence.ids);
-    const CacheLayout::Claim claim{&sequence.allocation, std::max<int64_t>(1, length),
-                                   wanted_slots(length)};
+    const CacheLayout::Claim claim =
+        claims.claim(sequence.allocation, std::max<int64_t>(1, length), wanted_slots(length));
     if (running == 0) {
-      claims.add_first(group, claim, limits_.slots);
+      claims.add_first(group, claim);
     } else if (!claims.add(group, claim, limit)) {
       sequence.allocation = {};
       sequence.state = State::kWaiting;
@@ -167,20 +204,21 @@ CacheChange Scheduler::allocate() {
   }
   for (const auto& [group, member, sequence] : sequences_that_are(State::kPaused)) {
     const int64_t filled = sequence.allocation.filled;
-    if (!claims.add(group, {&sequence.allocation, filled, whole_pages(filled)}, watermark()))
+    if (!claims.add(group, claims.claim(sequence.allocation, filled, whole_pages(filled)),
+                    watermark()))
       group.members.erase(member);
   }
 
   drop_empty_groups();
   for (Group& group : std::views::values(groups_)) {
-    if (group.allocation.filled > 0) claims.add_prompt(group, watermark());
+    if (group.allocation.filled > 0) claims.add(group, {}, watermark());
     if (!claims.has_prompt_of(group)) group.allocation = {};
   }
-  return layout_.place(claims.all(), limits_.slots);
+  return layout_.place(claims.all(), limits_.window, limits_.slots);
 }
 
 Plan Scheduler::plan() {
-  Plan plan{.cache_change = allocate()};
+  Plan plan{.cache_changes = allocate()};
   for (auto& [index, group] : groups_) plan_group(index, group, plan);
   return plan;
 }
@@ -202,17 +240,16 @@ void Scheduler::plan_group(int64_t index, Group& group, Plan& plan) const {
       if (sequence.ids.empty()) sample_after_last_row(member, sequence);
     }
   }
-  const policy::Span prompt{group.allocation.slots.begin, group.allocation.filled};
   for (auto& [member, sequence] : group.members | std::views::filter(runs)) {
-    if (plan_ids(sequence.ids, prompt, sequence.allocation, plan))
+    if (plan_ids(sequence.ids, group.allocation, sequence.allocation, plan))
       sample_after_last_row(member, sequence);
   }
 }
 
 /// Adds the ids that lack their keys to the pass, as far as it has room. Returns whether the last
 /// id is among them.
-bool Scheduler::plan_ids(std::span<const int32_t> ids, policy::Span prefix, Allocation& allocation,
-                         Plan& plan) const {
+bool Scheduler::plan_ids(std::span<const int32_t> ids, const Allocation& prefix,
+                         Allocation& allocation, Plan& plan) const {
   if (std::ssize(plan.outputs) >= limits_.sequences) return false;
   // A segment's first token is free, so decoding never waits for a prefill.
   const int64_t prefilled = std::ssize(plan.ids) - std::ssize(plan.segments);
@@ -223,7 +260,9 @@ bool Scheduler::plan_ids(std::span<const int32_t> ids, policy::Span prefix, Allo
   const policy::Span rows{static_cast<int32_t>(plan.ids.size()), static_cast<int32_t>(count)};
   std::ranges::copy(ids.subspan(allocation.filled, count), std::back_inserter(plan.ids));
   allocation.filled += rows.length;
-  plan.segments.push_back({rows, prefix, {allocation.slots.begin, allocation.filled}});
+  plan.segments.push_back({rows, prefix.computed(kFullPool), allocation.computed(kFullPool)});
+  plan.windowed_segments.push_back(
+      {rows, prefix.computed(kWindowedPool), allocation.computed(kWindowedPool)});
   return count == missing;
 }
 

@@ -83,10 +83,11 @@ class Scheduler {
 
   [[nodiscard]] int64_t wanted_slots(int64_t length) const;
   [[nodiscard]] int64_t watermark() const;
+  void keep_at_most(Allocation& allocation, int64_t tokens) const;
   [[nodiscard]] auto sequences_that_are(State state);
-  CacheChange allocate();
+  ByPool<PoolChange> allocate();
   void plan_group(int64_t index, Group& group, Plan& plan) const;
-  bool plan_ids(std::span<const int32_t> ids, policy::Span prefix, Allocation& allocation,
+  bool plan_ids(std::span<const int32_t> ids, const Allocation& prefix, Allocation& allocation,
                 Plan& plan) const;
   void drop_empty_groups();
 

@@ -2,6 +2,7 @@
 
 import re
 
+from families import FAMILIES
 from runs import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -26,6 +27,17 @@ def test_the_contributors_pages_name_only_files_that_exist():
     folders = "base|comm|cuda|learner|policy|python|rollout|run|scripts|tests"
     paths = re.findall(rf"`((?:{folders})/[\w./-]*)`", text)
     assert len(paths) > 30 and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_example_of_a_family_is_its_code_and_every_model_type_is_listed():
+    [example] = re.findall(r"```cpp\n(.+?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
+    assert example in (ROOT / "policy/model/families/olmo.cc").read_text()
+    source = (ROOT / "policy/model/model_config.cc").read_text()
+    types = set(re.findall(r'{"(\w+)", (?:{families::|")', source))
+    assert types == {case["model_type"] for case in FAMILIES.values()}
+    assert [
+        name for name in types if f"`{name}`" not in (ROOT / "docs/models.md").read_text()
+    ] == []
 
 
 def test_the_readme_lists_every_page():

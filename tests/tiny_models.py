@@ -7,6 +7,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import families
+
 BOS, EOS = 0, 1
 # A space, a line break and the two bytes of é, as byte-level tokenizers spell them.
 TOKENS = ["<s>", "</s>", *"ĠĊÃ©", *string.ascii_lowercase, *string.digits, *"+-*/=?!.,:;()[]{}<"]
@@ -50,6 +52,15 @@ def make_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", **
         if parameter.ndim == 1:  # ones and zeros would hide a norm or a bias that is left out
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def make_family(folder, family, dtype=torch.float32):
+    """One of the table that gpu-check uses too."""
+    settings = {"vocab_size": len(TOKENS), "initializer_range": 0.1}
+    settings |= {"bos_token_id": BOS, "eos_token_id": [EOS, 6, 7, 8]}
+    families.make(family, settings).to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 

@@ -93,8 +93,9 @@ struct Prepare {
   Schedule schedule;
   bool resumes = false;
   std::vector<std::string> stop;  // rollout.stop
+  bool refuses_images = false;    // the user may expect the model to read them
   COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule, resumes,
-                 stop)
+                 stop, refuses_images)
 };
 
 struct Prepared {

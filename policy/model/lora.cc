@@ -1,7 +1,11 @@
 #include "policy/model/lora.h"
 
+#include <fmt/ranges.h>
+
 #include "base/errors.h"
 #include "policy/model/settings.h"
+#include "policy/model/weights.h"
+#include "policy/model/wrapper.h"
 
 namespace cohort::policy {
 namespace {
@@ -45,25 +49,51 @@ void refuse_variants(const Settings& settings) {
   require("init_lora_weights", {true, false, "gaussian", "eva", "orthogonal"});
 }
 
+/// The full names of the modules that a target names, layer by layer.
+std::vector<std::string> modules_named(std::string_view target, const ModelConfig& model) {
+  std::vector<std::string> modules;
+  for (size_t layer = 0; layer < model.layers.size(); ++layer) {
+    for (const Stack& stack : stacks_of(model, layer).all()) {
+      for (const Projection& projection : stack.projections) {
+        if (projection.name() == target) modules.push_back(projection.module);
+      }
+    }
+  }
+  return modules;
+}
+
 }  // namespace
 
+LoraConfig resolve_targets(LoraConfig config, const ModelConfig& model) {
+  if (config.rank == 0) return config;
+  std::vector<std::string> all;
+  for (const std::string_view name : kProjections) {
+    if (!modules_named(name, model).empty()) all.emplace_back(name);
+  }
+  if (config.targets == LoraConfig().targets) config.targets = all;
+  for (const std::string& target : config.targets) {
+    if (std::ranges::count(all, target) > 0) continue;
+    throw BadInput(fmt::format("model.lora.targets has {}, but this model's projections are {}.",
+                               target, fmt::join(all, ", ")));
+  }
+  return config;
+}
+
 LoraConfig read_adapter_config(const std::filesystem::path& folder,
-                               const std::set<std::string>& factors, int64_t layers) {
+                               const std::set<std::string>& factors, const ModelConfig& model) {
   const Settings settings = read_model_json(folder / kAdapterConfig);
   refuse_variants(settings);
   LoraConfig config{.rank = settings.size("r", 1 << 12),
                     .alpha = settings.positive("lora_alpha"),
                     .targets = {},
                     .rslora = settings.get<bool>("use_rslora", false)};
-  for (size_t index = 0; index < kProjections.size(); ++index) {
-    std::vector<std::string> absent;
-    for (int64_t layer = 0; layer < layers; ++layer) {
-      const std::string module = fmt::format("model.layers.{}.{}.{}", layer,
-                                             index < 4 ? "self_attn" : "mlp", kProjections[index]);
-      if (!factors.contains(module + ".lora_A.weight")) absent.push_back(module);
-    }
-    if (std::ssize(absent) == layers) continue;
-    config.targets.emplace_back(kProjections[index]);
+  for (const std::string_view name : kProjections) {
+    std::vector<std::string> absent = modules_named(name, model);
+    const auto has_factors = [&](const std::string& module) {
+      return factors.contains(module + ".lora_A.weight");
+    };
+    if (std::erase_if(absent, has_factors) == 0) continue;
+    config.targets.emplace_back(name);
     std::ranges::copy(absent, std::back_inserter(config.excluded));
   }
   if (config.targets.empty()) {
@@ -73,8 +103,9 @@ LoraConfig read_adapter_config(const std::filesystem::path& folder,
   return config;
 }
 
-void write_adapter_config(const std::filesystem::path& folder, const LoraConfig& config,
+void write_adapter_config(const std::filesystem::path& folder, const ModelConfig& model,
                           const std::string& base, const std::string& revision) {
+  const LoraConfig& config = model.lora;
   nlohmann::json settings = {
       {"peft_type", "LORA"},
       {"task_type", "CAUSAL_LM"},
@@ -85,7 +116,12 @@ void write_adapter_config(const std::filesystem::path& folder, const LoraConfig&
       {"lora_dropout", 0.0},
       {"target_modules", config.targets}};
   if (config.rslora) settings["use_rslora"] = true;
-  if (!config.excluded.empty()) settings["exclude_modules"] = config.excluded;
+  if (model.is_wrapped) {  // whose vision tower has modules of the same names
+    settings["target_modules"] =
+        fmt::format(R"(.*language_model\..*\.({}))", fmt::join(config.targets, "|"));
+  }
+  for (const std::string& module : config.excluded)
+    settings["exclude_modules"].push_back(model.is_wrapped ? wrapped_name(module) : module);
   write_json(folder / kAdapterConfig, settings);
 }
 

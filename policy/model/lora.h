@@ -12,9 +12,15 @@
 
 namespace cohort::policy {
 
-/// The linear layers of a transformer block, in the order that the decoder stacks them.
-constexpr std::array<std::string_view, 7> kProjections = {
-    "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"};
+struct ModelConfig;
+
+/// The names of a block's linear layers, in all families. The first are Llama's.
+constexpr std::array<std::string_view, 11> kProjections = {
+    "q_proj",    "k_proj",   "v_proj",       "o_proj",       "gate_proj",    "up_proj",
+    "down_proj", "qkv_proj", "gate_up_proj", "input_linear", "output_linear"};
+
+/// The most linear layers that one block has, as Llama's does.
+constexpr size_t kMaxProjections = 7;
 
 constexpr const char* kAdapterConfig = "adapter_config.json";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
@@ -29,7 +35,8 @@ constexpr const char* kMergeRemedy =
 struct LoraConfig {
   int64_t rank = 0;  // 0: there is no adapter
   double alpha = 32;
-  std::vector<std::string> targets{kProjections.begin(), kProjections.end()};  // in their order
+  /// In the order of kProjections. All of Llama's stand for all-linear, in any family.
+  std::vector<std::string> targets{kProjections.begin(), kProjections.begin() + kMaxProjections};
   bool rslora = false;
   std::vector<std::string> excluded;  // full names of target modules that the adapter leaves out
 
@@ -42,15 +49,19 @@ struct LoraConfig {
   bool operator==(const LoraConfig&) const = default;
 };
 
-/// Reads a PEFT adapter's settings. `factors` names the adapter's tensors, and `layers` counts the
-/// model's blocks. The targets are inferred from those names, however PEFT chose them. Throws
-/// BadInput for a variant of LoRA with other arithmetic.
-LoraConfig read_adapter_config(const std::filesystem::path& folder,
-                               const std::set<std::string>& factors, int64_t layers);
+/// Returns `config` with all-linear spelt out for the model. Throws BadInput for a target that the
+/// model lacks.
+LoraConfig resolve_targets(LoraConfig config, const ModelConfig& model);
 
-/// Writes adapter_config.json. `base` is the hub id or the folder of the model that the adapter
-/// belongs to, and `revision` is its commit on the hub, or empty.
-void write_adapter_config(const std::filesystem::path& folder, const LoraConfig& config,
+/// Reads a PEFT adapter's settings. `factors` names the adapter's tensors. The targets are inferred
+/// from those names, however PEFT chose them. Throws BadInput for a variant of LoRA with other
+/// arithmetic.
+LoraConfig read_adapter_config(const std::filesystem::path& folder,
+                               const std::set<std::string>& factors, const ModelConfig& model);
+
+/// Writes adapter_config.json for `model.lora`. `base` is the hub id or the folder of the model
+/// that the adapter belongs to, and `revision` is its commit on the hub, or empty.
+void write_adapter_config(const std::filesystem::path& folder, const ModelConfig& model,
                           const std::string& base, const std::string& revision);
 
 }  // namespace cohort::policy

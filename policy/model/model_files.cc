@@ -6,10 +6,12 @@
 #include <fmt/format.h>
 #include <ranges>
 #include <set>
+#include <utility>
 
 #include "base/checksum.h"
 #include "base/errors.h"
 #include "base/json_file.h"
+#include "policy/model/wrapper.h"
 
 namespace cohort::policy {
 namespace {
@@ -90,13 +92,14 @@ bool has_own_head(const Tensors& tensors) {
   return false;
 }
 
-Tensors list_factors(const fs::path& adapter) {
+Tensors list_factors(const fs::path& adapter, bool is_wrapped) {
   if (!fs::exists(adapter / kAdapterWeights))
     refuse_other_format(adapter / kAdapterWeights, "PEFT");
   const std::string_view prefix = kPeftPrefix;
   Tensors factors;
   for (const auto& [name, stored] : list_safetensors(adapter / kAdapterWeights)) {
-    factors[name.substr(name.starts_with(prefix) ? prefix.size() : 0)] = stored;
+    const std::string own = name.substr(name.starts_with(prefix) ? prefix.size() : 0);
+    factors[is_wrapped ? unwrapped_name(own).value_or(own) : own] = stored;
   }
   return factors;
 }
@@ -116,19 +119,50 @@ at::Tensor new_factor(const Parameter& parameter, uint64_t seed) {
 ModelFiles::ModelFiles(const fs::path& folder, const Lora& lora, std::optional<bool> tied_head)
     : config_(read_model_config(folder)), seed_(lora.seed) {
   for (const fs::path& file : weight_files(folder)) tensors_.merge(list_safetensors(file));
+  if (config_.is_wrapped) unwrap();
   config_.tied_head = config_.tied_head && (tied_head ? *tied_head : !has_own_head(tensors_));
   // safetensors keeps one name of a shared tensor, and that may be the head's.
-  if (config_.tied_head && tensors_.contains(kHeadName))
+  if (config_.tied_head && tensors_.contains(kHeadName)) {
     tensors_.emplace(kEmbeddingName, tensors_[kHeadName]);
+    if (config_.is_wrapped) stored_names_.emplace(kEmbeddingName, stored_names_[kHeadName]);
+  }
   check_parameters(folder, config_, /*factors=*/false, tensors_);
-  config_.lora = lora.config;
+  config_.lora = resolve_targets(lora.config, config_);
   if (lora.adapter) {
-    Tensors factors = list_factors(*lora.adapter);
+    Tensors factors = list_factors(*lora.adapter, config_.is_wrapped);
     const auto names = std::views::keys(factors);
-    config_.lora = read_adapter_config(*lora.adapter, {names.begin(), names.end()}, config_.layers);
+    config_.lora = read_adapter_config(*lora.adapter, {names.begin(), names.end()}, config_);
     check_parameters(*lora.adapter, config_, /*factors=*/true, factors);
     tensors_.merge(factors);
   }
+}
+
+void ModelFiles::unwrap() {
+  for (const auto& [stored_name, tensor] : std::exchange(tensors_, {})) {
+    if (const std::optional<std::string> name = unwrapped_name(stored_name)) {
+      tensors_[*name] = tensor;
+      stored_names_[*name] = stored_name;
+    } else {
+      others_[stored_name] = tensor;
+    }
+  }
+}
+
+std::string ModelFiles::stored_name(const Parameter& parameter) const {
+  return config_.is_wrapped ? stored_names_.at(parameter.name) : parameter.name;
+}
+
+std::vector<TensorSource> ModelFiles::other_tensors() const {
+  std::vector<TensorSource> sources;
+  sources.reserve(others_.size());
+  for (const auto& [name, stored] : others_) {
+    sources.emplace_back(name, stored.dtype, stored.shape, [own = stored] {
+      at::Tensor whole = at::empty(own.shape, own.dtype);
+      own.read(0, whole.view(-1));
+      return whole;
+    });
+  }
+  return sources;
 }
 
 void ModelFiles::read(const Parameter& parameter, int64_t first, const at::Tensor& out) const {

@@ -39,10 +39,20 @@ class ModelFiles {
   /// A hash of each tensor's name and first values, which tells one model's weights from another's.
   [[nodiscard]] std::string fingerprint() const;
 
+  /// The name under which the files hold a parameter. It differs only in a wrapped checkpoint.
+  [[nodiscard]] std::string stored_name(const Parameter& parameter) const;
+
+  /// The tensors of a wrapped checkpoint that are not the text model's, as they are stored.
+  [[nodiscard]] std::vector<TensorSource> other_tensors() const;
+
  private:
+  void unwrap();
+
   ModelConfig config_;
   uint64_t seed_;
-  std::map<std::string, StoredTensor> tensors_;
+  std::map<std::string, StoredTensor> tensors_;  // by cohort's names
+  std::map<std::string, std::string> stored_names_;
+  std::map<std::string, StoredTensor> others_;
 };
 
 }  // namespace cohort::policy

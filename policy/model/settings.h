@@ -26,6 +26,16 @@ struct Settings {
     return values.contains(key) && !values[key].is_null();
   }
 
+  /// Adds the keys that are missing. One that is null stays so.
+  void add_defaults(const nlohmann::json::object_t& defaults) {
+    for (const auto& [key, value] : defaults) values.emplace(key, value);
+  }
+
+  /// The object under a key, which is empty if the key is missing.
+  [[nodiscard]] Settings section(const std::string& key) const {
+    return {path, get<nlohmann::json::object_t>(key, nlohmann::json::object_t{})};
+  }
+
   template <typename T>
   [[nodiscard]] T get(const std::string& key, std::optional<T> fallback = {}) const {
     if (!has(key) && fallback) return *fallback;

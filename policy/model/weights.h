@@ -25,38 +25,71 @@ enum class WeightRole : uint8_t {
   kKeyNorm,
   kOutput,
   kOutputBias,
+  kAttentionOutputNorm,
   kMlpNorm,
   kGateUp,
   kGateUpBias,
   kDown,
   kDownBias,
-  kFirstFactor,  // LoRA's A and B for each of kProjections
-  kFirstFusedFactor = kFirstFactor + (2 * kProjections.size()),  // see Decoder::fuse_adapters
-  kCount = kFirstFusedFactor + (2 * kProjections.size()),
+  kMlpOutputNorm,
+  kFirstFactor,  // LoRA's A and B for each of a block's projections
+  kFirstFusedFactor = kFirstFactor + (2 * kMaxProjections),  // see Decoder::fuse_adapters
+  kCount = kFirstFusedFactor + (2 * kMaxProjections),
 };
 
 enum class LoraFactor : uint8_t { kA, kB };
 
-/// The role of a LoRA factor of the projection kProjections[projection].
+/// The role of a LoRA factor of a block's projection with that number.
 constexpr WeightRole factor_role(size_t projection, LoraFactor factor) {
   return static_cast<WeightRole>(static_cast<size_t>(WeightRole::kFirstFactor) + (2 * projection) +
                                  static_cast<size_t>(factor));
 }
 
-/// The role of a fused factor, for the stack that begins with kProjections[projection].
+/// The role of a fused factor, for the stack that begins with that projection.
 constexpr WeightRole fused_factor_role(size_t projection, LoraFactor factor) {
-  return factor_role(kProjections.size() + projection, factor);
+  return factor_role(kMaxProjections + projection, factor);
 }
 
 /// PEFT's name for a LoRA factor, given the name of the matrix that it adapts.
 std::string factor_name(std::string_view matrix, LoraFactor factor);
+
+/// One linear layer of a block.
+struct Projection {
+  std::string module;  // its full name in transformers
+  int64_t outputs;
+
+  /// The last part of that name, by which LoRA targets it.
+  [[nodiscard]] std::string_view name() const {
+    return std::string_view(module).substr(module.rfind('.') + 1);
+  }
+};
+
+/// Projections that share an input, and so take one matmul, such as q, k and v.
+struct Stack {
+  WeightRole weight;
+  size_t first_projection;  // its number among the block's
+  int64_t inputs;
+  std::vector<Projection> projections;
+};
+
+struct BlockStacks {
+  Stack qkv;
+  Stack output;
+  Stack gate_up;
+  Stack down;
+
+  [[nodiscard]] std::array<Stack, 4> all() const { return {qkv, output, gate_up, down}; }
+};
+
+BlockStacks stacks_of(const ModelConfig& config, size_t layer);
 
 /// One named tensor of the model, and its place in a flat buffer.
 struct Parameter {
   std::string name;  // its key in transformers' state dict
   WeightRole role;
   std::vector<int64_t> shape;
-  int64_t offset;  // in its buffer, in elements
+  int64_t offset;         // in its buffer, in elements
+  bool adds_one = false;  // the decoder reads it as 1 + its value
 
   [[nodiscard]] int64_t size() const { return c10::multiply_integers(shape); }
   [[nodiscard]] at::Tensor view(const at::Tensor& buffer) const {

@@ -17,13 +17,21 @@ NormedSum Ops::add_and_norm(const at::Tensor& hidden, const at::Tensor& update,
 
 Qkv Ops::qkv_of(const at::Tensor& projected, const QkvSteps& steps) const {
   const at::Tensor all =
-      add_bias(projected, steps.bias).view({projected.size(0), -1, steps.rotations.size(1)});
+      add_bias(projected, steps.bias).view({projected.size(0), -1, steps.head_dim});
   const auto parts =
       all.split_with_sizes({all.size(1) - (2 * steps.kv_heads), steps.kv_heads, steps.kv_heads}, 1);
-  const auto rotate = [&](const at::Tensor& heads, const Weight& norm) {
-    return rope(norm.value.defined() ? rms_norm(heads, norm, steps.eps) : heads, steps.rotations);
+  const auto normed = [&](const at::Tensor& heads, const Weight& norm) {
+    if (!norm.value.defined()) return heads;
+    return rms_norm(heads.view({heads.size(0), -1, norm.value.numel()}), norm, steps.eps)
+        .view(heads.sizes());
   };
-  return {rotate(parts[0], steps.query_norm), rotate(parts[1], steps.key_norm), parts[2]};
+  return {rope(normed(parts[0], steps.query_norm), steps.rotations.query),
+          rope(normed(parts[1], steps.key_norm), steps.rotations.key), parts[2]};
+}
+
+Segments Ops::describe(std::vector<Segment> list, KeyLocation /*keys*/, int32_t window) const {
+  for (Segment& segment : list) segment = segment.within(window);
+  return {std::move(list), window};
 }
 
 at::Tensor add_bias(const at::Tensor& rows, const Weight& bias) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "policy/activation.h"
 #include "policy/ops/adamw.h"
 #include "policy/precision.h"
 #include "policy/sampling_filters.h"
@@ -31,15 +32,23 @@ struct Qkv {
   at::Tensor value;  // [tokens, kv_heads, head_dim]
 };
 
+/// RoPE's cosines and sines at each token's position, as [tokens, rotated elements of a head]. The
+/// two are one tensor, unless the model scales its queries by their position.
+struct Rotations {
+  at::Tensor query;
+  at::Tensor key;
+};
+
 /// The steps from the output of a block's first linear to its Qkv, in their order. A weight whose
 /// value is undefined skips its step.
 struct QkvSteps {
   const Weight& bias;
-  const Weight& query_norm;
+  const Weight& query_norm;  // this and the next span each head, or all of them
   const Weight& key_norm;
-  double eps;            // of those norms
-  at::Tensor rotations;  // [tokens, head_dim]: RoPE's cosines and sines
+  double eps;  // of those norms
+  Rotations rotations;
   int64_t kv_heads;
+  int64_t head_dim;
 };
 
 /// The residual stream after an addition, and its norm.
@@ -61,7 +70,8 @@ enum class KeyLocation : uint8_t { kInBatch, kInCache };
 /// The attention metadata of a packed batch, from Ops::describe. Ops that need only the list leave
 /// the other fields unset.
 struct Segments {
-  std::vector<Segment> list;    // they cover the batch's tokens in order
+  std::vector<Segment> list;    // they cover the batch's tokens in order, and are cut to the window
+  int32_t window = 0;           // the positions that a token sees, its own included; 0 means all
   at::Tensor index;             // the list on the device, in a layout that only the ops know
   int64_t max_queries = 0;      // an upper bound on the queries of one segment
   int64_t max_keys = 0;         // an upper bound on the keys of one segment in one attention call
@@ -144,23 +154,24 @@ class Ops {
   [[nodiscard]] virtual NormedSum add_and_norm(const at::Tensor& hidden, const at::Tensor& update,
                                                const Weight& weight, double eps) const;
 
+  /// Rotates the first elements of each head, as many as `rotations` has columns.
   [[nodiscard]] virtual at::Tensor rope(const at::Tensor& input,  // [tokens, heads, head_dim]
                                         const at::Tensor& rotations) const = 0;
 
   /// Takes the steps one by one. Each row of `projected` is a token's queries, keys and values.
   [[nodiscard]] Qkv qkv_of(const at::Tensor& projected, const QkvSteps& steps) const;
 
-  /// Returns silu(gate) · up, where each row of `gate_up` is gate followed by up.
-  [[nodiscard]] virtual at::Tensor swiglu(const at::Tensor& gate_up) const = 0;
+  /// Returns activation(gate) · up, where each row of `gate_up` is gate followed by up.
+  [[nodiscard]] virtual at::Tensor glu(const at::Tensor& gate_up, Activation activation) const = 0;
 
-  /// Builds a batch's attention metadata, once for all layers.
-  [[nodiscard]] virtual Segments describe(std::vector<Segment> list, KeyLocation /*keys*/) const {
-    return {std::move(list)};
-  }
+  /// Builds a batch's attention metadata, once for all layers that have this window.
+  [[nodiscard]] virtual Segments describe(std::vector<Segment> list, KeyLocation keys,
+                                          int32_t window) const;
 
   /// Causal attention within the batch, for training. Returns [tokens, heads, head_dim]. A slot is
   /// a row of the keys and values, which may begin with those of earlier tokens.
-  [[nodiscard]] virtual at::Tensor attention(const Qkv& qkv, const Segments& segments) const = 0;
+  [[nodiscard]] virtual at::Tensor attention(const Qkv& qkv, const Segments& segments,
+                                             double score_divisor) const = 0;
 
   /// Allocates one layer's KV cache, with room for `slots` tokens.
   [[nodiscard]] virtual KeyValues make_cache(int64_t slots, int64_t kv_heads,
@@ -170,6 +181,7 @@ class Ops {
   /// cache. It has no gradient.
   [[nodiscard]] virtual at::Tensor cached_attention(const at::Tensor& projected,
                                                     const QkvSteps& steps, const Segments& segments,
+                                                    double score_divisor,
                                                     const KeyValues& cache) const = 0;
 
   /// Applies the LM head, and returns [rows]: the log-prob of each row's target. It works in

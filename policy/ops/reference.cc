@@ -5,6 +5,7 @@
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/gelu.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -68,23 +69,23 @@ at::Tensor rows_of(const at::Tensor& tensor, Span span) {
   return tensor.narrow(0, span.begin, span.length);
 }
 
-at::Tensor attend(const at::Tensor& query, const KeyValues& context,
-                  std::span<const Segment> segments) {
+at::Tensor attend(const at::Tensor& query, const KeyValues& context, const Segments& segments,
+                  double score_divisor) {
   const int64_t group = query.size(1) / context.keys.size(1);
   std::vector<at::Tensor> outputs;
-  for (const Segment& segment : segments) {
+  for (const Segment& segment : segments.list) {
     const auto seen = [&](const at::Tensor& slots) {  // [heads, context, head_dim]
       const at::Tensor both =
           at::cat({rows_of(slots, segment.prefix), rows_of(slots, segment.own)});
       return both.to(at::kFloat).repeat_interleave(group, 1).transpose(0, 1);
     };
     const at::Tensor queries = rows_of(query, segment.tokens).to(at::kFloat).transpose(0, 1);
-    const at::Tensor scores =
-        queries.matmul(seen(context.keys).mT()) / std::sqrt(static_cast<double>(query.size(2)));
-    const at::Tensor future = at::ones(scores.sizes().slice(1), query.options().dtype(at::kBool))
-                                  .triu(segment.first_position() + 1);
+    const at::Tensor scores = queries.matmul(seen(context.keys).mT()) / score_divisor;
+    const at::Tensor all = at::ones(scores.sizes().slice(1), query.options().dtype(at::kBool));
+    at::Tensor hidden = all.triu(segment.first_position() + 1);
+    if (segments.window > 0) hidden = hidden | all.tril(segment.first_position() - segments.window);
     const at::Tensor probs =
-        scores.masked_fill(future, -std::numeric_limits<float>::infinity()).softmax(-1);
+        scores.masked_fill(hidden, -std::numeric_limits<float>::infinity()).softmax(-1);
     outputs.push_back(probs.matmul(seen(context.values)).transpose(0, 1));
   }
   return at::cat(outputs).to(query.scalar_type());
@@ -130,21 +131,27 @@ class ReferenceOps final : public Ops {
 
   [[nodiscard]] at::Tensor rope(const at::Tensor& input,
                                 const at::Tensor& rotations) const override {
-    const auto halves = input.to(at::kFloat).chunk(2, -1);
+    const at::Tensor wide = input.to(at::kFloat);
+    const auto halves = wide.slice(-1, 0, rotations.size(1)).chunk(2, -1);
     const auto cos_sin = rotations.unsqueeze(1).chunk(2, -1);
-    return at::cat({halves[0] * cos_sin[0] - halves[1] * cos_sin[1],
-                    halves[1] * cos_sin[0] + halves[0] * cos_sin[1]},
-                   -1)
+    return at::cat(
+               {halves[0] * cos_sin[0] - halves[1] * cos_sin[1],
+                halves[1] * cos_sin[0] + halves[0] * cos_sin[1], wide.slice(-1, rotations.size(1))},
+               -1)
         .to(dtype());
   }
 
-  [[nodiscard]] at::Tensor swiglu(const at::Tensor& gate_up) const override {
+  [[nodiscard]] at::Tensor glu(const at::Tensor& gate_up, Activation activation) const override {
     const auto halves = gate_up.to(at::kFloat).chunk(2, -1);
-    return (at::silu(halves[0]) * halves[1]).to(dtype());
+    const at::Tensor gate =
+        activation == Activation::kSilu ? at::silu(halves[0]) : at::gelu(halves[0], "tanh");
+    return (gate * halves[1]).to(dtype());
   }
 
-  [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments) const override {
-    return attend(qkv.query, {qkv.key.to(at::kFloat), qkv.value.to(at::kFloat)}, segments.list);
+  [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
+                                     double score_divisor) const override {
+    return attend(qkv.query, {qkv.key.to(at::kFloat), qkv.value.to(at::kFloat)}, segments,
+                  score_divisor);
   }
 
   [[nodiscard]] KeyValues make_cache(int64_t slots, int64_t kv_heads,
@@ -155,7 +162,7 @@ class ReferenceOps final : public Ops {
   }
 
   [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                                            const Segments& segments,
+                                            const Segments& segments, double score_divisor,
                                             const KeyValues& cache) const override {
     const Qkv qkv = qkv_of(projected, steps);
     for (const Segment& segment : segments.list) {
@@ -163,7 +170,7 @@ class ReferenceOps final : public Ops {
       rows_of(cache.keys, slots).copy_(rows_of(qkv.key, segment.tokens));
       rows_of(cache.values, slots).copy_(rows_of(qkv.value, segment.tokens));
     }
-    return attend(qkv.query, cache, segments.list);
+    return attend(qkv.query, cache, segments, score_divisor);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,

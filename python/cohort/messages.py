@@ -146,6 +146,7 @@ class Prepare:
     schedule: Schedule
     resumes: bool = False
     stop: list[str] = field(default_factory=list)
+    refuses_images: bool = False
 
 
 @dataclass

@@ -55,7 +55,8 @@ class Task:
 
         def open_rows(is_eval: bool) -> Rows:
             seed_user_code(schedule.seed, *["eval"] * is_eval)
-            rows = Rows(data, is_eval, schedule.seed, tokenizer, self.scorer.used_columns)
+            columns = self.scorer.used_columns
+            rows = Rows(data, is_eval, schedule.seed, tokenizer, columns, request.refuses_images)
             self.scorer.check("data.eval" if is_eval else "data.train", rows.columns)
             return rows
 

@@ -12,6 +12,7 @@ from cohort.messages import ModelFound
 
 MAX_TEMPLATE_BYTES = 1 << 20
 CONFIG_FILE, TEMPLATE_FILE = "tokenizer_config.json", "chat_template.jinja"
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"  # where some wrapped checkpoints keep theirs
 OLDER_FORMATS = ["vocab.json", "merges.txt", "tokenizer.model"]
 
 
@@ -46,6 +47,8 @@ def load_tokenizer(model: ModelFound, chat_template: str | None) -> Any:
         and not Path(model.adapter, CONFIG_FILE).exists()
     ):
         chat_template = chat_template or str(Path(model.adapter, TEMPLATE_FILE))
+    if not tokenizer.chat_template and (file := folder / PROCESSOR_TEMPLATE_FILE).exists():
+        tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
     if chat_template is not None:
         tokenizer.chat_template = _read_template(chat_template)
     return tokenizer

@@ -47,14 +47,18 @@ double head_bytes(const Config& config, const policy::ModelConfig& model) {
   return static_cast<double>(model.vocab_size * model.hidden_size * element_bytes(config));
 }
 
-/// What one block keeps of one token for the backward pass: the fp32 input and the output of each
-/// norm, attention's inputs and output, and the MLP's gate, up and their product.
+/// What the largest block keeps of one token for the backward pass: the fp32 input and the output
+/// of each branch's first norm, the input of any other norm, attention's inputs and output, and the
+/// MLP's gate, up and their product.
 double block_bytes(const Config& config, const policy::ModelConfig& model) {
-  const int64_t queries = model.heads * model.head_dim;
-  const int64_t keys = model.kv_heads * model.head_dim;
-  const int64_t elements = (2 * model.hidden_size) + (2 * (queries + keys)) +
-                           (model.qk_norm ? queries + keys : 0) + (3 * model.intermediate_size);
-  return static_cast<double>((8 * model.hidden_size) + (elements * element_bytes(config)));
+  int64_t most = 0;
+  for (const auto& [attention, mlp, branch_scale, modules] : model.layers) {
+    const int64_t heads = (attention.heads + attention.kv_heads) * attention.head_dim;
+    most = std::max(most, (model.hidden_size * (modules.mlp_output_norm.empty() ? 2 : 4)) +
+                              (heads * (attention.qk_norm == policy::QkNorm::kNone ? 2 : 3)) +
+                              (3 * mlp.size));
+  }
+  return static_cast<double>((8 * model.hidden_size) + (most * element_bytes(config)));
 }
 
 int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
@@ -130,10 +134,11 @@ double training_bytes(const Config& config, const policy::ModelConfig& model,
   // A held prompt has keys and values, their fp32 gradients, and those of any reference model.
   const int64_t held_element =
       4 + (element_bytes(config) * (config.learner.grpo.beta != 0 ? 2 : 1));
-  const auto held = static_cast<double>(std::ranges::max(prompt_lengths) * 2 * model.kv_heads *
-                                        model.head_dim * held_element);
-  const double activations = (static_cast<double>(model.layers) * ((tokens * kept) + held)) +
-                             (tokens * kBlocksAtWork * block);
+  const int64_t held = std::ranges::max(prompt_lengths) * held_element *
+                       rollout::sampling_costs(model, config.precision, on_gpu).slot_bytes /
+                       element_bytes(config);
+  const double activations = (static_cast<double>(model.layers.size()) * tokens * kept) +
+                             static_cast<double>(held) + (tokens * kBlocksAtWork * block);
   // The LM head makes the logits of 512 rows at a time on a GPU. A CPU packs it, and makes the
   // logits and probabilities of 72.
   const auto vocabulary = static_cast<double>(model.vocab_size);
@@ -146,26 +151,28 @@ SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& mo
                              bool on_gpu) {
   const rollout::Options& options = config.rollout;
   const int64_t samplers = options.workers > 0 ? options.workers : config.learner.ranks;
-  const int64_t completion = rollout::whole_pages(options.max_completion_length);
-  const auto [slot_bytes, distribution_bytes] =
-      rollout::sampling_costs(model, config.precision, on_gpu);
+  const int64_t completion = limits.cost_of(rollout::whole_pages(options.max_completion_length));
+  const rollout::SamplingCosts costs = rollout::sampling_costs(model, config.precision, on_gpu);
   SamplingBytes most;
   const auto count = [&](std::span<const int64_t> lengths, int64_t groups, int64_t members) {
     if (lengths.empty()) return;
     const int64_t sequences = std::min(divide_up(groups, samplers) * members, limits.sequences);
-    const int64_t prompt_tokens = tokens_of_prompts(lengths, divide_up(sequences, members));
-    const int64_t slots = prompt_tokens + (sequences * completion);
-    const int64_t least = rollout::whole_pages(std::ranges::max(lengths)) + completion;
+    const int64_t running = divide_up(sequences, members);
+    const int64_t prompt_tokens = tokens_of_prompts(lengths, running);
+    const int64_t slots =
+        (running * limits.cost_of(divide_up(prompt_tokens, running))) + (sequences * completion);
+    const int64_t least =
+        limits.cost_of(rollout::whole_pages(std::ranges::max(lengths))) + completion;
     // CacheLayout grows it to a quarter more than is in use.
     const int64_t cache = std::min(std::max(least, slots + (slots / 4)), limits.slots);
     const int64_t rows = sequences + std::min(prompt_tokens, limits.prefill_tokens);
     const auto bytes = [](int64_t items, auto each) {
       return static_cast<double>(items) * static_cast<double>(each);
     };
-    most = {std::max(most.cache, bytes(cache, slot_bytes)),
-            std::max(most.least_cache, bytes(least, slot_bytes)),
+    most = {std::max(most.cache, bytes(cache, costs.slot_bytes)),
+            std::max(most.least_cache, bytes(least, costs.slot_bytes)),
             std::max(most.pass, bytes(rows, block_bytes(config, model)) +
-                                    bytes(sequences, distribution_bytes))};
+                                    bytes(sequences, costs.distribution_bytes))};
   };
   count(prompts.train, options.prompts_per_step * (options.max_staleness >= 2 ? 2 : 1),
         options.num_generations);

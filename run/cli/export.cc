@@ -12,17 +12,16 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The base of a LoRA run, which its checkpoints leave out.
-policy::ModelFiles find_base(const Checkpoint& checkpoint) {
-  TextWorkerClient text_worker(checkpoint.config.timeout_s);
-  const auto found = std::get<comm::ModelFound>(
-      text_worker.ask(comm::FindModel{fs::absolute(checkpoint.settings()), /*weights=*/true}));
-  policy::ModelFiles base(found.folder, {}, model_of(checkpoint).tied_head);
-  if (base.fingerprint() != checkpoint.inputs.model) {
-    throw BadInput(fmt::format("{} now holds other weights than {} was trained on.", found.base,
-                               checkpoint.folder.string()));
-  }
-  return base;
+/// The folder of the model that the run began with. An adapter's own settings name it.
+fs::path find_base(const Checkpoint& checkpoint) {
+  const comm::FindModel request =
+      has_adapter(checkpoint)
+          ? comm::FindModel{fs::absolute(checkpoint.settings()), /*weights=*/true}
+          : comm::FindModel{.path = checkpoint.config.model_path,
+                            .weights = true,
+                            .commit = checkpoint.inputs.revision};
+  return std::get<comm::ModelFound>(TextWorkerClient(checkpoint.config.timeout_s).ask(request))
+      .folder;
 }
 
 fs::path find_checkpoint(const fs::path& source) {
@@ -52,8 +51,8 @@ void export_model(const fs::path& source, const fs::path& out, const ExportOptio
   fs::create_directories(target.parent_path());
   const TemporaryFolder scratch(make_private_folder(target.string() + ".partial-"));
   std::optional<policy::ModelFiles> base;
-  if (options.merge && has_adapter(checkpoint)) base = find_base(checkpoint);
-  write_policy(checkpoint, scratch.path() / "model", options, std::move(base));
+  if (needs_base(checkpoint, options)) base = open_base(checkpoint, find_base(checkpoint));
+  write_policy(checkpoint, scratch.path() / "model", options, base);
   move_into_place(scratch.path() / "model", target);
   std::cout << fmt::format("The {} of step {} is in {}\n",
                            has_adapter(checkpoint) && !options.merge ? "adapter" : "model",

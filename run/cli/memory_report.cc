@@ -167,7 +167,7 @@ std::string report_memory(const Config& config, const policy::ModelConfig& model
       "Prompts read: {}, of {} to {} tokens. If completions reach their limit of {}:\n"
       "{} of each rank ({}): about {} GiB, with {} of weights and optimizer state, {} of "
       "activations or KV cache, and {} for libraries\n",
-      count_parameters(model) / 1e6, model.layers, prompts.train.size(), shortest, longest,
+      count_parameters(model) / 1e6, model.layers.size(), prompts.train.size(), shortest, longest,
       config.rollout.max_completion_length, memory, config.learner.ranks,
       gib(run.libraries() + run.resident.rank + run.rank_work()), gib(run.resident.rank),
       gib(run.rank_work()), gib(run.libraries()));

@@ -14,14 +14,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Limits the prompt's length, so that a prompt and its completion fit in the model's context or
-/// sliding window.
+/// Limits the prompt's length, so that a prompt and its completion fit in the model's context.
 void limit_prompts(comm::Prepare& request, const Config& config, const policy::ModelConfig& model) {
   const int64_t completion = config.rollout.max_completion_length;
-  const int64_t room = model.context_length() - completion;
+  const bool is_short = !config.reaches_past(model.short_context());
+  const int64_t length = is_short ? model.short_context() : model.max_positions;
+  const int64_t room = length - completion;
   const std::string context =
-      fmt::format("the model's {} of {} tokens",
-                  model.sliding_window ? "sliding window" : "context", model.context_length());
+      fmt::format("the model's {}context of {} tokens{}", is_short ? "short " : "", length,
+                  is_short ? " (a higher data.max_prompt_tokens chooses its long one)" : "");
   const std::optional<int64_t> asked = config.data.max_prompt_tokens;
   if (room < 1) {
     throw BadInput(
@@ -68,7 +69,7 @@ void inspect_model(Task& task, const Config& config, const std::optional<Checkpo
   if (checkpoint) tied_head = policy::read_model_config(checkpoint->settings()).tied_head;
   task.model = policy::ModelFiles(folder, {task.source.adapter, config.lora}, tied_head).config();
 
-  policy::LoraConfig asked = config.lora;
+  policy::LoraConfig asked = policy::resolve_targets(config.lora, task.model);
   asked.excluded = task.model.lora.excluded;
   if (const policy::LoraConfig& own = task.model.lora; asked.rank > 0 && asked != own) {
     throw BadInput(fmt::format(
@@ -77,13 +78,20 @@ void inspect_model(Task& task, const Config& config, const std::optional<Checkpo
         config.model_path, own.rank, own.alpha, own.rslora, fmt::join(own.targets, ", ")));
   }
   nlohmann::json settings = read_json_object(folder / "config.json");
-  if (settings.contains("tie_word_embeddings") && settings["tie_word_embeddings"] == true)
-    settings["tie_word_embeddings"] = task.model.tied_head;
+  if (policy::read_model_config(folder).tied_head != task.model.tied_head)
+    settings["tie_word_embeddings"] = false;
   task.config_json = settings.dump();
   if (task.model.has_dropout) {
     task.warnings.emplace_back(
-        "Warning: the model's attention_dropout is left out, so that the learner computes what "
+        "Warning: the model's dropout is left out, so that the learner computes what "
         "the sampler did.");
+  }
+  if (const int64_t length = task.model.short_context();
+      length > 0 && config.reaches_past(length)) {
+    task.warnings.push_back(fmt::format(
+        "Warning: sequences may pass {} tokens, so all use the model's long RoPE. transformers "
+        "uses it only for those that do.",
+        length));
   }
 }
 
@@ -130,6 +138,8 @@ Task prepare(const AskTextWorker& ask, const Config& config,
     request.rewards.sources.push_back(reward.source);
   const policy::ModelConfig model = policy::read_model_config(request.model.folder);
   request.embedding_rows = model.vocab_size;
+  request.refuses_images = model.is_wrapped;
+  policy::resolve_targets(config.lora, model);  // which refuses a wrong one
   limit_prompts(request, config, model);
   Task task;  // GCC 15 frees the wrong memory when a call inside its braces throws
   task.prepared = std::get<comm::Prepared>(ask(request));
@@ -173,8 +183,14 @@ FileTexts collect_settings(Peers& peers, const Task& task) {
   write_json(folder / "config.json", nlohmann::json::parse(task.config_json));
   write_json(folder / "generation_config.json", generation_config_of(task));
   if (task.model.lora.rank > 0)
-    policy::write_adapter_config(folder, task.model.lora, task.source.base, task.source.revision);
+    policy::write_adapter_config(folder, task.model, task.source.base, task.source.revision);
   peers.ask_text_worker(comm::Save{folder});
+  for (const fs::path& file : fs::directory_iterator(task.source.folder)) {
+    const std::string name = file.filename();
+    if (task.model.is_wrapped &&
+        (name.ends_with("processor_config.json") || name == "chat_template.json"))
+      fs::copy_file(file, folder / name);
+  }
   return read_folder(folder);
 }
 

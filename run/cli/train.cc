@@ -113,7 +113,7 @@ class Run {
 
   void finish() {
     peers_.stop();
-    const auto model = folder_.save_model();
+    const auto model = folder_.save_model(task_.source.folder);
     std::cout << progress_.before_and_after();
     if (write_report(folder_.path()))
       std::cout << "The curves are in " << (folder_.path() / "report.html").string() << '\n';

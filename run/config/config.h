@@ -73,6 +73,11 @@ struct Config {
   LogConfig log;
 
   [[nodiscard]] bool takes_workers() const { return rollout.workers > 0 || listen; }
+
+  /// Whether the limits that the user has set ask for sequences of more tokens than this.
+  [[nodiscard]] bool reaches_past(int64_t tokens) const {
+    return data.max_prompt_tokens.value_or(1) + rollout.max_completion_length > tokens;
+  }
 };
 
 /// Reads a file and `key=value` overrides, and fills in the default `output`. Throws

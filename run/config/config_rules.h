@@ -201,7 +201,7 @@ struct Betas : Rule {
   }
 };
 
-/// LoRA's target modules. They are sorted into the decoder's order, so that listing them in another
+/// LoRA's target modules. They are sorted into one order, so that listing them in another
 /// order gives the same run.
 struct Projections : Rule {
   static std::vector<std::string> read(const Setting& setting) {

@@ -50,6 +50,7 @@ ProcessContext::ProcessContext(const comm::InitSampler& request)
 }
 
 policy::Decoder ProcessContext::make_decoder(policy::ModelConfig model, int64_t vocab_size) const {
+  if (config.reaches_past(model.short_context())) model.use_long_rope();
   return {std::move(model),
           policy::make_ops(config.kernels, config.precision, device_info.device),
           {vocab_size, config.rollout.temperature}};
@@ -115,9 +116,10 @@ bool ProgressReporter::operator()() {
 
 size_t sample_once(rollout::Sampler& sampler, const DeviceInfo& device_info, comm::Dealer& socket,
                    ProgressReporter& on_progress) {
-  const int32_t slots = sampler.cache_slots();
+  const int64_t cache_bytes = sampler.cache_bytes();
   std::vector<comm::Group> groups = sampler.run_pass().groups;
-  if (sampler.cache_slots() != slots) device_info.make_room_for_others();  // the old cache is free
+  if (sampler.cache_bytes() != cache_bytes)
+    device_info.make_room_for_others();  // the old cache is free
   if (on_progress() || !groups.empty()) socket.send(sampler.capacity());
   for (comm::Group& group : groups) {
     spdlog::info("sampled group {}", group.prompt.group);

@@ -5,9 +5,11 @@
 #include <fmt/format.h>
 #include <iostream>
 
+#include "base/errors.h"
 #include "base/json_file.h"
 #include "learner/state_files.h"
 #include "policy/model/model_files.h"
+#include "policy/model/wrapper.h"
 #include "policy/rounding.h"
 
 namespace cohort::run {
@@ -32,6 +34,8 @@ void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
   const at::ScalarType dtype = tensors.front().dtype;
   for (const char* key : {"dtype", "torch_dtype"}) {  // transformers 5 and 4
     settings[key] = dtype == at::kFloat ? "float32" : dtype == at::kHalf ? "float16" : "bfloat16";
+    if (settings.contains("text_config") && settings["text_config"].contains(key))
+      settings["text_config"][key] = settings[key];
   }
   write_json(folder / "config.json", settings);
   policy::write_safetensors(folder / "model.safetensors", tensors);
@@ -41,7 +45,10 @@ void write_adapter(const Checkpoint& checkpoint, const fs::path& folder,
                    std::vector<TensorSource> tensors) {
   fs::copy(checkpoint.settings(), folder, fs::copy_options::recursive);
   fs::remove(folder / "config.json");
-  for (TensorSource& tensor : tensors) tensor.name.insert(0, policy::kPeftPrefix);
+  const bool is_wrapped = model_of(checkpoint).is_wrapped;
+  for (TensorSource& tensor : tensors)
+    tensor.name =
+        policy::kPeftPrefix + (is_wrapped ? policy::wrapped_name(tensor.name) : tensor.name);
   policy::write_safetensors(folder / policy::kAdapterWeights, tensors);
 }
 
@@ -92,18 +99,31 @@ bool has_adapter(const Checkpoint& checkpoint) {
   return fs::exists(checkpoint.settings() / policy::kAdapterConfig);
 }
 
+bool needs_base(const Checkpoint& checkpoint, const ExportOptions& options) {
+  return has_adapter(checkpoint) ? options.merge : model_of(checkpoint).is_wrapped;
+}
+
 policy::ModelConfig model_of(const Checkpoint& checkpoint) {
   policy::ModelConfig model = policy::read_model_config(checkpoint.settings());
   if (has_adapter(checkpoint)) {
-    model.lora = policy::read_adapter_config(
-        checkpoint.settings(), learner::StateFiles(checkpoint.folder).names(), model.layers);
+    model.lora = policy::read_adapter_config(checkpoint.settings(),
+                                             learner::StateFiles(checkpoint.folder).names(), model);
   }
   return model;
 }
 
+policy::ModelFiles open_base(const Checkpoint& checkpoint, const fs::path& folder) {
+  policy::ModelFiles base(folder, {}, model_of(checkpoint).tied_head);
+  if (base.fingerprint() != checkpoint.inputs.model) {
+    throw BadInput(fmt::format("{} now holds other weights than {} was trained on.",
+                               folder.string(), checkpoint.folder.string()));
+  }
+  return base;
+}
+
 void write_policy(const Checkpoint& checkpoint, const fs::path& folder,
-                  const ExportOptions& options, std::optional<policy::ModelFiles> base) {
-  const Masters masters(checkpoint, std::move(base));
+                  const ExportOptions& options, const std::optional<policy::ModelFiles>& base) {
+  const Masters masters(checkpoint, has_adapter(checkpoint) ? base : std::nullopt);
   const policy::Rounding rounding =
       options.to_bf16 ? policy::Rounding::kDither : checkpoint.config.learner.rounding_or_default();
   std::vector<TensorSource> tensors;
@@ -111,15 +131,19 @@ void write_policy(const Checkpoint& checkpoint, const fs::path& folder,
     if (!masters.has(buffer)) continue;
     const at::ScalarType dtype = written_dtype(buffer, checkpoint, options);
     for (const Parameter& parameter : buffer.parameters) {
-      tensors.emplace_back(parameter.name, dtype, parameter.shape, [=, &masters] {
-        at::Tensor weights = masters.read(parameter);
-        if (weights.scalar_type() == dtype) return weights;
-        at::Tensor values = at::empty(weights.sizes(), dtype);
-        policy::round_masters(weights, policy::dither_for(rounding, dtype, parameter.name), values);
-        return values;
-      });
+      tensors.emplace_back(base ? base->stored_name(parameter) : parameter.name, dtype,
+                           parameter.shape, [=, &masters] {
+                             at::Tensor weights = masters.read(parameter);
+                             if (weights.scalar_type() == dtype) return weights;
+                             at::Tensor values = at::empty(weights.sizes(), dtype);
+                             policy::round_masters(
+                                 weights, policy::dither_for(rounding, dtype, parameter.name),
+                                 values);
+                             return values;
+                           });
     }
   }
+  if (base) std::ranges::move(base->other_tensors(), std::back_inserter(tensors));
   if (has_adapter(checkpoint) && !options.merge) {
     write_adapter(checkpoint, folder, tensors);
   } else {

@@ -17,12 +17,19 @@ struct ExportOptions {
 /// Whether the checkpoint is of a LoRA run, and so leaves the base model's weights out.
 bool has_adapter(const Checkpoint& checkpoint);
 
+/// Whether writing it takes the model that the run began with: to merge an adapter into, or for the
+/// tensors of a wrapped checkpoint that are not the text model's.
+bool needs_base(const Checkpoint& checkpoint, const ExportOptions& options);
+
 policy::ModelConfig model_of(const Checkpoint& checkpoint);
 
-/// Writes the checkpoint's model or adapter into a new folder. To merge an adapter, `base` must be
-/// the model that it was trained on.
+/// Throws BadInput if the folder now holds other weights than the run began with.
+policy::ModelFiles open_base(const Checkpoint& checkpoint, const std::filesystem::path& folder);
+
+/// Writes the checkpoint's model or adapter into a new folder. `base` is given exactly if
+/// needs_base().
 void write_policy(const Checkpoint& checkpoint, const std::filesystem::path& folder,
-                  const ExportOptions& options = {}, std::optional<policy::ModelFiles> base = {});
+                  const ExportOptions& options, const std::optional<policy::ModelFiles>& base);
 
 /// Tells the user how to get bf16 weights, unless those options wrote them.
 void warn_of_casting(const Checkpoint& checkpoint, const ExportOptions& options);

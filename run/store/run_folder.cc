@@ -285,11 +285,13 @@ std::vector<fs::path> RunFolder::set_aside_from(int64_t first_step) const {
   return renamed;
 }
 
-fs::path RunFolder::save_model() const {
+fs::path RunFolder::save_model(const fs::path& base_folder) const {
   fs::path model = path() / "model";
   if (checkpoint_ && !fs::exists(model)) {
     const TemporaryFolder partial(path() / "model.partial");
-    write_policy(*checkpoint_, partial.path());
+    std::optional<policy::ModelFiles> base;
+    if (needs_base(*checkpoint_, {})) base = open_base(*checkpoint_, base_folder);
+    write_policy(*checkpoint_, partial.path(), {}, base);
     move_into_place(partial.path(), model);
   }
   return model;

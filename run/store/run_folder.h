@@ -80,8 +80,9 @@ class RunFolder {
   /// paths.
   [[nodiscard]] std::vector<std::filesystem::path> set_aside_from(int64_t first_step) const;
 
-  /// Writes model/ from the checkpoint, unless it is there.
-  [[nodiscard]] std::filesystem::path save_model() const;
+  /// Writes model/ from the checkpoint, unless it is there. `base_folder` holds the model that the
+  /// run began with.
+  [[nodiscard]] std::filesystem::path save_model(const std::filesystem::path& base_folder) const;
 
  private:
   void prepare_resume(const Config& config);

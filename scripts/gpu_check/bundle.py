@@ -14,7 +14,7 @@ MAX_BYTES = 60 << 20
 PROGRAMS = ["cohort", "cohort_gpu_tests", "cohort_stand_in", "cohort_gpu_tests_stand_in"]
 # A machine with PyTorch and transformers may lack these.
 PACKAGES = ["msgpack", "pyzmq.libs", "zmq"]
-CHECK = ["machine.py", "runner.py", "stages.py", "task.py", "timing.py", "training.py"]
+CHECK = "families machine runner stages task timing training".split()
 RUN = """#!/bin/sh
 exec python3 -B "$(dirname "$(readlink -f "$0")")/gpu_check/runner.py" "$@"
 """
@@ -66,7 +66,7 @@ def write(kit: Path, build_folder: Path, bundle: Path) -> int:
         unused = shutil.ignore_patterns("__pycache__", "tests")
         shutil.copytree(source, bundle / "packages" / source.name, ignore=unused)
     for name in CHECK:
-        shutil.copy(Path(__file__).with_name(name), bundle / "gpu_check")
+        shutil.copy(Path(__file__).with_name(f"{name}.py"), bundle / "gpu_check")
     (bundle / "run").write_text(RUN)
     (bundle / "run").chmod(0o755)
     return sum(file.stat().st_size for part in parts for file in part.rglob("*"))

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import task
 import torch
+
+import task
 
 BUNDLE = Path(__file__).resolve().parent.parent
 RUN_TIMEOUT_S = 180

@@ -20,6 +20,7 @@ STAGES = {
     "ops": ("Each op against its reference", 240),
     "modes": ("Training in each mode", 360),
     "speed": ("cohort's speed", 240),
+    "families": ("Each model family", 360),
     "nccl": ("NCCL on one GPU", 240),
     "placements": ("Ranks and workers", 360),
     "baseline": ("The speed of transformers and PyTorch", 300),

@@ -120,6 +120,7 @@ STAGES = {
     "ops": ops,
     "modes": training.each_mode,
     "speed": timing.time_cohort,
+    "families": training.each_family,
     "nccl": nccl,
     "placements": training.each_placement,
     "baseline": timing.time_baseline,

@@ -1,4 +1,4 @@
-"""Random Qwen models, with prompts and a reward. A prompt is digits, and digit d is token d + 1."""
+"""Random models, with prompts and a reward. A prompt is digits, and digit d is token d + 1."""
 
 import json
 import os
@@ -9,16 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-TINY = {
-    "initializer_range": 0.08,  # so that a fault in attention shows in the logits
-    "vocab_size": 64,
-    "hidden_size": 128,
-    "intermediate_size": 192,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-}
+import families
+
+TINY = {"initializer_range": 0.1, "vocab_size": 64}  # large, so that a fault shows in the logits
 QWEN_1_5B = {
     "vocab_size": 151_936,
     "hidden_size": 1536,
@@ -26,6 +19,7 @@ QWEN_1_5B = {
     "num_hidden_layers": 28,
     "num_attention_heads": 12,
     "num_key_value_heads": 2,
+    "head_dim": 128,
 }
 SPARE_ROWS = 5  # of the head, which have no token, as in real models
 
@@ -51,16 +45,10 @@ def make_prompts(tokens: int) -> list[str]:
 def make_model(family: str, shape: Mapping[str, float], device: str) -> Any:
     """Returns a model in fp32, with weights that bf16 can hold."""
     import torch  # not at the top, since the rewards' processes load this file
-    from transformers import AutoConfig, AutoModelForCausalLM
 
-    torch.manual_seed(0)
-    special = {"tie_word_embeddings": True, "eos_token_id": 0, "pad_token_id": 0}
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape, **special))
-    model.get_input_embeddings().padding_idx = None  # or that row would get no gradient
+        model = families.make(family, {**shape, "bos_token_id": None, "eos_token_id": 0})
     for parameter in model.parameters():  # but not RoPE's frequencies
-        if parameter.dim() == 1:  # biases of 0 and norms of 1 would hide a fault
-            parameter.data += 0.1 * torch.randn_like(parameter)
         parameter.data = parameter.data.bfloat16().float()
     return model
 
@@ -72,7 +60,10 @@ def write(folder: Path, model: Any, prompt_tokens: int) -> None:
     logging.disable_progress_bar()
     model.save_pretrained(folder)
     words = ["<|endoftext|>", *string.digits]
-    words += [f"w{token}" for token in range(len(words), model.config.vocab_size - SPARE_ROWS)]
+    words += [
+        f"w{token}"
+        for token in range(len(words), model.config.get_text_config().vocab_size - SPARE_ROWS)
+    ]
     Qwen2Tokenizer({word: token for token, word in enumerate(words)}, []).save_pretrained(folder)
     rows = (json.dumps({"prompt": prompt}) + "\n" for prompt in make_prompts(prompt_tokens))
     (folder / "rows.jsonl").write_text("".join(rows))

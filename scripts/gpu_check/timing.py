@@ -6,8 +6,9 @@ import sys
 import time
 from typing import Any
 
-import task
 import torch
+
+import task
 from machine import Machine, read_lines
 
 PROMPTS, GENERATIONS = 8, 8
@@ -39,6 +40,7 @@ def baseline_step(model: Any, optimizer: Any, prompts: Any, length: int) -> dict
             attention_mask=prompts.new_ones(PROMPTS * GENERATIONS, PROMPT_TOKENS),
             do_sample=True,
             top_k=0,
+            pad_token_id=0,
             min_new_tokens=length,
             max_new_tokens=length,
         )

@@ -11,10 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import task
 import torch
-from machine import Machine, Run, read_lines
 from safetensors.torch import load_file
+
+import task
+from families import FAMILIES, name_in_checkpoint
+from machine import Machine, Run, read_lines
 
 STEPS = 3
 LORA_SCALE = 4
@@ -57,8 +59,9 @@ def weights_with(model: Any, trained: dict[str, Any]) -> dict[str, Any]:
     """Returns the model's weights, with the trained ones in place or their adapters merged."""
     weights = {}
     for name, initial in model.named_parameters():
-        weights[name] = trained.get(name, initial.detach()).view(initial.shape)
-        a, b = (trained.get(name.replace(".weight", f".lora_{x}.weight")) for x in "AB")
+        own = name_in_checkpoint(name)
+        weights[name] = trained.get(own, initial.detach()).view(initial.shape)
+        a, b = (trained.get(own.replace(".weight", f".lora_{x}.weight")) for x in "AB")
         if a is not None and b is not None and initial.dim() == 2:
             product = b.view(initial.shape[0], -1) @ a.view(-1, initial.shape[1])
             weights[name] = weights[name] + LORA_SCALE * product
@@ -154,6 +157,14 @@ def each_mode(machine: Machine) -> None:
     check_cases(machine, cases)
     if not machine.has_fp8:
         print("\nThis GPU has no FP8.")
+
+
+def each_family(machine: Machine) -> None:
+    fp16 = {
+        "precision.mode": "fp16-mixed",
+        "precision.initial_scale_power": 8,
+    }  # which rounds least
+    check_cases(machine, [Case(family, fp16, family) for family in FAMILIES])
 
 
 def each_placement(machine: Machine) -> None:

@@ -26,8 +26,9 @@ class TinyModel {
     std::vector<policy::TensorSource> tensors;
     for (const auto& unit : policy::unit_layouts(policy::read_model_config(folder_ / ""))) {
       for (const auto& buffer : unit) {
-        for (const auto& [name, role, shape, offset] : buffer.parameters) {
-          tensors.emplace_back(name, at::randn(shape, generator).mul(0.3).to(at::kBFloat16));
+        for (const policy::Parameter& parameter : buffer.parameters) {
+          tensors.emplace_back(parameter.name,
+                               at::randn(parameter.shape, generator).mul(0.3).to(at::kBFloat16));
         }
       }
     }

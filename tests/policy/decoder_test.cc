@@ -23,18 +23,20 @@ class DecoderTest : public TunedTest {
   }
 
   at::Tensor blocks(const Batch& batch, const std::vector<KeyValues>& cache = {}) {
-    at::Tensor hidden = Decoder::embed(units[0], batch);
-    for (int64_t layer = 0; layer < config.layers; ++layer) {
-      hidden =
-          decoder.block(units[layer + 1], batch, hidden, cache.empty() ? nullptr : &cache[layer]);
+    at::Tensor hidden = decoder.embed(units[0], batch);
+    for (size_t layer = 0; layer < config.layers.size(); ++layer) {
+      hidden = decoder.block(layer, units[layer + 1], batch, hidden,
+                             cache.empty() ? nullptr : &cache[layer]);
     }
     return hidden;
   }
 
   /// The log-probs of a sequence's tokens after the prompt, decoded one by one at an odd slot.
   at::Tensor decode(std::span<const int32_t> ids, int32_t prompt_length) {
-    std::vector<KeyValues> cache(config.layers);
-    for (auto& layer : cache) layer = tuned->make_cache(200, config.kv_heads, config.head_dim);
+    std::vector<KeyValues> cache;
+    cache.reserve(config.layers.size());
+    for (const LayerConfig& layer : config.layers)
+      cache.push_back(tuned->make_cache(200, layer.attention.kv_heads, layer.attention.head_dim));
     const Span prompt{between(100, 130), prompt_length};
     const int32_t own = between(0, 30);
     Batch batch = decoder.make_batch(ids.first(prompt_length), {{{0, prompt_length}, {}, prompt}},
@@ -52,13 +54,22 @@ class DecoderTest : public TunedTest {
 
   ModelConfig config{.vocab_size = 77,
                      .hidden_size = 38,
-                     .intermediate_size = 51,
-                     .layers = 2,
-                     .heads = 6,
-                     .kv_heads = 2,
-                     .head_dim = 10,
-                     .qkv_bias = true,
-                     .qk_norm = true,
+                     .layers = {{.attention = {.heads = 6,
+                                               .kv_heads = 2,
+                                               .head_dim = 10,
+                                               .qk_norm = QkNorm::kEachHead,
+                                               .qkv_bias = true},
+                                 .mlp = {51}},
+                                {.attention = {.heads = 4,
+                                               .kv_heads = 2,
+                                               .head_dim = 12,
+                                               .score_divisor = 2.5,
+                                               .window = 21,
+                                               .rope = {.fraction = 0.5},
+                                               .qk_norm = QkNorm::kAllHeads},
+                                 .mlp = {45, Activation::kGeluTanh},
+                                 .branch_scale = 0.7,
+                                 .modules = {.attention_norm = "", .mlp_output_norm = "last"}}},
                      .lora = {.rank = 3, .alpha = 1, .targets = {"v_proj", "down_proj"}}};
   Decoder decoder{config, tuned, {75, 0.8}};
   std::vector<UnitWeights> units;
@@ -93,12 +104,26 @@ TEST_P(DecoderTest, ATokenHasTheSameBitsDecodedAloneAsPackedWithOthers) {
   EXPECT_GT(packed.std().item<float>(), 0.1);
 }
 
+TEST_P(DecoderTest, AnEmbeddingsScaleIsRoundedOnlyIfTheFamilySaysSo) {
+  const auto scale = [&](bool rounds) {
+    config.embedding_scale = 33.95;
+    config.rounds_embedding_scale = rounds;
+    const at::Tensor embedded =
+        Decoder(config, tuned, {75}).embed(units[0], {index_tensor(std::vector{3}, at::kCPU)});
+    return embedded.div(units[0][WeightRole::kEmbedding].value[3]).nanmedian().item<float>();
+  };
+  EXPECT_FLOAT_EQ(scale(false), 33.95F);
+  EXPECT_FLOAT_EQ(scale(true), tuned->dtype() == at::kFloat  ? 33.95F
+                               : tuned->dtype() == at::kHalf ? 33.9375F
+                                                             : 34.0F);
+}
+
 TEST_P(DecoderTest, RotationsAreFp32AndTellPositions256And257Apart) {
   const Span rows{0, 258};
   const Batch batch =
       decoder.make_batch(std::vector<int32_t>(258), {{rows, {}, rows}}, {}, KeyLocation::kInBatch);
-  EXPECT_FLOAT_EQ(batch.rotations[256][0].item<float>(), std::cos(256.0F));
-  EXPECT_FLOAT_EQ(batch.rotations[257][0].item<float>(), std::cos(257.0F));
+  EXPECT_FLOAT_EQ(batch.contexts[0].rotations.key[256][0].item<float>(), std::cos(256.0F));
+  EXPECT_FLOAT_EQ(batch.contexts[0].rotations.key[257][0].item<float>(), std::cos(257.0F));
 }
 
 }  // namespace

@@ -34,9 +34,9 @@ std::vector<TensorSource> probe_decoder(Kernels kernels, std::span<const std::st
   std::iota(outputs.begin(), outputs.end(), 0);
   const Span all{0, static_cast<int32_t>(ids.size())};
   const Batch batch = decoder.make_batch(ids, {{all, {}, all}}, outputs, KeyLocation::kInBatch);
-  at::Tensor hidden = Decoder::embed(units[0], batch);
+  at::Tensor hidden = decoder.embed(units[0], batch);
   for (size_t unit = 1; unit < units.size(); ++unit)
-    hidden = decoder.block(units[unit], batch, hidden);
+    hidden = decoder.block(unit - 1, units[unit], batch, hidden);
   const Distribution next = decoder.next_token(units[0], batch, hidden);
   return {{"logprobs", next.logprobs}, {"entropy", next.entropy}};
 }

@@ -6,8 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import families
 from runs import run_in_one_process
-from tiny_models import TOKENS, edit_json, load_model, make_model
+from tiny_models import TOKENS, edit_json, load_model, make_family, make_model
 
 IDS = torch.randint(len(TOKENS), (300,), generator=torch.Generator().manual_seed(0))
 
@@ -29,15 +30,71 @@ def expected_logprobs(model):
 
 
 def assert_matches_transformers(folder, kernels="tuned"):
-    expected = expected_logprobs(load_model(folder))
+    expected = expected_logprobs(families.load(folder))
     actual = distribution(folder, kernels)
     torch.testing.assert_close(actual["logprobs"], expected, rtol=0, atol=1e-4)
     entropy = -(expected.exp() * expected).sum(-1)
     torch.testing.assert_close(actual["entropy"], entropy, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_each_family(tmp_path, family):
+    make_family(tmp_path, family)
+    assert_matches_transformers(tmp_path, "tuned")
+    assert_matches_transformers(tmp_path, "reference")
+
+
+# The keys that hub models' files have in place of those that transformers now writes. None removes.
+OLDER_FORMS = {
+    "gemma3": {
+        "layer_types": None,
+        "sliding_window_pattern": 2,
+        "rope_parameters": None,
+        "rope_theta": 900.0,
+        "rope_local_base_freq": 50.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "query_pre_attn_scalar": None,
+        "tie_word_embeddings": None,
+    },
+    "olmo3": {"layer_types": None, "rope_parameters": None, "rms_norm_eps": None},
+    "granite4": {"position_embedding_type": "nope"},
+    "ministral": {"model_type": "mistral"},
+    "smollm3": {"layer_types": None, "no_rope_layers": None, "rope_parameters": None},
+    "phi4": {
+        "rope_parameters": None,
+        "partial_rotary_factor": 0.5,
+        "rope_scaling": {"type": "su", "short_factor": [1, 2, 3, 4], "long_factor": [5, 6, 7, 8]},
+    },
+}
+
+
+@pytest.mark.parametrize("family", OLDER_FORMS)
+def test_older_keys_and_defaults_are_read_as_transformers_reads_them(tmp_path, family):
+    changes = OLDER_FORMS[family]
+    kept = {key: value for key, value in changes.items() if value is not None}
+    edit_json(make_family(tmp_path, family) / "config.json", *changes, **kept)
+    assert_matches_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("granite4", {"layer_types": ["attention", "mamba"]}, "no Mamba layers"),
+        ("granite4", {"num_local_experts": 4}, "0 experts"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "each layer needs an entry"),
+        ("wrapped ministral3", {"quantization_config": {"bits": 8}}, "16-bit original"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"model_type": "gemma"}, "phi3, qwen2, qwen3, smollm3, and the text models in"),
+    ],
+)
+def test_what_a_family_cannot_compute_is_refused(tmp_path, family, changes, cause):
+    edit_json(make_family(tmp_path, family) / "config.json", **changes)
+    assert cause in probe(tmp_path).stderr
+
+
 MODELS = {
-    "llama": {},
     "llama with biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 20},
     "llama in several bf16 files": {"dtype": torch.bfloat16, "shard_size": "10KB"},
     "mistral": {"tie_word_embeddings": False, "sliding_window": 300},
@@ -47,7 +104,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_family(tmp_path, name):
+def test_other_shapes_and_files(tmp_path, name):
     make_model(tmp_path, name.split()[0], **MODELS[name])
     assert_matches_transformers(tmp_path, "tuned")
     assert_matches_transformers(tmp_path, "reference")
@@ -87,10 +144,9 @@ def test_bf16_is_no_further_from_fp32_than_autocast_is(tmp_path, kernels):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gemma"}, "model_type"),
         ({"architectures": ["Mine"], "auto_map": {"AutoModel": "mine.Mine"}}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "yarn and longrope"),
         ({"quantization_config": {"bits": 4}}, "in model.base"),
         ({"hidden_size": "32"}, "hidden_size"),
         ({"intermediate_size": 64}, "the shape"),

@@ -15,13 +15,14 @@ using namespace policy;
 
 TEST(GpuReplays, DecodeAsAnEagerPassDoesWhileTokensPositionsAndSlotsChange) {
   const at::Device device = gpu::open(0);
-  const ModelConfig config{.vocab_size = 50,
-                           .hidden_size = 64,
-                           .intermediate_size = 96,
-                           .layers = 1,
-                           .heads = 4,
-                           .kv_heads = 2,
-                           .head_dim = 16};
+  const AttentionConfig attention{.heads = 4, .kv_heads = 2, .head_dim = 16};
+  AttentionConfig windowed = attention;
+  windowed.window = 7;
+  windowed.rope = {.original_positions = 4, .query_growth = 0.3};
+  const ModelConfig config{
+      .vocab_size = 50,
+      .hidden_size = 64,
+      .layers = {{.attention = attention, .mlp = {96}}, {.attention = windowed, .mlp = {96}}}};
   const Decoder decoder(config, make_ops(Kernels::kTuned, Precision::kFp16Mixed, device), {50});
   const auto generator = at::detail::createCPUGenerator(1);
   std::vector<UnitWeights> units;
@@ -33,16 +34,21 @@ TEST(GpuReplays, DecodeAsAnEagerPassDoesWhileTokensPositionsAndSlotsChange) {
       units.back().bind(buffer, values.to(device, buffer.dtype(Precision::kFp16Mixed)));
     }
   }
-  const auto pass_over = [&](const KeyValues& cache) {
-    return [&, cache](const Batch& batch) {
-      return decoder.block(units[1], batch, Decoder::embed(units[0], batch), &cache);
+  const auto pass_over_new_cache = [&] {
+    const std::array caches = {decoder.ops().make_cache(1900, 2, 16),
+                               decoder.ops().make_cache(1900, 2, 16)};
+    return [&, caches](const Batch& batch) {
+      at::Tensor hidden = decoder.embed(units[0], batch);
+      for (size_t layer = 0; layer < 2; ++layer)
+        hidden = decoder.block(layer, units[layer + 1], batch, hidden, &caches.at(layer));
+      return hidden;
     };
   };
   const auto batch_of = [&](const Plan& plan) {
     return decoder.make_batch(plan.ids, plan.segments, plan.outputs, KeyLocation::kInCache);
   };
-  const auto eager = pass_over(decoder.ops().make_cache(1900, 2, 16));
-  const auto recorded = pass_over(decoder.ops().make_cache(1900, 2, 16));
+  const auto eager = pass_over_new_cache();
+  const auto recorded = pass_over_new_cache();
   Plan whole_prompt{.segments = {{{0, 600}, {}, {1300, 600}}}};
   for (int32_t i = 0; i < 600; ++i) whole_prompt.ids.push_back(i * i % 50);
   const Batch prefill = batch_of(whole_prompt);

@@ -52,9 +52,9 @@ class SamplerTest : public TunedTest {
     std::vector<int32_t> outputs(turn.ids.size());
     std::iota(outputs.begin(), outputs.end(), rows.length - std::ssize(outputs) - 1);
     const Batch batch = decoder.make_batch(ids, {{rows, {}, rows}}, outputs, KeyLocation::kInBatch);
-    at::Tensor hidden = Decoder::embed(units[0], batch);
+    at::Tensor hidden = decoder.embed(units[0], batch);
     for (size_t unit = 1; unit < units.size(); ++unit)
-      hidden = decoder.block(units[unit], batch, hidden);
+      hidden = decoder.block(unit - 1, units[unit], batch, hidden);
     const at::Tensor expected =
         decoder.logprobs(units[0], batch, hidden, index_tensor(turn.ids, device)).cpu();
     for (int64_t i = 0; i < std::ssize(outputs); ++i)
@@ -85,16 +85,18 @@ class SamplerTest : public TunedTest {
     return sampler.computed_tokens() - distinct;
   }
 
-  ModelConfig config{.vocab_size = 50,
-                     .hidden_size = 32,
-                     .intermediate_size = 32,
-                     .layers = 2,
-                     .heads = 2,
-                     .kv_heads = 1,
-                     .head_dim = 16,
-                     .qkv_bias = true,
-                     .qk_norm = true,
-                     .lora = {.rank = 3, .alpha = 2, .targets = {"q_proj", "v_proj", "up_proj"}}};
+  ModelConfig config{
+      .vocab_size = 50,
+      .hidden_size = 32,
+      .layers = {{.attention = {.heads = 2,
+                                .kv_heads = 1,
+                                .head_dim = 16,
+                                .qk_norm = QkNorm::kEachHead,
+                                .qkv_bias = true},
+                  .mlp = {32}},
+                 {.attention = {.heads = 2, .kv_heads = 1, .head_dim = 16, .window = 40},
+                  .mlp = {32}}},
+      .lora = {.rank = 3, .alpha = 2, .targets = {"q_proj", "v_proj", "up_proj"}}};
   Decoder decoder{config, tuned, {50}};
   comm::Prompt prompt{.ids = {11, 12, 13}};
   std::vector<UnitWeights> units;
@@ -110,7 +112,7 @@ INSTANTIATE_TEST_SUITE_P(Gpu, SamplerTest, in_fp16(kGpu));
 TEST_P(SamplerTest, AContinuedMemberKeepsItsKeysWhileTheCacheGrows) {
   Sampler sampler = make_sampler(100'000);
   EXPECT_EQ(run_episodes(sampler), 0);
-  EXPECT_EQ(sampler.cache_slots(), 0);
+  EXPECT_EQ(sampler.cache_bytes(), 0);
 }
 
 TEST_P(SamplerTest, OneThatLostItsKeysComputesThemAgain) {
@@ -128,7 +130,7 @@ TEST_P(SamplerTest, AKeptCacheAndItsGraphsServeNewWeights) {
     std::vector<comm::Group> groups;
     while (groups.empty()) groups = sampler.run_pass().groups;
     for (const comm::Completion& turn : groups[0].completions) expect_logprobs(turn.ids, turn);
-    EXPECT_GT(sampler.cache_slots(), 0);
+    EXPECT_GT(sampler.cache_bytes(), 0);
   }
 }
 

@@ -20,28 +20,76 @@ int32_t next_token(uint32_t context, int32_t member) {
   return static_cast<int32_t>(extend(context, member) % 60);
 }
 
-/// Follows plans as the sampler would. A slot holds its token's id and context, so reading one that
-/// was lost, overwritten or computed from other ids fails the test.
-class Simulation {
+/// One pool of the cache. A slot holds its token's id and the contexts before and
+/// after it, so reading one that was lost, overwritten or computed from other ids fails the test.
+class SimulatedPool {
  public:
-  std::vector<Token> run(const Plan& plan) {
-    apply(plan.cache_change);
-    computed += std::ssize(plan.ids);
+  struct Slot {
+    int32_t id = -1;
+    uint32_t before = 0;
+    uint32_t context = 0;
+  };
+
+  void apply(const PoolChange& change) {
+    if (change.moves.empty() && change.slots == std::ssize(slots)) return;
+    const std::vector<Slot> old = slots;
+    if (change.slots != std::ssize(slots)) slots.assign(change.slots, {});
+    for (const auto& [from, to] : change.moves) {
+      EXPECT_EQ((from.begin | from.length | to) % policy::kPageSlots, 0);
+      for (int32_t i = 0; i < from.length; ++i) slots.at(to + i) = old.at(from.begin + i);
+      moved += from.length;
+    }
+  }
+
+  /// Computes the segments through a window of 2 or more, or of 0. Returns the context at each
+  /// one's last row.
+  std::map<int32_t, uint32_t> run(const TokenIds& ids, const std::vector<policy::Segment>& segments,
+                                  int32_t window) {
     std::set<int32_t> written;
-    for (const auto& [rows, prefix, own] : plan.segments) {
+    for (const auto& [rows, prefix, own] : segments) {
       const int32_t first = own.end() - rows.length;
-      uint32_t context = first > own.begin   ? cache.at(first - 1).context
-                         : prefix.length > 0 ? cache.at(prefix.end() - 1).context
+      uint32_t context = first > own.begin   ? slots.at(first - 1).context
+                         : prefix.length > 0 ? slots.at(prefix.end() - 1).context
                                              : 0;
       for (int32_t i = 0; i < rows.length; ++i) {
-        const int32_t id = plan.ids.at(rows.begin + i);
-        cache.at(first + i) = {id, context = extend(context, id)};
+        const int32_t id = ids.at(rows.begin + i);
+        slots.at(first + i) = {id, context, extend(context, id)};
+        context = slots[first + i].context;
         if (!written.insert(first + i).second) ADD_FAILURE() << "two tokens share a slot";
       }
     }
-    std::map<int32_t, uint32_t> contexts;  // by the segment's last row
-    for (const policy::Segment& segment : plan.segments)
-      contexts[segment.tokens.end() - 1] = read(segment.own, read(segment.prefix, 0));
+    std::map<int32_t, uint32_t> contexts;
+    for (const policy::Segment& segment : segments) {
+      const auto [rows, prefix, own] = segment.within(window);
+      const uint32_t before =
+          window == 0 ? 0 : slots.at((prefix.length > 0 ? prefix : own).begin).before;
+      contexts[rows.end() - 1] = read(own, read(prefix, before));
+    }
+    return contexts;
+  }
+
+  std::vector<Slot> slots;
+  int64_t moved = 0;
+
+ private:
+  [[nodiscard]] uint32_t read(policy::Span span, uint32_t context) const {
+    for (int32_t slot = span.begin; slot < span.end(); ++slot) {
+      context = extend(context, slots.at(slot).id);
+      if (context != slots[slot].context) throw std::logic_error("A slot holds other keys.");
+    }
+    return context;
+  }
+};
+
+/// Follows plans as the sampler would.
+struct Simulation {
+  std::vector<Token> run(const Plan& plan, int32_t window) {
+    for (const Pool pool : kPools) pools[pool].apply(plan.cache_changes[pool]);
+    computed += std::ssize(plan.ids);
+    const std::map<int32_t, uint32_t> contexts = pools[kFullPool].run(plan.ids, plan.segments, 0);
+    if (window > 0) {
+      EXPECT_EQ(pools[kWindowedPool].run(plan.ids, plan.windowed_segments, window), contexts);
+    }
     std::vector<Token> tokens;
     tokens.reserve(plan.next_tokens.size());
     for (const auto& [output, place] : plan.next_tokens)
@@ -49,33 +97,8 @@ class Simulation {
     return tokens;
   }
 
-  struct Slot {
-    int32_t id = -1;
-    uint32_t context = 0;
-  };
-  std::vector<Slot> cache;
+  ByPool<SimulatedPool> pools;
   int64_t computed = 0;
-  int64_t moved = 0;
-
- private:
-  void apply(const CacheChange& change) {
-    if (change.moves.empty() && change.slots == std::ssize(cache)) return;
-    const std::vector<Slot> old = cache;
-    if (change.slots != std::ssize(cache)) cache.assign(change.slots, {});
-    for (const auto& [from, to] : change.moves) {
-      EXPECT_EQ((from.begin | from.length | to) % policy::kPageSlots, 0);
-      for (int32_t i = 0; i < from.length; ++i) cache.at(to + i) = old.at(from.begin + i);
-      moved += from.length;
-    }
-  }
-
-  [[nodiscard]] uint32_t read(policy::Span slots, uint32_t context) const {
-    for (int32_t slot = slots.begin; slot < slots.end(); ++slot) {
-      context = extend(context, cache.at(slot).id);
-      if (context != cache[slot].context) throw std::logic_error("A slot holds other keys.");
-    }
-    return context;
-  }
 };
 
 /// The turn that a member samples alone, with no cache.
@@ -103,6 +126,7 @@ class Episodes {
                .sequences = between(1, 12),
                .prefill_tokens = between(0, 100),
                .headroom = between(1, 40)};
+    if (seed % 2 == 1) limits_.window = {between(2, 70), between(1, 6) / 6.0};
     scheduler_.set_limits(limits_);
   }
 
@@ -112,7 +136,8 @@ class Episodes {
       if (!paused_.empty() && between(0, 5) == 0) continue_one();
       if (!is_roomy_ && between(0, 100) == 0) {
         scheduler_.invalidate_cache();
-        std::ranges::fill(model.cache, Simulation::Slot());
+        for (SimulatedPool& pool : model.pools)
+          std::ranges::fill(pool.slots, SimulatedPool::Slot());
       }
       if (!scheduler_.idle()) run_pass();
       if (testing::Test::HasFailure()) return;
@@ -165,10 +190,12 @@ class Episodes {
     const Plan plan = scheduler_.plan();
     ASSERT_FALSE(plan.ids.empty()) << "it has stalled";
     ASSERT_LT(++passes_, 100'000) << "it goes in circles";
-    ASSERT_LE(plan.cache_change.slots, limits_.slots);
+    const auto& [full, windowed] = plan.cache_changes;
+    ASSERT_LE(limits_.window.cost({full.slots, windowed.slots}), limits_.slots + 1e-6);
     ASSERT_LE(std::ssize(plan.outputs), limits_.sequences);
     ASSERT_LE(std::ssize(plan.ids), std::ssize(plan.segments) + limits_.prefill_tokens);
-    for (const auto& [group, member, turn] : scheduler_.record(plan, model.run(plan))) {
+    for (const auto& [group, member, turn] :
+         scheduler_.record(plan, model.run(plan, limits_.window.tokens))) {
       TokenIds& history = episodes_.at({group, member});
       ASSERT_EQ(turn.ids, turn_after(prompts_.at(group).ids, history, member, max_length_));
       ASSERT_EQ(turn.stopped, turn.ids.back() == kEos);
@@ -189,7 +216,7 @@ class Episodes {
 };
 
 TEST(Scheduler, WithAnyLengthsPausesAndBudgetsEachSequenceGetsItsOwnContextAndEnds) {
-  for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 300 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Episodes(seed, /*is_roomy=*/false).run();
   }
@@ -202,7 +229,7 @@ TEST(Scheduler, WithRoomEachTokenIsComputedOnceAcrossPausesAndMoves) {
     Episodes episodes(seed, /*is_roomy=*/true);
     episodes.run();
     EXPECT_EQ(episodes.model.computed, episodes.distinct_tokens);
-    moved += episodes.model.moved;
+    moved += episodes.model.pools[kWindowedPool].moved;
   }
   EXPECT_GT(moved, 0);
 }
@@ -226,14 +253,25 @@ TEST(Scheduler, TheCacheFollowsTheTokensAndNotTheirLimit) {
   Scheduler high = with_one_group(16000, {1 << 20, 8}, 8);
   int64_t moved = 0;
   for (int64_t length = 0; length < 3000; ++length) {
-    const CacheChange change = advance(high).cache_change;
+    const PoolChange change = advance(high).cache_changes[kFullPool];
     if (length < 200) {
-      ASSERT_EQ(change.slots, advance(low).cache_change.slots);
+      ASSERT_EQ(change.slots, advance(low).cache_changes[kFullPool].slots);
     }
     ASSERT_LE(change.slots, 1.4 * 8 * static_cast<double>(length + 160));
-    for (const CacheChange::Move& move : change.moves) moved += move.from.length;
+    for (const PoolChange::Move& move : change.moves) moved += move.from.length;
   }
   EXPECT_LT(moved, 8 * 3000 * 1500 / 100);  // a hundredth of the keys that attention reads
+}
+
+TEST(Scheduler, TheWindowedPoolFollowsTheWindowAndTheBudgetCountsOnThat) {
+  // With keys in all layers, eight sequences of 8,000 tokens would cost four times this budget.
+  Scheduler scheduler =
+      with_one_group(8000, {.slots = 16'000, .sequences = 8, .window = {512, 5.0 / 6}}, 8);
+  for (int64_t length = 0; length < 7000; ++length) {
+    const Plan plan = advance(scheduler);
+    ASSERT_EQ(plan.next_tokens.size(), 8) << length;
+    ASSERT_LE(plan.cache_changes[kWindowedPool].slots, 1.3 * 8 * (512 + 192));
+  }
 }
 
 TEST(Scheduler, TheYoungestGivesWayAndOneThatCannotFitAloneIsRefused) {

@@ -156,9 +156,13 @@ def test_head_rows_without_a_token_are_masked_and_kept(project):
     assert torch.equal(run.weights["lm_head.weight"][60:], weights["lm_head.weight"][60:])
 
 
-@pytest.mark.long
-def test_a_sliding_window_is_accepted_only_when_every_sequence_fits(project):
-    make_model(project.folder / "model", "mistral", sliding_window=32)
-    assert project.train("model.path=model").column("dropped_rows") == [0, 0]
-    for override in ("rollout.max_completion_length=32", "data.max_prompt_tokens=21"):
-        assert "sliding window of 32" in project.refusal("model.path=model", override)
+def test_a_windowed_model_samples_far_past_its_window_and_keeps_no_more(project):
+    make_endless_model(project.folder / "model", family="mistral", sliding_window=40)
+    project.write("rows.jsonl", json.dumps({"prompt": "say 1+2 " * 12}))
+    options = ["model.path=model", "rollout={prompts_per_step: 1, max_completion_length: 400}"]
+    options += ["steps=1", "precision.mode=fp32"]
+    fraction = 1500 * 256 / psutil.virtual_memory().available  # a token's keys take 256 bytes
+    run = project.train(*options, f"rollout.memory_fraction={fraction:.15f}")
+    assert run.column("logprob_gap/max") == [0]
+    assert_logprobs(load_model(project.folder / "model"), run.samples)
+    assert run.sampled_tokens == 97 + 4 * 399  # none gave way

@@ -79,9 +79,13 @@ struct Sequence {
   [[nodiscard]] at::Tensor scores(const Call& call, const at::Tensor& query,
                                   const at::Tensor& key) const {
     at::Tensor all = own(query).matmul(seen(key, query.size(1)).mT()) * call["scale"].toDouble();
+    TORCH_CHECK(call["is_causal"].toBool() || call["window_size_left"].isNone());
     if (!call["is_causal"].toBool()) return all;
-    return all.masked_fill(at::ones({queries, keys}, at::kBool).triu(keys - queries + 1),
-                           -INFINITY);
+    const at::Tensor ones = at::ones({queries, keys}, at::kBool);
+    all.masked_fill_(ones.triu(keys - queries + 1), -INFINITY);
+    if (const c10::IValue& before = call["window_size_left"]; !before.isNone())
+      all.masked_fill_(ones.tril(keys - queries - before.toInt() - 1), -INFINITY);
+    return all;
   }
 
   int64_t first_query;

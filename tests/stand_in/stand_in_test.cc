@@ -58,7 +58,7 @@ TEST(StandIn, AGraphWithAStaleAddressFails) {
   at::Tensor total = at::ones({1, 1}, kDevice);
   at::Tensor output;
   const auto launch = policy::gpu::capture([&] {
-    output = ops->swiglu(input);
+    output = ops->glu(input, policy::Activation::kSilu);
     total.fill_(1);
   });
   input = input.clone();

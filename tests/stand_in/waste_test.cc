@@ -11,16 +11,16 @@ namespace cohort::stand_in {
 namespace {
 
 /// The kernels of one replayed decoding pass, in a model with Qwen2's biases and Qwen3's norms.
-int64_t kernels_of_a_pass(int64_t layers, int64_t lora_rank) {
+int64_t kernels_of_a_pass(size_t layers, int64_t lora_rank) {
   const policy::ModelConfig config{.vocab_size = 50,
                                    .hidden_size = 32,
-                                   .intermediate_size = 32,
-                                   .layers = layers,
-                                   .heads = 2,
-                                   .kv_heads = 1,
-                                   .head_dim = 16,
-                                   .qkv_bias = true,
-                                   .qk_norm = true,
+                                   .layers = {layers,
+                                              {{.heads = 2,
+                                                .kv_heads = 1,
+                                                .head_dim = 16,
+                                                .qk_norm = policy::QkNorm::kEachHead,
+                                                .qkv_bias = true},
+                                               {32}}},
                                    .lora = {.rank = lora_rank}};
   const auto ops =
       make_ops(policy::Kernels::kTuned, policy::Precision::kBf16Mixed, policy::gpu::open(0));

@@ -110,7 +110,7 @@ class Scratch : public Strided<float> {
 /// Unlike flash attention, it holds the block's whole [rows, context] matrix of scores, which is
 /// small because the rows are few. The context is two ranges of slots: the shared prompt, then the
 /// sequence's own tokens. Forward computes P = softmax(scale · Q · Kᵀ), with zeros for each row's
-/// future, and then O = P · V.
+/// future and for what lies before its window, and then O = P · V.
 ///
 /// Backward saves nothing from forward. It computes P again and, given dO:
 ///   dP = dO · Vᵀ
@@ -121,16 +121,15 @@ class Scratch : public Strided<float> {
 template <typename T>
 class QueryBlock {
  public:
-  QueryBlock(const Attention& attention, const Segment& segment, Span tokens, Span heads)
+  QueryBlock(const Attention& attention, const Segment& segment, Span heads)
       : attention_(attention),
-        tokens_(tokens),
+        tokens_(segment.tokens),
         heads_(heads),
         kv_head_(heads.begin / (attention.heads() / attention.kv_heads)),
-        rows_(int64_t{tokens.length} * heads.length),
+        rows_(int64_t{tokens_.length} * heads.length),
         width_(padded(attention.head_dim)),
-        context_(segment.first_position() + tokens.end() - segment.tokens.begin),
-        key_spans_{segment.prefix,
-                   {segment.own.begin, static_cast<int32_t>(context_ - segment.prefix.length)}} {}
+        context_(segment.prefix.length + segment.own.length),
+        key_spans_{segment.prefix, segment.own} {}
 
   void forward(const Matrix& out) const {
     scatter(weighted_sum(probabilities(gather(attention_.query)), attention_.values), out);
@@ -148,7 +147,8 @@ class QueryBlock {
       const Vector mean = splat(dot(p, ds, context_));
       for_each_vector(context_, [&](int64_t at, int64_t count) HWY_ATTR {
         const Vector centred = hn::Sub(load(ds + at, count), mean);
-        store(hn::Mul(hn::Mul(load(p + at, count), centred), splat(scale())), ds + at, count);
+        store(hn::Mul(hn::Mul(load(p + at, count), centred), splat(attention_.scale)), ds + at,
+              count);
       });
     }
     scatter(weighted_sum(score_grad, attention_.keys), query_grad);
@@ -157,10 +157,6 @@ class QueryBlock {
   }
 
  private:
-  [[nodiscard]] float scale() const {
-    return 1 / std::sqrt(static_cast<float>(attention_.head_dim));
-  }
-
   [[nodiscard]] T* place(const Matrix& matrix, int64_t row) const {
     const int64_t head = heads_.begin + (row % heads_.length);
     return matrix.row<T>(tokens_.begin + (row / heads_.length)) + (head * attention_.head_dim);
@@ -205,7 +201,10 @@ class QueryBlock {
     Scratch scores = dots(queries, attention_.keys);
     for (int64_t row = 0; row < rows_; ++row) {
       const int64_t visible = context_ - tokens_.length + (row / heads_.length) + 1;
-      softmax(scores.at(row), visible, scale(), scores.at(row));
+      const int64_t first =
+          attention_.window > 0 ? std::max<int64_t>(0, visible - attention_.window) : 0;
+      softmax(scores.at(row, first), visible - first, attention_.scale, scores.at(row, first));
+      std::fill(scores.at(row), scores.at(row, first), 0.0F);
       std::fill(scores.at(row, visible), scores.at(row, context_), 0.0F);
     }
     return scores;
@@ -240,22 +239,18 @@ class QueryBlock {
   int64_t kv_head_;
   int64_t rows_;
   int64_t width_;
-  int64_t context_;                // positions that the last token sees
+  int64_t context_;                // positions that some token sees
   std::array<Span, 2> key_spans_;  // the slots of the prefix, then those of the sequence itself
 };
 
-/// The tokens of one QueryBlock.
-struct TokenRange {
-  const Segment* segment;
-  Span tokens;
-};
-
-std::vector<TokenRange> token_ranges(const Attention& attention, int64_t max_tokens) {
+/// Returns a segment for each QueryBlock, with only the slots that its tokens see.
+std::vector<Segment> split_segments(const Attention& attention, int64_t max_tokens) {
   const auto step = static_cast<int32_t>(max_tokens);
-  std::vector<TokenRange> token_blocks;
+  std::vector<Segment> token_blocks;
   for (const Segment& segment : attention.segments) {
     for (int32_t token = segment.tokens.begin; token < segment.tokens.end(); token += step) {
-      token_blocks.push_back({&segment, {token, std::min(step, segment.tokens.end() - token)}});
+      const Span rows{token, std::min(step, segment.tokens.end() - token)};
+      token_blocks.push_back(segment.part(rows).within(attention.window));
     }
   }
   return token_blocks;
@@ -289,25 +284,25 @@ void write_slots(const Attention& attention, std::span<const Segment> written, c
 
 void forward(const Attention& attention, const Matrix& out) {
   const auto group = static_cast<int32_t>(attention.heads() / attention.kv_heads);
-  const std::vector<TokenRange> token_blocks = token_ranges(attention, ceil_div(kQueryRows, group));
+  const std::vector<Segment> token_blocks = split_segments(attention, ceil_div(kQueryRows, group));
   parallel(std::ssize(token_blocks) * attention.kv_heads, 1,
            [&](int64_t task, int64_t /*end*/) HWY_ATTR {
-             const TokenRange& block = token_blocks[task % std::ssize(token_blocks)];
+             const Segment& block = token_blocks[task % std::ssize(token_blocks)];
              const Span heads{static_cast<int32_t>(task / std::ssize(token_blocks)) * group, group};
              with_type(out.dtype, [&]<typename T>(T) HWY_ATTR {
-               QueryBlock<T>(attention, *block.segment, block.tokens, heads).forward(out);
+               QueryBlock<T>(attention, block, heads).forward(out);
              });
            });
 }
 
 void backward(const Attention& attention, const Matrix& grad, const Matrix& query_grad,
               const Matrix& key_grads, const Matrix& value_grads) {
-  const std::vector<TokenRange> token_blocks = token_ranges(attention, kQueryRows);
+  const std::vector<Segment> token_blocks = split_segments(attention, kQueryRows);
   // One thread takes a whole head, so that a shared prompt's gradient is summed in a fixed order.
   parallel(attention.heads(), 1, [&](int64_t head, int64_t /*end*/) HWY_ATTR {
     with_type(grad.dtype, [&]<typename T>(T) HWY_ATTR {
-      for (const TokenRange& block : token_blocks) {
-        QueryBlock<T>(attention, *block.segment, block.tokens, {static_cast<int32_t>(head), 1})
+      for (const Segment& block : token_blocks) {
+        QueryBlock<T>(attention, block, {static_cast<int32_t>(head), 1})
             .backward(grad, query_grad, key_grads.row<float>(head), value_grads.row<float>(head));
       }
     });

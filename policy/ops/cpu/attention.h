@@ -26,8 +26,10 @@ struct Attention {
   int64_t head_dim;
   int64_t kv_heads;
   std::span<const Segment> segments;
-  Slots keys;    // forward needs their tiles; backward both layouts
-  Slots values;  // forward needs their rows; backward their tiles
+  int32_t window;  // or 0
+  float scale;     // of the scores
+  Slots keys;      // forward needs their tiles; backward both layouts
+  Slots values;    // forward needs their rows; backward their tiles
 
   [[nodiscard]] int64_t heads() const { return query.columns / head_dim; }
 };
@@ -40,7 +42,7 @@ struct AttentionKernels {
   void (*write_slots)(const Attention& attention, std::span<const Segment> written,
                       const Matrix& input, const Slots& slots);
 
-  /// Writes softmax(Q · Kᵀ / √head_dim) · V to `out`, which has the query's shape.
+  /// Writes softmax(scale · Q · Kᵀ) · V to `out`, which has the query's shape.
   void (*forward)(const Attention& attention, const Matrix& out);
 
   /// Computes the gradients. `key_grads` and `value_grads` must be zeroed fp32 of

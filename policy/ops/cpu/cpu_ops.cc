@@ -125,8 +125,13 @@ at::Tensor head_backward(const at::Tensor& grad, const at::Tensor& hidden, const
   return hidden_grad;
 }
 
-cpu::Attention task_of(const Qkv& qkv, std::span<const Segment> segments) {
-  return {matrix(qkv.query.flatten(1)), qkv.query.size(2), qkv.key.size(1), segments};
+cpu::Attention task_of(const Qkv& qkv, const Segments& segments, double score_divisor) {
+  return {matrix(qkv.query.flatten(1)),
+          qkv.query.size(2),
+          qkv.key.size(1),
+          segments.list,
+          segments.window,
+          1 / static_cast<float>(score_divisor)};
 }
 
 /// One segment that gives each row of the keys the slot of the same number.
@@ -141,9 +146,8 @@ void write_slots(const cpu::Attention& task, std::span<const Segment> written, c
 }
 
 /// Stores the keys and values of `written` in the cache, and attends over it.
-at::Tensor attend(const Qkv& qkv, std::span<const Segment> segments, const KeyValues& cache,
+at::Tensor attend(const Qkv& qkv, cpu::Attention task, const KeyValues& cache,
                   std::span<const Segment> written) {
-  cpu::Attention task = task_of(qkv, segments);
   task.keys = {.tiles = cache.keys.data_ptr()};
   task.values = {.rows = cache.values.data_ptr()};
   write_slots(task, written, qkv);
@@ -203,23 +207,25 @@ class CpuOps final : public Ops {
                          [rotate](const at::Tensor& grad) -> Grads { return {rotate(grad, -1)}; });
   }
 
-  [[nodiscard]] at::Tensor swiglu(const at::Tensor& gate_up) const override {
+  [[nodiscard]] at::Tensor glu(const at::Tensor& gate_up, Activation activation) const override {
     const at::Tensor x = plain(gate_up);
     const at::Tensor output = at::empty({x.size(0), x.size(1) / 2}, dtype());
-    rowwise().swiglu(matrix(x), matrix(output));
-    return with_backward(output, {gate_up}, [x](const at::Tensor& grad) -> Grads {
+    rowwise().glu(matrix(x), activation, matrix(output));
+    return with_backward(output, {gate_up}, [x, activation](const at::Tensor& grad) -> Grads {
       const at::Tensor dx = at::empty_like(x);
-      rowwise().swiglu_backward(matrix(x), matrix(plain(grad)), matrix(dx));
+      rowwise().glu_backward(matrix(x), activation, matrix(plain(grad)), matrix(dx));
       return {dx};
     });
   }
 
-  [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments) const override {
+  [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
+                                     double score_divisor) const override {
     const Qkv x{plain(qkv.query), plain(qkv.key), plain(qkv.value)};
-    return with_backward(attend(x, segments.list, cache_for(x), all_keys(x)),
+    return with_backward(attend(x, task_of(x, segments, score_divisor), cache_for(x), all_keys(x)),
                          {qkv.query, qkv.key, qkv.value},
-                         [this, x, saved = segments.list](const at::Tensor& grad) {
-                           return attention_backward(plain(grad), x, saved);
+                         [this, x, segments, score_divisor](const at::Tensor& grad) {
+                           return attention_backward(plain(grad), x,
+                                                     task_of(x, segments, score_divisor));
                          });
   }
 
@@ -230,11 +236,11 @@ class CpuOps final : public Ops {
   }
 
   [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                                            const Segments& segments,
+                                            const Segments& segments, double score_divisor,
                                             const KeyValues& cache) const override {
     const Qkv qkv = qkv_of(projected, steps);
     const Qkv x{plain(qkv.query), plain(qkv.key), plain(qkv.value)};
-    return attend(x, segments.list, cache, segments.list);
+    return attend(x, task_of(x, segments, score_divisor), cache, segments.list);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,
@@ -288,10 +294,9 @@ class CpuOps final : public Ops {
   }
 
   [[nodiscard]] Grads attention_backward(const at::Tensor& grad, const Qkv& qkv,
-                                         std::span<const Segment> segments) const {
+                                         cpu::Attention task) const {
     const KeyValues key_layouts = cache_for(qkv);
     const KeyValues value_layouts = cache_for(qkv);
-    cpu::Attention task = task_of(qkv, segments);
     task.keys = {key_layouts.keys.data_ptr(), key_layouts.values.data_ptr()};
     task.values = {value_layouts.keys.data_ptr(), value_layouts.values.data_ptr()};
     write_slots(task, all_keys(qkv), qkv);

@@ -1,5 +1,6 @@
 #include "policy/ops/cpu/rowwise.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -72,7 +73,7 @@ void rms_norm_backward(const Matrix& input, const float* weight, float eps, cons
 }
 
 void rope(const Matrix& input, const Matrix& rotations, float direction, const Matrix& out) {
-  const int64_t half = input.columns / 2;
+  const int64_t half = rotations.columns / 2;
   const int64_t heads = input.rows / rotations.rows;
   for_each_row(input, [&]<typename T>(int64_t row, T) HWY_ATTR {
     const T* x = input.row<T>(row);
@@ -86,6 +87,7 @@ void rope(const Matrix& input, const Matrix& rotations, float direction, const M
       store(hn::NegMulAdd(second, sin, hn::Mul(first, cos)), y + at, count);
       store(hn::MulAdd(first, sin, hn::Mul(second, cos)), y + half + at, count);
     });
+    std::copy(x + rotations.columns, x + input.columns, y + rotations.columns);
   });
 }
 
@@ -94,19 +96,31 @@ HWY_INLINE Vector sigmoid(Vector x) {
   return hn::Div(hn::IfThenElse(hn::Lt(x, zeros()), small, splat(1)), hn::Add(splat(1), small));
 }
 
-void swiglu(const Matrix& gate_up, const Matrix& out) {
+/// Returns kGeluLinear + cubic · x².
+HWY_INLINE Vector gelu_factor(Vector x, float cubic) {
+  return hn::MulAdd(hn::Mul(x, x), splat(cubic), splat(kGeluLinear));
+}
+
+/// The activation is its input times this.
+HWY_INLINE Vector sigmoid_of(Activation activation, Vector x) {
+  return sigmoid(activation == Activation::kSilu ? x : hn::Mul(x, gelu_factor(x, kGeluCubic)));
+}
+
+void glu(const Matrix& gate_up, Activation activation, const Matrix& out) {
   const int64_t size = out.columns;
   for_each_row(gate_up, [&]<typename T>(int64_t row, T) HWY_ATTR {
     const T* x = gate_up.row<T>(row);
     T* y = out.row<T>(row);
     for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
       const Vector gate = load(x + at, count);
-      store(hn::Mul(hn::Mul(gate, sigmoid(gate)), load(x + size + at, count)), y + at, count);
+      store(hn::Mul(hn::Mul(gate, sigmoid_of(activation, gate)), load(x + size + at, count)),
+            y + at, count);
     });
   });
 }
 
-void swiglu_backward(const Matrix& gate_up, const Matrix& grad, const Matrix& gate_up_grad) {
+void glu_backward(const Matrix& gate_up, Activation activation, const Matrix& grad,
+                  const Matrix& gate_up_grad) {
   const int64_t size = grad.columns;
   for_each_row(gate_up, [&]<typename T>(int64_t row, T) HWY_ATTR {
     const T* x = gate_up.row<T>(row);
@@ -114,12 +128,15 @@ void swiglu_backward(const Matrix& gate_up, const Matrix& grad, const Matrix& ga
     T* dx = gate_up_grad.row<T>(row);
     for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
       const Vector gate = load(x + at, count);
-      const Vector gate_sigmoid = sigmoid(gate);
-      const Vector silu = hn::Mul(gate, gate_sigmoid);
-      const Vector slope = hn::MulAdd(silu, hn::Sub(splat(1), gate_sigmoid), gate_sigmoid);
+      const Vector gate_sigmoid = sigmoid_of(activation, gate);
+      const Vector activated = hn::Mul(gate, gate_sigmoid);
+      const Vector chained = activation == Activation::kSilu
+                                 ? activated
+                                 : hn::Mul(activated, gelu_factor(gate, 3 * kGeluCubic));
+      const Vector slope = hn::MulAdd(chained, hn::Sub(splat(1), gate_sigmoid), gate_sigmoid);
       const Vector incoming = load(dy + at, count);
       store(hn::Mul(hn::Mul(incoming, load(x + size + at, count)), slope), dx + at, count);
-      store(hn::Mul(incoming, silu), dx + size + at, count);
+      store(hn::Mul(incoming, activated), dx + size + at, count);
     });
   });
 }
@@ -185,9 +202,9 @@ double sum_of_squares(const float* values, int64_t size) {
 }
 
 const RowwiseKernels& rowwise() {
-  static constexpr RowwiseKernels kKernels{rms_norm,        rms_norm_backward, rope,
-                                           swiglu,          swiglu_backward,   log_softmax,
-                                           logits_backward, add_column_sums,   sum_of_squares};
+  static constexpr RowwiseKernels kKernels{
+      rms_norm,        rms_norm_backward, rope,          glu, glu_backward, log_softmax,
+      logits_backward, add_column_sums,   sum_of_squares};
   return kKernels;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "policy/activation.h"
 #include "policy/ops/cpu/matrix.h"
 
 namespace cohort::policy::cpu {
@@ -17,8 +18,9 @@ struct RowwiseKernels {
   /// Rows are heads, token by token. A `direction` of -1 rotates back, which is the backward pass.
   void (*rope)(const Matrix& input, const Matrix& rotations, float direction, const Matrix& out);
 
-  void (*swiglu)(const Matrix& gate_up, const Matrix& out);
-  void (*swiglu_backward)(const Matrix& gate_up, const Matrix& grad, const Matrix& gate_up_grad);
+  void (*glu)(const Matrix& gate_up, Activation activation, const Matrix& out);
+  void (*glu_backward)(const Matrix& gate_up, Activation activation, const Matrix& grad,
+                       const Matrix& gate_up_grad);
 
   /// Turns each row of logits into log_softmax(scale · row) in place. All matrices are fp32.
   /// `probs` gets the softmax, and `log_sums` each row's logsumexp.

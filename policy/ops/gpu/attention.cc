@@ -79,7 +79,8 @@ std::vector<int32_t> index_of(std::span<const Segment> list, KeyLocation keys) {
 }
 
 /// Describes the segments of one call of flash attention.
-Segments describe_call(std::vector<Segment> list, KeyLocation keys, at::Device device) {
+Segments describe_call(std::vector<Segment> list, KeyLocation keys, int32_t window,
+                       at::Device device) {
   int32_t queries = 0;
   int32_t context = 0;
   for (const auto& [tokens, prefix, own] : list) {
@@ -92,13 +93,31 @@ Segments describe_call(std::vector<Segment> list, KeyLocation keys, at::Device d
   if (keys == KeyLocation::kInCache)
     context = std::max(512, int32_t(std::bit_ceil(uint32_t(context))));
   const at::Tensor index = upload(at::tensor(index_of(list, keys)), device);
-  return {std::move(list), index, queries, context};
+  return {std::move(list), window, index, queries, context};
+}
+
+/// A call over the prefixes cannot slide a window, whose start differs by sequence. So where a
+/// window hides a part of the prefix from some of a segment's tokens, each becomes a segment. That
+/// happens only when a sequence is computed again, or continued.
+std::vector<Segment> split_at_windows(const Segments& segments) {
+  std::vector<Segment> list;
+  for (const Segment& segment : segments.list) {
+    const auto& [tokens, prefix, own] = segment;
+    if (segments.window == 0 || prefix.length == 0 ||
+        prefix.length + own.length <= segments.window) {
+      list.push_back(segment);
+      continue;
+    }
+    for (int32_t row = tokens.begin; row < tokens.end(); ++row)
+      list.push_back(segment.part({row, 1}).within(segments.window));
+  }
+  return list;
 }
 
 /// One call of flash attention in training, on a part of the batch.
 class TrainingCall {
  public:
-  TrainingCall(Qkv qkv, const Segments& part)
+  TrainingCall(Qkv qkv, const Segments& part, double score_divisor)
       : qkv_(std::move(qkv)),
         first_row_(part.list.front().tokens.begin),
         end_row_(part.list.back().tokens.end()),
@@ -108,7 +127,9 @@ class TrainingCall {
                    .key_starts = Index(part).starts(1),
                    .max_queries = std::max<int64_t>(2, part.max_queries),
                    .max_keys = part.max_keys,
-                   .is_causal = true} {}
+                   .is_causal = true,
+                   .window = part.window,
+                   .score_divisor = score_divisor} {}
 
   at::Tensor forward() {
     flash::Attended attended = flash::forward(gathered(), sequences_);
@@ -150,34 +171,34 @@ at::Tensor joined(const std::vector<at::Tensor>& parts) {
 
 }  // namespace
 
-Segments describe(std::vector<Segment> list, KeyLocation keys, at::Device device) {
-  if (keys == KeyLocation::kInCache) return describe_call(std::move(list), keys, device);
+Segments describe(Segments segments, KeyLocation keys, at::Device device) {
+  if (keys == KeyLocation::kInCache)
+    return describe_call(split_at_windows(segments), keys, segments.window, device);
   constexpr int64_t kMaxCopies = 4;  // of the batch's keys, in one call
-  const int64_t max_gathered = kMaxCopies * list.back().own.end();
-  Segments all;
+  const int64_t max_gathered = kMaxCopies * segments.list.back().own.end();
   std::vector<Segment> part;
   int64_t gathered = 0;
-  for (const Segment& segment : list) {
+  for (const Segment& segment : segments.list) {
     const int64_t context = segment.prefix.length + segment.own.length;
     if (gathered + context > max_gathered) {
-      all.parts.push_back(describe_call(std::exchange(part, {}), keys, device));
+      segments.parts.push_back(
+          describe_call(std::exchange(part, {}), keys, segments.window, device));
       gathered = 0;
     }
     part.push_back(segment);
     gathered += context;
   }
-  all.parts.push_back(describe_call(std::move(part), keys, device));
-  all.list = std::move(list);
-  return all;
+  segments.parts.push_back(describe_call(std::move(part), keys, segments.window, device));
+  return segments;
 }
 
-at::Tensor attention(const Qkv& qkv, const Segments& segments) {
+at::Tensor attention(const Qkv& qkv, const Segments& segments, double score_divisor) {
   const Qkv x{qkv.query.detach(), qkv.key.detach(), plain(qkv.value)};
   std::vector<TrainingCall> calls;
   std::vector<at::Tensor> outputs;
   outputs.reserve(segments.parts.size());
   for (const Segments& part : segments.parts)
-    outputs.push_back(calls.emplace_back(x, part).forward());
+    outputs.push_back(calls.emplace_back(x, part, score_divisor).forward());
   const at::Tensor output = joined(outputs);
   return with_backward(output.detach(), {qkv.query, qkv.key, qkv.value},
                        [=](const at::Tensor& grad) -> Grads {
@@ -192,19 +213,31 @@ at::Tensor attention(const Qkv& qkv, const Segments& segments) {
                        });
 }
 
+bool can_fuse(const QkvSteps& steps) {
+  const at::Tensor& norm = steps.query_norm.value;
+  return steps.rotations.key.size(1) == steps.head_dim &&
+         (!norm.defined() || norm.numel() == steps.head_dim);
+}
+
 at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                            const Segments& segments, const KeyValues& cache) {
+                            const Segments& segments, double score_divisor,
+                            const KeyValues& cache) {
   const Index index(segments);
   const int64_t tokens = projected.size(0);
-  const int64_t head_dim = steps.rotations.size(1);
+  const auto head_dim = static_cast<int32_t>(steps.head_dim);
+  const auto table_of = [](const at::Tensor& rotations) {
+    return rotations.defined() ? rows_of(rotations) : Rows{};
+  };
   const at::Tensor queries = projected.new_empty(
       {tokens, (projected.size(1) / head_dim) - (2 * steps.kv_heads), head_dim});
   launch(PrepareQkv{.projected = rows_of(projected),
+                    .head_dim = head_dim,
                     .bias = row_of(steps.bias.value),
                     .query_norm = row_of(steps.query_norm.value),
                     .key_norm = row_of(steps.key_norm.value),
                     .eps = static_cast<float>(steps.eps),
-                    .rotations = rows_of(steps.rotations),
+                    .query_rotations = table_of(steps.rotations.query),
+                    .key_rotations = table_of(steps.rotations.key),
                     .slots = pointer_to<int32_t>(index.slots(5)),
                     .queries = tokens_of(queries),
                     .cached_keys = tokens_of(cache.keys),
@@ -212,14 +245,15 @@ at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
          tokens, projected.size(1) / 2);
 
   const auto attend = [&](int64_t column, bool is_causal) {
-    return flash::forward({queries, cache.keys, cache.values},
-                          {index.starts(0), index.starts(column), index.lengths(column + 1),
-                           segments.max_queries, segments.max_keys, is_causal});
+    return flash::forward(
+        {queries, cache.keys, cache.values},
+        {index.starts(0), index.starts(column), index.lengths(column + 1), segments.max_queries,
+         segments.max_keys, is_causal, is_causal ? segments.window : 0, score_divisor});
   };
   const flash::Attended own = attend(1, /*is_causal=*/true);
   const flash::Attended prefix = attend(3, /*is_causal=*/false);
   const JoinPrefix join{tokens_of(own.output), tokens_of(prefix.output), rows_of(own.log_sums),
-                        rows_of(prefix.log_sums), static_cast<int32_t>(head_dim)};
+                        rows_of(prefix.log_sums), head_dim};
   launch(join, tokens, join.own.width);
   return own.output;
 }

@@ -6,17 +6,21 @@
 /// variable-length flash attention, which knows only independent sequences.
 namespace cohort::policy::gpu {
 
-/// Builds the index that flash attention reads, and uploads it once for all layers.
-Segments describe(std::vector<Segment> list, KeyLocation keys, at::Device device);
+/// Builds the index that flash attention reads, and uploads it. `segments` has only its list and
+/// its window so far.
+Segments describe(Segments segments, KeyLocation keys, at::Device device);
 
 /// Attention within the batch, for training. Each segment gets a copy of its prefix's keys and
 /// values, since flash attention's backward pass cannot share any. To bound the copies, the
 /// batch is cut into parts, and a part's copies last for its one call.
-at::Tensor attention(const Qkv& qkv, const Segments& segments);
+at::Tensor attention(const Qkv& qkv, const Segments& segments, double score_divisor);
+
+/// Whether one kernel can take these steps: its norms and rotations span exactly one head.
+bool can_fuse(const QkvSteps& steps);
 
 /// One kernel takes the steps and fills the cache. It then attends to the prefixes and to each
 /// sequence's own keys in two calls, with no copy, and merges the results by their logsumexps.
 at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                            const Segments& segments, const KeyValues& cache);
+                            const Segments& segments, double score_divisor, const KeyValues& cache);
 
 }  // namespace cohort::policy::gpu

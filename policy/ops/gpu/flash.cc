@@ -4,7 +4,7 @@
 #include <ATen/ops/_flash_attention_forward.h>
 
 #include <fmt/format.h>
-#include <cmath>
+#include <array>
 
 #include "base/errors.h"
 
@@ -54,20 +54,25 @@ void check(const Qkv& qkv, const Sequences& sequences) {
 
 /// The softmax scale. It is an optional, since later versions of LibTorch have an overload with a
 /// tensor in its place.
-std::optional<double> scale_of(const Qkv& qkv) {
-  return 1 / std::sqrt(static_cast<double>(qkv.query.size(2)));
+std::optional<double> scale_of(const Sequences& sequences) { return 1 / sequences.score_divisor; }
+
+/// How many keys a query sees before its own, and how many after. Single queries are given only
+/// the keys in their window, since a window would rule out the fastest kernel for decoding.
+std::array<std::optional<int64_t>, 2> window_of(const Sequences& sequences) {
+  if (sequences.window == 0 || sequences.max_queries == 1) return {};
+  return {sequences.window - 1, 0};
 }
 
 }  // namespace
 
 Attended forward(const Qkv& qkv, const Sequences& sequences) {
   check(qkv, sequences);
-  const auto& [query_starts, key_starts, key_counts, max_queries, max_keys, is_causal] = sequences;
+  const auto [before, after] = window_of(sequences);
   const auto results = at::_flash_attention_forward(
-      qkv.query, qkv.key, qkv.value, query_starts, key_starts, max_queries, max_keys,
-      /*dropout_p=*/0, is_causal, /*return_debug_mask=*/false, scale_of(qkv),
-      /*window_size_left=*/std::nullopt, /*window_size_right=*/std::nullopt,
-      key_counts.defined() ? std::optional(key_counts) : std::nullopt);
+      qkv.query, qkv.key, qkv.value, sequences.query_starts, sequences.key_starts,
+      sequences.max_queries, sequences.max_keys, /*dropout_p=*/0, sequences.is_causal,
+      /*return_debug_mask=*/false, scale_of(sequences), before, after,
+      sequences.key_counts.defined() ? std::optional(sequences.key_counts) : std::nullopt);
   // Folded heads may come back in another order in memory.
   return {std::get<0>(results).contiguous(), std::get<1>(results).contiguous()};
 }
@@ -80,10 +85,11 @@ Qkv backward(const at::Tensor& grad, const Qkv& qkv, const Attended& attended,
   TORCH_INTERNAL_ASSERT(!sequences.key_counts.defined() && log_sums.is_contiguous() &&
                         log_sums.sizes() == at::IntArrayRef({grad.size(1), grad.size(0)}));
   const at::Tensor random_state = grad.new_empty({2}, at::kUInt64);  // read only with dropout
+  const auto [before, after] = window_of(sequences);
   const auto [query, key, value] = at::_flash_attention_backward(
       grad, qkv.query, qkv.key, qkv.value, output, log_sums, sequences.query_starts,
       sequences.key_starts, sequences.max_queries, sequences.max_keys, /*dropout_p=*/0,
-      sequences.is_causal, random_state, random_state, scale_of(qkv));
+      sequences.is_causal, random_state, random_state, scale_of(sequences), before, after);
   return {query, key, value};
 }
 

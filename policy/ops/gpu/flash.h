@@ -17,6 +17,8 @@ struct Sequences {
   int64_t max_queries;      // an upper bound on the queries of one sequence
   int64_t max_keys;         // an upper bound on the keys of one sequence
   bool is_causal;
+  int32_t window;  // if causal: the keys that a query sees, its own included; 0 means all
+  double score_divisor;
 };
 
 struct Attended {

@@ -1,6 +1,7 @@
 #include "policy/ops/gpu/gpu_ops.h"
 
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 
@@ -164,7 +165,8 @@ class GpuOps final : public Ops {
                                 const at::Tensor& rotations) const override {
     const auto rotate = [rotations](const at::Tensor& heads, float direction) {
       at::Tensor output = heads.new_empty(heads.sizes());
-      const Rope kernel{tokens_of(heads), rows_of(rotations), direction, tokens_of(output)};
+      const Rope kernel{tokens_of(heads), static_cast<int32_t>(heads.size(2)), rows_of(rotations),
+                        direction, tokens_of(output)};
       launch(kernel, heads.size(0), kernel.x.width);
       return output;
     };
@@ -173,25 +175,28 @@ class GpuOps final : public Ops {
     });
   }
 
-  [[nodiscard]] at::Tensor swiglu(const at::Tensor& gate_up) const override {
+  [[nodiscard]] at::Tensor glu(const at::Tensor& gate_up, Activation activation) const override {
     const at::Tensor x = plain(gate_up);
     const at::Tensor output = x.new_empty({x.size(0), x.size(1) / 2});
-    launch(Swiglu{rows_of(x), rows_of(output)}, x.size(0), output.size(1));
-    return with_backward(output, {gate_up}, [x](const at::Tensor& grad) -> Grads {
+    launch(Glu{rows_of(x), activation, rows_of(output)}, x.size(0), output.size(1));
+    return with_backward(output, {gate_up}, [x, activation](const at::Tensor& grad) -> Grads {
       const at::Tensor dx = x.new_empty(x.sizes());
-      launch(SwigluBackward{rows_of(x), rows_of(plain(grad)), rows_of(dx)}, x.size(0),
+      launch(GluBackward{rows_of(x), activation, rows_of(plain(grad)), rows_of(dx)}, x.size(0),
              grad.size(1));
       return {dx};
     });
   }
 
-  [[nodiscard]] Segments describe(std::vector<Segment> list, KeyLocation keys) const override {
-    return has_flash() ? gpu::describe(std::move(list), keys, device())
-                       : reference_->describe(std::move(list), keys);
+  [[nodiscard]] Segments describe(std::vector<Segment> list, KeyLocation keys,
+                                  int32_t window) const override {
+    const Segments segments = Ops::describe(std::move(list), keys, window);
+    return has_flash() ? gpu::describe(segments, keys, device()) : segments;
   }
 
-  [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments) const override {
-    return has_flash() ? gpu::attention(qkv, segments) : reference_->attention(qkv, segments);
+  [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
+                                     double score_divisor) const override {
+    return has_flash() ? gpu::attention(qkv, segments, score_divisor)
+                       : reference_->attention(qkv, segments, score_divisor);
   }
 
   [[nodiscard]] KeyValues make_cache(int64_t slots, int64_t kv_heads,
@@ -200,10 +205,17 @@ class GpuOps final : public Ops {
   }
 
   [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                                            const Segments& segments,
+                                            const Segments& segments, double score_divisor,
                                             const KeyValues& cache) const override {
-    return has_flash() ? gpu::cached_attention(projected, steps, segments, cache)
-                       : reference_->cached_attention(projected, steps, segments, cache);
+    if (!has_flash())
+      return reference_->cached_attention(projected, steps, segments, score_divisor, cache);
+    if (can_fuse(steps))
+      return gpu::cached_attention(projected, steps, segments, score_divisor, cache);
+    const auto [query, key, value] = qkv_of(projected, steps);
+    const Weight none;
+    return gpu::cached_attention(at::cat({query, key, value}, 1).flatten(1),
+                                 {none, none, none, 0, {}, steps.kv_heads, steps.head_dim},
+                                 segments, score_divisor, cache);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,

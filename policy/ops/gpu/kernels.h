@@ -19,8 +19,8 @@
 ///                         which last until the next histogram
 namespace cohort::policy::gpu {
 
-using Kernel = std::variant<RmsNorm, AddAndNorm, RmsNormBackward, Rope, Swiglu, SwigluBackward,
-                            Quantise, PrepareQkv, JoinPrefix, LogSoftmax, PickLogprobs,
-                            LogitsBackward, Sample, SumSquares, AdamW, Checksum>;
+using Kernel = std::variant<RmsNorm, AddAndNorm, RmsNormBackward, Rope, Glu, GluBackward, Quantise,
+                            PrepareQkv, JoinPrefix, LogSoftmax, PickLogprobs, LogitsBackward,
+                            Sample, SumSquares, AdamW, Checksum>;
 
 }  // namespace cohort::policy::gpu

@@ -23,6 +23,7 @@ from cohort.user_code import (
 )
 
 MAX_DEPTH = 64
+IMAGE_COLUMNS = "image", "images"  # TRL's and verl's
 ROWS_CHECKED_AT_THE_START = 10_000
 ROWS_MAPPED_AT_THE_START = 1000
 
@@ -40,6 +41,7 @@ class Rows:
         seed: int,
         tokenizer: Callable[[], Any],
         reward_columns: SelectColumns = list,
+        refuses_images: bool = False,
     ) -> None:
         """Opens the sources and checks the first rows. A bad row further on raises InputError when
         it is read."""
@@ -47,12 +49,16 @@ class Rows:
         self._seed = seed
         self._tokenizer = tokenizer
         self._tables: list[Table] = []
+        self._refused_columns = IMAGE_COLUMNS if refuses_images else ()
 
         def used_columns(columns: list[str]) -> Collection[str]:
             prompt = find_column(options.prompt_column, columns)
             if options.map or prompt is None:
                 return columns
-            return {prompt, find_column("data_source", columns), *reward_columns(columns)}
+            others = (
+                find_column(name, columns) for name in ("data_source", *self._refused_columns)
+            )
+            return {prompt, *others, *reward_columns(columns)}
 
         for source in options.eval if is_eval else options.train:
             tables = open_source(
@@ -112,6 +118,12 @@ class Rows:
         if self._map:
             row = _fill_missing_columns(row, self._unmapped_columns)
             row |= self._apply_map(self._map, row, index)
+        if any(row.get(find_column(name, row) or name) for name in self._refused_columns):
+            raise ValueError(
+                "the row has an image, but cohort trains only the model's text part. "
+                "If the text is enough, remove that column"
+            )
+        if self._map:
             self._mapped_rows.put(index, row)
         return row
 

@@ -203,30 +203,39 @@ TEST_P(OpsTest, Rope) {
     const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
       return ops.rope(x[0], table.to(ops.device()));
     };
-    expect_agreement(op, {operand({150, 3, head_dim})});
+    for (const int64_t rest : {0, 6}) expect_agreement(op, {operand({150, 3, head_dim + rest})});
   }
 }
 
-TEST_P(OpsTest, Swiglu) {
-  const Op op = [](const Ops& ops, const Tensors& x, const Weights&) { return ops.swiglu(x[0]); };
-  for (const int64_t width : {1, 19, 256, 1601}) {
-    for (const double gain : {1, 30}) expect_agreement(op, {operand({90, 2 * width}).mul(gain)});
+TEST_P(OpsTest, Glu) {
+  for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+    const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
+      return ops.glu(x[0], activation);
+    };
+    for (const int64_t width : {1, 19, 256, 1601}) {
+      for (const double gain : {1, 30}) expect_agreement(op, {operand({90, 2 * width}).mul(gain)});
+    }
   }
 }
 
 TEST_P(OpsTest, Attention) {
-  for (const auto [heads, kv_heads, odd_size, longest] :
-       std::vector<std::array<int32_t, 4>>{{1, 1, 2, 70},
-                                           {6, 2, 10, 70},
-                                           {3, 3, 64, 70},
-                                           {4, 1, 80, 70},
-                                           {4, 2, 8, 1},
-                                           {6, 1, 128, 20}}) {
+  for (const std::array<int32_t, 5>& shape :
+       std::vector<std::array<int32_t, 5>>{{1, 1, 2, 70, 0},
+                                           {6, 2, 10, 70, 0},
+                                           {3, 3, 64, 70, 0},
+                                           {4, 1, 80, 70, 0},
+                                           {4, 2, 8, 1, 0},
+                                           {6, 1, 128, 20, 0},
+                                           {4, 2, 16, 150, 37},
+                                           {2, 1, 16, 30, 2}}) {
+    const auto [heads, kv_heads, odd_size, longest, window] = shape;
     const std::vector<Segment> segments = groups(2, longest);
     const int64_t tokens = segments.back().tokens.end();
     const int64_t head_dim = head_size(odd_size);
-    const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
-      return ops.attention({x[0], x[1], x[2]}, ops.describe(segments, KeyLocation::kInBatch));
+    const Op op = [&, own_window = window](const Ops& ops, const Tensors& x, const Weights&) {
+      return ops.attention({x[0], x[1], x[2]},
+                           ops.describe(segments, KeyLocation::kInBatch, own_window),
+                           1.1 * std::sqrt(head_dim));
     };
     expect_agreement(op,
                      {operand({tokens, heads, head_dim}), operand({tokens, kv_heads, head_dim}),
@@ -246,24 +255,28 @@ TEST_P(OpsTest, AttentionToAHeldPromptFromManyCompletions) {
   const int64_t tokens = segments.back().tokens.end();
   const int64_t keys = segments.back().own.end();
   const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
-    return ops.attention({x[0], x[1], x[2]}, ops.describe(segments, KeyLocation::kInBatch));
+    return ops.attention({x[0], x[1], x[2]}, ops.describe(segments, KeyLocation::kInBatch, 0), 4);
   };
   expect_agreement(op, {operand({tokens, 4, 16}), operand({keys, 2, 16}), operand({keys, 2, 16})},
                    {}, roundings_of_attention());
 
   // On a GPU each completion gets a copy of the prompt's keys, but only a few do at a time.
-  const Segments described = tuned->describe(segments, KeyLocation::kInBatch);
+  const Segments described = tuned->describe(segments, KeyLocation::kInBatch, 0);
   EXPECT_EQ(described.parts.size() > 1, tuned->supports_cuda_graphs());
   for (const Segments& part : described.parts)
     EXPECT_LE(std::ssize(part.list) * prompt.length, 4 * keys);
 }
 
 TEST_P(OpsTest, CachedAttention) {
-  for (const bool is_plain : {false, true}) {  // a plain one has neither a bias nor norms
+  enum Kind : uint8_t { kPlain, kBiasAndNorms, kWindowAndWideNorms };
+  for (const Kind kind : {kPlain, kBiasAndNorms, kWindowAndWideNorms}) {
+    const bool is_plain = kind == kPlain;
+    const bool is_wide = kind == kWindowAndWideNorms;
     const int64_t size = is_plain && on_gpu ? 128 : head_size(18);
     const KeyValues tuned_cache = tuned->make_cache(1501, 2, size);
     const KeyValues reference_cache = reference->make_cache(1501, 2, size);
-    const Tensors vectors = {normal({8 * size}), normal({size}), normal({size})};
+    const Tensors vectors = {normal({8 * size}), normal({is_wide ? 4 * size : size}),
+                             normal({is_wide ? 2 * size : size})};
     const auto check = [&](const std::vector<Segment>& segments) {
       const at::Tensor projected = operand({segments.back().tokens.end(), 8 * size});
       const at::Tensor angles = normal({projected.size(0), size / 2});
@@ -271,9 +284,11 @@ TEST_P(OpsTest, CachedAttention) {
         Weights w(3);
         for (size_t i = 0; i < 3 && !is_plain; ++i) w[i].value = vectors[i].to(ops.device());
         const at::Tensor rotations = at::cat({angles.cos(), angles.sin()}, 1).to(ops.device());
-        return ops.cached_attention(projected.to(ops.device()),
-                                    {w[0], w[1], w[2], 1e-2, rotations, 2},
-                                    ops.describe(segments, KeyLocation::kInCache), cache);
+        return ops.cached_attention(
+            projected.to(ops.device()),
+            {w[0], w[1], w[2], 1e-2, {rotations.mul(0.5), rotations}, 2, size},
+            ops.describe(segments, KeyLocation::kInCache, is_wide ? 13 : 0), 0.5 * std::sqrt(size),
+            cache);
       };
       expect_close(attend(*tuned, tuned_cache), attend(*reference, reference_cache),
                    roundings_of_attention());

@@ -15,11 +15,7 @@ constexpr double kSlotBytes = 2 * 32 * 4096 * 2;     // keys and values of 32 la
 policy::ModelConfig llama2() {
   return {.vocab_size = 32000,
           .hidden_size = 4096,
-          .intermediate_size = 11008,
-          .layers = 32,
-          .heads = 32,
-          .kv_heads = 32,
-          .head_dim = 128};
+          .layers = {32, {{.heads = 32, .kv_heads = 32, .head_dim = 128}, {11008}}}};
 }
 
 std::string report(const Config& config, const Hardware& hardware,

@@ -45,7 +45,7 @@ def test_the_result_keeps_a_trained_head_and_stops_where_the_run_did(project):
     run = project.train(
         "model.path=m", "precision.mode=fp32", "rollout.workers=1", "checkpoint.every=1"
     )
-    assert "attention_dropout is left out" in run.stderr
+    assert "dropout is left out" in run.stderr
     source = load_model(model)
     for sample in of_step(run.samples, 1):
         assert sample["logprobs"] == pytest.approx(

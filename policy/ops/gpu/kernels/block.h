@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "policy/activation.h"
 #include "policy/ops/gpu/kernels/rows.h"
 
 /// The kernels of a transformer block. Each computes one row with a team of threads.
@@ -76,7 +77,8 @@ struct RmsNormBackward {
 /// Applies rotary position embeddings. A row holds all heads of one token.
 struct Rope {
   Rows x;
-  Rows rotations;
+  int32_t head_dim;
+  Rows rotations;   // of a head's first elements; the others are copied
   float direction;  // -1 gives the gradient
   Rows out;
 
@@ -84,7 +86,11 @@ struct Rope {
   C10_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
     const auto pairs = static_cast<int32_t>(rotations.width / 2);
     team.each(x.width / 2, [&](int64_t i) {
-      const int32_t pair = static_cast<int32_t>(i) % pairs;
+      const int32_t pair = static_cast<int32_t>(i) % (head_dim / 2);
+      if (pair >= pairs) {
+        for (int64_t j = 2 * i; j < (2 * i) + 2; ++j) out.set(row, j, x.get(row, j));
+        return;
+      }
       const int64_t first = (2 * i) - pair;
       const float cos = rotations.get(row, pair);
       const float sin = direction * rotations.get(row, pairs + pair);
@@ -96,23 +102,32 @@ struct Rope {
   }
 };
 
-struct Swiglu {
+/// The activation is its input times this.
+C10_HOST_DEVICE inline float sigmoid_of(Activation activation, float x) {
+  return 1 /
+         (1 +
+          expf(activation == Activation::kSilu ? -x : -x * (kGeluLinear + (kGeluCubic * x * x))));
+}
+
+struct Glu {
   Rows gate_up;
+  Activation activation;
   Rows out;
 
   template <typename Team>
   C10_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
     const Rows gates = gate_up.columns(0, out.width);
     const Rows ups = gate_up.columns(out.width, out.width);
-    const auto swiglu = [](float gate, float up) { return gate / (1 + expf(-gate)) * up; };
+    const auto glu = [&](float gate, float up) { return gate * sigmoid_of(activation, gate) * up; };
     team.each(count_packs(out.width), [&](int64_t i) {
-      out.store(row, i, map(swiglu, gates.load(row, i), ups.load(row, i)));
+      out.store(row, i, map(glu, gates.load(row, i), ups.load(row, i)));
     });
   }
 };
 
-struct SwigluBackward {
+struct GluBackward {
   Rows gate_up;
+  Activation activation;
   Rows grad;
   Rows out;
 
@@ -121,9 +136,11 @@ struct SwigluBackward {
     team.each(grad.width, [&](int64_t i) {
       const float gate = gate_up.get(row, i);
       const float up = gate_up.get(row, grad.width + i);
-      const float sigmoid = 1 / (1 + expf(-gate));
+      const float sigmoid = sigmoid_of(activation, gate);
+      const float inner_slope =
+          activation == Activation::kSilu ? 1 : kGeluLinear + (3 * kGeluCubic * gate * gate);
       const float scaled_grad = grad.get(row, i) * sigmoid;
-      out.set(row, i, scaled_grad * up * (1 + (gate * (1 - sigmoid))));
+      out.set(row, i, scaled_grad * up * (1 + (gate * (1 - sigmoid) * inner_slope)));
       out.set(row, grad.width + i, scaled_grad * gate);
     });
   }

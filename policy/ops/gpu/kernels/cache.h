@@ -16,11 +16,13 @@ namespace cohort::policy::gpu {
 /// from each half, and needs nothing from other threads.
 struct PrepareQkv {
   Rows projected;
-  Rows bias;  // this and the norms have no data if their step is skipped
-  Rows query_norm;
+  int32_t head_dim;
+  Rows bias;        // this, the norms and the rotations have no data if their step is skipped
+  Rows query_norm;  // the norms and the rotations are as wide as one head
   Rows key_norm;
   float eps;
-  Rows rotations;
+  Rows query_rotations;
+  Rows key_rotations;
   const int32_t* slots;  // negative for padding
   Rows queries;
   Rows cached_keys;
@@ -31,9 +33,9 @@ struct PrepareQkv {
     const auto packs = static_cast<int32_t>(count_packs(half_width()));
     const int64_t first_value = queries.width + cached_keys.width;
     const int64_t slot = slots[row];
-    team.each((slot < 0 ? queries : projected).width / rotations.width * packs, [&](int64_t task) {
+    team.each((slot < 0 ? queries : projected).width / head_dim * packs, [&](int64_t task) {
       const int64_t head =
-          static_cast<int32_t>(task) / packs * rotations.width;  // its first column
+          int64_t{static_cast<int32_t>(task) / packs} * head_dim;  // its first column
       const int32_t i = static_cast<int32_t>(task) % packs;
       Halves x = biased(row, head, i);
       if (head >= first_value) {
@@ -43,7 +45,8 @@ struct PrepareQkv {
       const bool is_query = head < queries.width;
       if (const Rows norm = is_query ? query_norm : key_norm; norm.data != nullptr)
         x = normed(x, head_scale(row, head), load(norm, 0, 0, i));
-      x = rotated(x, load(rotations, row, 0, i));
+      if (const Rows table = is_query ? query_rotations : key_rotations; table.data != nullptr)
+        x = rotated(x, load(table, row, 0, i));
       if (is_query) {
         store(x, queries, row, head, i);
       } else {
@@ -58,7 +61,7 @@ struct PrepareQkv {
     Pack high;
   };
 
-  [[nodiscard]] C10_HOST_DEVICE int64_t half_width() const { return rotations.width / 2; }
+  [[nodiscard]] C10_HOST_DEVICE int64_t half_width() const { return head_dim / 2; }
 
   [[nodiscard]] C10_HOST_DEVICE Halves load(const Rows& from, int64_t row, int64_t head,
                                             int64_t i) const {
@@ -87,7 +90,7 @@ struct PrepareQkv {
       const Halves x = biased(row, head, i);
       squares += sum_of_squares(x.low) + sum_of_squares(x.high);
     }
-    return inverse_rms(squares, rotations.width, eps);
+    return inverse_rms(squares, head_dim, eps);
   }
 
   [[nodiscard]] C10_HOST_DEVICE Halves normed(const Halves& x, float scale,

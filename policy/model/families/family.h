@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+
+#include "policy/model/model_config.h"
+#include "policy/model/settings.h"
+
+namespace cohort::policy {
+
+constexpr int64_t kMaxWidth = 1 << 20;
+constexpr int64_t kMaxCount = 1 << 12;      // of layers or of heads
+constexpr int64_t kMaxPositions = 1 << 24;  // fp32 tells no larger positions apart
+
+/// A family reads its config.json as transformers does. It adds transformers' defaults for the keys
+/// that a file may leave out, calls read_decoder(), and changes what it does differently.
+namespace families {
+
+ModelConfig gemma3(Settings settings);
+ModelConfig granite(Settings settings);
+ModelConfig granite4(Settings settings);
+ModelConfig llama(Settings settings);
+ModelConfig ministral3(Settings settings);
+ModelConfig mistral(Settings settings);
+ModelConfig olmo2(Settings settings);
+ModelConfig olmo3(Settings settings);
+ModelConfig phi3(Settings settings);
+ModelConfig qwen2(Settings settings);
+ModelConfig qwen3(Settings settings);
+ModelConfig smollm3(Settings settings);
+
+enum class RopeOn : uint8_t { kWholeHeads, kPartsOfHeads };
+
+/// Reads the keys that all families share. The layers are Llama's, with no biases.
+ModelConfig read_decoder(const Settings& settings, RopeOn rope_on = RopeOn::kWholeHeads);
+
+/// Gives attention's four projections a bias if attention_bias is set.
+void read_attention_bias(const Settings& settings, ModelConfig& model);
+
+/// Returns a list that has an entry for each layer.
+template <typename Entry>
+std::vector<Entry> read_by_layer(const Settings& settings, const std::string& key,
+                                 const ModelConfig& model) {
+  auto entries = settings.get<std::vector<Entry>>(key);
+  if (entries.size() < model.layers.size()) settings.refuse(key, "each layer needs an entry");
+  entries.resize(model.layers.size());
+  return entries;
+}
+
+/// Gives sliding_window to the layers that layer_types marks. Without that list, `by_default` picks
+/// them by their number. A null window is none.
+void read_windows(const Settings& settings, ModelConfig& model,
+                  const std::function<bool(int64_t)>& by_default);
+
+/// For a family whose windowed layers have a RoPE of their own. Call it after read_windows().
+/// `windowed_theta` is for a file that gives only the full layers' settings.
+void read_rope_by_layer_type(const Settings& settings, ModelConfig& model, double windowed_theta);
+
+}  // namespace families
+}  // namespace cohort::policy

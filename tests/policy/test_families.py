@@ -1,0 +1,159 @@
+"""Every family of the table in scripts/gpu_check/families.py, against transformers and PEFT."""
+
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+
+import families
+from families import FAMILIES, name_in_checkpoint
+from oracles import assert_close, of_step, plain_gradient, token_logprobs
+from runs import BUILD, sample_of
+from tiny_models import edit_json, make_family
+
+FP32 = "model.path=model", "precision.mode=fp32"
+# Adam's first moment is then the last gradient. The large eps keeps rounding from deciding a step.
+ADAM = "optimizer={learning_rate: 0.01, betas: [0, 0.9], eps: 1.0e-3, max_grad_norm: 0}"
+
+
+def families_with(*quick):
+    grid = [(family,) for family in FAMILIES]
+    return pytest.mark.parametrize("family", sample_of(grid, 0, always=[(f,) for f in quick]))
+
+
+def assert_logprobs(model, samples, tolerance=1e-4):
+    for sample in samples:
+        expected = token_logprobs(model, sample).tolist()
+        assert sample["logprobs"] == pytest.approx(expected, abs=tolerance)
+
+
+def assert_gradient(run, step, expected, tolerance=1e-4):
+    state = run.state(step)
+    ours = {name[8:]: state[name] for name in state if name.startswith("exp_avg/")}
+    theirs = {name_in_checkpoint(name): grad.flatten() for name, grad in expected.items()}
+    assert ours.keys() == theirs.keys()
+    for name, grad in theirs.items():
+        # A bias of the keys may have no gradient but rounding's.
+        assert (ours[name] - grad).norm() < tolerance * (grad.norm() + 0.01), name
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_five_steps_are_those_of_transformers_and_it_loads_the_result(project, family):
+    model = families.load(make_family(project.folder / "model", family))
+    run = project.train(*FP32, ADAM, "steps=5")
+    assert run.column("logprob_gap/max") == [0] * 5
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, (0.0, 0.9), 1e-3, weight_decay=0)
+    for step in range(1, 6):
+        assert_logprobs(model, of_step(run.samples, step), 1e-3)
+        optimizer.zero_grad()
+        gradient = plain_gradient(model, of_step(run.samples, step))
+        optimizer.step()
+    assert_gradient(run, 5, gradient, 1e-2)
+    assert_close(families.load(run.folder / "model").state_dict(), model.state_dict(), atol=2e-4)
+
+
+@families_with("gemma3")
+def test_the_gradient_with_a_held_prompt_in_the_tuned_and_the_reference_ops(project, family):
+    model = families.load(make_family(project.folder / "model", family))
+    held = "learner={micro_batch_tokens: 24, activation_checkpointing: true}"
+    for kernels in ("tuned", "reference"):
+        run = project.train(*FP32, ADAM, "steps=1", held, f"kernels={kernels}", output=kernels)
+        assert_logprobs(model, run.samples)
+        model.zero_grad()
+        assert_gradient(run, 1, plain_gradient(model, run.samples))
+
+
+@families_with("olmo3")
+def test_in_bf16_two_shards_with_a_worker_match_one_rank_and_a_resume_repeats(project, family):
+    make_family(project.folder / "model", family, torch.bfloat16)
+    alone = project.train("model.path=model", ADAM, "steps=1", output="alone")
+    options = "model.path=model", ADAM, "learner.ranks=2", "rollout.workers=1"
+    whole = project.train(*options, "steps=3", output="whole")
+    assert whole.column("logprob_gap/max") == [0] * 3
+
+    first = project.train(*options, "steps=1")
+    assert first.samples == alone.samples
+    gradient = {n[8:]: g for n, g in alone.state(1).items() if n.startswith("exp_avg/")}
+    assert_gradient(first, 1, gradient, 0.03)
+    project.train(*options, "steps=3").assert_repeats(whole)
+
+
+@pytest.mark.cuda_build
+@families_with("olmo3")
+def test_the_stand_in_agrees_with_transformers(project, family):
+    model = families.load(make_family(project.folder / "model", family, torch.float16))
+    project.program = BUILD / "cohort_stand_in"
+    fp16 = "precision={mode: fp16-mixed, initial_scale_power: 8}"
+    run = project.train("model.path=model", ADAM, "steps=1", fp16, "grpo.correction=none")
+    assert_logprobs(model, run.samples, 0.03)
+    assert_gradient(run, 1, plain_gradient(model, run.samples), 0.03)
+
+
+@families_with("phi3", "granite4", "wrapped gemma3")
+def test_lora_goes_to_peft_and_back(project, family):
+    base = make_family(project.folder / "model", family)
+    run = project.train(*FP32, ADAM, "model.lora={rank: 3, alpha: 5, targets: all-linear}")
+    model = PeftModel.from_pretrained(families.load(base), run.folder / "model", is_trainable=True)
+    written = load_file(run.folder / "model/adapter_model.safetensors")
+    loaded = {n.replace(".default", ""): p for n, p in model.named_parameters() if "lora_" in n}
+    assert_close(loaded, written, atol=0)
+    all_linear = get_peft_model(families.load(base), LoraConfig(target_modules="all-linear"))
+    names = (n.replace(".default", "") for n, _ in all_linear.named_parameters() if "lora_" in n)
+    assert written.keys() == {n for n in names if "vision" not in n and "projector" not in n}
+
+    model.save_pretrained(project.folder / "adapter")
+    options = "model={path: adapter, base: model}", "precision.mode=fp32", "steps=1"
+    again = project.train(*options, ADAM, output="again")
+    assert_logprobs(model, again.samples)
+    gradient = plain_gradient(model, again.samples).items()
+    plain = {n.removeprefix("base_model.model.").replace(".default", ""): g for n, g in gradient}
+    assert_gradient(again, 1, plain)
+    project.run("export", "out", "merged", "--merge")
+    assert_logprobs(families.load(project.folder / "merged"), again.samples)
+
+
+def test_a_target_that_the_family_lacks_is_refused(project):
+    make_family(project.folder / "model", "phi3")
+    refusal = project.refusal("model={path: model, lora: {rank: 2, targets: [q_proj, o_proj]}}")
+    assert "has q_proj, but this model's projections are o_proj, down_proj, qkv_proj" in refusal
+
+
+@pytest.mark.parametrize("family", ["wrapped gemma3", "wrapped ministral3"])
+def test_a_wrapper_keeps_its_other_tensors_and_files_and_refuses_images(project, family):
+    folder = make_family(project.folder / "model", family, torch.bfloat16)
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        (folder / name).write_text(json.dumps({"name": name}))
+    run = project.train("model.path=model", "steps=1")
+    project.run("export", "out", "exported")
+    before = load_file(folder / "model.safetensors")
+    others = {name for name in before if "vision" in name or "projector" in name}
+    for written in (run.folder / "model", project.folder / "exported"):
+        after = load_file(written / "model.safetensors")
+        assert after.keys() == before.keys() and others
+        assert {
+            name for name in before if torch.equal(after[name].float(), before[name].float())
+        } == others
+        assert all(after[name].dtype == torch.bfloat16 for name in others)
+        for file in folder.glob("*processor_config.json"):
+            assert (written / file.name).read_bytes() == file.read_bytes()
+
+    project.write("rows.jsonl", '{"prompt": "a", "image": null}\n{"prompt": "b", "image": "b.png"}')
+    assert "rows.jsonl:2: the row has an image" in project.refusal("model.path=model")
+
+
+def test_long_rope_keeps_one_table_for_a_run(project):
+    folder = make_family(project.folder / "model", "phi4")
+    project.write("rows.jsonl", '{"prompt": "a"}\n' + json.dumps({"prompt": "b" * 420}))
+    short = project.train(*FP32, "steps=1", output="short")
+    assert "short context of 400 tokens" in short.stderr and {s["row"] for s in short.samples} == {
+        0
+    }
+
+    run = project.train(*FP32, "steps=1", "data.max_prompt_tokens=450", "rollout.workers=1")
+    assert "all use the model's long RoPE" in run.stderr and run.column("logprob_gap/max") == [0]
+    assert_logprobs(families.load(folder), [s for s in run.samples if s["row"] == 1], 1e-3)
+    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    edit_json(folder / "config.json", rope_parameters=rope | {"short_factor": rope["long_factor"]})
+    assert_logprobs(families.load(folder), [s for s in run.samples if s["row"] == 0])
