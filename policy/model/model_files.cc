@@ -183,7 +183,9 @@ at::ScalarType ModelFiles::stored_dtype(const BufferLayout& layout) const {
 
 std::string ModelFiles::fingerprint() const {
   uint64_t hash = 0;
-  for (const auto& [name, stored] : tensors_) {
+  Tensors all = tensors_;
+  all.insert(others_.begin(), others_.end());
+  for (const auto& [name, stored] : all) {
     const at::Tensor start =
         at::empty({std::min<int64_t>(c10::multiply_integers(stored.shape), 4096)}, at::kFloat);
     stored.read(0, start);

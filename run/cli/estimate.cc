@@ -161,8 +161,12 @@ SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& mo
     const int64_t prompt_tokens = tokens_of_prompts(lengths, running);
     const int64_t slots =
         (running * limits.cost_of(divide_up(prompt_tokens, running))) + (sequences * completion);
-    const int64_t least =
-        limits.cost_of(rollout::whole_pages(std::ranges::max(lengths))) + completion;
+    // A prompt, or a sequence that is computed again, also needs slots for one pass beyond its
+    // window.
+    rollout::Limits prefilling = limits;
+    prefilling.headroom += limits.prefill_tokens;
+    const int64_t least = prefilling.cost_of(rollout::whole_pages(std::ranges::max(lengths))) +
+                          prefilling.cost_of(rollout::whole_pages(options.max_completion_length));
     // CacheLayout grows it to a quarter more than is in use.
     const int64_t cache = std::min(std::max(least, slots + (slots / 4)), limits.slots);
     const int64_t rows = sequences + std::min(prompt_tokens, limits.prefill_tokens);

@@ -20,8 +20,15 @@ fs::path find_base(const Checkpoint& checkpoint) {
           : comm::FindModel{.path = checkpoint.config.model_path,
                             .weights = true,
                             .commit = checkpoint.inputs.revision};
-  return std::get<comm::ModelFound>(TextWorkerClient(checkpoint.config.timeout_s).ask(request))
-      .folder;
+  try {
+    return std::get<comm::ModelFound>(TextWorkerClient(checkpoint.config.timeout_s).ask(request))
+        .folder;
+  } catch (const ExitError& error) {
+    if (error.status != kBadInput) throw;
+    throw BadInput(fmt::format(
+        "This export needs the model that the run began with, where the run found it. {}",
+        error.what()));
+  }
 }
 
 fs::path find_checkpoint(const fs::path& source) {

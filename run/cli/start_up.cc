@@ -14,15 +14,31 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// A run that began with its sequences inside the window keeps them there, and so keeps its rows.
+bool passes_window(const std::optional<Checkpoint>& checkpoint) {
+  return !checkpoint || checkpoint->inputs.passes_window;
+}
+
+/// The most tokens that a sequence of this run may have, and the words for that in an error.
+std::pair<int64_t, std::string> context_of(const Config& config, const policy::ModelConfig& model,
+                                           const std::optional<Checkpoint>& checkpoint) {
+  if (const int64_t window = model.window(); window > 0 && !passes_window(checkpoint))
+    return {window, fmt::format("the model's sliding window of {} tokens", window)};
+  if (const int64_t length = model.short_context(); length > 0 && !config.reaches_past(length)) {
+    return {length, fmt::format("the model's short context of {} tokens (a higher "
+                                "data.max_prompt_tokens chooses its long one)",
+                                length)};
+  }
+  return {model.max_positions,
+          fmt::format("the model's context of {} tokens", model.max_positions)};
+}
+
 /// Limits the prompt's length, so that a prompt and its completion fit in the model's context.
-void limit_prompts(comm::Prepare& request, const Config& config, const policy::ModelConfig& model) {
+void limit_prompts(comm::Prepare& request, const Config& config, const policy::ModelConfig& model,
+                   const std::optional<Checkpoint>& checkpoint) {
   const int64_t completion = config.rollout.max_completion_length;
-  const bool is_short = !config.reaches_past(model.short_context());
-  const int64_t length = is_short ? model.short_context() : model.max_positions;
+  const auto [length, context] = context_of(config, model, checkpoint);
   const int64_t room = length - completion;
-  const std::string context =
-      fmt::format("the model's {}context of {} tokens{}", is_short ? "short " : "", length,
-                  is_short ? " (a higher data.max_prompt_tokens chooses its long one)" : "");
   const std::optional<int64_t> asked = config.data.max_prompt_tokens;
   if (room < 1) {
     throw BadInput(
@@ -58,7 +74,8 @@ Inputs inputs_of(const Task& task, const std::optional<Checkpoint>& checkpoint) 
           source.adapter ? checksum_of(fs::path(*source.adapter) / policy::kAdapterWeights) : "",
           settings,
           task.prepared.data_digest,
-          task.prepared.reward_digests};
+          task.prepared.reward_digests,
+          passes_window(checkpoint)};
 }
 
 /// Reads the model's config and checks it against the weights. A resume keeps its run's choice of a
@@ -140,7 +157,7 @@ Task prepare(const AskTextWorker& ask, const Config& config,
   request.embedding_rows = model.vocab_size;
   request.refuses_images = model.is_wrapped;
   policy::resolve_targets(config.lora, model);  // which refuses a wrong one
-  limit_prompts(request, config, model);
+  limit_prompts(request, config, model, checkpoint);
   Task task;  // GCC 15 frees the wrong memory when a call inside its braces throws
   task.prepared = std::get<comm::Prepared>(ask(request));
   task.warnings = task.prepared.warnings;
@@ -185,11 +202,10 @@ FileTexts collect_settings(Peers& peers, const Task& task) {
   if (task.model.lora.rank > 0)
     policy::write_adapter_config(folder, task.model, task.source.base, task.source.revision);
   peers.ask_text_worker(comm::Save{folder});
+  // A processor's chat_template.json is left out, since it would hide the template that was used.
   for (const fs::path& file : fs::directory_iterator(task.source.folder)) {
-    const std::string name = file.filename();
-    if (task.model.is_wrapped &&
-        (name.ends_with("processor_config.json") || name == "chat_template.json"))
-      fs::copy_file(file, folder / name);
+    if (task.model.is_wrapped && file.string().ends_with("processor_config.json"))
+      fs::copy_file(file, folder / file.filename());
   }
   return read_folder(folder);
 }

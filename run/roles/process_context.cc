@@ -50,7 +50,8 @@ ProcessContext::ProcessContext(const comm::InitSampler& request)
 }
 
 policy::Decoder ProcessContext::make_decoder(policy::ModelConfig model, int64_t vocab_size) const {
-  if (config.reaches_past(model.short_context())) model.use_long_rope();
+  if (model.short_context() > 0 && config.reaches_past(model.short_context()))
+    model.use_long_rope();
   return {std::move(model),
           policy::make_ops(config.kernels, config.precision, device_info.device),
           {vocab_size, config.rollout.temperature}};

@@ -24,7 +24,8 @@ namespace cohort::run {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, step, cursor, groups, tokens, updates, skipped_updates,
                                    skipped_in_a_row, scaler)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inputs, model, revision, adapter, settings, data, rewards)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Inputs, model, revision, adapter, settings, data,
+                                                rewards, passes_window)
 
 namespace {
 

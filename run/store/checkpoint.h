@@ -18,6 +18,7 @@ struct Inputs {
   std::string settings;  // config.json, the EOS ids, LoRA's scale and the tokenizer
   std::string data;
   std::vector<std::string> rewards;
+  bool passes_window = false;  // sequences may be longer than the model's sliding window
 };
 
 /// What a resume needs besides the ranks' shards. docs/file-formats.md describes the files.

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import families
 from families import FAMILIES, name_in_checkpoint
@@ -139,8 +139,16 @@ def test_a_wrapper_keeps_its_other_tensors_and_files_and_refuses_images(project,
         for file in folder.glob("*processor_config.json"):
             assert (written / file.name).read_bytes() == file.read_bytes()
 
+    changed = before | {name: before[name] + 1 for name in others}
+    save_file(changed, folder / "model.safetensors")
+    assert "now holds other weights" in project.run("export", "out", "no", status=2)[1]
+    folder.rename(project.folder / "moved")
+    assert (
+        "needs the model that the run began with" in project.run("export", "out", "no", status=2)[1]
+    )
+
     project.write("rows.jsonl", '{"prompt": "a", "image": null}\n{"prompt": "b", "image": "b.png"}')
-    assert "rows.jsonl:2: the row has an image" in project.refusal("model.path=model")
+    assert "rows.jsonl:2: the row has an image" in project.refusal("model.path=moved")
 
 
 def test_long_rope_keeps_one_table_for_a_run(project):

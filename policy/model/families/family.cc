@@ -75,6 +75,7 @@ void read_windows(const Settings& settings, ModelConfig& model,
 }
 
 void read_rope_by_layer_type(const Settings& settings, ModelConfig& model, double windowed_theta) {
+  if (!settings.has("sliding_window")) settings.refuse("sliding_window", "the model needs it");
   const Settings by_type = settings.section("rope_parameters");
   if (by_type.has("rope_type"))
     settings.refuse("rope_parameters", "it must have a part for each of the layer_types");

@@ -4,13 +4,16 @@
 namespace cohort::policy::families {
 
 ModelConfig granite(Settings settings) {
-  settings.add_defaults({{"max_position_embeddings", 2048}});
+  settings.add_defaults({{"embedding_multiplier", 1},
+                         {"logits_scaling", 1},
+                         {"attention_multiplier", 1},
+                         {"residual_multiplier", 1}});
   ModelConfig model = llama(settings);
-  model.embedding_scale = settings.positive("embedding_multiplier", 1);
-  model.logit_divisor = settings.positive("logits_scaling", 1);
+  model.embedding_scale = settings.positive("embedding_multiplier");
+  model.logit_divisor = settings.positive("logits_scaling");
   for (LayerConfig& layer : model.layers) {
-    layer.attention.score_divisor = 1 / settings.positive("attention_multiplier", 1);
-    layer.branch_scale = settings.positive("residual_multiplier", 1);
+    layer.attention.score_divisor = 1 / settings.positive("attention_multiplier");
+    layer.branch_scale = settings.positive("residual_multiplier");
   }
   return model;
 }

@@ -9,15 +9,19 @@ from transformers import AutoTokenizer
 from oracles import token_logprobs
 from tiny_models import load_model
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = [
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    pytest.param("ibm-granite/granite-4.0-350m", marks=pytest.mark.long),
+]
 QUESTION = "Répète « 你好 », then count  to 3."
 
 
-def test_its_ids_logprobs_and_size(project):
-    model, tokenizer = load_model(MODEL), AutoTokenizer.from_pretrained(MODEL)
+@pytest.mark.parametrize("name", MODELS)
+def test_its_ids_logprobs_and_size(project, name):
+    model, tokenizer = load_model(name), AutoTokenizer.from_pretrained(name)
     project.write("rows.jsonl", f'{{"prompt": "{QUESTION}"}}')
     options = [
-        f"model={{path: {MODEL}, lora: {{rank: 2}}}}",
+        f"model={{path: {name}, lora: {{rank: 2}}}}",
         "data.chat=true",
         "precision.mode=fp32",
     ]

@@ -1,16 +1,19 @@
 """Run folders that releases wrote, with two shards and a prefetched batch, still open whole."""
 
+import json
 import shutil
 
 import pytest
+import xxhash
 import yaml
 from safetensors.torch import load_file
 
 from cohort.compare.readers import read_cohort
 from made_up_runs import run_compare
-from oracles import assert_close
+from oracles import assert_close, of_step
 from released_runs import RELEASED, lay_out
 from runs import Run
+from tiny_models import make_model
 
 STORED = sorted(file.parent for file in RELEASED.glob("*/*/metrics.jsonl"))
 
@@ -69,3 +72,19 @@ def test_only_the_key_repeats_a_run_that_had_no_choice_of_rounding(project, stor
     assert fresh.column("kl") != pytest.approx(stored.column("kl"), rel=1e-2)
     report = run_compare(stored.folder, fresh.folder).stdout
     assert "precision.rounding=nearest" in report and "precision.rounding=dither" in report
+
+
+def test_a_run_that_began_inside_its_window_keeps_skipping_the_rows_that_pass_it(project):
+    make_model(project.folder / "model", "mistral", sliding_window=24)  # which half the rows fit
+    options = "model.path=model", "data.shuffle=false", "rollout.prompts_per_step=4"
+    assert project.train(*options, "steps=1").column("dropped_rows") == [0]
+
+    file = project.folder / "out/checkpoints/step_1/manifest.json"
+    manifest = json.loads(file.read_text())
+    del manifest["checksum"], manifest["inputs"]["passes_window"]  # as releases without it wrote
+    text = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    file.write_text(json.dumps(manifest | {"checksum": xxhash.xxh3_64_hexdigest(text.encode())}))
+    for steps in (2, 3):
+        run = project.train(*options, f"steps={steps}")
+        assert max(len(sample["prompt_ids"]) for sample in of_step(run.samples, steps)) <= 12
+    assert run.metrics[-1]["dropped_rows"] > 0
