@@ -104,10 +104,12 @@ class Machine:
         }
         folder.with_suffix(".yaml").write_text(json.dumps(config | settings))
         command = [self.cohort, Path("train"), folder.with_suffix(".yaml")]
-        gate = {"GPU_CHECK_GATE": str(folder.with_suffix(".gate"))} if has_gate else {}
+        variables = dict(self.variables)
+        if has_gate:
+            variables["GPU_CHECK_GATE"] = str(folder.with_suffix(".gate"))
         with (
             folder.with_suffix(".log").open("a") as log,
-            subprocess.Popen(command, stdout=log, stderr=log, env=self.variables | gate) as process,
+            subprocess.Popen(command, stdout=log, stderr=log, env=variables) as process,
         ):
             try:
                 yield Run(process, folder)

@@ -71,7 +71,7 @@ def describe(machine: Machine) -> None:
 
 
 def ops(machine: Machine) -> None:
-    patterns = {}
+    patterns: dict[str, str] = {}
     for suite, tests in list_tests(machine, "Gpu*-GpuNccl*").items():
         if suite == "Gpu/OpsTest":  # a group for each op, in all its modes
             patterns |= {test: f"{suite}.{test}/*" for test in tests}

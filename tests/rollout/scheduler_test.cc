@@ -191,7 +191,8 @@ class Episodes {
     ASSERT_FALSE(plan.ids.empty()) << "it has stalled";
     ASSERT_LT(++passes_, 100'000) << "it goes in circles";
     const auto& [full, windowed] = plan.cache_changes;
-    ASSERT_LE(limits_.window.cost({full.slots, windowed.slots}), limits_.slots + 1e-6);
+    ASSERT_LE(limits_.window.cost({full.slots, windowed.slots}),
+              static_cast<double>(limits_.slots) + 1e-6);
     ASSERT_LE(std::ssize(plan.outputs), limits_.sequences);
     ASSERT_LE(std::ssize(plan.ids), std::ssize(plan.segments) + limits_.prefill_tokens);
     for (const auto& [group, member, turn] :

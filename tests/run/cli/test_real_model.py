@@ -24,6 +24,7 @@ def test_its_ids_logprobs_and_size(project, name):
         f"model={{path: {name}, lora: {{rank: 2}}}}",
         "data.chat=true",
         "precision.mode=fp32",
+        "rollout.temperature=2",  # so that the two completions differ
     ]
     options.append("rollout={prompts_per_step: 1, num_generations: 2, max_completion_length: 6}")
     run = project.train(*options, "steps=1")
@@ -36,7 +37,7 @@ def test_its_ids_logprobs_and_size(project, name):
             sample["completion_ids"], skip_special_tokens=True
         )
         with torch.no_grad():
-            expected = token_logprobs(model, sample).tolist()
+            expected = token_logprobs(model, sample, temperature=2).tolist()
         assert sample["logprobs"] == pytest.approx(expected, abs=1e-3)
     assert run.column("logprob_gap/max") == [0] and run.metrics[0]["grad_norm"] > 0
 
