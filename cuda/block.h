@@ -32,18 +32,18 @@ struct Block {
   }
 
   template <typename Term>
-  __device__ auto sum(int64_t size, const Term& term) const {
+  [[nodiscard]] __device__ auto sum(int64_t size, const Term& term) const {
     using Value = decltype(term(size));
     return reduce(size, term, Value{}, [](Value a, Value b) { return a + b; });
   }
 
   template <typename Term>
-  __device__ float max(int64_t size, const Term& term) const {
+  [[nodiscard]] __device__ float max(int64_t size, const Term& term) const {
     return reduce(size, term, -INFINITY, [](float a, float b) { return fmaxf(a, b); });
   }
 
   template <typename Term>
-  __device__ const Amount* histogram(int64_t size, const Term& term) const {
+  [[nodiscard]] __device__ const Amount* histogram(int64_t size, const Term& term) const {
     __shared__ std::array<Amount, kBins> bins;
     each(kBins, [](int64_t bin) { bins[bin] = 0; });
     each(size, [&](int64_t i) {

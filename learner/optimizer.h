@@ -25,7 +25,7 @@ class AdamW {
   AdamW(const policy::Ops& ops, std::span<const Unit> units, const OptimizerOptions& options);
 
   /// Clips the gradients, updates the master weights, and rounds them to the compute dtype.
-  [[nodiscard]] comm::Updated step(const comm::Update& update) const;
+  [[nodiscard]] comm::Updated step(const comm::Update& request) const;
 
   /// The state of each buffer that trains.
   [[nodiscard]] const std::vector<State>& states() const { return states_; }

@@ -54,7 +54,7 @@ class GpuNcclPair : public GpuNccl {
   /// Broadcasts once. Then rank 1 is killed, and rank 0's next broadcast must fail.
   void lose_the_peer(Broadcaster& broadcaster) {
     constexpr int64_t kBytes = 32 << 20;  // more than NCCL or a socket would buffer
-    const at::Tensor part = at::full({kBytes}, 7 - rank, at::device(device).dtype(at::kByte));
+    at::Tensor part = at::full({kBytes}, 7 - rank, at::device(device).dtype(at::kByte));
     const WeightManifest manifest{0, {{.shard_bytes = kBytes}}, {{}}};
     const auto broadcast = [&] {
       return broadcaster.run({1, rank, 2}, manifest, [&](size_t, size_t) { return part; });
@@ -66,7 +66,7 @@ class GpuNcclPair : public GpuNccl {
       std::filesystem::remove_all(folder / "");
       std::ignore = std::raise(SIGKILL);
     }
-    ASSERT_THAT(peer.value().ending(std::chrono::seconds(60)).value_or(""),
+    ASSERT_THAT(peer ? peer->ending(std::chrono::seconds(60)).value_or("") : "",
                 testing::HasSubstr("signal 9"));
     EXPECT_TRUE(broadcast());
     EXPECT_EQ(part.max().item<int64_t>(), 7) << "the GPU still works";

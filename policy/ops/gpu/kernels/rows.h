@@ -79,8 +79,8 @@ struct Rows {
 
   /// Calls `access` with a pointer to an element, in its own type.
   template <typename Access>
-  C10_HOST_DEVICE auto visit(int64_t row, int64_t i,
-                             const Access& access) const {  // NOLINT(modernize-use-nodiscard)
+  // NOLINTNEXTLINE(modernize-use-nodiscard): some return nothing
+  C10_HOST_DEVICE auto visit(int64_t row, int64_t i, const Access& access) const {
     const int64_t at = (row * stride) + i;
     if (dtype == Dtype::kBf16) return access(static_cast<c10::BFloat16*>(data) + at);
     if (dtype == Dtype::kF16) return access(static_cast<c10::Half*>(data) + at);
