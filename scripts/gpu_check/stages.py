@@ -34,7 +34,9 @@ def run_tests(machine: Machine, name: str, pattern: str, tool: list[str], timeou
         except subprocess.SubprocessError as error:
             print(error, file=output)
             return 0
-    return int(re.findall(r"\[  PASSED  \] (\d+) test", log.read_text(errors="replace"))[-1])
+    # compute-sanitizer can exit with 0 after its program has died.
+    passed = re.findall(r"\[  PASSED  \] (\d+) test", log.read_text(errors="replace"))
+    return int(passed[-1]) if passed else 0
 
 
 def run_groups(
@@ -96,6 +98,10 @@ def sanitizer(machine: Machine) -> None:
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
     if not program:
         skip("compute-sanitizer, of the CUDA toolkit, is not on the PATH.")
+    trivial = [program, "--require-cuda-init=no", sys.executable, "-c", "print('it ran')"]
+    output = subprocess.run(trivial, capture_output=True, text=True, timeout=60).stdout
+    if "it ran" not in output:
+        skip(f"compute-sanitizer cannot run any program here:\n\n```\n{output[-1000:]}\n```")
     command = [program, "--error-exitcode=1", "--report-api-errors=no"]
     command += ["--require-cuda-init=no"] * machine.is_rehearsal
     run_tests(machine, "sanitizer-trial", "GpuChecksum.OfZeros*", command, 60)
