@@ -110,7 +110,8 @@ def test_workers_join_and_leave_and_change_nothing(project, workers):
     finish(leaver, -signal.SIGINT)
     project.write("gate", "")
     assert "has gone" in finish(process)[1]
-    assert int(re.search(r"It sampled (\d+) groups", finish(stayer)[1])[1]) > 10
+    # Its share follows its measured speed, which the coordinator's tests simulate.
+    assert int(re.search(r"It sampled (\d+) groups", finish(stayer)[1])[1]) > 0
     run.assert_repeats(project.train("steps=40", "model.lora.rank=2", output="alone"))
 
 
