@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <ranges>
 
@@ -13,7 +14,7 @@ namespace {
 using nlohmann::json;
 
 struct Family {
-  ModelConfig (*read)(Settings);
+  std::function<ModelConfig(Settings)> read;
   std::string architecture;
 };
 

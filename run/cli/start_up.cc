@@ -202,10 +202,12 @@ FileTexts collect_settings(Peers& peers, const Task& task) {
   if (task.model.lora.rank > 0)
     policy::write_adapter_config(folder, task.model, task.source.base, task.source.revision);
   peers.ask_text_worker(comm::Save{folder});
-  // A processor's chat_template.json is left out, since it would hide the template that was used.
-  for (const fs::path& file : fs::directory_iterator(task.source.folder)) {
-    if (task.model.is_wrapped && file.string().ends_with("processor_config.json"))
-      fs::copy_file(file, folder / file.filename());
+  if (task.model.is_wrapped) {
+    // A processor's chat_template.json is left out, since it would hide the template that was used.
+    for (const fs::path& file : fs::directory_iterator(task.source.folder)) {
+      if (file.string().ends_with("processor_config.json"))
+        fs::copy_file(file, folder / file.filename());
+    }
   }
   return read_folder(folder);
 }

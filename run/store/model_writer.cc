@@ -42,10 +42,9 @@ void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
 }
 
 void write_adapter(const Checkpoint& checkpoint, const fs::path& folder,
-                   std::vector<TensorSource> tensors) {
+                   std::vector<TensorSource> tensors, bool is_wrapped) {
   fs::copy(checkpoint.settings(), folder, fs::copy_options::recursive);
   fs::remove(folder / "config.json");
-  const bool is_wrapped = model_of(checkpoint).is_wrapped;
   for (TensorSource& tensor : tensors)
     tensor.name =
         policy::kPeftPrefix + (is_wrapped ? policy::wrapped_name(tensor.name) : tensor.name);
@@ -56,8 +55,9 @@ void write_adapter(const Checkpoint& checkpoint, const fs::path& folder,
 /// given.
 class Masters {
  public:
-  Masters(const Checkpoint& checkpoint, std::optional<policy::ModelFiles> base)
-      : state_(checkpoint.folder), model_(model_of(checkpoint)), base_(std::move(base)) {
+  Masters(const Checkpoint& checkpoint, policy::ModelConfig model,
+          std::optional<policy::ModelFiles> base)
+      : state_(checkpoint.folder), model_(std::move(model)), base_(std::move(base)) {
     for (const policy::BufferLayout& buffer : buffers_of(model_)) {
       if (buffer.kind != policy::ParameterKind::kFactor) continue;
       for (const Parameter& factor : buffer.parameters) factors_.emplace(factor.name, factor);
@@ -123,11 +123,12 @@ policy::ModelFiles open_base(const Checkpoint& checkpoint, const fs::path& folde
 
 void write_policy(const Checkpoint& checkpoint, const fs::path& folder,
                   const ExportOptions& options, const std::optional<policy::ModelFiles>& base) {
-  const Masters masters(checkpoint, has_adapter(checkpoint) ? base : std::nullopt);
+  const policy::ModelConfig model = model_of(checkpoint);
+  const Masters masters(checkpoint, model, has_adapter(checkpoint) ? base : std::nullopt);
   const policy::Rounding rounding =
       options.to_bf16 ? policy::Rounding::kDither : checkpoint.config.learner.rounding_or_default();
   std::vector<TensorSource> tensors;
-  for (const policy::BufferLayout& buffer : buffers_of(model_of(checkpoint))) {
+  for (const policy::BufferLayout& buffer : buffers_of(model)) {
     if (!masters.has(buffer)) continue;
     const at::ScalarType dtype = written_dtype(buffer, checkpoint, options);
     for (const Parameter& parameter : buffer.parameters) {
@@ -145,7 +146,7 @@ void write_policy(const Checkpoint& checkpoint, const fs::path& folder,
   }
   if (base) std::ranges::move(base->other_tensors(), std::back_inserter(tensors));
   if (has_adapter(checkpoint) && !options.merge) {
-    write_adapter(checkpoint, folder, tensors);
+    write_adapter(checkpoint, folder, tensors, model.is_wrapped);
   } else {
     write_whole_model(checkpoint, folder, tensors);
   }

@@ -20,9 +20,8 @@ AttentionConfig read_attention(const Settings& settings, const ModelConfig& mode
     settings.refuse("num_key_value_heads", "it must divide num_attention_heads");
   if (attention.head_dim % 2 != 0) settings.refuse("head_dim", "RoPE needs an even head size");
 
-  // transformers 5 moved rope_scaling, and the keys that follow, into rope_parameters.
-  Settings rope =
-      settings.section(settings.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  Settings rope = rope_section(settings);
+  // Older files have these keys at the top level.
   for (const char* key : {"rope_theta", "partial_rotary_factor"}) {
     if (settings.has(key) && !rope.has(key)) rope.values[key] = settings.values[key];
   }
@@ -48,6 +47,10 @@ ModelConfig read_decoder(const Settings& settings, RopeOn rope_on) {
       {settings.size("intermediate_size", kMaxWidth), read_activation(settings)}};
   model.layers.assign(settings.size("num_hidden_layers", kMaxCount), layer);
   return model;
+}
+
+Settings rope_section(const Settings& settings) {
+  return settings.section(settings.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
 }
 
 void read_attention_bias(const Settings& settings, ModelConfig& model) {

@@ -18,7 +18,7 @@ namespace families {
 ModelConfig gemma3(Settings settings);
 ModelConfig granite(Settings settings);
 ModelConfig granite4(Settings settings);
-ModelConfig llama(Settings settings);
+ModelConfig llama(const Settings& settings);
 ModelConfig ministral3(Settings settings);
 ModelConfig mistral(Settings settings);
 ModelConfig olmo2(Settings settings);
@@ -32,6 +32,9 @@ enum class RopeOn : uint8_t { kWholeHeads, kPartsOfHeads };
 
 /// Reads the keys that all families share. The layers are Llama's, with no biases.
 ModelConfig read_decoder(const Settings& settings, RopeOn rope_on = RopeOn::kWholeHeads);
+
+/// RoPE's settings, which transformers 5 moved from rope_scaling to rope_parameters.
+Settings rope_section(const Settings& settings);
 
 /// Gives attention's four projections a bias if attention_bias is set.
 void read_attention_bias(const Settings& settings, ModelConfig& model);

@@ -3,8 +3,7 @@
 
 namespace cohort::policy::families {
 
-ModelConfig llama(Settings settings) {
-  settings.add_defaults({{"max_position_embeddings", 2048}});
+ModelConfig llama(const Settings& settings) {
   ModelConfig model = read_decoder(settings);
   read_attention_bias(settings, model);
   for (LayerConfig& layer : model.layers) layer.mlp.bias = settings.get<bool>("mlp_bias", false);

@@ -18,8 +18,7 @@ ModelConfig ministral3(Settings settings) {
                          {"sliding_window", nullptr}});
   settings.values.erase("layer_types");  // its window, if it has one, is in every layer
   ModelConfig model = mistral(settings);
-  const Settings rope =
-      settings.section(settings.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  const Settings rope = rope_section(settings);
   for (LayerConfig& layer : model.layers) {
     layer.attention.rope.query_growth = rope.get<double>("llama_4_scaling_beta");
     layer.attention.rope.original_positions = rope.positive("original_max_position_embeddings");
