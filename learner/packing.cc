@@ -1,6 +1,7 @@
 #include "learner/packing.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 namespace cohort::learner {
@@ -42,8 +43,24 @@ void append_completion(MicroBatch& batch, const policy::Segment& prompt,
   }
 }
 
-int64_t count_loss_tokens(const comm::Completion& completion) {
-  return std::count(completion.mask.begin(), completion.mask.end(), true);
+/// Splits each group whose episodes have prompts of their own into one group for each prompt.
+std::vector<comm::Group> split_by_prompt(std::span<comm::Group> groups) {
+  std::vector<comm::Group> all;
+  for (comm::Group& group : groups) {
+    std::map<comm::TokenIds, comm::Group> by_prompt;
+    for (size_t index = 0; index < group.completions.size(); ++index) {
+      comm::Completion& completion = group.completions[index];
+      comm::Group& same = by_prompt[group.prompt_of(completion)];
+      completion.prompt = {};
+      same.completions.push_back(std::move(completion));
+      same.advantages.push_back(group.advantages[index]);
+    }
+    for (auto& [ids, same] : by_prompt) {
+      same.prompt = {group.prompt.group, group.prompt.row, ids};
+      all.push_back(std::move(same));
+    }
+  }
+  return all;
 }
 
 /// A completion that has a gradient.
@@ -57,7 +74,7 @@ std::vector<Work> work_of(std::span<const comm::Group> groups, const GrpoOptions
   std::vector<Work> all;
   for (const comm::Group& group : groups) {
     for (size_t member = 0; member < group.completions.size(); ++member) {
-      if (count_loss_tokens(group.completions[member]) > 0 &&
+      if (group.completions[member].loss_tokens() > 0 &&
           (group.advantages[member] != 0 || options.beta != 0)) {
         all.push_back({&group, member});
       }
@@ -140,11 +157,10 @@ std::vector<comm::Share> share_minibatch(std::span<const comm::Group> groups,
   fill_ranks(all, too_few + 1);
 
   std::vector<comm::Share> shares(options.ranks);
+  const comm::Group* previous = nullptr;
   for (const auto& [group, member, rank] : all) {
     std::vector<comm::Group>& share = shares.at(rank).groups;
-    if (share.empty() || share.back().prompt.group != group->prompt.group) {
-      share.push_back({group->prompt});
-    }
+    if (std::exchange(previous, group) != group || share.empty()) share.push_back({group->prompt});
     share.back().completions.push_back(group->completions[member]);
     share.back().advantages.push_back(group->advantages[member]);
   }
@@ -169,7 +185,7 @@ Shares split_batch(std::vector<comm::Group> groups, const Options& options,
     for (comm::Completion& completion : group.completions) {
       if (grpo.mask_truncated_completions && !completion.stopped)
         completion.mask.assign(completion.mask.size(), false);
-      shares.loss_tokens += count_loss_tokens(completion);
+      shares.loss_tokens += completion.loss_tokens();
       ++completions;
     }
   }
@@ -182,7 +198,7 @@ Shares split_batch(std::vector<comm::Group> groups, const Options& options,
       return groups.begin() + (std::ssize(groups) * at / grpo.minibatches);
     };
     auto& requests = shares.minibatches.emplace_back(
-        share_minibatch({border(index), border(index + 1)}, options));
+        share_minibatch(split_by_prompt({border(index), border(index + 1)}), options));
     for (comm::Share& request : requests) {
       request.token_weight =
           static_cast<double>(grpo.minibatches) / static_cast<double>(denominator);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "policy/segment.h"
@@ -20,6 +21,8 @@ struct Plan {
   struct NextToken {
     int32_t output;  // an index into `outputs`; the members of a group share their prompt's
     TokenPlace place;
+    uint64_t prompt_hash = 0;           // tells apart the prompts of one group
+    std::optional<double> temperature;  // in place of the run's
   };
   std::vector<int32_t> ids;
   std::vector<policy::Segment> segments;

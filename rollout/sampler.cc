@@ -70,13 +70,17 @@ void Sampler::add(const comm::Sample& request) {
   }
 }
 
-void Sampler::add_turn(const comm::Prompt& prompt, int32_t member, comm::TokenIds history) {
-  update_limits();
-  scheduler_.add(prompt, member, std::move(history));
+void Sampler::add(const comm::SampleTurn& request) {
+  const comm::Prompt& prompt = request.prompt;
+  if (idle()) update_limits();
+  scheduler_.add(prompt, request.sequence, request.history, request.options);
+  playing_[prompt.group] = options_.num_generations_for(prompt);
+  last_prompt_ = prompt;
 }
 
-void Sampler::forget(int64_t group, int32_t member) {
-  scheduler_.forget(group, member);
+void Sampler::forget(int64_t group) {
+  playing_.erase(group);
+  scheduler_.forget(group);
   free_unused_cache();
 }
 
@@ -85,6 +89,7 @@ comm::Capacity Sampler::capacity() const {
       scheduler_.room(std::ssize(last_prompt_.ids), options_.num_generations_for(last_prompt_));
   for (const OpenGroup& open : std::views::values(groups_))
     sequences += std::ssize(open.group.completions);
+  for (const int32_t members : std::views::values(playing_)) sequences += members;
   return {sequences};
 }
 
@@ -159,7 +164,8 @@ Sampler::Finished Sampler::collect(std::vector<Turn> turns) {
       finished.turns.push_back(std::move(turn));
       continue;
     }
-    forget(turn.group, turn.member);
+    scheduler_.forget(turn.group, turn.member);
+    free_unused_cache();
     open->second.group.completions[turn.member] = std::move(turn.completion);
     if (--open->second.unfinished == 0)
       finished.groups.push_back(std::move(groups_.extract(open).mapped().group));

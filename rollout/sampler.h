@@ -29,8 +29,8 @@ class Sampler {
 
   /// What one pass has finished.
   struct Finished {
-    std::vector<comm::Group> groups;  // of add()
-    std::vector<Turn> turns;          // of add_turn()
+    std::vector<comm::Group> groups;  // of a comm::Sample
+    std::vector<Turn> turns;          // of a comm::SampleTurn
   };
 
   Sampler(policy::Decoder decoder, const Options& options, StopRule stop_rule, uint64_t seed);
@@ -48,10 +48,10 @@ class Sampler {
   /// the weights that it names.
   void add(const comm::Sample& request);
 
-  /// Queues one turn of one member, which can then be continued, as Scheduler::add() describes.
-  void add_turn(const comm::Prompt& prompt, int32_t member, comm::TokenIds history);
-  /// Frees the keys of a member that has had its last turn.
-  void forget(int64_t group, int32_t member);
+  /// Queues one turn of one sequence, which can then be continued, as Scheduler::add() describes.
+  void add(const comm::SampleTurn& request);
+  /// Frees the keys of a group that has had its last turn.
+  void forget(int64_t group);
 
   [[nodiscard]] bool idle() const { return scheduler_.idle(); }
   [[nodiscard]] Timings seconds() const { return seconds_; }
@@ -90,7 +90,8 @@ class Sampler {
   std::vector<int64_t> versions_;  // by unit
   Scheduler scheduler_;
   std::map<int64_t, OpenGroup> groups_;
-  comm::Prompt last_prompt_;  // the best guess of what the next one is like
+  std::map<int64_t, int32_t> playing_;  // the members of each group that comes turn by turn
+  comm::Prompt last_prompt_;            // the best guess of what the next one is like
   KvCache cache_;
   bool keeps_cache_ = false;
   CudaGraphCache graphs_;

@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/checksum.h"
+
 namespace cohort::rollout {
 
 /// The sequences that keep their slots in one pass, with their prompts.
@@ -96,11 +98,14 @@ void Scheduler::keep_at_most(Allocation& allocation, int64_t tokens) const {
     allocation.filled = 0;
 }
 
-void Scheduler::add(const comm::Prompt& prompt, int32_t member, comm::TokenIds history) {
+void Scheduler::add(const comm::Prompt& prompt, int32_t member, comm::TokenIds history,
+                    comm::TurnOptions options) {
   if (prompt.ids.empty() || std::ssize(history) >= max_length_)
     throw std::invalid_argument("A sequence needs a prompt, and room for one more token.");
-  Group& group = groups_.try_emplace(prompt.group, Group{prompt.ids}).first->second;
-  if (group.prompt != prompt.ids) throw std::invalid_argument("A group has only one prompt.");
+  const GroupKey key{prompt.group, hash_of({reinterpret_cast<const char*>(prompt.ids.data()),
+                                            std::span(prompt.ids).size_bytes()})};
+  Group& group = groups_.try_emplace(key, Group{prompt.ids}).first->second;
+  if (group.prompt != prompt.ids) throw std::runtime_error("Two prompts have the same hash.");
   const auto [found, is_new] = group.members.try_emplace(member);
   Sequence& sequence = found->second;
   if (!is_new && sequence.state != State::kPaused)
@@ -115,17 +120,21 @@ void Scheduler::add(const comm::Prompt& prompt, int32_t member, comm::TokenIds h
     keep_at_most(sequence.allocation, std::ssize(history) - 1);
   }
   sequence.ids = std::move(history);
+  sequence.options = std::move(options);
   sequence.state =
       sequence.allocation.places[kFullPool].slots.length > 0 ? State::kRunning : State::kWaiting;
   ++unfinished_;
 }
 
-void Scheduler::forget(int64_t group, int32_t member) {
-  const auto found = groups_.find(group);
-  if (found == groups_.end()) return;
-  auto& members = found->second.members;
-  if (members.contains(member) && members.at(member).state == State::kPaused) members.erase(member);
-  if (members.empty()) drop_empty_groups();
+void Scheduler::forget(int64_t group, std::optional<int32_t> member) {
+  for (auto each = groups_.lower_bound({group, 0});
+       each != groups_.end() && each->first.first == group;) {
+    auto& members = each->second.members;
+    std::erase_if(members, [&](const auto& entry) {
+      return entry.second.state == State::kPaused && entry.first == member.value_or(entry.first);
+    });
+    each = members.empty() ? groups_.erase(each) : std::next(each);
+  }
 }
 
 void Scheduler::invalidate_cache() {
@@ -219,18 +228,20 @@ ByPool<PoolChange> Scheduler::allocate() {
 
 Plan Scheduler::plan() {
   Plan plan{.cache_changes = allocate()};
-  for (auto& [index, group] : groups_) plan_group(index, group, plan);
+  for (auto& [key, group] : groups_) plan_group(key, group, plan);
   return plan;
 }
 
-void Scheduler::plan_group(int64_t index, Group& group, Plan& plan) const {
+void Scheduler::plan_group(const GroupKey& key, Group& group, Plan& plan) const {
   const auto runs = [](const auto& member) { return member.second.state == State::kRunning; };
   if (std::ranges::none_of(group.members, runs)) return;
   const auto sample_after_last_row = [&](int32_t member, const Sequence& sequence) {
     const auto row = static_cast<int32_t>(plan.ids.size() - 1);
     if (plan.outputs.empty() || plan.outputs.back() != row) plan.outputs.push_back(row);
     plan.next_tokens.push_back({static_cast<int32_t>(plan.outputs.size() - 1),
-                                {index, member, static_cast<int32_t>(sequence.ids.size())}});
+                                {key.first, member, static_cast<int32_t>(sequence.ids.size())},
+                                key.second,
+                                sequence.options.temperature});
   };
 
   if (group.allocation.filled < std::ssize(group.prompt)) {
@@ -270,7 +281,8 @@ std::vector<Turn> Scheduler::record(const Plan& plan, std::span<const Token> tok
   std::vector<Turn> ended;
   for (size_t i = 0; i < tokens.size(); ++i) {
     const TokenPlace& place = plan.next_tokens[i].place;
-    Sequence& sequence = groups_.at(place.group).members.at(place.member);
+    Sequence& sequence =
+        groups_.at({place.group, plan.next_tokens[i].prompt_hash}).members.at(place.member);
     sequence.ids.push_back(tokens[i].id);
     comm::Completion& turn = sequence.turn;
     turn.ids.push_back(tokens[i].id);
@@ -278,8 +290,10 @@ std::vector<Turn> Scheduler::record(const Plan& plan, std::span<const Token> tok
     turn.versions.push_back(tokens[i].version);
     turn.mask.push_back(true);
     turn.entropy += tokens[i].entropy;
-    turn.stopped = stop_rule_.stops(turn.ids);
-    if (!turn.stopped && std::ssize(sequence.ids) < max_length_) continue;
+    turn.stopped = stop_rule_.stops(turn.ids, sequence.options.stop);
+    const bool has_room = std::ssize(sequence.ids) < max_length_ &&
+                          std::ssize(turn.ids) < sequence.options.max_tokens.value_or(max_length_);
+    if (!turn.stopped && has_room) continue;
     ended.push_back({place.group, place.member, std::exchange(turn, {})});
     sequence.state = State::kPaused;
     --unfinished_;

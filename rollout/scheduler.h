@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "comm/protocol/trajectory.h"
+#include "comm/protocol/turns.h"
 #include "rollout/cache_layout.h"
 #include "rollout/limits.h"
 #include "rollout/plan.h"
@@ -22,7 +24,7 @@ struct Turn {
 
 /// Continuous batching, with no tensors: the caller asks for a plan(), runs it, and hands the
 /// sampled tokens to record(). A sequence is one member of a group, and the group's prompt lies in
-/// the KV cache once for all of them.
+/// the KV cache once for all of them. Members of one group that have other prompts share those.
 ///
 /// A pass computes the ids that lack their keys, and a sequence whose last id is among them gets
 /// its next token. That one rule covers decoding, prefilling in chunks, and recomputing after a
@@ -42,10 +44,11 @@ class Scheduler {
   /// Queues a member to sample a turn, which follows the prompt and `history`. At the turn's end
   /// the member pauses, and keeps its keys while there is room. Added again, it computes only the
   /// part of its new history that differs from the ids it had.
-  void add(const comm::Prompt& prompt, int32_t member, comm::TokenIds history = {});
+  void add(const comm::Prompt& prompt, int32_t member, comm::TokenIds history = {},
+           comm::TurnOptions options = {});
 
-  /// Drops a paused member that will not be continued.
-  void forget(int64_t group, int32_t member);
+  /// Drops a group's paused members, or just one of them, which will not be continued.
+  void forget(int64_t group, std::optional<int32_t> member = {});
 
   /// Declares all keys out of date, since the weights have changed.
   void invalidate_cache();
@@ -73,7 +76,9 @@ class Scheduler {
     Allocation allocation;
     State state = State::kWaiting;
     comm::Completion turn;  // the last of the ids: those sampled since add()
+    comm::TurnOptions options;
   };
+  using GroupKey = std::pair<int64_t, uint64_t>;  // the group's number, and its prompt's hash
   struct Group {
     comm::TokenIds prompt;
     Allocation allocation;  // of the prompt
@@ -86,7 +91,7 @@ class Scheduler {
   void keep_at_most(Allocation& allocation, int64_t tokens) const;
   [[nodiscard]] auto sequences_that_are(State state);
   ByPool<PoolChange> allocate();
-  void plan_group(int64_t index, Group& group, Plan& plan) const;
+  void plan_group(const GroupKey& key, Group& group, Plan& plan) const;
   bool plan_ids(std::span<const int32_t> ids, const Allocation& prefix, Allocation& allocation,
                 Plan& plan) const;
   void drop_empty_groups();
@@ -95,8 +100,8 @@ class Scheduler {
   StopRule stop_rule_;
   Limits limits_;
   CacheLayout layout_;
-  std::map<int64_t, Group> groups_;  // oldest first
-  int64_t unfinished_ = 0;           // the sequences that wait or run
+  std::map<GroupKey, Group> groups_;  // oldest first
+  int64_t unfinished_ = 0;            // the sequences that wait or run
 };
 
 }  // namespace cohort::rollout

@@ -16,7 +16,9 @@ struct StopRule {
   std::vector<std::string> token_bytes;  // what each id adds to the text; needed only with strings
 
   /// Whether the last of the sampled `ids` ends the completion, given that no earlier one did.
-  [[nodiscard]] bool stops(std::span<const int32_t> ids) const;
+  /// `more_strings` count like `strings`.
+  [[nodiscard]] bool stops(std::span<const int32_t> ids,
+                           std::span<const std::string> more_strings = {}) const;
 };
 
 }  // namespace cohort::rollout

@@ -15,10 +15,10 @@ std::vector<policy::SampleRequest> sample_requests(const Plan& plan, const Optio
                                                    uint64_t seed) {
   std::vector<policy::SampleRequest> requests;
   requests.reserve(plan.next_tokens.size());
-  for (const auto& [output, place] : plan.next_tokens) {
-    const bool is_eval = place.group < 0;
-    requests.push_back({output, uniform(seed, place),
-                        is_eval ? options.eval_temperature / options.temperature : 1});
+  for (const Plan::NextToken& next : plan.next_tokens) {
+    const double temperature = next.temperature.value_or(
+        next.place.group < 0 ? options.eval_temperature : options.temperature);
+    requests.push_back({next.output, uniform(seed, next.place), temperature / options.temperature});
   }
   return requests;
 }

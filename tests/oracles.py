@@ -34,8 +34,11 @@ def token_logprobs(model, sample, temperature=1.0, vocab_size=None):
 
 def plain_gradient(model, samples):
     """The on-policy dapo gradient, by the formula, in the model's dtype."""
-    tokens = sum(len(sample["completion_ids"]) for sample in samples)
-    gain = sum(sample["advantage"] * token_logprobs(model, sample).sum() for sample in samples)
+    tokens = sum(sum(sample["mask"]) for sample in samples)
+    gain = sum(
+        sample["advantage"] * (token_logprobs(model, sample) * torch.tensor(sample["mask"])).sum()
+        for sample in samples
+    )
     (-gain / tokens).backward()
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
@@ -55,8 +58,9 @@ def replay_in_trl(model_folder, samples, minibatches=1, **settings):
 
     def rollout(prompts, trainer):
         batch = of_step(samples, trainer.state.global_step // updates + 1)
-        return {
-            key: [s[key] for s in batch] for key in ("prompt_ids", "completion_ids", "logprobs")
+        keys = "prompt_ids", "completion_ids", "logprobs"
+        return {key: [s[key] for s in batch] for key in keys} | {
+            "env_mask": [s["mask"] for s in batch]
         }
 
     def recorded(name):

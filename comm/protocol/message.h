@@ -7,6 +7,7 @@
 #include "comm/protocol/control.h"
 #include "comm/protocol/text.h"
 #include "comm/protocol/training.h"
+#include "comm/protocol/turns.h"
 #include "comm/protocol/weight_sync.h"
 
 namespace cohort::comm {
@@ -21,6 +22,8 @@ using Message = std::variant<
     // training.h
     InitSampler, Load, Loaded, Sample, Sampled, Capacity, Share, ComputeOldLogprobs, Train, Trained,
     Update, Updated,
+    // turns.h
+    Play, Played, SampleTurn, TurnSampled, Forget, Serve, Serving,
     // weight_sync.h
     Publish, Published, GetReady, Ready, Sync, Synced, FetchBucket, Bucket>;
 

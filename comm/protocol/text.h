@@ -7,6 +7,7 @@
 
 #include "comm/protocol/fields.h"
 #include "comm/protocol/trajectory.h"
+#include "comm/protocol/turns.h"
 
 /// Requests to the text worker, the Python process that holds the data, the tokenizer and the
 /// rewards. python/cohort/messages.py declares the same structs.
@@ -94,8 +95,19 @@ struct Prepare {
   bool resumes = false;
   std::vector<std::string> stop;  // rollout.stop
   bool refuses_images = false;    // the user may expect the model to read them
+  EpisodeOptions episodes;
+  TokenIds eos_ids;     // of the model's config
+  bool serves = false;  // a Serve will follow, and no data or rewards are needed
   COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule, resumes,
-                 stop, refuses_images)
+                 stop, refuses_images, episodes, eos_ids, serves)
+};
+
+/// A stretch of an episode's text, which the loss either covers or leaves out.
+struct MaskedText {
+  std::string text;
+  int64_t tokens = 0;
+  bool mask = false;
+  COHORT_FIELDS(text, tokens, mask)
 };
 
 struct Prepared {
@@ -105,15 +117,19 @@ struct Prepared {
   int64_t steps = 0;
   std::vector<Prompt> eval_prompts;
   std::vector<std::string> warnings;  // of rows that are left out
+  /// The config's rewards, and then the environment's or the agent's own, if there is one.
   std::vector<std::string> reward_names;
   std::string data_digest;
   /// The tokenizer's digest, and on a resume its alternative forms. A checkpoint may match any.
   std::vector<std::string> tokenizer_digests;
-  std::vector<std::string> reward_digests;  // of each reward's file
-  std::vector<int64_t> prompt_lengths;      // in tokens, of the training prompts read so far
-  std::vector<std::string> token_bytes;     // each id's part of the text, if there are stop strings
+  std::vector<std::string>
+      reward_digests;                     // of each reward's file, and then of the episodes' files
+  std::vector<int64_t> prompt_lengths;    // in tokens, of the training prompts read so far
+  std::vector<std::string> token_bytes;   // each id's part of the text, if there are stop strings
+  std::vector<MaskedText> example_turns;  // made up, to show how an episode is rendered
   COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, steps, eval_prompts, warnings, reward_names,
-                 data_digest, tokenizer_digests, reward_digests, prompt_lengths, token_bytes)
+                 data_digest, tokenizer_digests, reward_digests, prompt_lengths, token_bytes,
+                 example_turns)
 };
 
 /// Asks for the next prompts of the training data.
@@ -130,7 +146,8 @@ struct PromptsFetched {
   COHORT_MESSAGE(PromptsFetched, prompts, cursor)
 };
 
-/// Asks for one group's rewards. The answer comes when they are done, so in any order.
+/// Asks for one group's rewards. The answer comes when they are done, so in any order. For a group
+/// that it has played, the text worker scores the episodes that it has kept.
 struct Score {
   int64_t step = 0;
   int64_t group = 0;
@@ -157,19 +174,32 @@ struct LoggedMetric {
   COHORT_FIELDS(name, value)
 };
 
+/// One part of an episode, in words.
+struct Transcript {
+  std::string prompt;
+  std::string completion;
+  std::string messages;  // JSON, of those after the prompt
+  int64_t turns = 0;     // of the model
+  bool has_tools = false;
+  int64_t calls = 0;
+  int64_t failed_calls = 0;
+  COHORT_FIELDS(prompt, completion, messages, turns, has_tools, calls, failed_calls)
+};
+
 struct Scored {
   int64_t group = 0;
   std::string prompt;    // decoded from the ids that the model read
   std::string question;  // the prompt's last message, for the terminal
   std::optional<std::string> data_source;
-  std::vector<std::string> completions;
-  std::vector<std::vector<std::optional<double>>> rewards;  // [completions, functions]
+  std::vector<std::string> completions;                     // by member
+  std::vector<std::vector<std::optional<double>>> rewards;  // [members, functions]
   std::vector<RewardFault> faults;
   std::vector<LoggedMetric> metrics;
-  std::vector<std::string> extras;  // for each completion, a JSON object of what rewards logged
-  double seconds = 0;               // spent inside the reward functions
+  std::vector<std::string> extras;      // for each member, a JSON object of what rewards logged
+  double seconds = 0;                   // spent inside the reward functions
+  std::vector<Transcript> transcripts;  // for each completion of a Played, and otherwise none
   COHORT_MESSAGE(Scored, group, prompt, question, data_source, completions, rewards, faults,
-                 metrics, extras, seconds)
+                 metrics, extras, seconds, transcripts)
 };
 
 }  // namespace cohort::comm

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -22,15 +23,23 @@ struct Prompt {
   [[nodiscard]] bool is_eval() const { return group < 0; }
 };
 
-/// One sampled sequence. Each vector has one entry for each token.
+/// One sampled sequence. The first four vectors have one entry for each token.
+///
+/// An episode is one completion, with the tools' results among its ids, unless an agent rewrites
+/// its history: that begins a further part. An episode that failed before its first turn has no
+/// ids.
 struct Completion {
   TokenIds ids;
-  std::vector<float> logprobs;    // as the sampler computed them
+  std::vector<float> logprobs;    // as the sampler computed them, or 0 for an id that it was given
   std::vector<int64_t> versions;  // the version of the weights that sampled the token
   std::vector<bool> mask;         // true for the tokens that the loss covers
   double entropy = 0;             // summed over the tokens
   bool stopped = false;           // it ended at an EOS token, not at the length limit
-  COHORT_FIELDS(ids, logprobs, versions, mask, entropy, stopped)
+  TokenIds prompt;                // an episode's own, in place of its group's; otherwise empty
+  int64_t part = 0;               // above 0, it belongs to the member of the completion before it
+  COHORT_FIELDS(ids, logprobs, versions, mask, entropy, stopped, prompt, part)
+
+  [[nodiscard]] int64_t loss_tokens() const { return std::count(mask.begin(), mask.end(), true); }
 };
 
 /// A prompt with the completions that GRPO compares with each other.
@@ -39,6 +48,18 @@ struct Group {
   std::vector<Completion> completions;
   std::vector<double> advantages;  // one for each completion, or empty until the batch is scored
   COHORT_FIELDS(prompt, completions, advantages)
+
+  [[nodiscard]] const TokenIds& prompt_of(const Completion& completion) const {
+    return completion.prompt.empty() ? prompt.ids : completion.prompt;
+  }
+
+  /// The member that each completion belongs to.
+  [[nodiscard]] std::vector<size_t> members() const {
+    std::vector<size_t> result;
+    for (const Completion& completion : completions)
+      result.push_back(result.empty() ? 0 : result.back() + (completion.part == 0 ? 1 : 0));
+    return result;
+  }
 };
 
 }  // namespace cohort::comm

@@ -15,6 +15,62 @@ class Prompt:
 
 
 @dataclass
+class Completion:
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    mask: list[bool] = field(default_factory=list)
+    entropy: float = 0.0
+    stopped: bool = False
+    prompt: list[int] = field(default_factory=list)
+    part: int = 0
+
+
+@dataclass
+class EpisodeOptions:
+    tools: list[str] = field(default_factory=list)
+    environment: str | None = None
+    agent: str | None = None
+    max_turns: int | None = None
+    tool_timeout_s: float = 60
+    tool_parser: str | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.tools or self.takes_rows)
+
+    @property
+    def takes_rows(self) -> bool:
+        """Whether users' code gets whole rows, and may make the prompt itself."""
+        return bool(self.environment or self.agent)
+
+
+@dataclass
+class TurnOptions:
+    max_tokens: int | None = None
+    stop: list[str] = field(default_factory=list)
+    temperature: float | None = None
+
+
+@dataclass
+class MaskedText:
+    text: str
+    tokens: int
+    mask: bool
+
+
+@dataclass
+class Transcript:
+    prompt: str = ""
+    completion: str = ""
+    messages: str = "[]"
+    turns: int = 0
+    has_tools: bool = False
+    calls: int = 0
+    failed_calls: int = 0
+
+
+@dataclass
 class RewardSource:
     function: str
     name: str | None
@@ -85,7 +141,7 @@ class StillWorking:
 @dataclass
 class Hello:
     name: str
-    protocol: int = 5
+    protocol: int = 6
 
 
 @dataclass
@@ -147,6 +203,9 @@ class Prepare:
     resumes: bool = False
     stop: list[str] = field(default_factory=list)
     refuses_images: bool = False
+    episodes: EpisodeOptions = field(default_factory=EpisodeOptions)
+    eos_ids: list[int] = field(default_factory=list)
+    serves: bool = False
 
 
 @dataclass
@@ -163,6 +222,7 @@ class Prepared:
     reward_digests: list[str]
     prompt_lengths: list[int]
     token_bytes: list[bytes]
+    example_turns: list[MaskedText]
 
 
 @dataclass
@@ -199,10 +259,66 @@ class Scored:
     metrics: list[LoggedMetric] = field(default_factory=list)
     extras: list[str] = field(default_factory=list)
     seconds: float = 0
+    transcripts: list[Transcript] = field(default_factory=list)
 
 
-Request = OpenLog | Save | Stop | FindModel | Prepare | FetchPrompts | Score
-Answer = Hello | StillWorking | Failure | Saved | ModelFound | Prepared | PromptsFetched | Scored
+@dataclass
+class Play:
+    group: int
+    row: int
+    members: int
+
+
+@dataclass
+class Played:
+    group: int
+    completions: list[Completion]
+
+
+@dataclass
+class SampleTurn:
+    prompt: Prompt
+    sequence: int
+    history: list[int]
+    options: TurnOptions
+
+
+@dataclass
+class TurnSampled:
+    group: int
+    sequence: int
+    turn: Completion
+
+
+@dataclass
+class Serve:
+    port: int
+    model: str
+    key: str | None
+
+
+@dataclass
+class Serving:
+    base_url: str
+    key: str
+
+
+Request = (
+    OpenLog | Save | Stop | FindModel | Prepare | FetchPrompts | Score | Play | TurnSampled | Serve
+)
+Answer = (
+    Hello
+    | StillWorking
+    | Failure
+    | Saved
+    | ModelFound
+    | Prepared
+    | PromptsFetched
+    | Scored
+    | Played
+    | SampleTurn
+    | Serving
+)
 
 
 def encode(message: Answer) -> bytes:

@@ -8,10 +8,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from cohort import waiting
+from cohort.data.encoder import Encoder
 from cohort.data.prompts import Prompts
 from cohort.data.rows import Rows
+from cohort.episodes.episode import Policy, Send
+from cohort.episodes.player import Player
 from cohort.errors import InputError
-from cohort.messages import Prepare, Prepared, Score, Scored
+from cohort.messages import Play, Prepare, Prepared, Score, Scored
 from cohort.rewards.function import RewardInput
 from cohort.rewards.scorer import Scorer
 from cohort.token_bytes import token_bytes
@@ -34,10 +38,10 @@ def _without_pytorch() -> Iterator[None]:
 
 
 class Task:
-    """Loads and checks the data, the tokenizer and the rewards, and then serves prompts and scores
-    completions."""
+    """Loads and checks the data, the tokenizer and the rewards, and then serves prompts, plays
+    episodes and scores completions. Episodes `send` their messages to the coordinator."""
 
-    def __init__(self, request: Prepare) -> None:
+    def __init__(self, request: Prepare, send: Send) -> None:
         self._request = request
         data, schedule = request.data, request.schedule
         # A row may hold objects of classes that these files define.
@@ -45,7 +49,7 @@ class Task:
         folders = [
             str(Path(file_of(reference)).parent) for reference in code if ".py:" in reference
         ]
-        self.scorer = Scorer(request.rewards, schedule, folders)
+        self.scorer = Scorer(request, folders)
         runs_user_code = folders or data.map or any(".py:" in source.path for source in data.eval)
 
         @functools.cache
@@ -55,19 +59,39 @@ class Task:
 
         def open_rows(is_eval: bool) -> Rows:
             seed_user_code(schedule.seed, *["eval"] * is_eval)
-            columns = self.scorer.used_columns
-            rows = Rows(data, is_eval, schedule.seed, tokenizer, columns, request.refuses_images)
+            takes_rows = request.episodes.takes_rows
+            columns = list if takes_rows else self.scorer.used_columns
+            needs_prompt = not takes_rows and not request.serves
+            rows = Rows(
+                data,
+                is_eval,
+                schedule.seed,
+                tokenizer,
+                columns,
+                request.refuses_images,
+                needs_prompt,
+            )
             self.scorer.check("data.eval" if is_eval else "data.train", rows.columns)
             return rows
 
         eval_rows = open_rows(is_eval=True) if data.eval else None
         rows = eval_rows if eval_rows and not data.train else open_rows(is_eval=False)
         self.tokenizer = tokenizer()
-        self.prompts = Prompts(rows, self.tokenizer, request)
-        self._prompt_lengths = self.prompts.check()
-        self._eval = Prompts(eval_rows, self.tokenizer, request) if eval_rows else None
+        encoder = Encoder(self.tokenizer, request)
+        self.policy: Policy | None = None
+        if request.episodes.is_on or request.serves:
+            self.policy = Policy(encoder, request, send)
+        self._player = None
+        if self.policy and request.episodes.is_on:
+            self._player = Player(request, self.scorer, self.policy)
+        tools = self._player.tools if self._player else []
+        self.prompts = Prompts(rows, encoder, request, tools)
+        self._prompt_lengths = [] if request.serves else self.prompts.check()
+        self._eval = Prompts(eval_rows, encoder, request, tools) if eval_rows else None
         self._steps = schedule.steps
         if schedule.epochs is not None:
+            if not data.train:
+                raise InputError("epochs counts the rows of data.train. Without any, set steps.")
             batches = schedule.epochs * len(rows) / schedule.prompts_per_step
             self._steps = max(1, math.ceil(round(batches, 6)))
             if self._steps > MAX_STEPS:
@@ -83,6 +107,8 @@ class Task:
         )
         eval_prompts = self._eval.eval_prompts() if self._eval else []
         warnings = self.prompts.warnings if request.data.train else []
+        code_digests = [summary["digest"] for summary in self.scorer.pool.summaries()]
+        may_stop = request.stop or request.episodes.agent or request.serves  # as a request asks
         return Prepared(
             vocab_size=min(max(vocabulary.values()) + 1, request.embedding_rows),
             eos_ids=[] if eos is None else [eos],
@@ -93,18 +119,28 @@ class Task:
             reward_names=self.scorer.names,
             data_digest=self.prompts.rows.digest,
             tokenizer_digests=digests,
-            reward_digests=[summary["digest"] for summary in self.scorer.pool.summaries()],
+            reward_digests=code_digests + ([self._player.digest] if self._player else []),
             prompt_lengths=self._prompt_lengths,
-            token_bytes=token_bytes(self.tokenizer, request.stop) if request.stop else [],
+            token_bytes=token_bytes(self.tokenizer, request.stop) if may_stop else [],
+            example_turns=self._player.example_turns if self._player else [],
         )
 
     def save_tokenizer(self, folder: str) -> None:
         save_tokenizer(self.tokenizer, self._request.model, Path(folder))
 
+    def _prompts_of(self, group: int) -> Prompts:
+        return self._eval if group < 0 and self._eval else self.prompts
+
+    def play(self, request: Play) -> None:
+        """Starts a group's episodes, which go on while `scorer.pool.advance()` waits."""
+        assert self._player
+        rendered = self._prompts_of(request.group).render(request.row)
+        waiting.spawn(self._player.play(request, rendered))
+
     def score(self, request: Score, done: Callable[[Scored], None]) -> None:
         """Queues one group of completions for scoring, and returns at once. A later
         `scorer.pool.advance()` calls `done` with the result."""
-        prompts = self._eval if request.group < 0 and self._eval else self.prompts
+        prompts = self._prompts_of(request.group)
         rendered = prompts.render(request.row)
         texts = self.tokenizer.batch_decode(request.completions, skip_special_tokens=True)
         schedule = self._request.schedule
@@ -121,7 +157,7 @@ class Task:
             "log_history": [],
         }
         source = rendered.row.get("data_source")
-        self.scorer.score(
+        (self._player or self.scorer).score(
             RewardInput(
                 rendered.source, rendered.text, rendered.row, texts, request.completions, state
             ),

@@ -1,5 +1,5 @@
-"""The text worker: the Python process that finds the model, tokenizes prompts and scores
-completions for the coordinator, the C++ process that drives the run."""
+"""The text worker: the Python process that finds the model, tokenizes prompts, plays episodes
+and scores completions for the coordinator, the C++ process that drives the run."""
 
 import logging
 import os
@@ -9,7 +9,8 @@ import time
 
 import zmq
 
-from cohort import messages
+from cohort import messages, waiting
+from cohort.episodes.episode import Policy
 from cohort.errors import InputError, ServiceError, describe
 from cohort.hub import find_model
 from cohort.lifetime import ProcessGroupGuard, ignore_output_errors, leave_signals_to_the_supervisor
@@ -27,6 +28,7 @@ class TextWorker:
         self._socket = socket
         self._task: Task | None = None
         self._last_progress_time = 0.0
+        self._is_serving = False
 
     def serve(self) -> None:
         """Answers requests until Stop. It needs no timeout, as this process dies with its
@@ -49,15 +51,17 @@ class TextWorker:
 
     def _send(self, answer: messages.Answer) -> None:
         self._socket.send(messages.encode(answer))
+        waiting.wake()  # sending may swallow the socket's signal that a request has come
 
     def _receive(self) -> messages.Request:
-        """Waits for the next request, and keeps the reward calls going meanwhile."""
+        """Waits for the next request, and keeps reward calls and episodes going meanwhile."""
         while True:
             while self._task and not self._socket.poll(0):
                 pool = self._task.scorer.pool
                 pool.advance(also_wake_on=self._socket.fileno())
                 # Reward calls have their own timeouts, so tell the coordinator to keep waiting.
-                if pool.is_calling and time.monotonic() - self._last_progress_time > 0.2:
+                is_due = time.monotonic() - self._last_progress_time > 0.2
+                if is_due and (pool.is_calling or self._is_serving):
                     self._last_progress_time = time.monotonic()
                     self._send(messages.StillWorking())
             if frame := self._socket.recv():  # a probe is empty
@@ -68,7 +72,7 @@ class TextWorker:
             case messages.FindModel() as request, _:
                 self._send(find_model(request))
             case messages.Prepare() as request, _:
-                self._task = Task(request)
+                self._task = Task(request, self._send)
                 self._send(self._task.summary())
             case messages.OpenLog(file), Task() as task:
                 _open_log(file)
@@ -77,6 +81,15 @@ class TextWorker:
                 self._send(task.prompts.fetch(request))
             case messages.Score() as request, Task() as task:
                 task.score(request, self._send)
+            case messages.Play() as request, Task() as task:
+                task.play(request)
+            case messages.TurnSampled() as sampled, Task(policy=Policy() as policy):
+                policy.receive(sampled)
+            case messages.Serve() as request, Task(policy=Policy() as policy):
+                from cohort.episodes.endpoint import serve  # as aiohttp takes a while to import
+
+                self._is_serving = True
+                waiting.spawn(serve(policy, request))
             case messages.Save(folder), Task() as task:
                 task.save_tokenizer(folder)
                 self._send(messages.Saved())

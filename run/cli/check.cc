@@ -29,6 +29,37 @@ const comm::RewardFault* find_total_failure(const comm::Scored& scored) {
   return found == scored.faults.end() ? nullptr : &*found;
 }
 
+/// No model runs, so the rewards get two poor completions: an echo of the prompt, and one token.
+/// They repeat to fill a group, whose size a reward may count on.
+comm::TokenIds made_up_completion(std::span<const int32_t> prompt, int64_t member) {
+  const auto echo = prompt.last(member % 2 == 0 ? std::min<size_t>(prompt.size(), 16) : 1);
+  return {echo.begin(), echo.end()};
+}
+
+/// Has a group's episodes played, with a made-up completion as each of the model's turns.
+comm::Played play_made_up_turns(TextWorkerClient& text_worker, const comm::Play& play) {
+  text_worker.send(play);
+  while (true) {
+    const comm::Message message = text_worker.receive();
+    const auto* request = std::get_if<comm::SampleTurn>(&message);
+    if (request == nullptr) return std::get<comm::Played>(message);
+    comm::Completion turn{made_up_completion(request->prompt.ids, request->sequence)};
+    const size_t length =
+        std::min<size_t>(turn.ids.size(), request->options.max_tokens.value_or(1));
+    turn.ids.resize(length);
+    turn.logprobs.resize(length);
+    turn.versions.resize(length);
+    turn.mask.resize(length, true);
+    text_worker.send(comm::TurnSampled{play.group, request->sequence, turn});
+  }
+}
+
+void show_example_turns(std::span<const comm::MaskedText> turns) {
+  if (!turns.empty()) std::cout << "Made-up turns after the prompt. The loss covers mask 1:\n";
+  for (const auto& [text, tokens, mask] : turns)
+    std::cout << fmt::format("  mask {:d}, {} tokens: {}\n", mask, tokens, printable(text));
+}
+
 PromptLengths lengths_of(const comm::Prepared& prepared) {
   PromptLengths lengths{prepared.prompt_lengths};
   for (const comm::Prompt& prompt : prepared.eval_prompts)
@@ -51,16 +82,17 @@ void warn_of_missing_gpus(const Config& config) {
 void check(const Config& config) {
   TextWorkerClient text_worker(config.timeout_s);
   const Task task = prepare(std::bind_front(&TextWorkerClient::ask, &text_worker), config, {});
-  const comm::Prompt prompt =
+  comm::Prompt prompt =
       std::get<comm::PromptsFetched>(text_worker.ask(comm::FetchPrompts{.count = 1})).prompts.at(0);
 
-  // No model runs, so the rewards get two poor completions: an echo of the prompt, and one token.
-  // They repeat to fill a group, whose size a reward may count on.
-  const auto echo = std::span(prompt.ids).last(std::min<size_t>(prompt.ids.size(), 16));
-  comm::Score request{.step = 1, .row = prompt.row, .prompt = prompt.ids};
-  for (int64_t member = 0; member < config.rollout.num_generations; ++member) {
-    request.completions.emplace_back(member % 2 == 0 ? echo.begin() : echo.end() - 1, echo.end());
+  const int64_t members = config.rollout.num_generations;
+  if (config.episodes.is_on()) {
+    const comm::Played played = play_made_up_turns(text_worker, {0, prompt.row, members});
+    prompt.ids = comm::Group{prompt}.prompt_of(played.completions.at(0));
   }
+  comm::Score request{.step = 1, .row = prompt.row, .prompt = prompt.ids};
+  for (int64_t member = 0; member < members; ++member)
+    request.completions.push_back(made_up_completion(prompt.ids, member));
   const auto scored = std::get<comm::Scored>(text_worker.ask(request));
   const ProcessMemory measured = measure_processes();
   const Hardware hardware = this_machine(config, measured);
@@ -70,6 +102,7 @@ void check(const Config& config) {
                            task.prepared.steps, task.prepared.eval_prompts.size())
             << fmt::format("Prompt of row {} (from 0), in {} tokens:\n{}", prompt.row,
                            prompt.ids.size(), indented(scored.prompt));
+  show_example_turns(task.prepared.example_turns);
   if (!config.rollout.stop.empty())
     std::cout << "Stop strings, in JSON: " << nlohmann::json(config.rollout.stop).dump() << '\n';
   Progress progress(0);

@@ -15,6 +15,7 @@
 #include "run/cli/check.h"
 #include "run/cli/evaluate.h"
 #include "run/cli/export.h"
+#include "run/cli/serve.h"
 #include "run/cli/sweep.h"
 #include "run/cli/train.h"
 #include "run/cluster/devices.h"
@@ -37,6 +38,7 @@ struct Arguments {
   std::string key;
   std::string name;
   std::string dtype;
+  comm::Serve serve{.port = 8000};
   int64_t seeds = 3;
   bool examples = false;
   bool fresh = false;
@@ -120,6 +122,23 @@ void add_export(CLI::App& app, Arguments& given) {
   });
 }
 
+void add_serve(CLI::App& app, Arguments& given) {
+  CLI::App* command = add_command(
+      app, "serve", "Try a model through OpenAI's chat API, on this machine", "runs/first");
+  comm::Serve& request = given.serve;
+  command
+      ->add_option("MODEL_OR_RUN", request.model, "A model's folder or hub id, or a run's folder")
+      ->required();
+  command->add_option("SETTINGS", given.overrides, "key=value, such as rollout.top_p=0.9");
+  command->add_option("--port", request.port, "On 127.0.0.1; 0 takes any free one")
+      ->check(CLI::Range(0, 65535).description(""))
+      ->capture_default_str();
+  command->add_option("--api-key", request.key,
+                      "The key that clients must give; random without this");
+  command->callback(
+      [&] { serve_model(load_serving_config(request.model, given.overrides), request); });
+}
+
 void add_roles(CLI::App& app, Arguments& given) {
   CLI::App* rollout = add_command(app, "rollout", "Add a rollout worker to a run in progress",
                                   "--join first-host:29600 --key runs/first/key");
@@ -163,7 +182,7 @@ int run_command(int argc, char** argv) {
   app.require_subcommand(0, 1);
   app.set_version_flag("--version", [] { return COHORT_VERSION "\n" + describe_build(); });
   Arguments given;
-  for (const auto add : {add_init, add_runs, add_comparisons, add_export, add_roles})
+  for (const auto add : {add_init, add_runs, add_comparisons, add_export, add_serve, add_roles})
     add(app, given);
   app.footer(
       "Example: cohort init my-task && cohort train my-task/run.yaml\n"

@@ -12,16 +12,7 @@
 namespace cohort::run {
 namespace {
 
-/// `cohort eval` is the evaluation before the first step of a run on one rank with frozen weights.
-Config on_one_frozen_rank(Config config) {
-  config.epochs.reset();
-  config.listen.reset();
-  config.lora = {};
-  config.learner = {.rounding = config.learner.rounding, .is_frozen = true};
-  config.rollout.workers = config.rollout.max_staleness = 0;
-  return config;
-}
-
+/// `cohort eval` is the evaluation before the first step of a run.
 Config without_steps(Config config) {
   config.steps = 0;
   return config;
@@ -45,7 +36,7 @@ void evaluate(const Config& requested) {
                                                   .eval_prompts = task.prepared.eval_prompts});
   for (auto actions = coordinator.start(0);;) {
     if (const auto& evaluation = actions.evaluated) {
-      throw_if_all_failed(evaluation->scored_groups, config.rewards);
+      throw_if_all_failed(evaluation->scored_groups);
       peers.stop();
       progress.status("");
       std::cout << metrics_of(*evaluation, task.prepared, config).dump() << '\n';

@@ -136,7 +136,7 @@ nlohmann::json generation_config_of(const Task& task) {
 }  // namespace
 
 Task prepare(const AskTextWorker& ask, const Config& config,
-             const std::optional<Checkpoint>& checkpoint) {
+             const std::optional<Checkpoint>& checkpoint, bool serves) {
   const auto find_model = [&](bool weights) {
     const comm::FindModel request{config.model_path, weights, config.model_revision,
                                   config.model_base, checkpoint ? checkpoint->inputs.revision : ""};
@@ -148,13 +148,16 @@ Task prepare(const AskTextWorker& ask, const Config& config,
       .schedule = {config.seed, config.steps, config.epochs, config.rollout.prompts_per_step,
                    config.rollout.max_completion_length, config.rollout.num_generations},
       .resumes = checkpoint.has_value(),
-      .stop = config.rollout.stop};
+      .stop = config.rollout.stop,
+      .episodes = config.episodes,
+      .serves = serves};
   if (config.learner.is_frozen) request.data.train.clear();
   request.model = find_model(false);
   for (const RewardConfig& reward : config.rewards)
     request.rewards.sources.push_back(reward.source);
   const policy::ModelConfig model = policy::read_model_config(request.model.folder);
   request.embedding_rows = model.vocab_size;
+  request.eos_ids = model.eos_ids;
   request.refuses_images = model.is_wrapped;
   policy::resolve_targets(config.lora, model);  // which refuses a wrong one
   limit_prompts(request, config, model, checkpoint);
@@ -171,6 +174,15 @@ Task prepare(const AskTextWorker& ask, const Config& config,
   inspect_model(task, config, checkpoint);
   task.inputs = inputs_of(task, checkpoint);
   return task;
+}
+
+Config on_one_frozen_rank(Config config) {
+  config.epochs.reset();
+  config.listen.reset();
+  config.lora = {};
+  config.learner = {.rounding = config.learner.rounding, .is_frozen = true};
+  config.rollout.workers = config.rollout.max_staleness = 0;
+  return config;
 }
 
 comm::InitSampler make_init_sampler(Config config, const Task& task,

@@ -29,9 +29,13 @@ struct Task {
 using AskTextWorker = std::function<comm::Message(comm::Message)>;
 
 /// Has the text worker find the model and load the data and the rewards. The cheap checks come
-/// first, so that a mistake is refused before the weights are fetched.
+/// first, so that a mistake is refused before the weights are fetched. `serves` is for `cohort
+/// serve`.
 Task prepare(const AskTextWorker& ask, const Config& config,
-             const std::optional<Checkpoint>& checkpoint);
+             const std::optional<Checkpoint>& checkpoint, bool serves = false);
+
+/// The config of a command that only samples: one rank with frozen weights, and no workers.
+Config on_one_frozen_rank(Config config);
 
 /// The message that tells a process on that machine all that it needs in order to sample.
 comm::InitSampler make_init_sampler(Config config, const Task& task,

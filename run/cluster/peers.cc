@@ -168,7 +168,9 @@ std::optional<comm::Envelope> Peers::screen(comm::Envelope envelope) {
     }
   } else if (!std::holds_alternative<comm::StillWorking>(message)) {
     if (!comm::is_worker(peer)) return envelope;
-    if (std::holds_alternative<comm::Sampled>(message)) faults_.note_group_from(peer);
+    if (std::holds_alternative<comm::Sampled>(message) ||
+        std::holds_alternative<comm::TurnSampled>(message))
+      faults_.note_group_from(peer);
     from_workers_.push_back(std::move(envelope));
   }
   return {};

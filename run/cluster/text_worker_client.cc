@@ -18,13 +18,17 @@ TextWorkerClient::TextWorkerClient(double timeout_s)
   receive();  // its Hello
 }
 
-comm::Message TextWorkerClient::ask(comm::Message request) {
+void TextWorkerClient::send(comm::Message request) {
   router_.send({comm::kTextWorker, std::move(request)});
+}
+
+comm::Message TextWorkerClient::ask(comm::Message request) {
+  send(std::move(request));
   return receive();
 }
 
 void TextWorkerClient::stop() {
-  router_.send({comm::kTextWorker, comm::Stop{}});
+  send(comm::Stop{});
   processes_.await_exits();
 }
 

@@ -13,16 +13,16 @@ class TextWorkerClient {
   /// Starts the process, which dies with this object. `timeout_s` bounds each wait for it.
   explicit TextWorkerClient(double timeout_s);
 
-  /// Returns the answer. Throws ExitError if the text worker fails, is lost or times out, and
-  /// Interrupted on a signal.
+  void send(comm::Message request);
+  /// Throws ExitError if the text worker fails, is lost or times out, and Interrupted on a signal.
+  comm::Message receive();
+  /// Sends a request, and receives its answer.
   comm::Message ask(comm::Message request);
 
   /// Lets the process exit by itself, so that users' exit handlers run.
   void stop();
 
  private:
-  comm::Message receive();
-
   double timeout_s_;
   Signals signals_;
   LocalProcesses processes_;

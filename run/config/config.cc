@@ -47,18 +47,21 @@ void refuse_unknown_keys(const Setting& setting, const std::string& name,
 
 size_t count_rewards(const Setting& root) {
   const Setting* rewards = root.find("rewards");
-  if (rewards == nullptr) return 1;  // whose function is then reported as missing
-  if (rewards->kind != kList || rewards->children.empty() ||
-      rewards->children.size() > kMaxRewards) {
-    refuse_value(
-        *rewards, "rewards",
-        fmt::format("a list of 1 to {} items such as `- function: rewards.py:exact`", kMaxRewards));
+  if (rewards == nullptr) return 0;
+  if (rewards->kind != kList || rewards->children.size() > kMaxRewards) {
+    refuse_value(*rewards, "rewards",
+                 fmt::format("a list of up to {} items such as `- function: rewards.py:exact`",
+                             kMaxRewards));
   }
   return rewards->children.size();
 }
 
 bool is_required(const std::string& name) {
-  return name == "model.path" || name == "data.train" || name.ends_with(".function");
+  return name == "model.path" || name.ends_with(".function");
+}
+
+[[noreturn]] void refuse_missing(const Setting& root, const std::string& name) {
+  throw BadInput(fmt::format("{}: {} is missing, and it has no default.", root.origin, name));
 }
 
 /// Throws BadInput for a setting that is in range, but that others make pointless or impossible.
@@ -68,6 +71,14 @@ void refuse_conflicts(const Setting& root, const Config& config) {
   };
   require(!config.data.system_prompt || config.data.chat != false, "data.chat",
           "auto or true to use data.system_prompt");
+
+  const comm::EpisodeOptions& episodes = config.episodes;
+  require(!episodes.agent || (episodes.tools.empty() && !episodes.environment), "rollout.agent",
+          "null beside rollout.tools or rollout.environment, as an agent runs its own tools");
+  require(!episodes.is_on() || config.data.chat != false, "data.chat",
+          "auto or true with tools, an environment or an agent");
+  require(episodes.is_on() || !episodes.max_turns, "rollout.max_turns",
+          "null unless rollout.tools, rollout.environment or rollout.agent is set");
 
   if (config.lora.rank == 0 && config.lora != policy::LoraConfig()) {
     throw BadInput(fmt::format(
@@ -119,8 +130,7 @@ Config read_config(const Setting& root) {
         refuse_value(*setting, key.name, expected.what());
       }
     } else if (is_required(key.name)) {
-      throw BadInput(
-          fmt::format("{}: {} is missing, and it has no default.", root.origin, key.name));
+      refuse_missing(root, key.name);
     }
   }
   refuse_conflicts(root, config);
@@ -180,6 +190,16 @@ std::string block_yaml(const Json& map, const std::string& indent) {
 
 }  // namespace
 
+std::vector<std::string*> Config::users_code() {
+  std::vector<std::string*> all;
+  for (auto* setting : {&data.map, &episodes.environment, &episodes.agent, &episodes.tool_parser}) {
+    if (*setting) all.push_back(&**setting);
+  }
+  for (std::string& tool : episodes.tools) all.push_back(&tool);
+  for (RewardConfig& reward : rewards) all.push_back(&reward.source.function);
+  return all;
+}
+
 uint32_t stable_hash(std::string_view text) {
   uint32_t hash = 2166136261;  // FNV-1a
   for (const unsigned char byte : text) hash = (hash ^ byte) * 16777619;
@@ -194,11 +214,36 @@ Config load_config(const std::filesystem::path& file, const std::vector<std::str
     if (root.find("data.train") == nullptr) root.set("data.train", Setting(*rows));
   }
   Config config = read_config(root);
+  if (!config.episodes.environment && !config.episodes.agent) {  // which may do without both
+    if (config.data.train.empty()) refuse_missing(root, "data.train");
+    if (config.rewards.empty()) refuse_missing(root, "rewards.0.function");
+  }
   if (!config.output) {
     config.output = std::filesystem::current_path() / "runs" /
                     fmt::format("{}-{:08x}", file.stem().string(), hash_of_run(config));
   }
   return config;
+}
+
+Config load_serving_config(const std::string& source, const std::vector<std::string>& overrides) {
+  const std::filesystem::path folder = source;
+  std::error_code ignored;
+  const bool is_run = std::filesystem::exists(folder / "config.yaml", ignored) &&
+                      !std::filesystem::exists(folder / "config.json", ignored);
+  if (is_run && !std::filesystem::exists(folder / "model")) {
+    throw BadInput(fmt::format(
+        "{} has no finished model. Write one with `cohort export`, and serve that.", source));
+  }
+  Setting root = is_run ? read_settings(folder / "config.yaml")
+                        : parse_settings("rollout: {max_completion_length: 4096}", "serve", ".");
+  // The model's folder holds its adapter's settings and its chat template.
+  std::erase_if(root.children, [](const Setting& child) { return child.key == "model"; });
+  const std::string model =
+      is_run ? (std::filesystem::absolute(folder) / "model").string() : source;
+  apply_override(root, "model.path=" + Json(model).dump());
+  apply_override(root, "data={chat_template: null, max_prompt_tokens: null}");
+  for (const std::string& assignment : overrides) apply_override(root, assignment);
+  return read_config(root);
 }
 
 Config load_stored_config(const std::filesystem::path& folder) {

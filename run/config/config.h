@@ -66,11 +66,20 @@ struct Config {
   int64_t reward_workers = 4;
   std::optional<std::string> reward_python;
   rollout::Options rollout;
+  comm::EpisodeOptions episodes;
+  RewardConfig own_reward;  // the environment's or the agent's, which comes after `rewards`
   learner::Options learner;
   policy::Precision precision = policy::Precision::kBf16Mixed;
   EvalConfig eval;
   CheckpointConfig checkpoint;
   LogConfig log;
+
+  [[nodiscard]] const RewardConfig& reward(size_t index) const {
+    return index < rewards.size() ? rewards[index] : own_reward;
+  }
+
+  /// The settings that name users' functions, and the tool parser, which may be a file too.
+  [[nodiscard]] std::vector<std::string*> users_code();
 
   [[nodiscard]] bool takes_workers() const { return rollout.workers > 0 || listen; }
 
@@ -84,6 +93,10 @@ struct Config {
 /// BadInput with the place, the key and the remedy.
 Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides,
                    bool needs_training_data = true);
+
+/// The config with which `cohort serve` samples from a model. If `source` is a run's folder, that
+/// is the run's own config, with its trained model.
+Config load_serving_config(const std::string& source, const std::vector<std::string>& overrides);
 
 /// Reads the config.yaml that a run or a checkpoint stored in `folder`.
 Config load_stored_config(const std::filesystem::path& folder);

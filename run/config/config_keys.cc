@@ -104,6 +104,7 @@ std::vector<ConfigKey> keys_of(Config& config) {
   constexpr int64_t kMaxProcesses = 4096;
   auto& data = config.data;
   auto& rollout = config.rollout;
+  auto& episodes = config.episodes;
   auto& grpo = config.learner.grpo;
   auto& scaler = config.learner.scaler;
   auto& optimizer = config.learner.optimizer;
@@ -126,7 +127,7 @@ std::vector<ConfigKey> keys_of(Config& config) {
       key("model.lora.targets", config.lora.targets, Projections()),
       key("model.lora.rslora", config.lora.rslora, Flag()),
       key("data.train", data.train, DataSources()),
-      mutable_key("data.eval", data.eval, DataSources{.may_be_null = true}),
+      mutable_key("data.eval", data.eval, DataSources()),
       key("data.map", data.map, unless(nullptr, Function())),
       key("data.prompt_column", data.prompt_column, Name()),
       key("data.chat", data.chat, unless("auto", Flag())),
@@ -163,6 +164,13 @@ std::vector<ConfigKey> keys_of(Config& config) {
           key("rollout.top_k", rollout.filters.top_k, integer(0, kMaxTokens, ", where 0 is off")),
           key("rollout.min_p", rollout.filters.min_p, real(0, 1)),
           key("rollout.stop", rollout.stop, StopStrings()),
+          key("rollout.tools", episodes.tools, Functions()),
+          key("rollout.environment", episodes.environment, unless(nullptr, Function())),
+          key("rollout.agent", episodes.agent, unless(nullptr, Function())),
+          key("rollout.max_turns", episodes.max_turns, unless(nullptr, integer(1, kMaxTokens))),
+          key("rollout.tool_parser", episodes.tool_parser, unless(nullptr, ToolParser())),
+          mutable_key("rollout.tool_timeout_s", episodes.tool_timeout_s, positive(7 * 24 * 3600)),
+          mutable_key("rollout.on_error", config.own_reward.on_error, OnErrorRule()),
           mutable_key("rollout.workers", rollout.workers, integer(0, kMaxProcesses)),
           key("rollout.max_staleness", rollout.max_staleness, integer(0, 1000)),
           mutable_key("rollout.sync", rollout.sync, transports()),

@@ -105,6 +105,27 @@ struct Function : Rule {
   }
 };
 
+/// A list of functions, or one by itself.
+struct Functions : Rule {
+  static std::vector<std::string> read(const Setting& setting) {
+    const std::vector<Setting> items =
+        setting.kind == kScalar ? std::vector{setting} : setting.children;
+    const auto fits = [](const Setting& item) { return item.text.find(':') != std::string::npos; };
+    if (setting.kind == kMap || items.size() > 1000 || !std::ranges::all_of(items, fits))
+      throw Expected("a list of up to 1000 functions, such as [tools.py:search]");
+    std::vector<std::string> functions(items.size());
+    std::ranges::transform(items, functions.begin(), Function::read);
+    return functions;
+  }
+};
+
+/// The path of a JSON file, or a name, which the text worker checks.
+struct ToolParser : Rule {
+  static std::string read(const Setting& setting) {
+    return Name::read(setting).ends_with(".json") ? Path::read(setting) : setting.text;
+  }
+};
+
 /// A path, or a name to look up in PATH.
 struct Program : Rule {
   static std::string read(const Setting& setting) {
@@ -113,10 +134,8 @@ struct Program : Rule {
 };
 
 struct DataSources {
-  bool may_be_null = false;
-
-  [[nodiscard]] std::vector<comm::DataSource> read(const Setting& setting) const {
-    if (setting.kind == kNull && may_be_null) return {};
+  static std::vector<comm::DataSource> read(const Setting& setting) {
+    if (setting.kind == kNull) return {};
     if (setting.kind != kList || setting.children.empty()) return {read_one(setting)};
     std::vector<comm::DataSource> sources(setting.children.size());
     std::ranges::transform(setting.children, sources.begin(), read_one);

@@ -4,7 +4,9 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "comm/protocol/text.h"
@@ -30,12 +32,18 @@ struct Position {
 /// The rewards of one group, which is the completions of one prompt.
 struct ScoredGroup {
   comm::Scored scored;                   // the decoded texts, and each function's scores
-  std::vector<learner::Reward> rewards;  // weighted sums, by completion
-  int64_t failures = 0;                  // completions on which any function failed
+  std::vector<learner::Reward> rewards;  // weighted sums, by member
+  int64_t failures = 0;                  // members on which any function failed
 
   [[nodiscard]] bool has_reward_variance() const {
     return learner::moments(rewards).std.value_or(0) > 0;
   }
+};
+
+/// A group that was sampled ahead of the training, as a checkpoint holds it.
+struct PrefetchedGroup : comm::Group {
+  /// The rewards of episodes, whose environments a resume no longer has. Others are scored again.
+  std::optional<comm::Scored> scored;
 };
 
 /// Totals over the optimizer updates of one step.
@@ -60,24 +68,31 @@ struct Times {
   double sync = 0;
 };
 
+/// Totals over groups' members. A member's length is its sampled tokens, in all its parts.
 struct CompletionTotals {
   double count = 0;
   double tokens = 0;
   double entropy = 0;
-  double cut_off = 0;  // completions that reached the length limit
-  size_t longest = 0;
+  double cut_off = 0;  // members whose last turn reached the length limit
+  int64_t longest = 0;
   int64_t oldest_version = std::numeric_limits<int64_t>::max();
   int64_t newest_version = 0;
 
   void add(const comm::Group& group) {
-    for (const comm::Completion& completion : group.completions) {
-      ++count;
-      tokens += static_cast<double>(completion.ids.size());
+    int64_t length = 0;
+    for (size_t index = 0; index < group.completions.size(); ++index) {
+      const comm::Completion& completion = group.completions[index];
+      length += completion.loss_tokens();
       entropy += completion.entropy;
+      for (const int64_t version : completion.versions) {
+        oldest_version = std::min(oldest_version, version);
+        newest_version = std::max(newest_version, version);
+      }
+      if (index + 1 < group.completions.size() && group.completions[index + 1].part > 0) continue;
+      ++count;
+      tokens += static_cast<double>(length);
       cut_off += completion.stopped ? 0 : 1;
-      longest = std::max(longest, completion.ids.size());
-      oldest_version = std::min(oldest_version, std::ranges::min(completion.versions));
-      newest_version = std::max(newest_version, std::ranges::max(completion.versions));
+      longest = std::max(longest, std::exchange(length, 0));
     }
   }
 };

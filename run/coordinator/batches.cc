@@ -1,20 +1,21 @@
 #include "run/coordinator/batches.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "comm/protocol/peer_names.h"
 #include "run/coordinator/scores.h"
 
 namespace cohort::run {
 
-Batches::Batches(const Config& config, const Position& start, const std::vector<comm::Group>& saved,
-                 std::vector<comm::Envelope>& outbox)
+Batches::Batches(const Config& config, const Position& start,
+                 const std::vector<PrefetchedGroup>& saved, std::vector<comm::Envelope>& outbox)
     : config_(config),
       outbox_(outbox),
       oldest_step_(start.step + 1),
       next_group_(start.groups),
       cursor_(start.cursor) {
-  for (const comm::Group& group : saved) saved_[group.prompt.group] = group;
+  for (const PrefetchedGroup& group : saved) saved_[group.prompt.group] = group;
 }
 
 void Batches::release(int64_t step) {
@@ -41,15 +42,14 @@ std::optional<std::vector<comm::Prompt>> Batches::on(const comm::PromptsFetched&
   next_group_ += std::exchange(fetching_, 0);
   Batch& batch = batches_.back();
   batch.cursor = cursor_ = fetched.cursor;
+  for (const comm::Prompt& prompt : fetched.prompts) batch.groups.push_back({prompt});
+  batch.scored_groups.resize(batch.groups.size());
   std::vector<comm::Prompt> unsampled;
   for (const comm::Prompt& prompt : fetched.prompts) {
     auto saved = saved_.extract(prompt.group);
     // A data.map with a generator of its own may now map the row to another prompt.
-    if (saved && saved.mapped().prompt.ids != prompt.ids) saved = {};
-    batch.groups.push_back({prompt});
-    batch.scored_groups.emplace_back();
-    if (saved) {
-      fill(prompt.group, std::move(saved.mapped().completions));
+    if (saved && saved.mapped().prompt.ids == prompt.ids) {
+      restore(std::move(saved.mapped()));
     } else {
       unsampled.push_back(prompt);
     }
@@ -58,17 +58,33 @@ std::optional<std::vector<comm::Prompt>> Batches::on(const comm::PromptsFetched&
   return unsampled;
 }
 
+void Batches::restore(PrefetchedGroup saved) {
+  if (!saved.scored) {
+    fill(saved.prompt.group, std::move(saved.completions));
+    return;
+  }
+  place(saved.prompt.group, std::move(saved.completions));
+  ++scoring_;
+  if (!on(*saved.scored)) throw std::runtime_error("The checkpoint's rewards do not fit the run.");
+}
+
 Batches::Batch* Batches::batch_of(int64_t group) {
   const auto after = std::ranges::upper_bound(batches_, group, {}, &Batch::first_group);
   return after == batches_.begin() || group >= next_group_ ? nullptr : &*std::prev(after);
 }
 
-void Batches::fill(int64_t group, std::vector<comm::Completion> completions) {
+Batches::Batch& Batches::place(int64_t group, std::vector<comm::Completion> completions) {
   Batch& batch = *batch_of(group);
-  comm::Group& filled = batch.groups.at(group - batch.first_group);
-  filled.completions = std::move(completions);
+  batch.groups.at(group - batch.first_group).completions = std::move(completions);
   ++batch.sampled;
-  if (batch.step > config_.steps && !is_dynamic()) return;  // it is only for the last checkpoint
+  return batch;
+}
+
+void Batches::fill(int64_t group, std::vector<comm::Completion> completions) {
+  const Batch& batch = place(group, std::move(completions));
+  // A batch after the last step is only for the last checkpoint.
+  if (batch.step > config_.steps && !saves_when_scored()) return;
+  const comm::Group& filled = batch.groups[group - batch.first_group];
   outbox_.push_back({comm::kTextWorker, score_request(batch.step, filled)});
   ++scoring_;
 }
@@ -77,7 +93,7 @@ bool Batches::on(const comm::Scored& scored) {
   Batch* batch = batch_of(scored.group);
   if (batch == nullptr) return false;
   const size_t index = scored.group - batch->first_group;
-  auto scored_group = read_scores(scored, batch->groups[index].completions.size(), config_.rewards);
+  auto scored_group = read_scores(scored, batch->groups[index], config_);
   if (!scored_group || !batch->scored_groups[index].rewards.empty()) return false;
   batch->scored_groups[index] = std::move(*scored_group);
   --scoring_;
@@ -86,7 +102,7 @@ bool Batches::on(const comm::Scored& scored) {
 }
 
 void Batches::settle_or_replace(Batch& batch) {
-  throw_if_all_failed(batch.scored_groups, config_.rewards);
+  throw_if_all_failed(batch.scored_groups);
   const int64_t missing =
       config_.rollout.prompts_per_step -
       std::ranges::count_if(batch.scored_groups, &ScoredGroup::has_reward_variance);
@@ -100,7 +116,7 @@ void Batches::settle_or_replace(Batch& batch) {
 }
 
 bool Batches::is_sampled(int64_t step) const {
-  if (is_dynamic() || step - oldest_step_ >= std::ssize(batches_)) return is_scored(step);
+  if (saves_when_scored() || step - oldest_step_ >= std::ssize(batches_)) return is_scored(step);
   return batches_[step - oldest_step_].sampled == config_.rollout.prompts_per_step;
 }
 
@@ -121,7 +137,7 @@ void Batches::copy_oldest(Step& step) const {
     const ScoredGroup& scored_group = batch.scored_groups[index];
     step.times.reward += scored_group.scored.seconds;
     for (const comm::Completion& completion : group.completions) {
-      step.position.tokens += std::ssize(group.prompt.ids) + std::ssize(completion.ids);
+      step.position.tokens += std::ssize(group.prompt_of(completion)) + completion.loss_tokens();
     }
     if (scored_group.has_reward_variance() || zero_variance_places-- > 0) {
       step.groups.push_back(group);
@@ -136,8 +152,10 @@ void Batches::copy_oldest(Step& step) const {
     all.insert(all.end(), scored_group.rewards.begin(), scored_group.rewards.end());
   const learner::Moments of_batch = learner::moments(all);
   for (size_t index = 0; index < step.groups.size(); ++index) {
-    step.groups[index].advantages = learner::advantages(
+    const std::vector<double> by_member = learner::advantages(
         step.scored_groups[index].rewards, config_.learner.grpo.scale_rewards, of_batch);
+    comm::Group& group = step.groups[index];
+    for (const size_t member : group.members()) group.advantages.push_back(by_member[member]);
   }
 }
 
@@ -146,11 +164,18 @@ void Batches::pop() {
   ++oldest_step_;
 }
 
-std::vector<comm::Group> Batches::sampled_groups(int64_t count) const {
-  std::vector<comm::Group> groups;
-  for (int64_t index = 0; index < std::min(count, std::ssize(batches_)); ++index) {
-    std::ranges::copy_if(batches_[index].groups, std::back_inserter(groups),
-                         [](const comm::Group& group) { return !group.completions.empty(); });
+std::vector<PrefetchedGroup> Batches::sampled_groups(int64_t count) const {
+  std::vector<PrefetchedGroup> groups;
+  for (const Batch& batch : std::views::take(batches_, count)) {
+    for (size_t index = 0; index < batch.groups.size(); ++index) {
+      const comm::Group& group = batch.groups[index];
+      const ScoredGroup& scored_group = batch.scored_groups[index];
+      if (!config_.episodes.is_on()) {
+        if (!group.completions.empty()) groups.push_back({group});
+      } else if (!scored_group.rewards.empty()) {
+        groups.push_back({group, scored_group.scored});
+      }
+    }
   }
   return groups;
 }

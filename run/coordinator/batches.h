@@ -24,7 +24,7 @@ class Batches {
  public:
   /// `saved` are a checkpoint's prefetched groups, which need no sampling. Requests for the text
   /// worker, which has the data and the rewards, go to `outbox`.
-  Batches(const Config& config, const Position& start, const std::vector<comm::Group>& saved,
+  Batches(const Config& config, const Position& start, const std::vector<PrefetchedGroup>& saved,
           std::vector<comm::Envelope>& outbox);
 
   /// Allows the batches up to that of `step` to be fetched.
@@ -39,7 +39,7 @@ class Batches {
   /// sample.
   void fill(int64_t group, std::vector<comm::Completion> completions);
 
-  /// Whether the step's batch needs nothing more from a sampler.
+  /// Whether the step's batch needs nothing more from a sampler, and a checkpoint could hold it.
   [[nodiscard]] bool is_sampled(int64_t step) const;
   /// Whether the step's batch is ready to train on.
   [[nodiscard]] bool is_scored(int64_t step) const;
@@ -51,7 +51,7 @@ class Batches {
   void pop();
 
   /// The sampled groups of the oldest `count` batches, including those that were replaced.
-  [[nodiscard]] std::vector<comm::Group> sampled_groups(int64_t count) const;
+  [[nodiscard]] std::vector<PrefetchedGroup> sampled_groups(int64_t count) const;
 
  private:
   struct Batch {
@@ -68,9 +68,13 @@ class Batches {
 
   void fetch_next_batch();
   void fetch_prompts(int64_t count);
+  void restore(PrefetchedGroup saved);
+  Batch& place(int64_t group, std::vector<comm::Completion> completions);
   void settle_or_replace(Batch& batch);
   Batch* batch_of(int64_t group);
   [[nodiscard]] bool is_dynamic() const { return config_.learner.grpo.dynamic_sampling > 0; }
+  /// Whether a batch must be scored before a checkpoint can hold it.
+  [[nodiscard]] bool saves_when_scored() const { return is_dynamic() || config_.episodes.is_on(); }
 
   const Config& config_;
   std::vector<comm::Envelope>& outbox_;
@@ -79,7 +83,7 @@ class Batches {
   int64_t next_group_;
   int64_t cursor_;
   int64_t released_step_ = 0;
-  std::map<int64_t, comm::Group> saved_;
+  std::map<int64_t, PrefetchedGroup> saved_;
   int64_t fetching_ = 0;  // prompts requested for the newest batch
   int64_t scoring_ = 0;   // groups whose rewards are awaited
 };

@@ -13,10 +13,11 @@ namespace {
 /// The end of a group's prompt, and the start of its first completion.
 comm::TokenIds probe_of(const comm::Group& group) {
   constexpr int64_t kTokens = 32;  // of each
-  const comm::TokenIds& prompt = group.prompt.ids;
+  const comm::TokenIds& prompt = group.prompt_of(group.completions.at(0));
   comm::TokenIds ids(prompt.end() - std::min(kTokens, std::ssize(prompt)), prompt.end());
   std::ranges::copy(std::views::take(group.completions.at(0).ids, kTokens),
                     std::back_inserter(ids));
+  if (ids.size() < 2) ids.clear();  // an episode that failed at once leaves nothing to predict
   return ids;
 }
 
@@ -96,7 +97,9 @@ std::vector<std::string> Coordinator::awaited() const {
     return {ranks.begin(), ranks.end()};
   if (!syncs_.is_quiet()) return syncs_.awaited();
   if (batches_.awaits_text_worker() || evaluator_.awaits_text_worker()) return {comm::kTextWorker};
-  return dispatcher_.busy_samplers();
+  std::vector<std::string> samplers = dispatcher_.busy_samplers();
+  if (samplers.empty() && !playing_.empty()) return {comm::kTextWorker};
+  return samplers;
 }
 
 void Coordinator::set_time(double now) {
@@ -109,7 +112,7 @@ void Coordinator::set_time(double now) {
     return;
   }
   if (phase_ == Phase::kTraining || phase_ == Phase::kUpdating) times.learn += elapsed;
-  if (dispatcher_.is_busy()) times.rollout += elapsed;
+  if (dispatcher_.is_busy() || !playing_.empty()) times.rollout += elapsed;
 }
 
 /// Leaves each phase whose wait is over, hands out work, and returns all that is to be done.
@@ -117,7 +120,7 @@ Coordinator::Actions Coordinator::advance() {
   if (phase_ == Phase::kSyncing && syncs_.is_quiet()) evaluate_if_due();
   if (phase_ == Phase::kEvaluating) {
     actions_.evaluated_rows = evaluator_.take_rows();
-    dispatcher_.add(evaluator_.release(dispatcher_.eval_window()));
+    begin_groups(evaluator_.release(dispatcher_.eval_window()));
     if (evaluator_.is_done()) {
       actions_.evaluated = evaluator_.take();
       finish_step();
@@ -148,19 +151,54 @@ bool Coordinator::on(const std::string& sender, const comm::Lost& /*lost*/) {
 
 bool Coordinator::on(const std::string& sender, const comm::PromptsFetched& fetched) {
   const auto prompts = sender == comm::kTextWorker ? batches_.on(fetched) : std::nullopt;
-  if (prompts) dispatcher_.add(*prompts);
+  if (prompts) begin_groups(*prompts);
   return prompts.has_value();
 }
 
 bool Coordinator::on(const std::string& sender, const comm::Sampled& sampled) {
   const comm::Group& group = sampled.group;
   if (!dispatcher_.take_back(sender, group, now_)) return false;
-  if (group.prompt.is_eval()) {
-    evaluator_.fill(group.prompt.group, group.completions);
-  } else {
-    batches_.fill(group.prompt.group, group.completions);
-  }
+  fill(group.prompt.group, group.completions);
   return true;
+}
+
+bool Coordinator::on(const std::string& sender, const comm::SampleTurn& request) {
+  if (sender != comm::kTextWorker || !playing_.contains(request.prompt.group)) return false;
+  dispatcher_.add(request);
+  return true;
+}
+
+bool Coordinator::on(const std::string& sender, const comm::TurnSampled& sampled) {
+  if (!dispatcher_.take_back(sender, sampled)) return false;
+  actions_.messages.push_back({comm::kTextWorker, sampled});
+  return true;
+}
+
+bool Coordinator::on(const std::string& sender, const comm::Played& played) {
+  if (sender != comm::kTextWorker || playing_.erase(played.group) == 0) return false;
+  dispatcher_.end(played, now_);
+  fill(played.group, played.completions);
+  return true;
+}
+
+void Coordinator::begin_groups(const std::vector<comm::Prompt>& prompts) {
+  if (!config_.episodes.is_on()) {
+    dispatcher_.add(prompts);
+    return;
+  }
+  for (const comm::Prompt& prompt : prompts) {
+    playing_.insert(prompt.group);
+    const int32_t members = config_.rollout.num_generations_for(prompt);
+    actions_.messages.push_back({comm::kTextWorker, comm::Play{prompt.group, prompt.row, members}});
+  }
+}
+
+void Coordinator::fill(int64_t group, const std::vector<comm::Completion>& completions) {
+  if (group < 0) {
+    evaluator_.fill(group, completions);
+  } else {
+    batches_.fill(group, completions);
+  }
 }
 
 bool Coordinator::on(const std::string& sender, const comm::Capacity& capacity) {

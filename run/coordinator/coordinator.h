@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,7 +30,7 @@ class Coordinator {
   /// Where the run begins. The ranks already hold the weights of `position`.
   struct Start {
     Position position;
-    std::vector<comm::Group> prefetched;  // from a checkpoint: sampled, but not yet trained on
+    std::vector<PrefetchedGroup> prefetched;  // from a checkpoint: sampled, but not yet trained on
     int64_t vocab_size = 0;
     /// Gives the folder in which the ranks are to write a step's shards.
     std::function<std::string(int64_t step)> saving_folder = [](int64_t) { return ""; };
@@ -39,7 +40,7 @@ class Coordinator {
   /// A step whose shards are all in its saving folder, and which can now become a checkpoint.
   struct Saved {
     Position position;
-    std::vector<comm::Group> prefetched;
+    std::vector<PrefetchedGroup> prefetched;
     std::vector<std::string> checksums;  // by shard
     bool passed_probe = false;           // the weights gave finite logits on a few tokens
   };
@@ -100,6 +101,9 @@ class Coordinator {
   bool on(const std::string& sender, const comm::Saved& saved);
   bool on(const std::string& sender, const comm::PromptsFetched& fetched);
   bool on(const std::string& sender, const comm::Sampled& sampled);
+  bool on(const std::string& sender, const comm::SampleTurn& request);
+  bool on(const std::string& sender, const comm::TurnSampled& sampled);
+  bool on(const std::string& sender, const comm::Played& played);
   bool on(const std::string& sender, const comm::Capacity& capacity);
   bool on(const std::string& sender, const comm::Scored& scored);
   bool on(const std::string& sender, const comm::Trained& trained);
@@ -107,6 +111,8 @@ class Coordinator {
   static bool on(const std::string& /*sender*/, const auto& /*other*/) { return false; }
   void on_after_interrupt(const std::string& sender, const comm::Message& message);
 
+  void begin_groups(const std::vector<comm::Prompt>& prompts);
+  void fill(int64_t group, const std::vector<comm::Completion>& completions);
   void set_time(double now);
   Actions advance();
   void publish();
@@ -128,6 +134,7 @@ class Coordinator {
   Batches batches_;
   Evaluator evaluator_;
   Dispatcher dispatcher_;
+  std::set<int64_t> playing_;  // the groups whose episodes the text worker has not yet ended
   WeightSyncs syncs_;
   bool has_snapshot_ = false;  // the ranks keep a copy of the published version
   RankReplies replies_;

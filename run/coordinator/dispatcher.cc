@@ -23,8 +23,8 @@ void Dispatcher::lose(const std::string& name) {
   auto lost = samplers_.extract(name);
   if (!lost) return;
   Sampler& sampler = lost.mapped();
-  for (auto& [group, job] : sampler.jobs) waiting_[group] = std::move(job.prompt);
-  handed_out_ -= std::ssize(sampler.jobs);
+  for (const int64_t group : std::views::keys(sampler.jobs)) sampler_of_.erase(group);
+  waiting_.merge(sampler.jobs);
   total_capacity_ -= sampler.capacity;
   rely_on(sampler, 0);
   available_.erase({sampler.finish_time, name});
@@ -89,7 +89,17 @@ void Dispatcher::update_availability(const std::string& name) {
 }
 
 void Dispatcher::add(const std::vector<comm::Prompt>& prompts) {
-  for (const comm::Prompt& prompt : prompts) waiting_[prompt.group] = prompt;
+  for (const comm::Prompt& prompt : prompts) waiting_[prompt.group] = {prompt};
+}
+
+void Dispatcher::add(const comm::SampleTurn& request) {
+  const int64_t group = request.prompt.group;
+  const auto name = sampler_of_.find(group);
+  const bool waits = name == sampler_of_.end();
+  auto& jobs = waits ? waiting_ : samplers_.at(name->second).jobs;
+  Job& job = jobs.try_emplace(group, Job{request.prompt, /*is_played=*/true}).first->second;
+  job.turns[request.sequence] = request;
+  if (!waits) outbox_.push_back({name->second, request});
 }
 
 int64_t Dispatcher::eval_window() const {
@@ -104,10 +114,10 @@ int64_t Dispatcher::eval_window() const {
 // allows each an equal share, rounded up.
 double Dispatcher::latest_finish_time() const {
   if (!is_busy() || reliable_samplers_ == 0) return INFINITY;
-  int64_t groups = handed_out_ + std::ssize(waiting_);
+  int64_t groups = std::ssize(sampler_of_) + std::ssize(waiting_);
   // At staleness 2 or more, workers start on the next batch while the longest completions of this
   // one finish. Starting on further ones would only delay the oldest.
-  if (!waiting_.begin()->second.is_eval())
+  if (!waiting_.begin()->second.prompt.is_eval())
     groups = std::min(groups, options_.prompts_per_step * (options_.max_staleness >= 2 ? 2 : 1));
   return (static_cast<double>(groups + reliable_samplers_) - 0.5) / reliable_speed_;
 }
@@ -118,26 +128,30 @@ void Dispatcher::hand_out(double now) {
     const auto [finish_time, name] = *available_.begin();
     if (finish_time > latest_finish_time()) return;
 
-    const comm::Prompt prompt = std::move(waiting_.extract(waiting_.begin()).mapped());
-    const auto [request, is_new] = requests.try_emplace(name, outbox_.size());
-    if (is_new) outbox_.push_back({name, comm::Sample{version_}});
-    std::get<comm::Sample>(outbox_[request->second].message).prompts.push_back(prompt);
     Sampler& sampler = samplers_.at(name);
+    Job& job = sampler.jobs.insert(waiting_.extract(waiting_.begin())).position->second;
+    job.version = version_;
+    if (job.is_played) {
+      for (const auto& turn : std::views::values(job.turns)) outbox_.push_back({name, turn});
+    } else {
+      const auto [request, is_new] = requests.try_emplace(name, outbox_.size());
+      if (is_new) outbox_.push_back({name, comm::Sample{version_}});
+      std::get<comm::Sample>(outbox_[request->second].message).prompts.push_back(job.prompt);
+    }
     sampler.throughput.begin_group(now);
-    sampler.jobs[prompt.group] = {prompt, version_};
-    sampler.sequences += options_.num_generations_for(prompt);
-    ++handed_out_;
+    sampler.sequences += options_.num_generations_for(job.prompt);
+    sampler_of_[job.prompt.group] = name;
     update_availability(name);
   }
 }
 
 bool Dispatcher::is_valid(const comm::Completion& completion, int64_t oldest_version) const {
-  const auto& [ids, logprobs, versions, mask, entropy, stopped] = completion;
-  return !ids.empty() && std::ssize(ids) <= options_.max_completion_length &&
-         logprobs.size() == ids.size() && versions.size() == ids.size() &&
-         mask.size() == ids.size() && std::isfinite(entropy) && std::ranges::min(ids) >= 0 &&
-         std::ranges::max(ids) < vocab_size_ && std::ranges::min(versions) >= oldest_version &&
-         std::ranges::max(versions) <= version_ &&
+  const auto& [ids, logprobs, versions, mask, entropy, stopped, prompt, part] = completion;
+  return prompt.empty() && part == 0 && !ids.empty() &&
+         std::ssize(ids) <= options_.max_completion_length && logprobs.size() == ids.size() &&
+         versions.size() == ids.size() && mask.size() == ids.size() && std::isfinite(entropy) &&
+         std::ranges::min(ids) >= 0 && std::ranges::max(ids) < vocab_size_ &&
+         std::ranges::min(versions) >= oldest_version && std::ranges::max(versions) <= version_ &&
          std::ranges::all_of(logprobs, [](float logprob) { return std::isfinite(logprob); });
 }
 
@@ -149,27 +163,55 @@ bool Dispatcher::take_back(const std::string& name, const comm::Group& group, do
   const auto fits = [&](const auto& completion) {
     return is_valid(completion, job->second.version);
   };
-  if (job == sampler.jobs.end() ||
+  if (job == sampler.jobs.end() || job->second.is_played ||
       std::ssize(group.completions) != options_.num_generations_for(group.prompt) ||
       !std::ranges::all_of(group.completions, fits)) {
     return false;
   }
-  // A prompt's token is cheaper than a sampled one.
-  double tokens = static_cast<double>(job->second.prompt.ids.size()) / 2;
-  for (const comm::Completion& completion : group.completions)
-    tokens += static_cast<double>(completion.ids.size());
-  sampler.throughput.end_group(tokens, now);
-  sampler.jobs.erase(job);
-  sampler.sequences -= std::ssize(group.completions);
-  --handed_out_;
-  update_availability(name);
+  finish(name, group.prompt.group, group.completions, now);
   return true;
 }
 
+bool Dispatcher::take_back(const std::string& name, const comm::TurnSampled& sampled) {
+  const auto owner = sampler_of_.find(sampled.group);
+  if (owner == sampler_of_.end() || owner->second != name) return false;
+  Job& job = samplers_.at(name).jobs.at(sampled.group);
+  const auto request = job.turns.find(sampled.sequence);
+  if (request == job.turns.end() || !is_valid(sampled.turn, job.version) ||
+      std::ssize(sampled.turn.ids) > request->second.options.max_tokens.value_or(INT64_MAX)) {
+    return false;
+  }
+  job.turns.erase(request);
+  return true;
+}
+
+void Dispatcher::end(const comm::Played& played, double now) {
+  waiting_.erase(played.group);
+  if (!sampler_of_.contains(played.group)) return;
+  const std::string name = sampler_of_.at(played.group);
+  outbox_.push_back({name, comm::Forget{played.group}});
+  finish(name, played.group, played.completions, now);
+}
+
+void Dispatcher::finish(const std::string& name, int64_t group,
+                        std::span<const comm::Completion> completions, double now) {
+  Sampler& sampler = samplers_.at(name);
+  const comm::Prompt prompt = std::move(sampler.jobs.extract(group).mapped().prompt);
+  // A prompt's token is cheaper than a sampled one.
+  double tokens = static_cast<double>(prompt.ids.size()) / 2;
+  for (const comm::Completion& completion : completions)
+    tokens += static_cast<double>(completion.ids.size());
+  sampler.throughput.end_group(tokens, now);
+  sampler.sequences -= options_.num_generations_for(prompt);
+  sampler_of_.erase(group);
+  update_availability(name);
+}
+
 std::vector<std::string> Dispatcher::busy_samplers() const {
+  const auto is_owed = [](const Job& job) { return !job.is_played || !job.turns.empty(); };
   std::vector<std::string> names;
   for (const auto& [name, sampler] : samplers_) {
-    if (!sampler.jobs.empty()) names.push_back(name);
+    if (std::ranges::any_of(std::views::values(sampler.jobs), is_owed)) names.push_back(name);
   }
   return names;
 }

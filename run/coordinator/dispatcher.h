@@ -2,6 +2,7 @@
 
 #include <map>
 #include <set>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -20,6 +21,9 @@ namespace cohort::run {
 /// speed. But it waits on if even that one would finish later than all samplers together could, so
 /// that a slow sampler takes only what speeds the run up. Who samples a group does not change its
 /// tokens.
+///
+/// A group of episodes waits here from its first turn on. All its turns then go to one sampler,
+/// which has their keys. If that is lost, the turns that it owes go to the next.
 class Dispatcher {
  public:
   Dispatcher(rollout::Options options, int64_t vocab_size, std::vector<comm::Envelope>& outbox);
@@ -38,23 +42,32 @@ class Dispatcher {
   bool set_capacity(const std::string& name, int64_t sequences);
 
   void add(const std::vector<comm::Prompt>& prompts);
-  /// Assigns waiting prompts, and puts one Sample message for each chosen sampler in the outbox.
+  void add(const comm::SampleTurn& request);
+  /// Assigns waiting groups. The outbox gets their turns, or one Sample for each chosen sampler.
   void hand_out(double now);
 
   /// Accepts a finished group. Returns false unless the sampler was given that group, and the
   /// completions are well formed and come from versions that it has held since.
   bool take_back(const std::string& name, const comm::Group& group, double now);
 
+  /// Accepts a turn, on the same conditions.
+  bool take_back(const std::string& name, const comm::TurnSampled& sampled);
+  /// Frees the sampler of a group whose episodes have ended.
+  void end(const comm::Played& played, double now);
+
   /// How many evaluation rows must be in flight to keep all samplers and rewards busy.
   [[nodiscard]] int64_t eval_window() const;
 
-  [[nodiscard]] bool is_busy() const { return handed_out_ > 0; }
+  [[nodiscard]] bool is_busy() const { return !sampler_of_.empty(); }
+  /// The samplers that owe a group or a turn.
   [[nodiscard]] std::vector<std::string> busy_samplers() const;
 
  private:
   struct Job {
     comm::Prompt prompt;
-    int64_t version;
+    bool is_played = false;
+    std::map<int32_t, comm::SampleTurn> turns;  // that are not yet sampled, by sequence
+    int64_t version = 0;                        // when it was handed out
   };
   struct Sampler {
     int64_t version = -1;
@@ -67,6 +80,8 @@ class Dispatcher {
     double finish_time = 0;     // with one more group, where a group takes 1 at the median speed
   };
 
+  void finish(const std::string& name, int64_t group, std::span<const comm::Completion> completions,
+              double now);
   void update_speeds(double now);
   void rely_on(Sampler& sampler, double speed);
   void update_availability(const std::string& name);
@@ -83,8 +98,8 @@ class Dispatcher {
   int64_t total_capacity_ = 0;
   /// The samplers that have room and hold the published version, by their finish times.
   std::set<std::pair<double, std::string>> available_;
-  std::map<int64_t, comm::Prompt> waiting_;  // by group, as the oldest is needed first
-  int64_t handed_out_ = 0;
+  std::map<int64_t, Job> waiting_;                       // by group, as the oldest is needed first
+  std::unordered_map<int64_t, std::string> sampler_of_;  // each group that is handed out
 };
 
 }  // namespace cohort::run

@@ -39,7 +39,7 @@ void Evaluator::fill(int64_t group, std::vector<comm::Completion> completions) {
 bool Evaluator::on(const comm::Scored& scored) {
   const auto row = held_.find(scored.group);
   if (row == held_.end() || !row->second.scored_group.rewards.empty()) return false;
-  auto scored_group = read_scores(scored, row->second.group.completions.size(), config_.rewards);
+  auto scored_group = read_scores(scored, row->second.group, config_);
   if (!scored_group) return false;
   row->second.scored_group = std::move(*scored_group);
   --scoring_;
@@ -52,10 +52,14 @@ std::vector<EvaluatedRow> Evaluator::take_rows() {
     const auto& [step, group, scored_group] =
         rows.emplace_back(std::move(held_.extract(held_.begin()).mapped()));
     result_.completions.add(group);
-    const comm::Scored scores{.data_source = scored_group.scored.data_source,
-                              .rewards = scored_group.scored.rewards,
-                              .faults = scored_group.scored.faults,
-                              .metrics = scored_group.scored.metrics};
+    comm::Scored scores{.data_source = scored_group.scored.data_source,
+                        .rewards = scored_group.scored.rewards,
+                        .faults = scored_group.scored.faults,
+                        .metrics = scored_group.scored.metrics};
+    for (comm::Transcript transcript : scored_group.scored.transcripts) {
+      transcript.prompt = transcript.completion = transcript.messages = {};
+      scores.transcripts.push_back(transcript);  // a copy, which does not keep the texts' memory
+    }
     result_.scored_groups.push_back({scores, scored_group.rewards, scored_group.failures});
   }
   return rows;

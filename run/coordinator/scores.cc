@@ -2,16 +2,23 @@
 
 #include <fmt/format.h>
 #include <algorithm>
+#include <map>
 
 namespace cohort::run {
 namespace {
 
-bool fits(const comm::Scored& scored, size_t members, size_t functions) {
+bool fits(const comm::Scored& scored, const comm::Group& group, const Config& config) {
+  if (group.completions.empty() || scored.rewards.empty()) return false;
+  const size_t members = group.members().back() + 1;
+  const bool is_played = config.episodes.is_on();
+  const bool has_own_reward = is_played && scored.rewards[0].size() > config.rewards.size();
+  const size_t functions = config.rewards.size() + (has_own_reward ? 1 : 0);
   const auto has_all = [&](const auto& scores) { return scores.size() == functions; };
   const auto is_inside = [&](const comm::RewardFault& fault) {
     return fault.reward < functions && fault.first < fault.end && fault.end <= members;
   };
-  return members > 0 && scored.completions.size() == members && scored.extras.size() == members &&
+  return scored.transcripts.size() == (is_played ? group.completions.size() : 0) &&
+         scored.completions.size() == members && scored.extras.size() == members &&
          scored.rewards.size() == members && std::ranges::all_of(scored.rewards, has_all) &&
          std::ranges::all_of(scored.faults, is_inside);
 }
@@ -34,21 +41,24 @@ comm::Score score_request(int64_t step, const comm::Group& group) {
   return request;
 }
 
-std::optional<ScoredGroup> read_scores(comm::Scored scored, size_t members,
-                                       std::span<const RewardConfig> rewards) {
-  if (!fits(scored, members, rewards.size())) return {};
+std::optional<ScoredGroup> read_scores(comm::Scored scored, const comm::Group& group,
+                                       const Config& config) {
+  if (!fits(scored, group, config)) return {};
+  const size_t members = scored.rewards.size();
   std::vector<bool> failed(members);
   std::vector<bool> unscored(members);
   for (const comm::RewardFault& fault : scored.faults) {
-    const auto& [source, weight, on_error] = rewards[fault.reward];
+    const auto& [source, weight, on_error] = config.reward(fault.reward);
     learner::Reward score;
     if (const double* number = std::get_if<double>(&on_error)) {
       score = *number;
     } else if (std::get<OnError>(on_error) == OnError::kWorst) {
       score = worst_of(scored, fault.reward, weight);
     } else if (std::get<OnError>(on_error) == OnError::kStop) {
-      throw RewardFailure(
-          fmt::format("{} Fix it, or change rewards.{}.on_error.", fault.summary, fault.reward));
+      const std::string section = fault.reward < config.rewards.size()
+                                      ? fmt::format("rewards.{}", fault.reward)
+                                      : "rollout";
+      throw RewardFailure(fmt::format("{} Fix it, or change {}.on_error.", fault.summary, section));
     }
     for (size_t member = fault.first; member < fault.end; ++member) {
       scored.rewards[member][fault.reward] = score;
@@ -58,21 +68,20 @@ std::optional<ScoredGroup> read_scores(comm::Scored scored, size_t members,
     }
   }
 
-  std::vector<double> weights(rewards.size());
-  std::ranges::transform(rewards, weights.begin(), &RewardConfig::weight);
-  ScoredGroup group{.scored = std::move(scored),
-                    .failures = std::count(failed.begin(), failed.end(), true)};
+  std::vector<double> weights(scored.rewards[0].size());
+  for (size_t i = 0; i < weights.size(); ++i) weights[i] = config.reward(i).weight;
+  ScoredGroup result{.scored = std::move(scored),
+                     .failures = std::count(failed.begin(), failed.end(), true)};
   for (size_t member = 0; member < members; ++member) {
-    group.rewards.push_back(
-        unscored[member] ? std::nullopt : learner::combine(group.scored.rewards[member], weights));
+    result.rewards.push_back(
+        unscored[member] ? std::nullopt : learner::combine(result.scored.rewards[member], weights));
   }
-  return group;
+  return result;
 }
 
-void throw_if_all_failed(std::span<const ScoredGroup> groups,
-                         std::span<const RewardConfig> rewards) {
+void throw_if_all_failed(std::span<const ScoredGroup> groups) {
   size_t completions = 0;
-  std::vector<size_t> failures(rewards.size());
+  std::map<size_t, size_t> failures;  // by function
   for (const ScoredGroup& group : groups) {
     completions += group.rewards.size();
     for (const auto& fault : group.scored.faults) failures[fault.reward] += fault.end - fault.first;

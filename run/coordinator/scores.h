@@ -20,13 +20,12 @@ struct RewardFailure : std::runtime_error {
 comm::Score score_request(int64_t step, const comm::Group& group);
 
 /// Replaces each failed score as its reward's `on_error` says, and sums each completion's scores by
-/// weight. Returns nothing if the message does not fit a group of `members` completions. Throws
+/// weight. Returns nothing if the message does not fit the group. Throws
 /// RewardFailure for a failure under `on_error: stop`.
-std::optional<ScoredGroup> read_scores(comm::Scored scored, size_t members,
-                                       std::span<const RewardConfig> rewards);
+std::optional<ScoredGroup> read_scores(comm::Scored scored, const comm::Group& group,
+                                       const Config& config);
 
 /// Throws RewardFailure if one function failed on every completion of these groups.
-void throw_if_all_failed(std::span<const ScoredGroup> groups,
-                         std::span<const RewardConfig> rewards);
+void throw_if_all_failed(std::span<const ScoredGroup> groups);
 
 }  // namespace cohort::run

@@ -42,6 +42,27 @@ void add_rewards(Json& line, const ScoredGroups& groups, const std::vector<std::
   }
 }
 
+/// Turns and tool calls for each episode, and the share of those calls that failed.
+void add_turns(Json& line, const ScoredGroups& groups) {
+  comm::Transcript sums;
+  double episodes = 0;
+  for (const ScoredGroup* scored_group : groups) {
+    if (scored_group->scored.transcripts.empty()) return;
+    episodes += static_cast<double>(scored_group->rewards.size());
+    for (const comm::Transcript& transcript : scored_group->scored.transcripts) {
+      sums.turns += transcript.turns;
+      sums.has_tools |= transcript.has_tools;
+      sums.calls += transcript.calls;
+      sums.failed_calls += transcript.failed_calls;
+    }
+  }
+  line["turns/mean"] = static_cast<double>(sums.turns) / episodes;
+  if (!sums.has_tools) return;
+  line["tools/call_frequency"] = static_cast<double>(sums.calls) / episodes;
+  line["tools/failure_frequency"] =
+      static_cast<double>(sums.failed_calls) / std::max(1.0, static_cast<double>(sums.calls));
+}
+
 /// The failures, and the mean of each metric that rewards logged.
 void add_reports(Json& line, const ScoredGroups& groups) {
   int64_t failures = 0;
@@ -121,7 +142,7 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& 
       {"completions/clipped_ratio", completions.cut_off / completions.count},
       {"logprob_gap/mean", only_if(sums.tokens > 0, sums.gap / sums.tokens)},
       {"logprob_gap/max", only_if(sums.tokens > 0, sums.gap_max)},
-      {"staleness/max", position.step - 1 - completions.oldest_version},
+      {"staleness/max", std::max<int64_t>(0, position.step - 1 - completions.oldest_version)},
       {"loss_scale",
        only_if(config.precision == policy::Precision::kFp16Mixed, learned.loss_scale)},
       {"skipped_updates", position.skipped_updates},
@@ -138,6 +159,7 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& 
       {"time/sync", step.times.sync},
       {"tokens_per_second", completions.tokens / step.times.step},
   });
+  add_turns(line, concatenate_groups({step.scored_groups}));
   if (grpo.dynamic_sampling > 0) {
     line["dynamic_sampling/replaced"] = step.replaced.size();
     line["dynamic_sampling/reward"] = or_null(moments_of_rewards(sampled).mean);
@@ -164,6 +186,7 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
   Json whole = scores_of(all);
   whole["completions/mean_length"] = completions.tokens / completions.count;
   whole["completions/clipped_ratio"] = completions.cut_off / completions.count;
+  add_turns(whole, all);
   Json line;
   for (const auto& [name, value] : whole.items()) line["eval/" + name] = value;
 

@@ -99,8 +99,12 @@ void Progress::status(const std::string& text) {
 }
 
 void Progress::show(const comm::Scored& scored, const comm::Prepared& prepared) {
+  std::set<std::string> summaries;  // a failed episode is the same fault of every reward
   for (const comm::RewardFault& fault : scored.faults) {
-    if (!shown_faults_.emplace(fault.reward, fault.traceback.empty()).second) continue;
+    if (!shown_faults_.emplace(fault.reward, fault.traceback.empty()).second ||
+        !summaries.insert(fault.summary).second) {
+      continue;
+    }
     if (!fault.traceback.empty())
       std::cerr << (on_terminal_ ? kClearLine : "") << indented(fault.traceback);
     say(fmt::format(
@@ -143,6 +147,13 @@ void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
     render();
   } else {
     say(on_terminal_ ? std::exchange(bar_, "") : line);
+  }
+  if (metrics.value("tools/call_frequency", 1.0) == 0 &&
+      !std::exchange(warned_of_no_calls_, true)) {
+    say(fmt::format(
+        "Warning: no episode of step {} called a tool. See in samples.jsonl whether the model "
+        "skips them, or writes its calls in a form that needs another rollout.tool_parser.",
+        done));
   }
   warn_of_zero_variance(done, metrics["frac_reward_zero_std"] == 1);
 }

@@ -24,7 +24,8 @@ class Progress {
   /// Says what is going on until the next step ends. Only a terminal shows it.
   void status(const std::string& text);
 
-  /// Shows a finished step, and warns of skipped updates, dropped rows and zero-variance rewards.
+  /// Shows a finished step, and warns of skipped updates, dropped rows, unused tools and
+  /// zero-variance rewards.
   void show(const Step& step, const nlohmann::ordered_json& metrics);
 
   void show(const Evaluation& evaluation, const nlohmann::ordered_json& metrics) const;
@@ -46,6 +47,7 @@ class Progress {
   std::set<std::pair<size_t, bool>> shown_faults_;  // by reward, with and without a traceback
   size_t evaluated_ = 0;
   bool warned_of_dropped_rows_ = false;
+  bool warned_of_no_calls_ = false;
   int64_t zero_variance_steps_ = 0;  // in a row
   std::string first_example_;
   std::string last_example_;

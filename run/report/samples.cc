@@ -11,29 +11,40 @@ std::string samples_of(int64_t step, const comm::Group& group, const ScoredGroup
   using Json = nlohmann::ordered_json;
   std::string lines;
   const bool is_eval = group.prompt.is_eval();
-  for (size_t member = 0; member < group.completions.size(); ++member) {
-    const comm::Completion& completion = group.completions[member];
+  const std::vector<size_t> members = group.members();
+  const comm::Scored& scored = scored_group.scored;
+  for (size_t index = 0; index < group.completions.size(); ++index) {
+    const comm::Completion& completion = group.completions[index];
+    const size_t member = members[index];
+    const comm::Transcript transcript =
+        scored.transcripts.empty()
+            ? comm::Transcript{scored.prompt, scored.completions[member], "null"}
+            : scored.transcripts[index];
     Json rewards;
     for (size_t i = 0; i < prepared.reward_names.size(); ++i) {
-      rewards[prepared.reward_names[i]] = or_null(scored_group.scored.rewards[member][i]);
+      rewards[prepared.reward_names[i]] = or_null(scored.rewards[member][i]);
     }
     Json line = {
         {"step", step},
         {"group", group.prompt.group - (is_eval ? comm::kFirstEvalGroup : 0)},
+        {"member", member},
+        {"part", completion.part},
         {"row", group.prompt.row},
-        {"prompt", scored_group.scored.prompt},
-        {"completion", scored_group.scored.completions[member]},
-        {"prompt_ids", group.prompt.ids},
+        {"prompt", transcript.prompt},
+        {"completion", transcript.completion},
+        {"messages", Json::parse(transcript.messages)},
+        {"prompt_ids", group.prompt_of(completion)},
         {"completion_ids", completion.ids},
+        {"mask", std::vector<int>(completion.mask.begin(), completion.mask.end())},
         {"logprobs", completion.logprobs},
-        {"version", std::ranges::min(completion.versions)},
+        {"version", completion.ids.empty() ? Json() : Json(std::ranges::min(completion.versions))},
         {"versions", completion.versions},
         {"finish", completion.stopped ? "stop" : "length"},
         {"rewards", rewards},
         {"reward", or_null(scored_group.rewards[member])},
-        {"advantage", is_eval ? Json() : Json(group.advantages[member])},
+        {"advantage", is_eval ? Json() : Json(group.advantages[index])},
     };
-    const Json extras = Json::parse(scored_group.scored.extras[member]);
+    const Json extras = Json::parse(scored.extras[member]);
     for (const auto& [name, value] : extras.items())
       line[line.contains(name) ? "extra/" + name : name] = value;
     lines += line.dump() + '\n';

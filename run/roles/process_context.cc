@@ -118,10 +118,12 @@ bool ProgressReporter::operator()() {
 size_t sample_once(rollout::Sampler& sampler, const DeviceInfo& device_info, comm::Dealer& socket,
                    ProgressReporter& on_progress) {
   const int64_t cache_bytes = sampler.cache_bytes();
-  std::vector<comm::Group> groups = sampler.run_pass().groups;
+  auto [groups, turns] = sampler.run_pass();
   if (sampler.cache_bytes() != cache_bytes)
     device_info.make_room_for_others();  // the old cache is free
-  if (on_progress() || !groups.empty()) socket.send(sampler.capacity());
+  if (on_progress() || !groups.empty() || !turns.empty()) socket.send(sampler.capacity());
+  for (auto& [group, sequence, turn] : turns)
+    socket.send(comm::TurnSampled{group, sequence, std::move(turn)});
   for (comm::Group& group : groups) {
     spdlog::info("sampled group {}", group.prompt.group);
     socket.send(comm::Sampled{std::move(group)});

@@ -95,9 +95,10 @@ class Rank {
       return next;
     }
     if (!sampler_ || sampler_->idle()) return socket_.receive(1s);
+    if (auto message = socket_.receive(0s)) return message;  // turns that wait share the next pass
     sample_once(*sampler_, context_.device_info, socket_, report_progress_);
     if (!std::exchange(has_sampled_, true)) spdlog::info("sampled its first tokens");
-    return socket_.receive(0s);
+    return {};
   }
 
   /// Stops sampling after a failure, which ends the run. A Save may still come.
@@ -145,9 +146,11 @@ class Rank {
     socket_.send(report);
   }
 
-  void on(const comm::Sample& request) {
-    if (!sampler_) throw std::runtime_error("This rank cannot sample.");
-    sampler_->add(request);
+  void on(const comm::Sample& request) { sampler().add(request); }
+  void on(const comm::SampleTurn& request) { sampler().add(request); }
+  void on(const comm::Forget& request) {
+    sampler().forget(request.group);
+    if (sampler().cache_bytes() == 0) context_.device_info.make_room_for_others();
   }
 
   void on(const comm::Share& share) {
@@ -201,6 +204,11 @@ class Rank {
   }
 
  private:
+  rollout::Sampler& sampler() {
+    if (!sampler_) throw std::runtime_error("This rank cannot sample.");
+    return *sampler_;
+  }
+
   /// Throws NonFiniteWeights, or returns whether the probe has run. One that cannot run, say for
   /// want of memory, is no reason to lose the weights.
   bool probe(const comm::Save& request) {

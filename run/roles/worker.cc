@@ -28,8 +28,10 @@ policy::Decoder make_decoder(const ProcessContext& context, const comm::InitSamp
 
 class Worker {
  public:
-  Worker(comm::Dealer& socket, const comm::InitSampler& request)
+  /// It counts the groups that it finishes in `groups`.
+  Worker(comm::Dealer& socket, const comm::InitSampler& request, size_t& groups)
       : socket_(socket),
+        groups_(groups),
         report_progress_(socket),
         context_(request),
         mirror_(request.machine_info, context_.device_info.device),
@@ -40,7 +42,7 @@ class Worker {
   }
 
   [[nodiscard]] bool has_work() const { return !is_paused_ && !sampler_.idle(); }
-  size_t work() { return sample_once(sampler_, context_.device_info, socket_, report_progress_); }
+  void work() { groups_ += sample_once(sampler_, context_.device_info, socket_, report_progress_); }
 
   void on(const comm::OpenLog& request) const {
     try_open_log(request);
@@ -69,6 +71,12 @@ class Worker {
   }
 
   void on(const comm::Sample& request) { sampler_.add(request); }
+  void on(const comm::SampleTurn& request) { sampler_.add(request); }
+  void on(const comm::Forget& request) {
+    sampler_.forget(request.group);
+    spdlog::info("sampled group {}", request.group);
+    ++groups_;
+  }
 
   template <typename Other>
   static void on(const Other& /*message*/) {
@@ -77,6 +85,7 @@ class Worker {
 
  private:
   comm::Dealer& socket_;
+  size_t& groups_;
   ProgressReporter report_progress_;
   ProcessContext context_;
   comm::WeightMirror mirror_;
@@ -105,12 +114,12 @@ comm::RunEnded serve(comm::Dealer& socket, const comm::Endpoint& coordinator, si
         if (message)
           std::visit([&](const auto& request) { worker->on(request); }, *message);
         else if (worker->has_work())
-          groups += worker->work();
+          worker->work();
       } else if (message && !has_failed) {
         auto& request = std::get<comm::InitSampler>(*message);
         if (const auto* tcp = std::get_if<comm::TcpEndpoint>(&coordinator))
           request.machine_info.first_host = tcp->place.host;
-        worker.emplace(socket, request);
+        worker.emplace(socket, request, groups);
       }
       continue;
     } catch (const comm::SyncError& error) {

@@ -10,14 +10,31 @@
 #include "base/json_file.h"
 #include "learner/state_files.h"
 
+/// An unset value is null. Before 3.12, the library does not convert std::optional.
+template <typename T>
+struct nlohmann::adl_serializer<std::optional<T>> {
+  static void to_json(json& text, const std::optional<T>& value) {
+    text = value ? json(*value) : json();
+  }
+  static void from_json(const json& text, std::optional<T>& value) {
+    value = text.is_null() ? std::nullopt : std::optional(text.get<T>());
+  }
+};
+
 namespace cohort::learner {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScaler, scale, hysteresis, clean_steps)
 }  // namespace cohort::learner
 
 namespace cohort::comm {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Prompt, group, row, ids)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Completion, ids, logprobs, versions, mask, entropy, stopped)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Group, prompt, completions)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Completion, ids, logprobs, versions, mask, entropy,
+                                                stopped, prompt, part)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RewardFault, reward, first, end, summary, traceback)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LoggedMetric, name, value)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Transcript, prompt, completion, messages, turns, has_tools,
+                                   calls, failed_calls)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scored, group, prompt, question, data_source, completions,
+                                   rewards, faults, metrics, extras, seconds, transcripts)
 }  // namespace cohort::comm
 
 namespace cohort::run {
@@ -26,6 +43,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, step, cursor, groups, tokens, updat
                                    skipped_in_a_row, scaler)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Inputs, model, revision, adapter, settings, data,
                                                 rewards, passes_window)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(PrefetchedGroup, prompt, completions, scored)
 
 namespace {
 
@@ -80,7 +98,8 @@ void seal(const Checkpoint& checkpoint, const std::vector<std::string>& shard_ch
     }
   }
   std::string prefetched;
-  for (const comm::Group& group : checkpoint.prefetched) prefetched += json(group).dump() + '\n';
+  for (const PrefetchedGroup& group : checkpoint.prefetched)
+    prefetched += json(group).dump() + '\n';
   if (!prefetched.empty()) append_text(checkpoint.folder / kPrefetchedFile, prefetched);
   append_text(checkpoint.folder / "config.yaml", to_yaml(checkpoint.config));
   for (const auto& entry : fs::recursive_directory_iterator(checkpoint.folder)) {

@@ -27,7 +27,7 @@ struct Checkpoint {
   Config config;
   Position position;
   Inputs inputs;
-  std::vector<comm::Group> prefetched;  // sampled, but not yet trained on
+  std::vector<PrefetchedGroup> prefetched;  // sampled, but not yet trained on
 
   /// The model's own files, all but its weights.
   [[nodiscard]] std::filesystem::path settings() const { return folder / "settings"; }

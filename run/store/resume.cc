@@ -16,10 +16,7 @@ Config without_paths(Config config) {
   config.model_base.reset();
   config.data.train.clear();
   config.data.chat_template.reset();
-  if (auto& map = config.data.map) map = std::filesystem::path(*map).filename();
-  for (RewardConfig& reward : config.rewards) {
-    reward.source.function = std::filesystem::path(reward.source.function).filename();
-  }
+  for (std::string* file : config.users_code()) *file = std::filesystem::path(*file).filename();
   return config;
 }
 
@@ -72,9 +69,11 @@ std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs&
   std::vector<std::string> warnings;
   for (size_t i = 0; i < now.rewards.size(); ++i) {
     if (before.rewards.at(i) == now.rewards[i]) continue;
-    warnings.push_back(
-        fmt::format("Warning: the file of rewards.{}.function has changed since step {}.", i,
-                    earlier.position.step));
+    const std::string owner = i < earlier.config.rewards.size()
+                                  ? fmt::format("rewards.{}.function", i)
+                                  : "a tool, the environment or the agent";
+    warnings.push_back(fmt::format("Warning: the file of {} has changed since step {}.", owner,
+                                   earlier.position.step));
   }
   return warnings;
 }

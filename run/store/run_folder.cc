@@ -60,14 +60,13 @@ bool is_inside(const fs::path& path, const fs::path& folder) {
   return std::ranges::mismatch(folder, resolved).in1 == folder.end();
 }
 
-void refuse_inputs_of_run(const Config& config, const fs::path& folder) {
+void refuse_inputs_of_run(Config config, const fs::path& folder) {
   std::vector<std::string> inputs = {config.model_path, config.model_base.value_or(""),
-                                     config.data.map.value_or(""),
                                      config.data.chat_template.value_or("")};
   for (const auto* sources : {&config.data.train, &config.data.eval}) {
     for (const comm::DataSource& source : *sources) inputs.push_back(source.path);
   }
-  for (const RewardConfig& reward : config.rewards) inputs.push_back(reward.source.function);
+  for (const std::string* file : config.users_code()) inputs.push_back(*file);
   for (const fs::path& entry : entries_of_run(folder)) {
     for (const std::string& input : inputs) {
       if (!input.starts_with('/') || !is_inside(input, entry)) continue;
@@ -249,7 +248,7 @@ fs::path RunFolder::saving_folder(int64_t step) const {
 }
 
 void RunFolder::commit(const Position& position, const Inputs& inputs,
-                       std::vector<comm::Group> prefetched,
+                       std::vector<PrefetchedGroup> prefetched,
                        const std::vector<std::string>& shard_checksums) {
   Checkpoint saved{saving_folder(position.step), config_, position, inputs, std::move(prefetched)};
   const TemporaryFolder leftovers(saved.folder);  // so that a save that fails can be made again

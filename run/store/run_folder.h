@@ -69,7 +69,8 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path saving_folder(int64_t step) const;
 
   /// Turns the saving folder into a checkpoint.
-  void commit(const Position& position, const Inputs& inputs, std::vector<comm::Group> prefetched,
+  void commit(const Position& position, const Inputs& inputs,
+              std::vector<PrefetchedGroup> prefetched,
               const std::vector<std::string>& shard_checksums);
 
   /// Deletes the oldest checkpoints beyond `checkpoint.keep`, each only if the next one is known to

@@ -13,7 +13,8 @@ def make_task(tmp_path, tiny_model):
 
     `rows` are written as JSONL, or unchanged if they are bytes. `code` is a Python file that
     defines the rewards in `names`, and may define `rows` (a data source) and `mapping` (data.map).
-    Other keywords override the data options.
+    `episodes` are the EpisodeOptions, with names from that file, and what they send is in the
+    task's `sent`. Other keywords override the data options.
     """
     tasks = []
 
@@ -32,6 +33,8 @@ def make_task(tmp_path, tiny_model):
         num_generations=2,
         names=("reward",),
         model=None,
+        episodes=None,
+        max_completion_length=12,
         **data,
     ):
         if not isinstance(rows, bytes):
@@ -59,15 +62,22 @@ def make_task(tmp_path, tiny_model):
             )
             for name in names
         ]
+        episodes = messages.EpisodeOptions(**episodes or {})
+        episodes.tools = [f"{file}:{name}" for name in episodes.tools]
+        episodes.environment = episodes.environment and f"{file}:{episodes.environment}"
+        episodes.agent = episodes.agent and f"{file}:{episodes.agent}"
         request = messages.Prepare(
             model or messages.ModelFound(str(tiny_model), "", None, ""),
             1000 if model else len(TOKENS),
             messages.DataOptions(**options | data),
             "the limit",
             messages.RewardOptions(rewards, workers, python),
-            messages.Schedule(seed, 9, None, 4, 12, num_generations),
+            messages.Schedule(seed, 9, None, 4, max_completion_length, num_generations),
+            episodes=episodes,
         )
-        tasks.append(Task(request))
+        sent = []
+        tasks.append(Task(request, sent.append))
+        tasks[-1].sent = sent
         return tasks[-1]
 
     yield make

@@ -67,7 +67,7 @@ class SamplerTest : public TunedTest {
     std::array<comm::TokenIds, 3> histories;
     std::array<int, 3> turns{};
     int64_t distinct = std::ssize(prompt.ids);
-    for (int32_t member = 0; member < 3; ++member) sampler.add_turn(prompt, member, {});
+    for (int32_t member = 0; member < 3; ++member) sampler.add(comm::SampleTurn{prompt, member});
     while (!sampler.idle()) {
       for (const auto& [group, member, turn] : sampler.run_pass().turns) {
         comm::TokenIds& history = histories.at(member);
@@ -75,13 +75,13 @@ class SamplerTest : public TunedTest {
         expect_logprobs(history, turn);
         if (++turns.at(member) == 3) {
           distinct += std::ssize(history) - 1;
-          sampler.forget(group, member);
           continue;
         }
         for (int i = 0; i < 100; ++i) history.push_back(between(0, 49));
-        sampler.add_turn(prompt, member, history);
+        sampler.add(comm::SampleTurn{prompt, member, history});
       }
     }
+    sampler.forget(prompt.group);
     return sampler.computed_tokens() - distinct;
   }
 

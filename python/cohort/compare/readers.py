@@ -29,7 +29,14 @@ BEFORE_THE_KEY: dict[str, Any] = {
     "model.lora.rslora": False,
     "model.revision": None,
     "precision.rounding": "nearest",
+    "rollout.agent": None,
+    "rollout.environment": None,
+    "rollout.max_turns": None,
+    "rollout.on_error": "worst",
     "rollout.stop": [],
+    "rollout.tool_parser": None,
+    "rollout.tool_timeout_s": 60.0,
+    "rollout.tools": [],
 }
 
 # Other trainers' names for cohort's metrics, once "train/" is cut off. Most of TRL's are the same.

@@ -1,5 +1,6 @@
 """A few completions from the start and the end of a run."""
 
+import json
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -48,8 +49,35 @@ def _first_group(lines: list[bytes]) -> Example | None:
     group.sort(key=lambda sample: (_reward_of(sample), str(sample["completion"])), reverse=True)
     places = {i * (len(group) - 1) // (MAX_COMPLETIONS - 1) for i in range(MAX_COMPLETIONS)}
     shown = [group[place] for place in sorted(places)]
-    completions = [(_reward_text(sample), _excerpt(sample["completion"])) for sample in shown]
+    completions = [(_reward_text(sample), _excerpt(_text_of(sample))) for sample in shown]
     return Example(group[0].get("step"), _excerpt(group[0].get("prompt", "")), completions)
+
+
+def _text_of(sample: dict[str, Any]) -> Any:
+    """A completion's text, or an episode's transcript with a paragraph for each message."""
+    match sample.get("messages"):
+        case [{"role": _}, *_] as messages:
+            return "\n\n".join(map(_paragraph_of, messages))
+    return sample["completion"]
+
+
+def _paragraph_of(message: Any) -> str:
+    match message:
+        case {"role": "tool", "name": name, "content": content}:
+            return f"[result of {name}] {content}"
+        case {"role": role, "content": content}:
+            thinking = message.get("reasoning_content")
+            lines = [thinking and f"(thinks: {thinking})", content]
+            lines += map(_call_text, message.get("tool_calls") or [])
+            return f"[{role}] " + "\n".join(str(line) for line in lines if line)
+    return str(message)
+
+
+def _call_text(call: Any) -> str:
+    match call:
+        case {"function": {"name": name, "arguments": arguments}}:
+            return f"calls {name} with {json.dumps(arguments, ensure_ascii=False)}"
+    return str(call)
 
 
 def _reward_of(sample: dict[str, Any]) -> float:

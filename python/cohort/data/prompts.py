@@ -8,7 +8,6 @@ advances the cursor.
 """
 
 import functools
-import json
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +15,14 @@ from typing import Any
 import numpy as np
 
 from cohort.data.chats import Chat, as_plain_text, parse_chat
+from cohort.data.encoder import Encoder, Tools
 from cohort.data.rows import Row, Rows
-from cohort.errors import InputError, describe
+from cohort.errors import InputError
 from cohort.messages import FetchPrompts, Prepare, Prompt, PromptsFetched
 
 MAX_DROPPED_IN_A_ROW = 10_000
 ROWS_TRIED_AT_THE_START = 1000
 MAX_EVAL_ROWS = 100_000
-MAX_TOKEN_CHARACTERS = 256  # no token is longer
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +47,13 @@ class Prompts:
     """The prompts of one data set. The caller keeps the cursor, so the same request always gets the
     same answer."""
 
-    def __init__(self, rows: Rows, tokenizer: Any, request: Prepare) -> None:
+    def __init__(self, rows: Rows, encoder: Encoder, request: Prepare, tools: Tools) -> None:
         self.rows = rows
         self.warnings: list[str] = []  # from check() and eval_prompts()
-        self._tokenizer = tokenizer
+        self._encoder = encoder
+        self._tools = tools
         self._request = request
         self._options = request.data
-        bos = tokenizer.bos_token_id
-        self._bos: list[int] = tokenizer.encode("")[:1] if bos is None else [bos]
 
     def render(self, index: int) -> Rendered:
         """Applies the system prompt and the chat template, where they apply, to row `index`."""
@@ -67,11 +65,12 @@ class Prompts:
 
     def _render(self, row: Row) -> Rendered:
         options = self._options
-        prompt = row[options.prompt_column]
+        prompt = row.get(options.prompt_column) or ""  # which an environment or an agent may make
         if isinstance(prompt, str) and options.chat is not False:
             prompt = parse_chat(prompt) or prompt
         if isinstance(prompt, str):
-            if not options.chat and options.system_prompt is None:
+            is_chat = options.chat or options.system_prompt is not None
+            if not is_chat and not self._request.episodes.is_on:
                 return Rendered(row, prompt, prompt, prompt)
             prompt = [{"role": "user", "content": prompt}]
         elif options.chat is False:
@@ -80,35 +79,9 @@ class Prompts:
             )
         if options.system_prompt is not None and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": options.system_prompt}, *prompt]
-        if not self._tokenizer.chat_template:
-            raise InputError(
-                "The model has no chat template; set data.chat_template, or use plain text prompts."
-            )
         chat = as_plain_text(prompt)
-        return Rendered(row, prompt, self._apply_template(chat), str(chat[-1].get("content") or ""))
-
-    def _apply_template(self, chat: Chat) -> str:
-        *earlier, last = chat
-        is_prefill = last["role"] == "assistant"
-        arguments = {"add_generation_prompt": not is_prefill, "continue_final_message": is_prefill}
-        arguments |= json.loads(self._options.chat_template_kwargs) | {"tokenize": False}
-        try:
-            text: str = self._tokenizer.apply_chat_template(chat, **arguments)
-            # A template may reword the last message. It has dropped the message only if different
-            # content renders to the same text.
-            content, reworded = str(last["content"]).strip(), last | {"content": "another text"}
-            includes_last = content in text or text != self._tokenizer.apply_chat_template(
-                [*earlier, reworded], **arguments
-            )
-        except Exception as error:
-            raise ValueError(
-                f"the chat template refuses this prompt ({describe(error)})"
-            ) from error
-        if not includes_last:
-            raise ValueError(
-                f"the chat template leaves out the last message, whose role is {last['role']!r:.40}"
-            )
-        return text
+        text = self._encoder.render_prompt(chat, self._tools)
+        return Rendered(row, prompt, text, str(chat[-1].get("content") or ""))
 
     def check(self) -> list[int]:
         """Encodes the first rows, so that an error common to many stops the run at its start. A bad
@@ -178,22 +151,8 @@ class Prompts:
     def _encode(self, index: int) -> list[int] | None:
         """Returns the token ids of row `index`, or None if its prompt is too long."""
         rendered = self.render(index)
-        place = self.rows.place(index)
-        limit = self._options.max_prompt_tokens
-        if len(rendered.text) > MAX_TOKEN_CHARACTERS * limit:
-            return None
+        limit, is_plain = self._options.max_prompt_tokens, isinstance(rendered.source, str)
         try:
-            # A template writes its own BOS.
-            is_plain = isinstance(rendered.source, str)
-            ids: list[int] = self._tokenizer.encode(rendered.text, add_special_tokens=is_plain)
-        except Exception as error:
-            raise InputError(
-                f"{place}: the prompt is not valid text ({describe(error)})."
-            ) from error
-        if not ids:
-            raise InputError(f"{place}: the prompt has no tokens.")
-        if self._bos and ids[:2] == self._bos * 2:  # the text has been through a template already
-            del ids[0]
-        if max(ids) >= self._request.embedding_rows:
-            raise InputError(f"{place}: the model has no embedding for the token {max(ids)}.")
-        return ids if len(ids) <= limit else None
+            return self._encoder.encode(rendered.text, limit, is_plain)
+        except ValueError as error:
+            raise InputError(f"{self.rows.place(index)}: {error}.") from error

@@ -1,16 +1,17 @@
-"""The rows of data.train or data.eval, as data.map leaves them, each with a prompt."""
+"""The rows of data.train or data.eval, as data.map leaves them, each with its prompt checked."""
 
 import bisect
 import contextlib
 import hashlib
 import itertools
+import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from cohort.data.arrow_tables import SelectColumns
 from cohort.data.chats import is_chat
 from cohort.data.sources import canonical_bytes, open_source
-from cohort.data.spool import RowCache, Table
+from cohort.data.spool import RowCache, Spool, Table
 from cohort.errors import InputError, describe
 from cohort.messages import DataOptions
 from cohort.user_code import (
@@ -42,9 +43,11 @@ class Rows:
         tokenizer: Callable[[], Any],
         reward_columns: SelectColumns = list,
         refuses_images: bool = False,
+        needs_prompt: bool = True,
     ) -> None:
         """Opens the sources and checks the first rows. A bad row further on raises InputError when
-        it is read."""
+        it is read. Without any source, there is one empty row."""
+        self._needs_prompt = needs_prompt
         self._options = options
         self._seed = seed
         self._tokenizer = tokenizer
@@ -67,6 +70,7 @@ class Rows:
             if not any(map(len, tables)):
                 raise InputError(f"{source.path} has no rows.")
             self._tables += filter(len, tables)
+        self._tables = self._tables or [Spool("row ", [(1, b"{}")], json.loads)]
         self._starts = [0, *itertools.accumulate(map(len, self._tables))]
         self._map = load_function(options.map) if options.map else None
         # Cached because data.map may not be deterministic, and a reward must see the row that its
@@ -98,9 +102,10 @@ class Rows:
         table, offset = self._locate(index)
         try:
             row = self._mapped_rows.get(index) or self._read(table, offset, index)
-            return _fill_missing_columns(
-                _with_prompt(row, self._options.prompt_column), self.columns
-            )
+            column = self._options.prompt_column
+            if self._needs_prompt or row.get(find_column(column, row)):
+                row = _with_prompt(row, column)
+            return _fill_missing_columns(row, self.columns)
         except ValueError as error:
             raise InputError(f"{table.place(offset)}: {error}.") from error
 
@@ -114,7 +119,7 @@ class Rows:
         if not isinstance(row, dict):
             example = f'{{"{self._options.prompt_column}": "..."}}'
             raise ValueError(f"a row must be an object, such as {example}")
-        _check_depth(row)
+        check_depth(row, "a row")
         if self._map:
             row = _fill_missing_columns(row, self._unmapped_columns)
             row |= self._apply_map(self._map, row, index)
@@ -152,14 +157,15 @@ def _fill_missing_columns(row: Row, columns: dict[str, None]) -> Row:
     return {name: row.get(find(name)) for name in columns} | row
 
 
-def _check_depth(row: Row) -> None:
-    level: list[Any] = [row]
+def check_depth(value: dict[str, Any], name: str) -> None:
+    """Raises ValueError for a value so deep that copying or printing it could exhaust the stack."""
+    level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
         values = (item.values() if isinstance(item, dict) else item for item in level)
         level = [item for items in values for item in items if isinstance(item, (dict, list))]
         if not level:
             return
-    raise ValueError(f"a row may be nested at most {MAX_DEPTH} deep")
+    raise ValueError(f"{name} may be nested at most {MAX_DEPTH} deep")
 
 
 def _with_prompt(row: Row, column: str) -> Row:

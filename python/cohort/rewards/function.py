@@ -48,6 +48,10 @@ class RewardInput:
     texts: list[str]
     ids: list[list[int]]
     state: dict[str, Any]  # the attributes of trainer_state
+    # If the completions are episodes, each one's `key`, `prompt` and `messages`.
+    episodes: list[dict[str, Any]] | None = None
+    # The reward process adds these. One that it does not have is None.
+    environments: list[Any] | None = None
 
 
 class Reward:
@@ -126,6 +130,9 @@ class Reward:
             if self._standard_names is TRL_ARGUMENTS
             else self._verl_arguments(inputs)
         )
+        is_lost = any(environment is None for environment in inputs.environments or [])
+        if is_lost and (self._columns is None or "environments" in self._named):
+            raise RuntimeError("the group's environments were lost with their process")
         chosen = dict(arguments) if self._has_var_kwargs else {}
         find_argument, find_column = column_finder(arguments), column_finder(inputs.row)
         for name in self._named:
@@ -168,7 +175,7 @@ def _trl_arguments(inputs: RewardInput, result: CallResult) -> dict[str, Any]:
     count = len(inputs.texts)
     is_chat = not isinstance(inputs.prompt, str)
     left_out = ("prompt", "completion")
-    return {
+    arguments = {
         **{
             name: _repeat(value, count)
             for name, value in inputs.row.items()
@@ -183,6 +190,12 @@ def _trl_arguments(inputs: RewardInput, result: CallResult) -> dict[str, Any]:
         "log_metric": result.log_metric,
         "log_extra": result.log_extra,
     }
+    if inputs.episodes is not None:
+        arguments["prompts"] = [episode["prompt"] for episode in inputs.episodes]
+        arguments["completions"] = [episode["messages"] for episode in inputs.episodes]
+    if inputs.environments is not None:
+        arguments["environments"] = inputs.environments
+    return arguments
 
 
 def _parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:

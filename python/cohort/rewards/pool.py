@@ -7,14 +7,17 @@ several, each is retried in a process of its own, which shows the one at fault.
 
 A process that cancels an overdue async call by itself finishes its other jobs, takes no new ones,
 and is then replaced too.
+
+A group of episodes has a home: the process that holds its environments, and so runs all its jobs.
+If that is lost, the episodes' jobs fail and are never retried, and the rewards' go elsewhere.
 """
 
 import collections
 import contextlib
 import json
+import math
 import os
 import pickle
-import select
 import signal
 import socket
 import subprocess
@@ -26,14 +29,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import cohort
+from cohort import waiting
 from cohort.errors import InputError, describe
 from cohort.lifetime import ProcessGroupGuard, RunningClock
-from cohort.messages import RewardOptions
-from cohort.rewards.function import RewardInput
+from cohort.messages import EpisodeOptions, RewardOptions
 from cohort.rewards.results import CallResult
 
 MAX_ASYNC_CALLS = 256  # in one process
-GRACE_S = 1.0  # extra time for a process to cancel an overdue async call by itself
+MAX_EPISODES = 256  # in one process, unless a single group has more
+# Extra time for a process to cancel an overdue async call by itself. It takes longer among the
+# threads of episodes.
+GRACE_S, EPISODE_GRACE_S = 1.0, 5.0
 
 # The current folder is not on the path, where a user's random.py would hide the library's.
 # The package is loaded by its file: reward_python lacks it, and must not see what lies beside it.
@@ -49,29 +55,36 @@ cohort.rewards.process.main()
 
 @dataclass
 class Job:
-    """One reward call for the pool to run.
+    """One call for the pool to run: of a reward, or for an episode.
 
     `done` receives the answer: the fields of a CallResult, and the `seconds` taken. It may return
     another job, which runs next in the same process unless that process has to be replaced.
     """
 
     request: dict[str, Any]
-    inputs: RewardInput
+    case: dict[str, Any]  # the call's arguments
+    count: int  # of completions
     can_share: bool  # whether it may run in one process with other async calls
     done: Callable[[dict[str, Any]], "Job | None"]
-    began: float = 0
+    home: "Process | None" = None
+    began: float = math.inf
+
+    @property
+    def is_for_episode(self) -> bool:
+        return "episode" in self.request
 
     def has_timed_out(self, now: float) -> bool:
-        return bool(now - self.began > self.request["timeout_s"] + GRACE_S * self.can_share)
+        grace_s = EPISODE_GRACE_S if self.is_for_episode else GRACE_S * self.can_share
+        return bool(now - self.began > self.request["timeout_s"] + grace_s)
 
     def fail(self, what: str, now: float) -> "Job | None":
         """Completes the job with a failure of its process. Returns the next job, if any."""
-        result = CallResult(len(self.inputs.texts))
+        result = CallResult(self.count)
         result.fail(what, failure="process")
-        return self.done({"seconds": now - self.began, **vars(result)})
+        return self.done({"seconds": max(0, now - self.began), **vars(result)})
 
 
-class _Process:
+class Process:
     """One reward process, and the non-blocking socket to it."""
 
     def __init__(self, python: str, setup: dict[str, Any]) -> None:
@@ -91,10 +104,17 @@ class _Process:
         self.socket.setblocking(False)
         self.is_ready = False
         self.needs_restart = False  # a cancelled call may have left threads or programs behind
+        self.loss: str | None = None  # why it has gone, once it has
         self.jobs: dict[int, Job] = {}
+        self.waiting: list[Job] = []  # whose home it is
+        self.episodes = 0  # whose home it is
         self.unsent = bytearray()
         self._unread = bytearray()
         self.send(setup)
+
+    def has_room_for(self, can_share: bool) -> bool:
+        first = next(iter(self.jobs.values()), None)
+        return self.is_ready and (first is None or (can_share and first.can_share))
 
     def send(self, message: Any) -> None:
         data = pickle.dumps(message, protocol=4)
@@ -135,53 +155,77 @@ class _Process:
 
 
 class Pool:
-    def __init__(self, options: RewardOptions, folders: list[str]) -> None:
+    def __init__(
+        self, options: RewardOptions, episodes: EpisodeOptions, folders: list[str]
+    ) -> None:
         """Starts the processes, without waiting for them to load the rewards. `folders` are added
         to their sys.path."""
         self._python = options.python or sys.executable
         rewards = [(source.function, json.loads(source.kwargs)) for source in options.sources]
         self._references = [source.function for source in options.sources]
         self._copies = tempfile.TemporaryDirectory(dir=os.environ.get("COHORT_SCRATCH"))
-        self._setup = {"rewards": rewards, "folders": folders, "copies": self._copies.name}
-        self._clock = RunningClock()
-        self._processes = [_Process(self._python, self._setup) for _ in range(options.workers)]
+        self._setup: dict[str, Any] = {
+            "rewards": rewards,
+            "folders": folders,
+            "copies": self._copies.name,
+        }
+        self._setup["episodes"] = {
+            name: getattr(episodes, name) for name in ("tools", "environment", "agent")
+        }
+        self.clock = RunningClock()
+        self._processes = [Process(self._python, self._setup) for _ in range(options.workers)]
         self._waiting = {can_share: collections.deque[Job]() for can_share in (True, False)}
-        self._summaries: list[dict[str, Any]] = []
+        self._summaries: list[dict[str, Any]] | None = None
         self._jobs_sent = 0
 
     def summaries(self) -> list[dict[str, Any]]:
         """Returns each reward's `Reward.summary()`, waiting until one process has loaded them. The
         run's supervisor process limits that wait."""
-        while not self._summaries:
+        while self._summaries is None:
             self.advance()
         return self._summaries
 
     def submit(self, job: Job) -> None:
         """Queues a job, which starts in a later `advance`."""
-        self._waiting[job.can_share].append(job)
+        if job.home and not job.home.loss:
+            job.home.waiting.append(job)
+        elif job.home and job.is_for_episode:
+            self._fail(job, job.home.loss or "")
+        else:
+            self._waiting[job.can_share].append(job)
+        waiting.wake()
+
+    def find_home(self, episodes: int) -> Process | None:
+        """Returns the process with the fewest episodes, if it has room for so many more. The caller
+        counts them in its `episodes`, for as long as it needs the process."""
+        usable = (process for process in self._processes if not process.needs_restart)
+        home = min(usable, key=lambda process: process.episodes, default=None)
+        fits = home and (home.episodes == 0 or home.episodes + episodes <= MAX_EPISODES)
+        return home if fits else None
 
     @property
     def is_calling(self) -> bool:
-        return any(process.jobs for process in self._processes)
+        """Whether a call is running that has a timeout."""
+        jobs = (job for process in self._processes for job in process.jobs.values())
+        return any(job.request["timeout_s"] < math.inf for job in jobs)
 
     def advance(self, also_wake_on: int | None = None) -> None:
         """Waits up to 0.1 s for an answer, or for input on the descriptor `also_wake_on`. Then
         completes jobs, replaces dead or stuck processes, and starts queued jobs."""
         self._dispatch()
-        poll = select.poll()
-        for process in self._processes:
-            poll.register(process.socket, select.POLLIN | (select.POLLOUT if process.unsent else 0))
-        if also_wake_on is not None:
-            poll.register(also_wake_on, select.POLLIN)
-        poll.poll(100)
+        readers = [process.socket.fileno() for process in self._processes]
+        writers = [process.socket.fileno() for process in self._processes if process.unsent]
+        waiting.wait(readers if also_wake_on is None else [*readers, also_wake_on], writers)
+        now = self.clock()
         for index, process in enumerate(self._processes):
             exit_reason = process.exit_reason()  # first, so that its last answers are read
             for answer in process.exchange():
                 self._handle_answer(process, answer)
-            is_stuck = any(job.has_timed_out(self._clock()) for job in process.jobs.values())
-            if exit_reason or is_stuck or (process.needs_restart and not process.jobs):
+            is_stuck = any(job.has_timed_out(now) for job in process.jobs.values())
+            is_unused = not (process.jobs or process.waiting or process.episodes)
+            if exit_reason or is_stuck or (process.needs_restart and is_unused):
                 self._kill_and_requeue(process, exit_reason)
-                self._processes[index] = _Process(self._python, self._setup)
+                self._processes[index] = Process(self._python, self._setup)
         self._dispatch()
 
     def close(self) -> None:
@@ -195,7 +239,7 @@ class Pool:
             process.kill()
         self._copies.cleanup()
 
-    def _handle_answer(self, process: _Process, answer: dict[str, Any]) -> None:
+    def _handle_answer(self, process: Process, answer: dict[str, Any]) -> None:
         if "refusal" in answer:
             raise InputError(answer["refusal"])
         if not process.is_ready:
@@ -206,7 +250,7 @@ class Pool:
         process.needs_restart |= answer["failure"] == "process"
         job = process.jobs.pop(answer["id"])
         if next_job := job.done(answer):
-            if process.needs_restart:
+            if process.needs_restart and next_job.home is not process:
                 self._waiting[next_job.can_share].appendleft(next_job)
             else:
                 self._start(next_job, process)
@@ -214,51 +258,61 @@ class Pool:
     def _check_code_unchanged(self, summaries: list[dict[str, Any]]) -> None:
         """Refuses a new process whose rewards differ from the first one's. Users' source files are
         snapshotted, but shared libraries and installed packages can change during a run."""
-        for reference, first, now in zip(self._references, self._summaries, summaries, strict=True):
+        for reference, first, now in zip(
+            self._references, self.summaries(), summaries, strict=True
+        ):
             if first["digest"] != now["digest"]:
                 raise InputError(f"{reference} has changed since the run began.")
 
-    def _kill_and_requeue(self, process: _Process, exit_reason: str | None) -> None:
+    def _kill_and_requeue(self, process: Process, exit_reason: str | None) -> None:
         """Kills a process. A lone job fails, and several jobs are queued to run one at a time."""
         process.kill()
         if not process.is_ready:
             raise InputError(f"The process that loads the rewards, {self._python}, {exit_reason}.")
+        process.loss = f"lost its process, which {exit_reason or 'was stuck in a call'}"
+        for job in process.waiting:
+            self.submit(job)
         for job in process.jobs.values():
-            if len(process.jobs) == 1:
+            if job.is_for_episode:
+                self._fail(job, process.loss)
+            elif len(process.jobs) == 1:
                 self._fail(job, exit_reason or job.request["late"])
             else:  # each tries again alone, which shows the one at fault
                 job.can_share = False
                 self._waiting[False].appendleft(job)
 
     def _dispatch(self) -> None:
+        for home in self._processes:
+            jobs, home.waiting = home.waiting, []
+            for job in jobs:
+                if home.has_room_for(job.can_share):
+                    self._start(job, home)
+                else:
+                    home.waiting.append(job)
         for can_share, queue in self._waiting.items():
             while queue and (process := self._find_free_process(can_share)):
                 self._start(queue.popleft(), process)
 
-    def _start(self, job: Job, process: _Process) -> None:
-        job.began = self._clock()
+    def _start(self, job: Job, process: Process) -> None:
+        job.began = self.clock()
         try:
-            case = pickle.dumps(vars(job.inputs), protocol=4)
+            case = pickle.dumps(job.case, protocol=4)
         except Exception as error:
             self._fail(job, f"could not be sent the row ({describe(error)})")
             return
         self._jobs_sent += 1
         process.jobs[self._jobs_sent] = job
-        count = len(job.inputs.texts)
-        process.send({"id": self._jobs_sent, "case": case, "count": count, **job.request})
+        process.send({"id": self._jobs_sent, "case": case, "count": job.count, **job.request})
 
     def _fail(self, job: Job, what: str) -> None:
-        if next_job := job.fail(what, self._clock()):
-            self._waiting[next_job.can_share].appendleft(next_job)
+        if next_job := job.fail(what, self.clock()):
+            self.submit(next_job)
 
-    def _find_free_process(self, can_share: bool) -> _Process | None:
+    def _find_free_process(self, can_share: bool) -> Process | None:
         """Returns the least busy process that can take a job, if any."""
 
-        def has_room(process: _Process) -> bool:
-            first = next(iter(process.jobs.values()), None)
-            fits = first is None or (
-                can_share and first.can_share and len(process.jobs) < MAX_ASYNC_CALLS
-            )
-            return process.is_ready and not process.needs_restart and fits
+        def has_room(process: Process) -> bool:
+            is_full = process.needs_restart or len(process.jobs) >= MAX_ASYNC_CALLS
+            return process.has_room_for(can_share) and not is_full
 
         return min(filter(has_room, self._processes), key=lambda p: len(p.jobs), default=None)

@@ -3,7 +3,7 @@ works.
 
 The parent sends length-prefixed pickles: first the rewards to load, then jobs, and None to stop.
 The process answers in lines of JSON. It is given either one blocking call or many async calls at a
-time.
+time. The calls that an episode makes, such as of a tool, are async ones.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ import traceback
 from collections.abc import Awaitable, Iterator
 from typing import Any
 
+from cohort.episodes.user_side import UserSide, references_of
 from cohort.errors import InputError, describe
 from cohort.frozen_sources import freeze_sources, mark_call_start
 from cohort.lifetime import RunningClock, ignore_output_errors, leave_signals_to_the_supervisor
@@ -30,6 +31,7 @@ from cohort.rewards.results import CallResult
 from cohort.user_code import file_of, seed_user_code
 
 MAX_TRACEBACK = 8000
+OWN_PACKAGES = "cohort.rewards", "cohort.episodes", "concurrent.futures"
 
 
 class RewardProcess:
@@ -46,14 +48,16 @@ class RewardProcess:
         calls are pending, and pauses whenever the parent sends a job."""
         setup = self._receive()
         sys.path += setup["folders"]
-        files = [file_of(reference) for reference, _ in setup["rewards"]]
+        references = [reference for reference, _ in setup["rewards"]]
+        files = map(file_of, references + references_of(**setup["episodes"]))
         freeze_sources(setup["copies"], [os.path.dirname(f) for f in files if f.endswith(".py")])
         try:
-            rewards = [Reward(reference, kwargs) for reference, kwargs in setup["rewards"]]
+            self._episodes = UserSide(**setup["episodes"])  # first, as it changes `random`
+            self._rewards = [Reward(reference, kwargs) for reference, kwargs in setup["rewards"]]
         except InputError as error:
             self._send({"refusal": str(error)})
             return
-        self._send({"rewards": [reward.summary() for reward in rewards]})
+        self._send({"rewards": [reward.summary() for reward in self._rewards]})
         while True:
             if self._tasks:
                 self._loop.add_reader(self._parent, self._loop.stop)
@@ -62,16 +66,21 @@ class RewardProcess:
             job = self._receive()
             if job is None:
                 return
-            self._start(job, rewards[job["reward"]])
+            self._start(job)
 
-    def _start(self, job: dict[str, Any], reward: Reward) -> None:
-        """Calls a reward. Answers when a blocking call returns, or schedules the answer of an async
+    def _start(self, job: dict[str, Any]) -> None:
+        """Makes a call. Answers when a blocking call returns, or schedules the answer of an async
         one."""
+        reward = self._rewards[job["reward"]] if "reward" in job else None
+        file = file_of(reward.reference if reward else self._episodes.reference)
         call_result = CallResult(job["count"])
         began = time.monotonic()
 
         def record(result: Any) -> None:
-            call_result.set_scores([result] if reward.takes_one else result)
+            if reward:
+                call_result.set_scores([result] if reward.takes_one else result)
+            else:
+                call_result.value = result
 
         def answer() -> None:
             seconds = time.monotonic() - began
@@ -83,17 +92,22 @@ class RewardProcess:
             while not task.done() and (left := job["timeout_s"] - clock()) > 0:
                 await asyncio.wait([task], timeout=min(left, 0.25))
             if task.done():
-                with _recording_errors(call_result, reward):
+                with _recording_errors(call_result, file):
                     record(task.result())
             else:
                 task.cancel()
                 call_result.fail(job["late"], failure="process")
             answer()
 
-        with _recording_errors(call_result, reward):
-            seed_user_code(*job["seed"])
+        with _recording_errors(call_result, file):
             mark_call_start()
-            result = reward.call(RewardInput(**pickle.loads(job["case"])), call_result)
+            case = pickle.loads(job["case"])
+            if reward:
+                seed_user_code(*job["seed"])
+                case["environments"] = self._episodes.environments_of(case["episodes"])
+                result = reward.call(RewardInput(**case), call_result)
+            else:
+                result = self._episodes.call(job["method"], job["episode"], case, call_result)
             if inspect.isawaitable(result):
                 task = self._loop.create_task(finish(result))
                 self._tasks.add(task)
@@ -130,7 +144,7 @@ async def _contain_exit(result: Awaitable[Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _recording_errors(call_result: CallResult, reward: Reward) -> Iterator[None]:
+def _recording_errors(call_result: CallResult, file: str) -> Iterator[None]:
     """Records any exception as the call's failure, with cohort's own frames cut from the top of the
     traceback."""
     try:
@@ -140,13 +154,11 @@ def _recording_errors(call_result: CallResult, reward: Reward) -> Iterator[None]
         while (
             frames
             and frames.tb_next
-            and frames.tb_frame.f_globals.get("__package__") == __package__
+            and frames.tb_frame.f_globals.get("__package__") in OWN_PACKAGES
         ):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
-        call_result.fail(
-            f"raised {describe(error, file_of(reward.reference))}", text[-MAX_TRACEBACK:].rstrip()
-        )
+        call_result.fail(f"raised {describe(error, file)}", text[-MAX_TRACEBACK:].rstrip())
 
 
 def main() -> None:

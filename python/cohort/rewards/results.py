@@ -29,6 +29,7 @@ class CallResult:
         self.metrics: list[tuple[str, float]] = []
         self.extras: list[dict[str, Any]] = [{} for _ in range(count)]
         self.returned: list[tuple[str, float]] = []  # numbers beside a dict's score
+        self.value: Any = None  # the answer to a call for an episode, such as a tool's result
 
     def log_metric(self, name: str, value: float) -> None:
         if len({name, *dict(self.metrics)}) > MAX_NAMES:
@@ -82,7 +83,7 @@ class CallResult:
         return float(value)
 
     def _add_extra(self, index: int, name: str, value: Any) -> None:
-        plain = _to_json_value(value)
+        plain = to_json_value(value)
         names = self.extras[index].keys() | {_name(name)}
         if len(names) > MAX_NAMES or len(json.dumps(plain)) > MAX_EXTRA_BYTES:
             raise ValueError(f"a completion may have {MAX_NAMES} extras, of 1 MiB each")
@@ -93,13 +94,13 @@ def _name(name: Any) -> str:
     return str(name)[:MAX_NAME_LENGTH]
 
 
-def _to_json_value(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _to_json_value(item) for key, item in value.items()}
+        return {str(key): to_json_value(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_to_json_value(item) for item in value]
+        return [to_json_value(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     is_plain = (

@@ -10,10 +10,10 @@ from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from cohort.errors import InputError
-from cohort.messages import LoggedMetric, RewardFault, RewardOptions, Schedule, Scored
+from cohort.messages import LoggedMetric, Prepare, RewardFault, Scored
 from cohort.rewards.chain import Answer, Call, Outcome, Search, score_chain
 from cohort.rewards.function import RewardInput
-from cohort.rewards.pool import Job, Pool
+from cohort.rewards.pool import Job, Pool, Process
 from cohort.user_code import column_finder, find_column
 
 log = logging.getLogger(__name__)
@@ -25,19 +25,38 @@ class _Group:
 
     scored: Scored
     inputs_by_reward: list[RewardInput]  # each with only the columns that its reward reads
+    home: Process | None
+
+
+@dataclass
+class PlayedGroup:
+    """What the scoring of a group needs to know of its episodes."""
+
+    home: Process
+    members: tuple[int, ...]  # whose episodes did not fail
+    own_rewards: dict[int, Answer]  # the environment's or the agent's, by member
 
 
 class Scorer:
     """Scores groups with all of a run's rewards, in a pool of processes."""
 
-    def __init__(self, options: RewardOptions, schedule: Schedule, folders: list[str]) -> None:
+    def __init__(self, request: Prepare, folders: list[str]) -> None:
+        options, schedule = request.rewards, request.schedule
+        self._has_environments = request.episodes.environment is not None
         self._seed, self._group_size = schedule.seed, schedule.num_generations
         self._sources = options.sources
         self.names = [source.name or source.function.rpartition(":")[2] for source in self._sources]
         for index, name in enumerate(self.names):
             if name in self.names[:index]:
                 raise InputError(f"Two rewards are named {name}; set rewards.{index}.name.")
-        self.pool = Pool(options, folders)
+        self.pool = Pool(options, request.episodes, folders)
+
+    def add_own_reward(self, name: str) -> None:
+        """Adds the reward that an environment or an agent gives its episodes."""
+        if name in self.names:
+            index = self.names.index(name)
+            raise InputError(f"Two rewards are named {name}; set rewards.{index}.name.")
+        self.names.append(name)
 
     def used_columns(self, columns: list[str]) -> set[str]:
         """Those of `columns` that any reward asks for."""
@@ -51,7 +70,8 @@ class Scorer:
     def check(self, key: str, columns: Collection[str]) -> None:
         """Refuses a reward that needs a column that the data under `key` lacks."""
         for source, summary in zip(self._sources, self.pool.summaries(), strict=True):
-            missing = [name for name in summary["needs"] if find_column(name, columns) is None]
+            given = [*columns, "environments"] if self._has_environments else columns
+            missing = [name for name in summary["needs"] if find_column(name, given) is None]
             if summary["needs_ground_truth"] and not {"reward_model", "ground_truth"} & {*columns}:
                 raise InputError(
                     f"{source.function} gets ground_truth from the column reward_model or "
@@ -65,7 +85,12 @@ class Scorer:
                 )
 
     def score(
-        self, inputs: RewardInput, scored: Scored, place: str, done: Callable[[Scored], None]
+        self,
+        inputs: RewardInput,
+        scored: Scored,
+        place: str,
+        done: Callable[[Scored], None],
+        played: PlayedGroup | None = None,
     ) -> None:
         """Starts scoring a group. When all calls have ended, fills in `scored` and passes it to
         `done`. `place` names the row in error messages.
@@ -75,9 +100,9 @@ class Scorer:
         The result does not depend on which call ends first.
         """
         summaries = self.pool.summaries()
-        whole_group = tuple(range(len(inputs.texts)))
+        whole_group = played.members if played else tuple(range(len(inputs.texts)))
         chains: list[list[Call]] = [[]]  # the first has the blocking calls on the whole group
-        for reward, summary in enumerate(summaries):
+        for reward, summary in enumerate(summaries if whole_group else []):
             if summary["takes_one"]:
                 chains += [[Call(reward, (member,))] for member in whole_group]
             elif summary["is_async"]:
@@ -90,12 +115,16 @@ class Scorer:
         ]
         is_chat = not isinstance(inputs.prompt, str)
 
+        group = _Group(scored, inputs_by_reward, played.home if played else None)
+        own_rewards = played.own_rewards if played else {}
+        known = [(Call(len(summaries), (member,)), own) for member, own in own_rewards.items()]
+
         def join(outcomes: list[Outcome]) -> None:
-            outcome = sorted(itertools.chain(*outcomes), key=lambda pair: astuple(pair[0]))
+            outcome = sorted(itertools.chain(known, *outcomes), key=lambda pair: astuple(pair[0]))
             done(self._join(scored, outcome, place, is_chat))
 
         for chain, finish in zip(chains, _gather(len(chains), join), strict=True):
-            self._drive(score_chain(chain), None, _Group(scored, inputs_by_reward), finish)
+            self._drive(score_chain(chain), None, group, finish)
 
     def _drive(
         self, search: Search, answers: Any, group: _Group, done: Callable[[Outcome], None]
@@ -160,8 +189,10 @@ class Scorer:
         }
         inputs = group.inputs_by_reward[call.reward]
         texts, ids = [inputs.texts[m] for m in call.members], [inputs.ids[m] for m in call.members]
+        episodes = inputs.episodes and [inputs.episodes[m] for m in call.members]
+        case = vars(replace(inputs, texts=texts, ids=ids, episodes=episodes))
         is_async = self.pool.summaries()[call.reward]["is_async"]
-        return Job(request, replace(inputs, texts=texts, ids=ids), is_async, count_time)
+        return Job(request, case, len(texts), is_async, count_time, group.home)
 
     def _join(self, scored: Scored, outcome: Outcome, place: str, is_chat: bool) -> Scored:
         """Fills in `scored` with the scores, metrics, extras and faults of all calls."""

@@ -33,7 +33,8 @@ class Fleet {
       dispatcher_.confirm(name);
       sampler.finished = 0;
     }
-    for (int64_t group = 0; group < groups_; ++group) dispatcher_.add({{group, 0, {1}}});
+    for (int64_t group = 0; group < groups_; ++group)
+      dispatcher_.add(std::vector<comm::Prompt>{{group, 0, {1}}});
     const double began = now_;
     for (int64_t done = 0; done < groups_; ++done) {
       hand_out();

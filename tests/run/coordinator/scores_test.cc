@@ -18,7 +18,8 @@ ScoredGroup read(const RewardConfig& first, bool fails_on_all = false) {
     scored.rewards = {3, {kNone, 10}};
     scored.faults[0].first = 0;
   }
-  return read_scores(scored, 3, std::array{first, RewardConfig()}).value_or(ScoredGroup());
+  const comm::Group group{.completions = std::vector<comm::Completion>(3)};
+  return read_scores(scored, group, {.rewards = {first, {}}}).value_or(ScoredGroup());
 }
 
 TEST(Scores, AFailedCallNeverPaysBetterThanTheWorstAnswer) {
@@ -35,10 +36,8 @@ TEST(Scores, OnErrorMaySkipStopOrGiveANumber) {
 }
 
 TEST(Scores, OnlyAFailureOnEveryCompletionEndsTheRun) {
-  const std::array<RewardConfig, 2> rewards;
-  EXPECT_NO_THROW(throw_if_all_failed(std::array{read({}, true), read({})}, rewards));
-  EXPECT_THROW(throw_if_all_failed(std::array{read({}, true), read({}, true)}, rewards),
-               RewardFailure);
+  EXPECT_NO_THROW(throw_if_all_failed(std::array{read({}, true), read({})}));
+  EXPECT_THROW(throw_if_all_failed(std::array{read({}, true), read({}, true)}), RewardFailure);
 }
 
 }  // namespace

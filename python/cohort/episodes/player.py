@@ -1,0 +1,273 @@
+"""Plays groups of episodes, each as a coroutine of its own, and has them scored."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from cohort import waiting
+from cohort.data.chats import Chat, as_plain_text
+from cohort.data.encoder import Tools
+from cohort.data.prompts import Rendered
+from cohort.episodes.episode import Episode, Part, Policy
+from cohort.episodes.openai_api import ChatCompletions
+from cohort.episodes.turn_format import Message
+from cohort.errors import InputError
+from cohort.messages import Play, Played, Prepare, RewardFault, Scored, TurnOptions
+from cohort.rewards.chain import Answer
+from cohort.rewards.function import RewardInput
+from cohort.rewards.pool import Job, Process
+from cohort.rewards.scorer import PlayedGroup, Scorer
+
+START_TIMEOUT_S = 600  # to make the first environment, and to import what describes the tools
+
+log = logging.getLogger(__name__)
+
+
+class EpisodeError(Exception):
+    """An episode cannot go on, and has no reward. Its arguments are the cause and a traceback."""
+
+
+@dataclass
+class _Member:
+    """An episode, and what has come of it."""
+
+    episode: Episode
+    calls: "_Calls"
+    own_reward: Answer | None = None
+    failure: EpisodeError | None = None
+
+
+@dataclass
+class _Calls:
+    """One episode's calls of users' code, which are the methods of `user_side._Episode`."""
+
+    submit: Callable[[Job], None]
+    home: Process
+    key: tuple[int, int]
+    timeout_s: float
+    first_arguments: dict[str, Any] = field(default_factory=dict)
+
+    def start(
+        self, method: str, done: Callable[[Answer], None], timeout_s: float, **arguments: Any
+    ) -> Job:
+        late = f"ran past rollout.tool_timeout_s, which is {timeout_s:g}"
+        request = {"episode": self.key, "method": method, "timeout_s": timeout_s, "late": late}
+        arguments, self.first_arguments = arguments | self.first_arguments, {}
+        job = Job(request, arguments, count=1, can_share=True, done=done, home=self.home)
+        self.submit(job)
+        return job
+
+    async def answer(self, method: str, **arguments: Any) -> Answer:
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self.start(method, future.set_result, self.timeout_s, **arguments)
+        return await future
+
+    async def value(self, method: str, **arguments: Any) -> Any:
+        """Calls a method of the environment. Raises EpisodeError if that fails."""
+        return _value_of(await self.answer(method, **arguments), method)
+
+
+def _value_of(answer: Answer, subject: str) -> Any:
+    if answer["failure"]:
+        [(_, _, what, traceback)] = answer["faults"]
+        raise EpisodeError(f"{subject} {what}", traceback)
+    return answer["value"]
+
+
+class Player:
+    def __init__(self, request: Prepare, scorer: Scorer, policy: Policy) -> None:
+        """Waits for a reward process to describe the tools and the environment."""
+        self._options = options = request.episodes
+        self._seed = request.schedule.seed
+        self._scorer = scorer
+        self._pool = scorer.pool
+        self._policy = policy
+        self._groups: dict[int, list[_Member]] = {}  # played, but not yet scored
+        self._queue = asyncio.Lock()  # of the groups that wait for a home, oldest first
+
+        description = self._describe()
+        self.tools: Tools = description["tools"]
+        self.digest: str = description["digest"]
+        self._hooks: list[str] = description["hooks"]
+        names = [tool["function"]["name"] for tool in self.tools]
+        if repeated := [name for index, name in enumerate(names) if name in names[:index]]:
+            raise InputError(f"Two tools are named {repeated[0]}; rename one.")
+        if options.environment and "reset" not in self._hooks:
+            raise InputError(f"{options.environment} makes an environment with no method reset.")
+        if options.agent:
+            from cohort.episodes.endpoint import (
+                Endpoint,
+            )  # here, as aiohttp takes a while to import
+
+            scorer.add_own_reward(options.agent.rpartition(":")[2])
+            self._endpoint = Endpoint(request.model.base)
+            waiting.spawn(self._endpoint.start())
+        elif "get_reward" in self._hooks:
+            scorer.add_own_reward(description["class"])
+        if not scorer.names:
+            raise InputError(
+                f"{options.environment} has no get_reward, so the config needs rewards."
+            )
+        self.example_turns = policy.format.check(self.tools) if self.tools else []
+        if options.agent or "respond" in self._hooks:
+            self.example_turns = self.example_turns or policy.format.check([])
+
+    def _describe(self) -> Any:
+        self._pool.summaries()
+        home = self._pool.find_home(1)
+        assert home  # no process is in use yet
+        answers: list[Answer] = []
+        calls = self._calls_of(home, group=-1, member=0)
+        calls.start("describe", answers.append, START_TIMEOUT_S)
+        while not answers:
+            self._pool.advance()
+        calls.start("forget", lambda _: None, calls.timeout_s)
+        try:
+            description = _value_of(answers[0], self._options.environment or "A tool")
+        except EpisodeError as error:
+            raise InputError(f"{error.args[0]}.") from error
+        if "refusal" in description:
+            raise InputError(description["refusal"])
+        return description
+
+    def _calls_of(self, home: Process, group: int, member: int) -> _Calls:
+        # All members get the same random numbers, and so the same problem.
+        seed = {"seed": (self._seed, "episode", group)}
+        return _Calls(self._pool.submit, home, (group, member), self._options.tool_timeout_s, seed)
+
+    async def play(self, request: Play, rendered: Rendered) -> None:
+        """Plays a group to its end, sends its completions, and keeps its episodes for `score`."""
+        async with self._queue:
+            while not (home := self._pool.find_home(request.members)):
+                await asyncio.sleep(0.01)
+        home.episodes += request.members
+        members = [
+            _Member(
+                Episode(self._policy, request, member), self._calls_of(home, request.group, member)
+            )
+            for member in range(request.members)
+        ]
+        await asyncio.gather(*(self._play_one(member, rendered) for member in members))
+        self._groups[request.group] = members
+        completions = [row for member in members for row in member.episode.completions()]
+        self._policy.send(Played(request.group, completions))
+
+    async def _play_one(self, member: _Member, rendered: Rendered) -> None:
+        try:
+            if self._options.agent:
+                member.own_reward = await self._run_agent(member, rendered.row)
+                return
+            await self._run_tool_loop(member, rendered)
+            if "get_reward" in self._hooks:
+                member.own_reward = await member.calls.answer("get_reward")
+        except EpisodeError as error:
+            member.failure = error
+        except ValueError as error:  # from the chat template or the tokenizer
+            member.failure = EpisodeError(str(error), "")
+
+    async def _run_tool_loop(self, member: _Member, rendered: Rendered) -> None:
+        episode, calls = member.episode, member.calls
+        assert not isinstance(rendered.source, str)
+        prompt = rendered.source
+        if "reset" in self._hooks and (observation := await calls.value("reset", row=rendered.row)):
+            [last] = as_plain_text(prompt[-1:])
+            prompt = [*prompt[:-1], last | {"content": (last.get("content") or "") + observation}]
+        part = episode.begin(prompt, self.tools)
+        while episode.room > 0:
+            turn, _ = await episode.sample(part, TurnOptions())
+            replies: Chat = []
+            if "tool_calls" in turn:
+                for call in turn["tool_calls"] if episode.has_turns_left else []:
+                    replies.append(await self._use_tool(calls, part, call["function"]))
+            elif "respond" in self._hooks:
+                text = await calls.value("respond", messages=prompt + part.messages)
+                replies = [] if text is None else [{"role": "user", "content": text}]
+            if not replies or not episode.has_turns_left:
+                return
+            if "is_done" in self._hooks and await calls.value("is_done"):
+                part.messages += replies  # for the rewards; the model reads no more
+                return
+            if not episode.append(part, replies):
+                return
+
+    async def _use_tool(self, calls: _Calls, part: Part, function: dict[str, Any]) -> Message:
+        name = function["name"]
+        answer = await calls.answer("use_tool", name=name, arguments=function["arguments"])
+        part.calls += 1
+        if answer["failure"] and not calls.home.loss:
+            text, has_failed = str({"error": f"No result after {calls.timeout_s:g} seconds."}), True
+            log.warning("the tool %r ran past rollout.tool_timeout_s", name)
+        else:
+            text, has_failed = _value_of(answer, f"the call of {name:.100}")
+        part.failed_calls += has_failed
+        return {"role": "tool", "name": name, "content": text}
+
+    async def _run_agent(self, member: _Member, row: dict[str, Any]) -> Answer:
+        """An agent may take as long as it needs, but only tool_timeout_s between its requests."""
+        episode, calls, clock = member.episode, member.calls, self._pool.clock
+        key = self._endpoint.open(ChatCompletions(episode, is_training=True).answer)
+        ended: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        arguments = {"row": row, "base_url": self._endpoint.base_url, "key": key}
+        job = calls.start("run_agent", ended.set_result, math.inf, **arguments)
+        active_at, turns = 0.0, 0
+        while not ended.done():
+            await asyncio.wait([ended], timeout=0.25)
+            if episode.is_sampling or episode.turns > turns:
+                active_at, turns = clock(), episode.turns
+            elif not ended.done() and clock() - max(active_at, job.began) > calls.timeout_s:
+                await calls.answer("stop_agent")
+        self._endpoint.close(key)
+        while episode.is_sampling:  # for a request that the agent did not wait for
+            await asyncio.sleep(0.01)
+        _value_of(ended.result(), "the agent")
+        return ended.result()
+
+    def score(
+        self, inputs: RewardInput, scored: Scored, place: str, done: Callable[[Scored], None]
+    ) -> None:
+        """As Scorer.score, for a group that has been played. It replaces the completions in the
+        arguments, and a failed episode counts as a failure of every reward."""
+        members = self._groups.pop(scored.group)
+        episodes = [member.episode for member in members]
+        ids = [[id for row in episode.completions() for id in row.ids] for episode in episodes]
+        texts = [self._policy.format.decode(each, skips_special=True) for each in ids]
+        views = [
+            {
+                "key": (scored.group, episode.member),
+                "prompt": episode.parts[0].prompt if episode.parts else inputs.prompt,
+                "messages": [message for part in episode.parts for message in part.messages],
+            }
+            for episode in episodes
+        ]
+        scored.completions = texts
+        scored.transcripts = [each for episode in episodes for each in episode.transcripts()]
+        if episodes[0].parts:
+            scored.prompt = scored.transcripts[0].prompt
+            scored.question = str(episodes[0].parts[0].prompt[-1].get("content") or "")
+        home = members[0].calls.home
+        played = PlayedGroup(
+            home,
+            members=tuple(index for index, member in enumerate(members) if not member.failure),
+            own_rewards={i: each.own_reward for i, each in enumerate(members) if each.own_reward},
+        )
+
+        def finish(scored: Scored) -> None:
+            members[0].calls.start("forget", lambda _: None, self._options.tool_timeout_s)
+            home.episodes -= len(members)
+            for index, member in enumerate(members):
+                if member.failure:
+                    scored.faults += self._faults_of(index, member.failure, place)
+            done(scored)
+
+        inputs = replace(inputs, texts=texts, ids=ids, episodes=views)
+        self._scorer.score(inputs, scored, place, finish, played)
+
+    def _faults_of(self, member: int, failure: EpisodeError, place: str) -> list[RewardFault]:
+        cause, traceback = failure.args
+        summary = f"On {place}, an episode failed: {cause}."
+        log.warning("%s", f"{summary}\n{traceback}".strip())
+        rewards = range(len(self._scorer.names))
+        return [RewardFault(reward, member, member + 1, summary, traceback) for reward in rewards]

@@ -1,0 +1,65 @@
+#include "run/cli/serve.h"
+
+#include <fmt/format.h>
+#include <iostream>
+
+#include "comm/protocol/peer_names.h"
+#include "run/cli/start_up.h"
+#include "run/report/progress.h"
+
+namespace cohort::run {
+namespace {
+
+/// Removes what only a run needs, and leaves at least half of the model's context to the prompt.
+Config for_serving(Config config, const AskTextWorker& ask) {
+  config.data.train = config.data.eval = {};
+  config.data.map.reset();
+  config.eval = {};
+  config.rewards.clear();
+  config.reward_workers = 1;
+  config.episodes = {.tool_parser = config.episodes.tool_parser};
+  const auto found = std::get<comm::ModelFound>(
+      ask(comm::FindModel{config.model_path, false, config.model_revision, config.model_base}));
+  const policy::ModelConfig model = policy::read_model_config(found.folder);
+  const int64_t context = model.short_context() > 0 ? model.short_context() : model.max_positions;
+  if (!config.data.max_prompt_tokens) {
+    config.rollout.max_completion_length =
+        std::min(config.rollout.max_completion_length, context / 2);
+  }
+  return config;
+}
+
+}  // namespace
+
+void serve_model(const Config& requested, const comm::Serve& request) {
+  Progress progress(0);
+  progress.status("Loading the model");
+  Peers peers(on_one_frozen_rank(requested), Launch(), /*key=*/{});
+  peers.start();
+  const AskTextWorker ask = std::bind_front(&Peers::ask_text_worker, &peers);
+  const Config config = for_serving(on_one_frozen_rank(requested), ask);
+  const Task task = prepare(ask, config, {}, /*serves=*/true);
+  load_ranks(peers, config, task, {});
+  for (const std::string& warning : task.prepared.warnings) progress.say(warning);
+
+  const std::string rank = comm::rank_name(0);
+  peers.send({rank, comm::Publish{}});  // which hands the weights to its sampler
+  peers.send({comm::kTextWorker, request});
+  while (true) {
+    comm::Message message = peers.receive([&] { return std::vector{rank}; }).message;
+    if (const auto* serving = std::get_if<comm::Serving>(&message)) {
+      progress.status("");
+      progress.say(fmt::format("Serving {}. Ctrl-C ends it. Clients need:", request.model));
+      std::cout << fmt::format("OPENAI_BASE_URL={}\nOPENAI_API_KEY={}\n", serving->base_url,
+                               printable(serving->key))
+                << std::flush;
+    } else if (std::holds_alternative<comm::SampleTurn>(message)) {
+      peers.send({rank, std::move(message)});
+    } else if (const auto* sampled = std::get_if<comm::TurnSampled>(&message)) {
+      peers.send({rank, comm::Forget{sampled->group}});
+      peers.send({comm::kTextWorker, std::move(message)});
+    }
+  }
+}
+
+}  // namespace cohort::run
