@@ -179,6 +179,12 @@ def test_an_agent_that_raises_or_hangs_costs_only_its_own_episode(make_agent):
     assert "the agent raised ValueError" in raised
 
 
+def test_a_failed_episode_is_no_fault_of_a_reward_that_the_agent_never_gives(make_agent):
+    body = "int((await create(model='', messages=ASK)).choices[0].message.content)"
+    group = play(make_agent(body), [["1"], ["what"]])
+    assert [(fault.reward, fault.first) for fault in group.scored.faults] == [(0, 1)]
+
+
 def test_smolagents_drives_the_endpoint(make_agent):
     task = make_agent(
         """

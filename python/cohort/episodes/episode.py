@@ -148,7 +148,7 @@ class Episode:
         return message, turn
 
     def completions(self) -> list[Completion]:
-        return [part.tokens for part in self.parts] or [Completion()]
+        return [part.tokens for part in self.parts] or [Completion(stopped=True)]
 
     def transcripts(self) -> list[Transcript]:
         """One for each of `completions()`."""

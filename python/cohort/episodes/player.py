@@ -259,15 +259,18 @@ class Player:
             home.episodes -= len(members)
             for index, member in enumerate(members):
                 if member.failure:
-                    scored.faults += self._faults_of(index, member.failure, place)
+                    self._add_faults(scored, index, member.failure, place)
             done(scored)
 
         inputs = replace(inputs, texts=texts, ids=ids, episodes=views)
         self._scorer.score(inputs, scored, place, finish, played)
 
-    def _faults_of(self, member: int, failure: EpisodeError, place: str) -> list[RewardFault]:
+    def _add_faults(self, scored: Scored, member: int, failure: EpisodeError, place: str) -> None:
         cause, traceback = failure.args
         summary = f"On {place}, an episode failed: {cause}."
         log.warning("%s", f"{summary}\n{traceback}".strip())
-        rewards = range(len(self._scorer.names))
-        return [RewardFault(reward, member, member + 1, summary, traceback) for reward in rewards]
+        # An agent that leaves the scoring to the config's rewards has none of its own to lose.
+        configured = len(self._pool.summaries())
+        has_own = not configured or any(scores[configured:] != [None] for scores in scored.rewards)
+        rewards = range(len(self._scorer.names) if has_own else configured)
+        scored.faults += [RewardFault(i, member, member + 1, summary, traceback) for i in rewards]
