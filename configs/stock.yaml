@@ -1,5 +1,5 @@
 # A small model learns to call a tool twice, and to compare the results.
-steps: 16
+steps: 24
 model:
   path: ibm-granite/granite-4.0-350m
 data:
@@ -7,16 +7,14 @@ data:
   eval: ../examples/stock.py:held_out_rows
 rewards:
   - function: ../examples/stock.py:correct
-  - function: ../examples/stock.py:looked_up
-    weight: 0.5
 rollout:
   tools: [../examples/stock.py:stock]
   max_turns: 3
-  prompts_per_step: 4
-  num_generations: 8
+  prompts_per_step: 8
+  num_generations: 4
   max_completion_length: 128
 optimizer:
   learning_rate: 3.0e-6
 eval:
-  every: 4
+  every: 8
   max_rows: 48

@@ -28,7 +28,7 @@ def _rows(items: list[str]) -> list[dict[str, str]]:
     random.Random(0).shuffle(pairs)
     return [
         {
-            "prompt": f"Do we have more {a} or more {b}? Look up both, then answer in one word.",
+            "prompt": f'Do we have more {a} or more {b}? Look up both. Then say "We have more X."',
             "answer": max(a, b, key=stock),
             "other": min(a, b, key=stock),
         }
@@ -44,24 +44,13 @@ def held_out_rows() -> list[dict[str, str]]:
     return _rows(ITEMS[-HELD_OUT_ITEMS:])
 
 
-def _share_looked_up(messages: list[dict[str, Any]], items: set[str]) -> float:
-    results = {message["content"] for message in messages if message["role"] == "tool"}
-    return sum(str(stock(item)) in results for item in items) / len(items)
-
-
 def correct(completions: list[Any], answer: list[str], other: list[str]) -> list[float]:
-    """1 if the model looked up both items, and its last message names the right one alone."""
+    """1 if the model looked up both items, and then said "more" of the right one alone."""
     scores = []
     for messages, right, wrong in zip(completions, answer, other, strict=True):
-        words = re.findall(r"[a-z]+", messages[-1]["content"].lower())
-        is_right = right in words and wrong not in words
-        scores.append(float(is_right and _share_looked_up(messages, {right, wrong}) == 1))
+        results = {message["content"] for message in messages if message["role"] == "tool"}
+        claims = set(re.findall(r"more (\w+)", messages[-1]["content"].lower()))
+        scores.append(
+            float({str(stock(right)), str(stock(wrong))} <= results and claims == {right})
+        )
     return scores
-
-
-def looked_up(completions: list[Any], answer: list[str], other: list[str]) -> list[float]:
-    """Partial credit: the share of the two items that the model looked up."""
-    return [
-        _share_looked_up(messages, {right, wrong})
-        for messages, right, wrong in zip(completions, answer, other, strict=True)
-    ]

@@ -117,12 +117,13 @@ void refuse_conflicts(const Setting& root, const Config& config) {
 Config read_config(const Setting& root) {
   Config config;
   config.rewards.resize(count_rewards(root));
-  const std::vector<ConfigKey> keys = keys_of(config);
-  std::vector<std::string> names(keys.size());
-  std::ranges::transform(keys, names.begin(), &ConfigKey::name);
+  Config with_a_reward{.rewards =
+                           std::vector<RewardConfig>(std::max<size_t>(1, config.rewards.size()))};
+  std::vector<std::string> names;
+  for (const ConfigKey& key : keys_of(with_a_reward)) names.push_back(key.name);
   for (const Setting& child : root.children) refuse_unknown_keys(child, child.key, names);
 
-  for (const ConfigKey& key : keys) {
+  for (const ConfigKey& key : keys_of(config)) {
     if (const Setting* setting = root.find(key.name)) {
       try {
         key.read(*setting);

@@ -7,6 +7,7 @@ import signal
 import openai
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from oracles import REVEALING, assert_close, plain_gradient, replay_in_trl, revealed_gradient
 from runs import Run, children_of, finish, read_lines, read_so_far, wait_until
@@ -246,9 +247,12 @@ def test_serve_answers_as_transformers_does_and_records_nothing(project):
     assert greedy.choices[0].token_ids == expected[0, prompt.shape[1] :].tolist()
     drawn = {tuple(client.chat.completions.create(**request).choices[0].token_ids) for _ in "abc"}
     assert len(drawn) > 1
-    text = greedy.choices[0].message.content
-    [stopped] = client.chat.completions.create(**request, temperature=0, stop=text[0]).choices
-    assert (stopped.message.content, len(stopped.token_ids)) == ("", 1)
+    request |= {"max_tokens": 100, "stop": [*"abcdefghijklmnopqrstuvwxyz"]}
+    choices = [client.chat.completions.create(**request).choices[0] for _ in range(8)]
+    tokenizer = AutoTokenizer.from_pretrained(run.folder / "model")
+    texts = [[*map(tokenizer.decode, choice.token_ids)] for choice in choices]
+    assert not any(re.search("[a-z]", "".join(text[:-1])) for text in texts)
+    assert any(re.search("[a-z]", text[-1]) for text in texts)
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
     port = base_url.split(":")[2].removesuffix("/v1")
