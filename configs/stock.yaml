@@ -1,5 +1,5 @@
-# A small model learns to call a tool twice, and to compare the results.
-steps: 24
+# A small model learns to pass one tool's result on to another.
+steps: 16
 model:
   path: ibm-granite/granite-4.0-350m
 data:
@@ -7,14 +7,15 @@ data:
   eval: ../examples/stock.py:held_out_rows
 rewards:
   - function: ../examples/stock.py:correct
+  - function: ../examples/stock.py:looked_up
 rollout:
-  tools: [../examples/stock.py:stock]
+  tools: [../examples/stock.py:order, ../examples/stock.py:stock]
   max_turns: 3
-  prompts_per_step: 8
-  num_generations: 4
+  prompts_per_step: 4
+  num_generations: 8
   max_completion_length: 128
 optimizer:
-  learning_rate: 3.0e-6
+  learning_rate: 1.0e-6
 eval:
   every: 8
   max_rows: 48

@@ -226,6 +226,40 @@ TEST(Coordinator, AnInterruptAtAnyMomentSavesTheLastFinishedStepFromWhichTheRunG
   }
 }
 
+TEST(Coordinator, EpisodesOutlastLostWorkersAndAResumePlaysNoneThatWasSaved) {
+  int64_t losses = 0;
+  for (int seed = 0; seed < 300; ++seed) {
+    const int64_t staleness = seed % 3;
+    Config config = with_workers(5, 3, staleness);
+    config.episodes.agent = "agent";
+    config.learner.grpo.dynamic_sampling = seed % 2;
+    Simulation run(config, seed);
+    run.failure_rate = 0.02;
+    while (run.steps.empty()) run.deliver_one();
+    for (int i = 0; i < seed && !run.coordinator.done(); ++i) run.deliver_one();
+    run.interrupt();
+    run.finish();
+    losses += run.losses;
+
+    config.steps = 7;
+    const Coordinator::Saved& saved = run.saves.back();
+    Simulation resumed(config, seed, {saved.position, saved.prefetched});
+    resumed.finish();
+    EXPECT_TRUE(staleness != 1 || saved.prefetched.size() >= 3);
+    for (const PrefetchedGroup& group : saved.prefetched)
+      EXPECT_EQ(std::ranges::count(resumed.played_groups, group.prompt.group), 0);
+    std::ranges::move(resumed.steps, std::back_inserter(run.steps));
+    ASSERT_EQ(run.steps.size(), 7);
+    for (const Step& step : run.steps) {
+      const CompletionTotals totals = step.completions();
+      EXPECT_EQ(totals.tokens, 3 * 2 * Simulation::kTurns);
+      EXPECT_LE(step.position.step - 1 - totals.oldest_version, staleness);
+      EXPECT_TRUE(staleness > 1 || totals.oldest_version == totals.newest_version);
+    }
+  }
+  EXPECT_GT(losses, 500);
+}
+
 TEST(Coordinator, ARanksErrorAtAnyMomentSavesEveryUpdateThatWasMade) {
   int cut_short = 0;
   for (int moment = 0; moment < 300; ++moment) {

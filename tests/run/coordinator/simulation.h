@@ -15,9 +15,11 @@ namespace cohort::run {
 
 /// A coordinator among peers that answer in a seeded random order, and workers that fail and that
 /// the FaultPolicy replaces. It throws std::logic_error where a real peer could not do as it is
-/// asked. Each completion's one token is its reward.
+/// asked. Each completion's first token is its reward. An episode has kTurns turns of one token.
 class Simulation {
  public:
+  static constexpr size_t kTurns = 3;
+
   Simulation(const Config& config, int seed, Coordinator::Start start = {},
              int64_t max_losses = 1000)
       : coordinator(config, (start.vocab_size = 1 << 30, start)),
@@ -84,6 +86,7 @@ class Simulation {
   int64_t messages = 0;  // both ways
   int64_t losses = 0;
   int64_t groups_formed = 0;
+  std::vector<int64_t> played_groups;
 
  private:
   struct Peer {
@@ -201,8 +204,36 @@ class Simulation {
       answer(comm::Sampled{group});
     }
   }
+  void on(const comm::Play& request) {
+    played_groups.push_back(request.group);
+    episodes_[request.group].resize(request.members);
+    for (int32_t member = 0; member < request.members; ++member)
+      answer(comm::SampleTurn{{request.group, 0, {1}}, member});
+  }
+  void on(const comm::SampleTurn& request) {
+    const int64_t group = request.prompt.group;
+    const int32_t id = request.sequence * static_cast<int32_t>(group < 0 ? 1 : group);
+    answer(comm::TurnSampled{group, request.sequence, {{id}, {-1}, {peer().version}, {true}}});
+  }
+  void on(const comm::TurnSampled& sampled) {
+    std::vector<comm::Completion>& members = episodes_.at(sampled.group);
+    comm::Completion& episode = members.at(sampled.sequence);
+    require(episode.ids.size() < kTurns, "A turn came twice.");
+    episode.ids.push_back(sampled.turn.ids.at(0));
+    episode.versions.push_back(sampled.turn.versions.at(0));
+    episode.logprobs.push_back(-1);
+    episode.mask.push_back(true);
+    const auto has_ended = [](const comm::Completion& each) { return each.ids.size() == kTurns; };
+    if (!has_ended(episode)) {
+      answer(comm::SampleTurn{{sampled.group, 0, {1}}, sampled.sequence, episode.ids});
+    } else if (std::ranges::all_of(members, has_ended)) {
+      answer(comm::Played{sampled.group, std::move(episodes_.extract(sampled.group).mapped())});
+    }
+  }
+  static void on(const comm::Forget& /*request*/) {}
   void on(const comm::Score& request) {
     comm::Scored scored{.group = request.group};
+    if (config_.episodes.is_on()) scored.transcripts.resize(request.completions.size());
     for (const comm::TokenIds& ids : request.completions) {
       scored.rewards.push_back({has_zero_variance(request.group) ? 0 : ids[0]});
     }
@@ -237,6 +268,7 @@ class Simulation {
   int64_t first_updates_;
   int64_t saved_step_;
   std::unordered_map<std::string, Peer> peers_;
+  std::map<int64_t, std::vector<comm::Completion>> episodes_;  // in the text worker, by group
   std::vector<std::string> speakers_;  // a peer, once for each answer that is on its way
   std::vector<std::string> workers_;   // the living
   std::string name_;                   // of the peer that is acting
