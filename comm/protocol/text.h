@@ -164,7 +164,8 @@ struct RewardFault {
   size_t end = 0;
   std::string summary;  // one sentence
   std::string traceback;
-  COHORT_FIELDS(reward, first, end, summary, traceback)
+  bool lost_process = false;  // an episode failed as its process died, which one call can cause
+  COHORT_FIELDS(reward, first, end, summary, traceback, lost_process)
 };
 
 /// A metric that a reward function logged.
@@ -183,7 +184,8 @@ struct Transcript {
   bool has_tools = false;
   int64_t calls = 0;
   int64_t failed_calls = 0;
-  COHORT_FIELDS(prompt, completion, messages, turns, has_tools, calls, failed_calls)
+  std::optional<std::string> error;  // why the episode failed
+  COHORT_FIELDS(prompt, completion, messages, turns, has_tools, calls, failed_calls, error)
 };
 
 struct Scored {

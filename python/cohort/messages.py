@@ -68,6 +68,7 @@ class Transcript:
     has_tools: bool = False
     calls: int = 0
     failed_calls: int = 0
+    error: str | None = None
 
 
 @dataclass
@@ -125,6 +126,7 @@ class RewardFault:
     end: int
     summary: str
     traceback: str
+    lost_process: bool = False
 
 
 @dataclass

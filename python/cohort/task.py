@@ -125,6 +125,14 @@ class Task:
             example_turns=self._player.example_turns if self._player else [],
         )
 
+    @property
+    def is_working(self) -> bool:
+        """Whether the coordinator should keep waiting: users' calls have their own timeouts, and a
+        server's clients need none. While a turn is awaited, its sampler must show the progress."""
+        if self.policy and self.policy.awaits_turn:
+            return False
+        return self.scorer.pool.is_calling or self._request.serves
+
     def save_tokenizer(self, folder: str) -> None:
         save_tokenizer(self.tokenizer, self._request.model, Path(folder))
 

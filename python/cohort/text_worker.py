@@ -28,7 +28,6 @@ class TextWorker:
         self._socket = socket
         self._task: Task | None = None
         self._last_progress_time = 0.0
-        self._is_serving = False
 
     def serve(self) -> None:
         """Answers requests until Stop. It needs no timeout, as this process dies with its
@@ -57,11 +56,9 @@ class TextWorker:
         """Waits for the next request, and keeps reward calls and episodes going meanwhile."""
         while True:
             while self._task and not self._socket.poll(0):
-                pool = self._task.scorer.pool
-                pool.advance(also_wake_on=self._socket.fileno())
-                # Reward calls have their own timeouts, so tell the coordinator to keep waiting.
+                self._task.scorer.pool.advance(also_wake_on=self._socket.fileno())
                 is_due = time.monotonic() - self._last_progress_time > 0.2
-                if is_due and (pool.is_calling or self._is_serving):
+                if is_due and self._task.is_working:
                     self._last_progress_time = time.monotonic()
                     self._send(messages.StillWorking())
             if frame := self._socket.recv():  # a probe is empty
@@ -88,7 +85,6 @@ class TextWorker:
             case messages.Serve() as request, Task(policy=Policy() as policy):
                 from cohort.episodes.endpoint import serve  # as aiohttp takes a while to import
 
-                self._is_serving = True
                 waiting.spawn(serve(policy, request))
             case messages.Save(folder), Task() as task:
                 task.save_tokenizer(folder)

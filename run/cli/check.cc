@@ -55,7 +55,8 @@ comm::Played play_made_up_turns(TextWorkerClient& text_worker, const comm::Play&
 }
 
 void show_example_turns(std::span<const comm::MaskedText> turns) {
-  if (!turns.empty()) std::cout << "Made-up turns after the prompt. The loss covers mask 1:\n";
+  if (!turns.empty())
+    std::cout << "Made-up turns, for which no tool has run. The loss covers mask 1:\n";
   for (const auto& [text, tokens, mask] : turns)
     std::cout << fmt::format("  mask {:d}, {} tokens: {}\n", mask, tokens, printable(text));
 }

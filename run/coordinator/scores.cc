@@ -84,7 +84,9 @@ void throw_if_all_failed(std::span<const ScoredGroup> groups) {
   std::map<size_t, size_t> failures;  // by function
   for (const ScoredGroup& group : groups) {
     completions += group.rewards.size();
-    for (const auto& fault : group.scored.faults) failures[fault.reward] += fault.end - fault.first;
+    for (const auto& fault : group.scored.faults) {
+      if (!fault.lost_process) failures[fault.reward] += fault.end - fault.first;
+    }
   }
   for (const comm::RewardFault& fault : groups.front().scored.faults) {
     if (failures[fault.reward] < completions) continue;

@@ -25,7 +25,8 @@ comm::Score score_request(int64_t step, const comm::Group& group);
 std::optional<ScoredGroup> read_scores(comm::Scored scored, const comm::Group& group,
                                        const Config& config);
 
-/// Throws RewardFailure if one function failed on every completion of these groups.
+/// Throws RewardFailure if one function failed on every completion of these groups. Episodes
+/// that lost their process do not count, since a resume would only make the same call again.
 void throw_if_all_failed(std::span<const ScoredGroup> groups);
 
 }  // namespace cohort::run

@@ -148,14 +148,23 @@ void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
   } else {
     say(on_terminal_ ? std::exchange(bar_, "") : line);
   }
-  if (metrics.value("tools/call_frequency", 1.0) == 0 &&
-      !std::exchange(warned_of_no_calls_, true)) {
-    say(fmt::format(
-        "Warning: no episode of step {} called a tool. See in samples.jsonl whether the model "
-        "skips them, or writes its calls in a form that needs another rollout.tool_parser.",
-        done));
+  if (metrics.value("tools/call_frequency", 1.0) == 0) {
+    warn_once(done,
+              "no episode called a tool. See in samples.jsonl whether the model skips them, or "
+              "writes its calls in a form that needs another rollout.tool_parser.");
   }
+  if (metrics.value("tools/failure_frequency", 0.0) == 1) {
+    warn_once(done,
+              "every call of a tool failed. See the errors in samples.jsonl, and any traceback in "
+              "logs/text-worker.log.");
+  }
+  if (metrics["reward"].is_null() && metrics["reward_failures"] == 0)
+    warn_once(done, "every reward returned None, so there was nothing to learn from.");
   warn_of_zero_variance(done, metrics["frac_reward_zero_std"] == 1);
+}
+
+void Progress::warn_once(int64_t step, const std::string& text) {
+  if (warnings_.insert(text).second) say(fmt::format("Warning: in step {}, {}", step, text));
 }
 
 void Progress::warn_of_zero_variance(int64_t step, bool has_zero_variance) {

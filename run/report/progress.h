@@ -38,6 +38,7 @@ class Progress {
 
  private:
   void render() const;
+  void warn_once(int64_t step, const std::string& text);
   void warn_of_zero_variance(int64_t step, bool has_zero_variance);
 
   int64_t steps_;
@@ -47,7 +48,7 @@ class Progress {
   std::set<std::pair<size_t, bool>> shown_faults_;  // by reward, with and without a traceback
   size_t evaluated_ = 0;
   bool warned_of_dropped_rows_ = false;
-  bool warned_of_no_calls_ = false;
+  std::set<std::string> warnings_;   // of warn_once()
   int64_t zero_variance_steps_ = 0;  // in a row
   std::string first_example_;
   std::string last_example_;

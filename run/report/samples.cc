@@ -44,6 +44,7 @@ std::string samples_of(int64_t step, const comm::Group& group, const ScoredGroup
         {"reward", or_null(scored_group.rewards[member])},
         {"advantage", is_eval ? Json() : Json(group.advantages[index])},
     };
+    if (transcript.error) line.update({{"finish", "error"}, {"error", *transcript.error}});
     const Json extras = Json::parse(scored.extras[member]);
     for (const auto& [name, value] : extras.items())
       line[line.contains(name) ? "extra/" + name : name] = value;

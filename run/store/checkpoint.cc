@@ -29,10 +29,11 @@ namespace cohort::comm {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Prompt, group, row, ids)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Completion, ids, logprobs, versions, mask, entropy,
                                                 stopped, prompt, part)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RewardFault, reward, first, end, summary, traceback)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RewardFault, reward, first, end, summary, traceback,
+                                   lost_process)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LoggedMetric, name, value)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Transcript, prompt, completion, messages, turns, has_tools,
-                                   calls, failed_calls)
+                                   calls, failed_calls, error)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scored, group, prompt, question, data_source, completions,
                                    rewards, faults, metrics, extras, seconds, transcripts)
 }  // namespace cohort::comm

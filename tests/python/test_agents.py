@@ -153,15 +153,21 @@ def test_refusals(make_agent):
 
 
 @pytest.mark.parametrize("limit", [{"max_turns": 2}, {"max_completion_length": 10}])
-def test_at_its_limit_an_agent_gets_one_empty_turn_and_then_an_error(make_agent, limit):
+def test_at_its_limit_an_agent_gets_empty_turns_and_then_an_error(make_agent, limit):
     body = """
-        for _ in range(3):
+        for _ in range(102):
             [choice] = (await create(model="", messages=ASK)).choices
             notes.append([choice.message.content, choice.finish_reason])
         notes.append(await status_of(client))
         """
     group = play(make_agent(body, **limit), [["Once", "More"]])
-    assert notes_of(group) == [["Once", "stop"], ["More", "stop"], ["", "length"], 400]
+    assert notes_of(group) == [["Once", "stop"], ["More", "stop"], *[["", "length"]] * 100, 400]
+
+
+def test_requests_side_by_side_share_the_episodes_tokens(make_agent):
+    body = "await asyncio.gather(*(create(model='', messages=ASK) for _ in range(3)))"
+    group = play(make_agent(body, max_completion_length=15), [["ten tokens"] * 3])
+    assert [len(row.ids) for row in group.completions] == [11, 4]
 
 
 def test_an_agent_that_raises_or_hangs_costs_only_its_own_episode(make_agent):

@@ -16,7 +16,7 @@ from tool_models import (
 )
 
 CODE = '''
-import os, random, sqlite3, sys, threading, time
+import os, random, signal, sqlite3, sys, threading, time
 import numpy as np
 
 together = threading.Barrier(4)
@@ -79,6 +79,12 @@ def reads_environments(environments, completions):
     if completions[0][0]["content"] == "die":
         os._exit(3)
     return [1] * len(environments)
+
+def counts_rows(completions):
+    return [len(messages[1]["content"]) for messages in completions]
+
+def takes_everything(**arguments):
+    return reads_environments(arguments["prompts"], arguments["completions"])
 
 class NoReset:
     pass
@@ -162,6 +168,13 @@ def test_a_tool_that_kills_its_process_costs_only_that_process(make_episodes, ho
     assert results_of(play(task, [acting("3")], first_group=2)) == [["3"]]
 
 
+def test_a_tool_may_set_an_alarm_and_return_a_list(make_episodes):
+    task = make_episodes(tools=["act"], names=("counts_rows",))
+    alarm = "[(signal.signal(signal.SIGALRM, print), signal.alarm(1), time.sleep(1.2))[2:]]"
+    group = play(task, [acting(alarm), acting("[dict(type='text', text=t) for t in 'abc']")])
+    assert (results_of(group), group.scored.rewards) == ([["[(None,)]"], ["abc"]], [[1], [3]])
+
+
 def test_a_group_has_one_problem_whatever_runs_beside_it(make_episodes):
     task = make_episodes(environment="Guess")
     groups = play(task, *[[["right"]] * 4] * 3)
@@ -201,6 +214,14 @@ def test_an_episode_whose_reset_fails_is_a_failure_of_every_reward(make_episodes
     assert group.completions[failed].ids == []
     assert [fault.reward for fault in group.scored.faults] == [0, 1]
     assert "reset raised ConnectionError: The sandbox is down" in group.scored.faults[0].summary
+
+
+def test_a_reward_that_kills_its_process_costs_no_episode(make_episodes):
+    task = make_episodes(environment="Database", tools=["act"], names=("takes_everything",))
+    slow = [*acting("time.sleep(0.5)")[:1], call_text("query", sql="select 1"), "Done."]
+    group, other = play(task, [["die"], ["a"]], [slow, slow])
+    assert (group.scored.rewards, other.scored.rewards) == ([[None], [1]], [[1], [1]])
+    assert results_of(other) == [["None", "1"]] * 2
 
 
 def test_a_reward_is_not_given_environments_that_were_lost(make_episodes):
@@ -284,6 +305,7 @@ def test_a_malformed_call_ends_its_episode_and_is_counted(make_episodes, call):
         ({"environment": "Undocumented"}, "The tool close needs type hints"),
         ({"environment": "Twin", "tools": ["act"]}, "Two tools are named act"),
         ({"environment": "broken"}, "broken raised OSError: No licence"),
+        ({"tools": ["act"], "max_turns": 1}, "the last turn's calls are not run"),
         ({"tools": ["Guess"]}, "goes in rollout.environment"),
         ({"tools": ["absent"]}, "has no function named absent"),
         ({"tools": ["act"], "tool_parser": "other"}, "must be hermes, qwen3_xml"),

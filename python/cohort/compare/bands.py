@@ -10,6 +10,9 @@ from cohort.compare.run import SECONDS, TOKENS, Curve, Floats
 # The metrics that the HTML page plots, with their titles.
 PLOTTED = {
     "reward": "Reward",
+    "turns/mean": "Turns",
+    "tools/call_frequency": "Tool calls",
+    "tools/failure_frequency": "Failed share of calls",
     "entropy": "Entropy",
     "kl": "KL",
     "loss": "Loss",

@@ -55,9 +55,10 @@ def _first_group(lines: list[bytes]) -> Example | None:
 
 def _text_of(sample: dict[str, Any]) -> Any:
     """A completion's text, or an episode's transcript with a paragraph for each message."""
+    error = [f"[failed] {sample.get('error')}"] if sample.get("finish") == "error" else []
     match sample.get("messages"):
-        case [{"role": _}, *_] as messages:
-            return "\n\n".join(map(_paragraph_of, messages))
+        case [{"role": _}, *_] | [] as messages:
+            return "\n\n".join([*map(_paragraph_of, messages), *error])
     return sample["completion"]
 
 

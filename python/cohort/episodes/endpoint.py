@@ -66,6 +66,8 @@ class Endpoint:
                     text=f"A key may have {MAX_REQUESTS} requests at once."
                 )
             return await handler(request)
+        except web.HTTPNotFound:
+            return _error(404, "This server has only /v1/chat/completions and /v1/models.")
         except web.HTTPException as refusal:
             return _error(refusal.status, refusal.text or refusal.reason)
         except PromptTooLongError as error:
@@ -82,7 +84,9 @@ class Endpoint:
     def _answerer_of(self, request: web.Request) -> Answerer:
         if answerer := self._answerers.get(_key_of(request)):
             return answerer
-        raise web.HTTPUnauthorized(text="The API key is wrong, or its episode has ended.")
+        raise web.HTTPUnauthorized(
+            text="The API key is wrong, or was for an episode that has ended."
+        )
 
     async def _list_models(self, _: web.Request) -> web.Response:
         model = {"id": self._model, "object": "model", "created": 0, "owned_by": "cohort"}

@@ -41,6 +41,10 @@ class Policy:
         self.send = send
         self._awaited: dict[tuple[int, int], asyncio.Future[Completion]] = {}
 
+    @property
+    def awaits_turn(self) -> bool:
+        return bool(self._awaited)
+
     async def sample(self, request: SampleTurn) -> Completion:
         """It needs no timeout, as the coordinator limits the wait for a sampler."""
         turn = asyncio.get_running_loop().create_future()
@@ -65,7 +69,6 @@ class Part:
     turns: int = 0
     calls: int = 0
     failed_calls: int = 0
-    is_sampling: bool = False
 
 
 class Episode:
@@ -74,6 +77,7 @@ class Episode:
     def __init__(self, policy: Policy, group: Play, member: int) -> None:
         self.member = member
         self.parts: list[Part] = []
+        self.error: str | None = None  # why it failed
         self._policy = policy
         self._format = policy.format
         self._group = group
@@ -81,10 +85,6 @@ class Episode:
     @property
     def turns(self) -> int:
         return sum(part.turns for part in self.parts)
-
-    @property
-    def is_sampling(self) -> bool:
-        return any(part.is_sampling for part in self.parts)
 
     @property
     def has_turns_left(self) -> bool:
@@ -99,6 +99,7 @@ class Episode:
     def begin(self, prompt: Chat, tools: Tools) -> Part:
         """Begins a part. Raises ValueError for a prompt that the model cannot be given."""
         policy, encoder = self._policy, self._format.encoder
+        self._format.check_tools(tools)
         text = encoder.render_prompt(as_plain_text(prompt), tools)
         ids = encoder.encode(text, policy.max_prompt_tokens)
         if ids is None:
@@ -137,9 +138,7 @@ class Episode:
         sequence = self.member + part.tokens.part * group.members
         prompt = Prompt(group.group, group.row, part.tokens.prompt)
         part.turns += 1
-        part.is_sampling = True
         turn = await self._policy.sample(SampleTurn(prompt, sequence, part.tokens.ids, options))
-        part.is_sampling = False
         _extend(part.tokens, turn)
         message, is_malformed = self._format.parse(turn.ids, part.opening, part.tools)
         part.calls += is_malformed
@@ -161,9 +160,10 @@ class Episode:
                 bool(part.tools),
                 part.calls,
                 part.failed_calls,
+                self.error,
             )
             for part in self.parts
-        ] or [Transcript()]
+        ] or [Transcript(error=self.error)]
 
 
 def _extend(tokens: Completion, more: Completion) -> None:

@@ -1,5 +1,6 @@
 """OpenAI's chat completions over one episode: what a request means, and how it is answered."""
 
+import asyncio
 import contextlib
 import json
 import time
@@ -15,6 +16,7 @@ from cohort.messages import Completion, TurnOptions
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1000
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 100, 1000
+MAX_EMPTY_TURNS = 100  # at an episode's limit
 ROLES = "system", "developer", "user", "assistant", "tool"
 
 Json = dict[str, Any]
@@ -22,16 +24,34 @@ Json = dict[str, Any]
 
 class ChatCompletions:
     """Answers the requests of one episode. A request that extends an earlier one and its answer
-    extends that part's ids, and any other begins a new part. A request that is at fault raises
-    ValueError."""
+    extends that part's ids, and any other begins a new part. Requests take turns, since they share
+    the episode's tokens. One that is at fault raises ValueError."""
 
     def __init__(self, episode: Episode, is_training: bool) -> None:
         self._episode = episode
         self._is_training = is_training
-        self._has_reached_limit = False
+        self._turn = asyncio.Lock()
+        self._has_ended = False
+        self._empty_turns = 0
         self._calls = 0
 
+    @property
+    def is_answering(self) -> bool:
+        return self._turn.locked()
+
+    async def end(self) -> None:
+        """Waits for a turn that is being sampled, and refuses the requests behind it."""
+        self._has_ended = True
+        async with self._turn:
+            pass
+
     async def answer(self, body: Any) -> Json:
+        async with self._turn:
+            if self._has_ended:
+                raise ValueError("the episode has ended")
+            return await self._answer(body)
+
+    async def _answer(self, body: Any) -> Json:
         if not isinstance(body, dict):
             raise ValueError("the body must be a JSON object")
         check_depth(body, "the body")
@@ -58,8 +78,7 @@ class ChatCompletions:
         for part in reversed(episode.parts):
             known = part.prompt + part.messages
             if (
-                not part.is_sampling
-                and part.tools == tools
+                part.tools == tools
                 and len(messages) > len(known)
                 and messages[-1]["role"] != "assistant"  # which would be a prefill
                 and all(_essence(a) == _essence(b) for a, b in zip(known, messages, strict=False))
@@ -69,12 +88,14 @@ class ChatCompletions:
         return episode.begin(messages, tools)
 
     def _answer_at_limit(self, body: Json) -> Json:
-        """An empty turn lets most agents end and give their reward. One that goes on is refused."""
-        if self._has_reached_limit:
+        """Empty turns let an agent use up its tries, and give its reward. But it may not go on
+        for ever."""
+        self._empty_turns += 1
+        if self._empty_turns > MAX_EMPTY_TURNS:
+            limit = "max_completion_length" if self._episode.has_turns_left else "max_turns"
             raise PromptTooLongError(
-                "the episode has reached rollout.max_completion_length or rollout.max_turns"
+                f"the episode has reached rollout.{limit}; end it when finish_reason is length"
             )
-        self._has_reached_limit = True
         return _completion(body, {"role": "assistant", "content": ""}, [], Completion())
 
 
@@ -187,7 +208,8 @@ def _read_tools(tools: Any) -> Tools:
 
     tools = tools or []
     if not isinstance(tools, list) or len(tools) > MAX_TOOLS or not all(map(is_function, tools)):
-        raise ValueError(f"tools must be a list of up to {MAX_TOOLS} functions, each with a name")
+        shape = '{"type": "function", "function": {"name": ...}}'
+        raise ValueError(f"tools must be a list of up to {MAX_TOOLS}, each like {shape}")
     return tools
 
 

@@ -14,6 +14,7 @@ from cohort.data.prompts import Rendered
 from cohort.episodes.episode import Episode, Part, Policy
 from cohort.episodes.openai_api import ChatCompletions
 from cohort.episodes.turn_format import Message
+from cohort.episodes.user_side import ListResult
 from cohort.errors import InputError
 from cohort.messages import Play, Played, Prepare, RewardFault, Scored, TurnOptions
 from cohort.rewards.chain import Answer
@@ -22,6 +23,7 @@ from cohort.rewards.pool import Job, Process
 from cohort.rewards.scorer import PlayedGroup, Scorer
 
 START_TIMEOUT_S = 600  # to make the first environment, and to import what describes the tools
+MAX_LOGGED_ERRORS = 100  # different ones; a model's wrong calls never run out
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +39,8 @@ class _Member:
     episode: Episode
     calls: "_Calls"
     own_reward: Answer | None = None
-    failure: EpisodeError | None = None
+    traceback: str = ""  # of the episode's error
+    has_lost_process: bool = False
 
 
 @dataclass
@@ -77,6 +80,11 @@ def _value_of(answer: Answer, subject: str) -> Any:
     return answer["value"]
 
 
+def _for_rewards(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": content.items} if isinstance(content, ListResult) else message
+
+
 class Player:
     def __init__(self, request: Prepare, scorer: Scorer, policy: Policy) -> None:
         """Waits for a reward process to describe the tools and the environment."""
@@ -86,6 +94,7 @@ class Player:
         self._pool = scorer.pool
         self._policy = policy
         self._groups: dict[int, list[_Member]] = {}  # played, but not yet scored
+        self._logged_errors: set[str] = set()  # of tools
         self._queue = asyncio.Lock()  # of the groups that wait for a home, oldest first
 
         description = self._describe()
@@ -95,6 +104,10 @@ class Player:
         names = [tool["function"]["name"] for tool in self.tools]
         if repeated := [name for index, name in enumerate(names) if name in names[:index]]:
             raise InputError(f"Two tools are named {repeated[0]}; rename one.")
+        if self.tools and options.max_turns == 1:
+            raise InputError(
+                "rollout.max_turns is 1, but the last turn's calls are not run. Raise it."
+            )
         if options.environment and "reset" not in self._hooks:
             raise InputError(f"{options.environment} makes an environment with no method reset.")
         if options.agent:
@@ -144,6 +157,7 @@ class Player:
             while not (home := self._pool.find_home(request.members)):
                 await asyncio.sleep(0.01)
         home.episodes += request.members
+        home.playing += request.members
         members = [
             _Member(
                 Episode(self._policy, request, member), self._calls_of(home, request.group, member)
@@ -151,6 +165,7 @@ class Player:
             for member in range(request.members)
         ]
         await asyncio.gather(*(self._play_one(member, rendered) for member in members))
+        home.playing -= request.members
         self._groups[request.group] = members
         completions = [row for member in members for row in member.episode.completions()]
         self._policy.send(Played(request.group, completions))
@@ -164,9 +179,10 @@ class Player:
             if "get_reward" in self._hooks:
                 member.own_reward = await member.calls.answer("get_reward")
         except EpisodeError as error:
-            member.failure = error
+            member.episode.error, member.traceback = error.args
+            member.has_lost_process = member.calls.home.loss is not None
         except ValueError as error:  # from the chat template or the tokenizer
-            member.failure = EpisodeError(str(error), "")
+            member.episode.error = str(error)
 
     async def _run_tool_loop(self, member: _Member, rendered: Rendered) -> None:
         episode, calls = member.episode, member.calls
@@ -198,30 +214,41 @@ class Player:
         answer = await calls.answer("use_tool", name=name, arguments=function["arguments"])
         part.calls += 1
         if answer["failure"] and not calls.home.loss:
-            text, has_failed = str({"error": f"No result after {calls.timeout_s:g} seconds."}), True
-            log.warning("the tool %r ran past rollout.tool_timeout_s", name)
+            error = {"error": f"No result after {calls.timeout_s:g} seconds."}
+            result: Any = {"text": str(error), "traceback": "It ran past rollout.tool_timeout_s."}
         else:
-            text, has_failed = _value_of(answer, f"the call of {name:.100}")
-        part.failed_calls += has_failed
-        return {"role": "tool", "name": name, "content": text}
+            result = _value_of(answer, f"the call of {name:.100}")
+        content: Any = result["text"]
+        if "traceback" in result:
+            part.failed_calls += 1
+            self._log_failed_call(name, result["traceback"])
+        elif result["items"] is not None:
+            content = ListResult(content)
+            content.items = result["items"]
+        return {"role": "tool", "name": name, "content": content}
+
+    def _log_failed_call(self, name: str, cause: str) -> None:
+        if cause not in self._logged_errors and len(self._logged_errors) < MAX_LOGGED_ERRORS:
+            self._logged_errors.add(cause)
+            log.warning("a call of %.100r failed:\n%s", name, cause.rstrip())
 
     async def _run_agent(self, member: _Member, row: dict[str, Any]) -> Answer:
         """An agent may take as long as it needs, but only tool_timeout_s between its requests."""
         episode, calls, clock = member.episode, member.calls, self._pool.clock
-        key = self._endpoint.open(ChatCompletions(episode, is_training=True).answer)
+        chat = ChatCompletions(episode, is_training=True)
+        key = self._endpoint.open(chat.answer)
         ended: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         arguments = {"row": row, "base_url": self._endpoint.base_url, "key": key}
         job = calls.start("run_agent", ended.set_result, math.inf, **arguments)
         active_at, turns = 0.0, 0
         while not ended.done():
             await asyncio.wait([ended], timeout=0.25)
-            if episode.is_sampling or episode.turns > turns:
+            if chat.is_answering or episode.turns > turns:
                 active_at, turns = clock(), episode.turns
             elif not ended.done() and clock() - max(active_at, job.began) > calls.timeout_s:
                 await calls.answer("stop_agent")
         self._endpoint.close(key)
-        while episode.is_sampling:  # for a request that the agent did not wait for
-            await asyncio.sleep(0.01)
+        await chat.end()
         _value_of(ended.result(), "the agent")
         return ended.result()
 
@@ -238,7 +265,9 @@ class Player:
             {
                 "key": (scored.group, episode.member),
                 "prompt": episode.parts[0].prompt if episode.parts else inputs.prompt,
-                "messages": [message for part in episode.parts for message in part.messages],
+                "messages": [
+                    _for_rewards(each) for part in episode.parts for each in part.messages
+                ],
             }
             for episode in episodes
         ]
@@ -250,27 +279,32 @@ class Player:
         home = members[0].calls.home
         played = PlayedGroup(
             home,
-            members=tuple(index for index, member in enumerate(members) if not member.failure),
+            members=tuple(episode.member for episode in episodes if not episode.error),
             own_rewards={i: each.own_reward for i, each in enumerate(members) if each.own_reward},
         )
 
         def finish(scored: Scored) -> None:
             members[0].calls.start("forget", lambda _: None, self._options.tool_timeout_s)
             home.episodes -= len(members)
-            for index, member in enumerate(members):
-                if member.failure:
-                    self._add_faults(scored, index, member.failure, place)
+            for member in members:
+                if member.episode.error:
+                    self._add_faults(scored, member, place)
             done(scored)
 
         inputs = replace(inputs, texts=texts, ids=ids, episodes=views)
         self._scorer.score(inputs, scored, place, finish, played)
 
-    def _add_faults(self, scored: Scored, member: int, failure: EpisodeError, place: str) -> None:
-        cause, traceback = failure.args
-        summary = f"On {place}, an episode failed: {cause}."
-        log.warning("%s", f"{summary}\n{traceback}".strip())
+    def _add_faults(self, scored: Scored, member: _Member, place: str) -> None:
+        summary = f"On {place}, an episode failed: {member.episode.error}."
+        log.warning("%s", f"{summary}\n{member.traceback}".strip())
+        rewards = len(self._scorer.names)
         # An agent that leaves the scoring to the config's rewards has none of its own to lose.
-        configured = len(self._pool.summaries())
-        has_own = not configured or any(scores[configured:] != [None] for scores in scored.rewards)
-        rewards = range(len(self._scorer.names) if has_own else configured)
-        scored.faults += [RewardFault(i, member, member + 1, summary, traceback) for i in rewards]
+        if self._options.agent and rewards > 1 and all(row[-1] is None for row in scored.rewards):
+            rewards -= 1
+        index = member.episode.member
+        scored.faults += [
+            RewardFault(
+                reward, index, index + 1, summary, member.traceback, member.has_lost_process
+            )
+            for reward in range(rewards)
+        ]

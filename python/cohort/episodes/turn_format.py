@@ -39,6 +39,9 @@ class TurnFormat:
         self._end_of_turn = "|".join(spellings) or "(?!)"
         # From the end of a question to the start of the answer, less any thinking that it opens.
         self._header = self._after_question([], []).partition("<think>")[0]
+        self._has_checked_tools = False
+        if self._parser_name:
+            _ = self._with_calls  # which refuses a wrong one now
 
     def render_between_turns(self, messages: Chat) -> str:
         """The text from the EOS that ends the model's turn to the start of its next one, with
@@ -76,6 +79,12 @@ class TurnFormat:
     def decode(self, ids: list[int], skips_special: bool = False) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=skips_special))
 
+    def check_tools(self, tools: Tools) -> None:
+        """As `check`, for the first tools that come. An agent's are not known at the start."""
+        if tools and not self._has_checked_tools:
+            self.check(tools)
+            self._has_checked_tools = True
+
     def check(self, tools: Tools) -> list[MaskedText]:
         """Raises InputError unless an episode can go on after a call of the first tool, or without
         tools after a user's turn. Returns the text of such a made-up episode."""
@@ -94,7 +103,8 @@ class TurnFormat:
                 f"An episode cannot go on after the model's first turn, as {error}. Set "
                 "data.chat_template to one that can."
             ) from error
-        if tools and name not in self.encoder.apply_template(_chat([]), tools):
+        render = functools.partial(self.encoder.apply_template, _chat([]))
+        if tools and render(tools) == render([]):
             raise InputError(
                 "The chat template does not show tools to the model. Set data.chat_template to one "
                 "that does."

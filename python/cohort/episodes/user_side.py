@@ -6,15 +6,18 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import signal
 import sys
-from collections.abc import Callable, Mapping
+import threading
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from cohort.episodes import own_random
 from cohort.errors import InputError, describe
 from cohort.lifetime import allow_more_open_files
-from cohort.rewards.results import CallResult
+from cohort.rewards.results import MAX_TRACEBACK, CallResult, to_json_value
 from cohort.user_code import digest_of, load_function
 
 MAX_TEXT = 1 << 20  # characters of a tool's result, an observation or a user's turn
@@ -54,7 +57,14 @@ class Tool:
     def text_of(self, result: Any) -> str:
         if self._in_verl:
             return sys.modules[VERL_TOOLS].normalize_function_tool_return(result)[0].text or ""
-        return str(result)
+        is_parts = isinstance(result, list) and result and all(map(_is_text_part, result))
+        return "".join(part["text"] for part in result) if is_parts else str(result)
+
+
+class ListResult(str):
+    """The text of a result that was a list. As in TRL, rewards get the list itself."""
+
+    items: list[Any]
 
 
 class UserSide:
@@ -64,6 +74,7 @@ class UserSide:
         self.references = references_of(tools, environment, agent)
         if self.references:
             own_random.install()
+            _ignore_alarms_in_threads()
             allow_more_open_files()
             asyncio.get_event_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
         self.reference = next(iter(self.references), "")
@@ -87,12 +98,23 @@ class UserSide:
         own_random.current.set(episode.generators)  # for this call's task alone
         return await getattr(episode, method)(result, **arguments)
 
-    def environments_of(self, episodes: list[dict[str, Any]] | None) -> list[Any] | None:
+    def environments_of(self, episodes: list[dict[str, Any]] | None) -> Sequence[Any] | None:
         """The environments of a RewardInput's episodes."""
         if not self.factory or episodes is None:
             return None
-        found = (self._episodes.get(episode["key"]) for episode in episodes)
-        return [episode.environment if episode else None for episode in found]
+        if episodes[0]["key"] not in self._episodes:
+            return _LostEnvironments()
+        return [self._episodes[episode["key"]].environment for episode in episodes]
+
+
+class _LostEnvironments(Sequence[Any]):
+    """For a reward that is tried again in another process. It fails only if it uses them."""
+
+    def __getitem__(self, index: Any) -> Any:
+        raise RuntimeError("the group's environments were lost with their process")
+
+    def __len__(self) -> int:
+        return len(self[:])
 
 
 class _Episode:
@@ -128,15 +150,19 @@ class _Episode:
         await self._make_environment()
         return _checked_text(await self._run(self.environment.reset, **row))
 
-    async def use_tool(self, _: CallResult, name: str, arguments: Any) -> tuple[str, bool]:
-        """Returns the text for the model, and whether the call failed."""
+    async def use_tool(self, _: CallResult, name: str, arguments: Any) -> dict[str, Any]:
+        """Returns the `text` for the model, and any `items` of a list, or a `traceback`."""
         try:
             tool = next((tool for tool in self._tools if tool.name == name), None)
             if tool is None:
                 raise ValueError(f"Tool {name} not found.")
-            return _cut(tool.text_of(await self._run(tool.function, **arguments))), False
+            result = await self._run(tool.function, **arguments)
+            text = _cut(tool.text_of(result))
+            is_list = isinstance(result, list) and len(text) <= MAX_TEXT
+            return {"text": text, "items": to_json_value(result) if is_list else None}
         except (Exception, SystemExit, KeyboardInterrupt) as error:
-            return _cut(str({"error": str(error)})), True
+            cause = traceback.format_exc(limit=-3)[:MAX_TRACEBACK]
+            return {"text": _cut(str({"error": str(error)})), "traceback": cause}
 
     async def respond(self, _: CallResult, messages: list[Any]) -> str | None:
         return _checked_text(await self._run(self.environment.respond, messages))
@@ -192,6 +218,28 @@ class _Episode:
             self._thread = ThreadPoolExecutor(1)  # the old one is still inside the call
             raise
         return await result if inspect.isawaitable(result) else result
+
+
+def _ignore_alarms_in_threads() -> None:
+    """Tools that were written for a main thread often limit their time with SIGALRM. On another,
+    setting its handler raises, and the signal ends the process. There they now do nothing, and
+    rollout.tool_timeout_s is the limit."""
+
+    def on_main_thread(function: Callable[..., Any], otherwise: Any) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            is_main = threading.current_thread() is threading.main_thread()
+            return function(*arguments) if is_main else otherwise
+
+        return call
+
+    signal.signal = on_main_thread(signal.signal, signal.SIG_DFL)
+    signal.alarm = on_main_thread(signal.alarm, 0)
+    signal.setitimer = on_main_thread(signal.setitimer, (0.0, 0.0))
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and "text" in part
 
 
 def _load_tool(reference: str) -> Tool:

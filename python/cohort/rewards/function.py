@@ -8,7 +8,7 @@ import dis
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -50,8 +50,7 @@ class RewardInput:
     state: dict[str, Any]  # the attributes of trainer_state
     # If the completions are episodes, each one's `key`, `prompt` and `messages`.
     episodes: list[dict[str, Any]] | None = None
-    # The reward process adds these. One that it does not have is None.
-    environments: list[Any] | None = None
+    environments: Sequence[Any] | None = None  # which the reward process adds
 
 
 class Reward:
@@ -130,9 +129,6 @@ class Reward:
             if self._standard_names is TRL_ARGUMENTS
             else self._verl_arguments(inputs)
         )
-        is_lost = any(environment is None for environment in inputs.environments or [])
-        if is_lost and (self._columns is None or "environments" in self._named):
-            raise RuntimeError("the group's environments were lost with their process")
         chosen = dict(arguments) if self._has_var_kwargs else {}
         find_argument, find_column = column_finder(arguments), column_finder(inputs.row)
         for name in self._named:

@@ -9,7 +9,9 @@ A process that cancels an overdue async call by itself finishes its other jobs, 
 and is then replaced too.
 
 A group of episodes has a home: the process that holds its environments, and so runs all its jobs.
-If that is lost, the episodes' jobs fail and are never retried, and the rewards' go elsewhere.
+If that is lost, the episodes' jobs fail and are never retried, and the rewards' go elsewhere. A
+blocking call waits until no episode is being played in its process, so that it holds none up, and
+takes none with it if it hangs.
 """
 
 import collections
@@ -74,7 +76,7 @@ class Job:
         return "episode" in self.request
 
     def has_timed_out(self, now: float) -> bool:
-        grace_s = EPISODE_GRACE_S if self.is_for_episode else GRACE_S * self.can_share
+        grace_s = EPISODE_GRACE_S if self.home and self.can_share else GRACE_S * self.can_share
         return bool(now - self.began > self.request["timeout_s"] + grace_s)
 
     def fail(self, what: str, now: float) -> "Job | None":
@@ -108,13 +110,21 @@ class Process:
         self.jobs: dict[int, Job] = {}
         self.waiting: list[Job] = []  # whose home it is
         self.episodes = 0  # whose home it is
+        self.playing = 0  # those of them that have not ended
         self.unsent = bytearray()
         self._unread = bytearray()
         self.send(setup)
 
     def has_room_for(self, can_share: bool) -> bool:
         first = next(iter(self.jobs.values()), None)
-        return self.is_ready and (first is None or (can_share and first.can_share))
+        if can_share:
+            return self.is_ready and (first is None or first.can_share)
+        return self.is_ready and first is None and not self.playing
+
+    @property
+    def takes_episodes(self) -> bool:
+        jobs = [*self.jobs.values(), *self.waiting]
+        return not self.needs_restart and all(job.can_share for job in jobs)
 
     def send(self, message: Any) -> None:
         data = pickle.dumps(message, protocol=4)
@@ -197,17 +207,15 @@ class Pool:
 
     def find_home(self, episodes: int) -> Process | None:
         """Returns the process with the fewest episodes, if it has room for so many more. The caller
-        counts them in its `episodes`, for as long as it needs the process."""
-        usable = (process for process in self._processes if not process.needs_restart)
+        counts them in its `episodes` and `playing`."""
+        usable = (process for process in self._processes if process.takes_episodes)
         home = min(usable, key=lambda process: process.episodes, default=None)
         fits = home and (home.episodes == 0 or home.episodes + episodes <= MAX_EPISODES)
         return home if fits else None
 
     @property
     def is_calling(self) -> bool:
-        """Whether a call is running that has a timeout."""
-        jobs = (job for process in self._processes for job in process.jobs.values())
-        return any(job.request["timeout_s"] < math.inf for job in jobs)
+        return any(process.jobs for process in self._processes)
 
     def advance(self, also_wake_on: int | None = None) -> None:
         """Waits up to 0.1 s for an answer, or for input on the descriptor `also_wake_on`. Then

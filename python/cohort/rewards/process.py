@@ -27,10 +27,9 @@ from cohort.errors import InputError, describe
 from cohort.frozen_sources import freeze_sources, mark_call_start
 from cohort.lifetime import RunningClock, ignore_output_errors, leave_signals_to_the_supervisor
 from cohort.rewards.function import Reward, RewardInput
-from cohort.rewards.results import CallResult
+from cohort.rewards.results import MAX_TRACEBACK, CallResult
 from cohort.user_code import file_of, seed_user_code
 
-MAX_TRACEBACK = 8000
 OWN_PACKAGES = "cohort.rewards", "cohort.episodes", "concurrent.futures"
 
 

@@ -13,6 +13,7 @@ MAX_SCORE = 1e100  # its square, summed over a batch, is still finite
 MAX_NAMES = 200  # of metrics, and of extras, in one call
 MAX_NAME_LENGTH = 200
 MAX_EXTRA_BYTES = 1 << 20
+MAX_TRACEBACK = 8000
 
 
 class CallResult:

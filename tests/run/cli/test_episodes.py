@@ -19,6 +19,9 @@ import os, pathlib, random, time
 
 class Doubler:
     def reset(self, **row):
+        if pathlib.Path("fatal").exists():
+            os.remove("fatal")
+            os._exit(1)
         self.calls = 0
         time.sleep(random.SystemRandom().random() / 50)
         return f" {random.randrange(100)}"
@@ -183,16 +186,25 @@ def test_a_worker_that_is_killed_in_mid_episode_makes_no_tool_run_twice(project)
 
 
 def test_failed_episodes_are_counted_and_treated_as_on_error_says(project):
-    shaky = "rollout.environment=rewards.py:Shaky", "data.shuffle=false", "rewards=[]"
+    shaky = "rollout.environment=rewards.py:Shaky", "data.shuffle=false", "rewards.0.on_error=0"
     run = project.train(*shaky, "rollout.on_error=-1")
     assert run.column("reward_failures") == [4, 4]
     failed = [sample for sample in run.samples if not sample["completion_ids"]]
     assert [(sample["row"], sample["reward"]) for sample in failed] == [(0, -1)] * 4 + [(3, -1)] * 4
+    assert {(sample["finish"], sample["error"][:20]) for sample in failed} == {
+        ("error", "reset raised OSError")
+    }
     assert run.stderr.count("an episode failed: reset raised OSError: It is down") == 1
     stopped = project.train(*shaky, "rollout.on_error=stop", output="stopped", status=1)
     assert "change rollout.on_error" in stopped.stderr
     down = project.train("rollout.environment=rewards.py:Down", output="down", status=1)
     assert "It failed on all 12 completions" in down.stderr
+
+
+def test_a_call_that_kills_the_only_process_does_not_end_the_run(project):
+    project.write("fatal", "")
+    run = project.train(DOUBLER, "rollout.prompts_per_step=1")
+    assert run.column("reward_failures") == [4, 0]
 
 
 def test_an_environment_needs_no_rows_and_no_rewards_and_the_report_has_transcripts(project):
@@ -206,7 +218,7 @@ def test_an_environment_needs_no_rows_and_no_rewards_and_the_report_has_transcri
 
 def test_a_run_whose_tools_are_never_called_is_warned_once(project):
     run = project.train(DOUBLER, "rollout.tool_parser=mistral")
-    assert run.stderr.count("called a tool") == 1
+    assert run.stderr.count("no episode called a tool") == 1
 
 
 def test_check_shows_a_result_with_its_mask_and_eval_plays_episodes(project):

@@ -162,7 +162,7 @@ TEST_F(ConfigTest, ARefusalNamesThePlaceTheKeyAndTheRemedy) {
   EXPECT_THAT(refusal("", {"steps"}), HasSubstr("key=value"));
   EXPECT_THAT(refusal("", {"rewards.5.weight=1"}), HasSubstr("index from 0 to 1"));
   EXPECT_THAT(refusal("", {"rewards.1.weight=1"}), HasSubstr("rewards.1.function is missing"));
-  EXPECT_THAT(refusal("", {"rewards=[]"}), HasSubstr("a list of 1 to"));
+  EXPECT_THAT(refusal("", {"rewards=[]"}), HasSubstr("rewards.0.function is missing"));
 }
 
 TEST_F(ConfigTest, TheResolvedFileGivesTheSameConfig) {
