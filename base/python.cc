@@ -11,10 +11,13 @@ std::string installed_python() { return environment_variable("COHORT_PYTHON"); }
 
 }  // namespace
 
+std::string python_program() {
+  return installed_python().empty() ? BUILD_PYTHON : installed_python();
+}
+
 std::vector<std::string> python_command(const std::string& module,
                                         std::vector<std::string> arguments) {
-  const std::string python = installed_python().empty() ? BUILD_PYTHON : installed_python();
-  arguments.insert(arguments.begin(), {python, "-P", "-m", module});
+  arguments.insert(arguments.begin(), {python_program(), "-P", "-m", module});
   return arguments;
 }
 

@@ -1,5 +1,5 @@
 # A small model learns to pass one tool's result on to another.
-steps: 16
+steps: 8
 model:
   path: ibm-granite/granite-4.0-350m
 data:
@@ -17,5 +17,4 @@ rollout:
 optimizer:
   learning_rate: 1.0e-6
 eval:
-  every: 8
   max_rows: 48

@@ -28,4 +28,15 @@ std::vector<double> advantages(std::span<const Reward> rewards,
                                ScaleRewards scale = ScaleRewards::kGroup,
                                const Moments& batch = {});
 
+/// One group's rewards, by member.
+struct GroupRewards {
+  std::vector<std::vector<Reward>> scores;  // of each function
+  std::vector<Reward> totals;
+};
+
+/// The advantages of each group of a batch, by any of the built-in rules in `options`.
+std::vector<std::vector<double>> batch_advantages(std::span<const GroupRewards> groups,
+                                                  std::span<const double> weights,
+                                                  const GrpoOptions& options);
+
 }  // namespace cohort::learner

@@ -23,6 +23,8 @@ class Totals {
     tokens_ += static_cast<double>(gaps.numel());
     sums_[kLoss].add_(losses.loss.sum());
     if (losses.kl.defined()) sums_[kKl].add_(losses.kl.sum());
+    if (inputs.teacher_logprobs.defined())
+      sums_[kTeacherKl].add_(inputs.old_logprobs.sub(inputs.teacher_logprobs).sum());
     sums_[kClipped].add_(losses.clipped.sum());
     sums_[kGap].add_(gaps.sum());
     sums_[kGapMax].clamp_min_(gaps.max());
@@ -39,15 +41,29 @@ class Totals {
             .clipped = of[kClipped],
             .gap = of[kGap],
             .gap_max = of[kGapMax],
-            .grad_squares = of[kSquares]};
+            .grad_squares = of[kSquares],
+            .teacher_kl = of[kTeacherKl]};
   }
 
  private:
-  enum Entry : uint8_t { kLoss, kKl, kClipped, kGap, kGapMax, kSquares, kCount };
+  enum Entry : uint8_t { kLoss, kKl, kClipped, kGap, kGapMax, kSquares, kTeacherKl, kCount };
 
   at::Tensor sums_;
   double tokens_ = 0;
 };
+
+Pass::Input input_of(const MicroBatch& micro_batch, const policy::Decoder& decoder) {
+  using enum policy::KeyLocation;
+  Pass::Input input{.batch = decoder.make_batch(micro_batch.ids, micro_batch.segments,
+                                                micro_batch.outputs, kInBatch),
+                    .targets = policy::index_tensor(micro_batch.targets, decoder.ops().device()),
+                    .keeps_prompt = micro_batch.keeps_prompt};
+  if (const std::vector<int32_t>& ids = micro_batch.prompt_to_hold; !ids.empty()) {
+    const policy::Span rows{0, static_cast<int32_t>(ids.size())};
+    input.prompt_to_hold = decoder.make_batch(ids, {{rows, {}, rows}}, {}, kInBatch);
+  }
+  return input;
+}
 
 }  // namespace
 
@@ -61,39 +77,40 @@ Learner::Learner(const policy::Decoder& decoder, const policy::ModelFiles& files
     reference_.emplace(decoder, frozen_copy(policy_.units()), mesh, options);
 }
 
-Pass::Input Learner::input_of(const MicroBatch& micro_batch) const {
-  using enum policy::KeyLocation;
-  Pass::Input input{.batch = decoder_.make_batch(micro_batch.ids, micro_batch.segments,
-                                                 micro_batch.outputs, kInBatch),
-                    .targets = policy::index_tensor(micro_batch.targets, decoder_.ops().device()),
-                    .keeps_prompt = micro_batch.keeps_prompt};
-  if (const std::vector<int32_t>& ids = micro_batch.prompt_to_hold; !ids.empty()) {
-    const policy::Span rows{0, static_cast<int32_t>(ids.size())};
-    input.prompt_to_hold = decoder_.make_batch(ids, {{rows, {}, rows}}, {}, kInBatch);
-  }
-  return input;
+void Learner::load_teacher(const policy::Decoder& decoder, const policy::ModelFiles& files,
+                           const comm::Mesh& mesh) {
+  const Options frozen{.rounding = options_.rounding, .is_frozen = true};
+  teacher_.emplace(decoder, load_units(files, decoder.ops(), mesh.shards, frozen), mesh, options_);
 }
 
 int64_t Learner::add_share(const comm::Share& share) {
   Minibatch& minibatch = minibatches_[share.minibatch];
   minibatch = {pack(share.groups, options_.micro_batch_tokens),
-               std::vector<at::Tensor>(share.passes), share.token_weight};
+               std::vector<at::Tensor>(share.passes), share.token_weight, share.loss_tokens};
   int64_t tokens = 0;
   for (const MicroBatch& micro_batch : minibatch.micro_batches)
     tokens += std::ssize(micro_batch.prompt_to_hold) + std::ssize(micro_batch.ids);
   return tokens;
 }
 
-void Learner::compute_old_logprobs(int64_t minibatch, const ProgressCallback& on_progress) {
-  Minibatch& share = minibatches_.at(minibatch);
-  std::exception_ptr failure;
+std::vector<at::Tensor> Learner::logprobs_of(const Model& model, const Minibatch& share,
+                                             const ProgressCallback& on_progress,
+                                             std::exception_ptr& failure) {
+  std::vector<at::Tensor> logprobs;
   std::optional<HeldPrompt> held;
   for (size_t index = 0; index < share.passes(); ++index) {
     Pass pass{.on_progress = on_progress, .failure = failure};
     if (index < share.micro_batches.size())
-      pass.attempt([&] { pass.input = input_of(share.micro_batches[index]); });
-    share.old_logprobs[index] = policy_.logprobs(pass, held);
+      pass.attempt([&] { pass.input = input_of(share.micro_batches[index], model.decoder()); });
+    logprobs.push_back(model.logprobs(pass, held));
   }
+  return logprobs;
+}
+
+void Learner::compute_old_logprobs(int64_t minibatch, const ProgressCallback& on_progress) {
+  Minibatch& share = minibatches_.at(minibatch);
+  std::exception_ptr failure;
+  share.old_logprobs = logprobs_of(policy_, share, on_progress, failure);
   if (failure) std::rethrow_exception(failure);
 }
 
@@ -107,8 +124,9 @@ bool Learner::is_finite_on(const comm::TokenIds& ids, const ProgressCallback& on
   rest.mask.resize(rest.ids.size(), true);
   std::exception_ptr failure;
   Pass pass{.on_progress = on_progress, .failure = failure};
-  pass.attempt(
-      [&] { pass.input = input_of(pack({&group, 1}, options_.micro_batch_tokens).at(0)); });
+  pass.attempt([&] {
+    pass.input = input_of(pack({&group, 1}, options_.micro_batch_tokens).at(0), decoder_);
+  });
   std::optional<HeldPrompt> held;
   const at::Tensor logprobs = policy_.logprobs(pass, held);
   if (failure) std::rethrow_exception(failure);
@@ -124,6 +142,8 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
   std::exception_ptr failure;
   std::optional<HeldPrompt> held;
   std::optional<HeldPrompt> held_for_reference;
+  if (teacher_ && share.teacher_logprobs.empty())
+    share.teacher_logprobs = logprobs_of(*teacher_, share, on_progress, failure);
   for (size_t index = 0; index < share.passes(); ++index) {
     Pass pass{
         .is_last = index + 1 == share.passes(), .on_progress = on_progress, .failure = failure};
@@ -131,24 +151,34 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
     pass.attempt([&] {
       if (index >= share.micro_batches.size()) return;
       const MicroBatch& micro_batch = share.micro_batches[index];
-      pass.input = input_of(micro_batch);
+      pass.input = input_of(micro_batch, decoder_);
       inputs.sampler_logprobs = policy::upload(at::tensor(micro_batch.sampler_logprobs), device);
       inputs.advantages = policy::upload(at::tensor(micro_batch.advantages), device);
       inputs.completions = policy::index_tensor(micro_batch.completions, device);
     });
     const at::Tensor reference =
         reference_ ? reference_->logprobs(pass, held_for_reference) : at::Tensor();
-    policy_.accumulate_gradient(pass, held, [&](const at::Tensor& logprobs) {
-      inputs.logprobs = logprobs.to(at::kDouble);
-      at::Tensor& old = share.old_logprobs[index];
-      if (request.is_first) old = logprobs.detach();
-      inputs.old_logprobs = old.to(at::kDouble);
-      if (reference_) inputs.reference_logprobs = reference.to(at::kDouble);
-      const TokenLosses losses = token_losses(inputs, options_.grpo);
-      totals.add(inputs, losses);
-      seconds_.forward += stopwatch.lap();
-      return losses.loss.sum().mul(share.token_weight * request.loss_scale);
-    });
+    policy_.accumulate_gradient(
+        pass, held, [&](const at::Tensor& logprobs, const at::Tensor& entropies) {
+          inputs.logprobs = logprobs.to(at::kDouble);
+          at::Tensor& old = share.old_logprobs[index];
+          if (request.is_first) old = logprobs.detach();
+          inputs.old_logprobs = old.to(at::kDouble);
+          if (reference_) inputs.reference_logprobs = reference.to(at::kDouble);
+          if (teacher_) {
+            inputs.teacher_logprobs = share.teacher_logprobs[index].to(at::kDouble);
+            inputs.teacher_weight = options_.teacher.weight;
+          }
+          if (entropies.defined()) {  // the bonus is a mean over the tokens, whatever the loss type
+            inputs.entropies = entropies.to(at::kDouble);
+            inputs.entropy_weight = options_.grpo.entropy_coef /
+                                    (share.token_weight * static_cast<double>(share.loss_tokens));
+          }
+          const TokenLosses losses = token_losses(inputs, options_.grpo);
+          totals.add(inputs, losses);
+          seconds_.forward += stopwatch.lap();
+          return losses.loss.sum().mul(share.token_weight * request.loss_scale);
+        });
     seconds_.backward += stopwatch.lap();
   }
   if (failure) std::rethrow_exception(failure);

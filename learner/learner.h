@@ -24,6 +24,10 @@ class Learner {
   Learner(const policy::Decoder& decoder, const policy::ModelFiles& files, const comm::Mesh& mesh,
           const Options& options);
 
+  /// Loads this rank's shard of the teacher, which is frozen.
+  void load_teacher(const policy::Decoder& decoder, const policy::ModelFiles& files,
+                    const comm::Mesh& mesh);
+
   /// Packs this rank's share of a minibatch into micro-batches, replacing that of the last step.
   /// Returns the number of tokens that one forward pass over them all computes.
   int64_t add_share(const comm::Share& share);
@@ -50,18 +54,24 @@ class Learner {
   /// This rank's share of one minibatch.
   struct Minibatch {
     std::vector<MicroBatch> micro_batches;
-    std::vector<at::Tensor> old_logprobs;  // by pass; passes may outnumber the micro-batches
-    double token_weight = 0;               // the weight of one token in the minibatch's loss
+    std::vector<at::Tensor> old_logprobs;      // by pass; passes may outnumber the micro-batches
+    double token_weight = 0;                   // the weight of one token in the minibatch's loss
+    int64_t loss_tokens = 0;                   // of all ranks
+    std::vector<at::Tensor> teacher_logprobs;  // by pass; empty until its first gradient
 
     [[nodiscard]] size_t passes() const { return old_logprobs.size(); }
   };
 
-  [[nodiscard]] Pass::Input input_of(const MicroBatch& micro_batch) const;
+  /// Returns a model's log-probs for each pass over a share. All ranks must call it.
+  static std::vector<at::Tensor> logprobs_of(const Model& model, const Minibatch& share,
+                                             const ProgressCallback& on_progress,
+                                             std::exception_ptr& failure);
 
   policy::Decoder decoder_;
   Options options_;
   Model policy_;
   std::optional<Model> reference_;  // for the KL term: the policy that the run began with
+  std::optional<Model> teacher_;
   AdamW optimizer_;
   std::map<int64_t, Minibatch> minibatches_;  // of the current step, by index
   Timings seconds_;

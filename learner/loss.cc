@@ -2,7 +2,20 @@
 
 #include <ATen/TensorOperators.h>
 
+#include <algorithm>
+#include <array>
+
+#include "learner/loss_type.h"
+
 namespace cohort::learner {
+
+/// What a loss type's term is made of. Each is [tokens].
+struct PolicyInputs {
+  at::Tensor ratio;
+  at::Tensor advantages;
+  at::Tensor logprobs;
+};
+
 namespace {
 
 constexpr double kMaxExponent = 20;  // keeps ratios and their gradients finite
@@ -31,28 +44,49 @@ at::Tensor sampler_correction(const LossInputs& inputs, const GrpoOptions& optio
   return ratio.masked_fill(ratio > options.correction_max, masks ? 0 : options.correction_max);
 }
 
-TokenLosses policy_terms(const at::Tensor& ratio, const LossInputs& inputs,
-                         const GrpoOptions& options) {
-  const at::Tensor& advantages = inputs.advantages;
-  if (options.loss_type == LossType::kCispo) {
-    const double cap = options.epsilon_high.value_or(5);
-    return {.loss = -ratio.detach().clamp_max(cap) * advantages * inputs.logprobs,
-            .clipped = (ratio > cap).logical_and(advantages > 0)};
-  }
-  if (options.loss_type == LossType::kSapo) {
-    const at::Tensor tau =
-        advantages.new_full(advantages.sizes(), 1.05).masked_fill(advantages > 0, 1);
-    return {.loss = -4 / tau * (tau * (ratio - 1)).sigmoid() * advantages,
-            .clipped = advantages.new_zeros(advantages.sizes(), at::kBool)};
-  }
-  const at::Tensor unclipped = ratio * advantages;
-  const at::Tensor clipped_objective =
+TokenLosses clipped_term(const PolicyInputs& inputs, const GrpoOptions& options) {
+  const auto& [ratio, advantages, logprobs] = inputs;
+  const at::Tensor unclipped =
+      (options.delta ? ratio.clamp_max(*options.delta) : ratio) * advantages;
+  const at::Tensor clipped =
       ratio.clamp(1 - options.epsilon, 1 + options.epsilon_high.value_or(options.epsilon)) *
       advantages;
-  return {.loss = -unclipped.minimum(clipped_objective), .clipped = clipped_objective < unclipped};
+  return {.loss = -unclipped.minimum(clipped), .clipped = clipped < unclipped};
 }
 
+TokenLosses cispo_term(const PolicyInputs& inputs, const GrpoOptions& options) {
+  const auto& [ratio, advantages, logprobs] = inputs;
+  const double cap = options.epsilon_high.value_or(5);
+  return {.loss = -ratio.detach().clamp_max(cap) * advantages * logprobs,
+          .clipped = (ratio > cap).logical_and(advantages > 0)};
+}
+
+TokenLosses sapo_term(const PolicyInputs& inputs, const GrpoOptions& /*options*/) {
+  const auto& [ratio, advantages, logprobs] = inputs;
+  const at::Tensor tau =
+      advantages.new_full(advantages.sizes(), 1.05).masked_fill(advantages > 0, 1);
+  return {.loss = -4 / tau * (tau * (ratio - 1)).sigmoid() * advantages,
+          .clipped = advantages.new_zeros(advantages.sizes(), at::kBool)};
+}
+
+using Average = LossType::Average;
+
+constexpr std::array kLossTypes = {
+    LossType{"grpo", Average::kCompletions, clipped_term, /*takes_delta=*/true},
+    LossType{"dapo", Average::kTokens, clipped_term, /*takes_delta=*/true},
+    LossType{"dr_grpo", Average::kFixedLength, clipped_term, /*takes_delta=*/true},
+    LossType{"cispo", Average::kTokens, cispo_term},
+    LossType{"sapo", Average::kCompletions, sapo_term},
+};
+
 }  // namespace
+
+std::span<const LossType> loss_types() { return kLossTypes; }
+
+const LossType& loss_type_of(const GrpoOptions& options) {
+  return kLossTypes.at(std::ranges::find(kLossTypes, options.loss_type, &LossType::name) -
+                       kLossTypes.begin());
+}
 
 TokenLosses token_losses(const LossInputs& inputs, const GrpoOptions& options) {
   const at::Tensor lengths =
@@ -61,8 +95,13 @@ TokenLosses token_losses(const LossInputs& inputs, const GrpoOptions& options) {
   if (options.importance_sampling_level == RatioLevel::kSequence)
     log_ratio = completion_sums(log_ratio, inputs) / lengths;
   const at::Tensor ratio = bounded(log_ratio).exp();
+  at::Tensor advantages = inputs.advantages;
+  if (inputs.teacher_logprobs.defined())
+    advantages =
+        advantages + inputs.teacher_weight * (inputs.teacher_logprobs - inputs.old_logprobs);
 
-  TokenLosses result = policy_terms(ratio, inputs, options);
+  const LossType& type = loss_type_of(options);
+  TokenLosses result = type.policy_term({ratio, advantages, inputs.logprobs}, options);
   result.loss = result.loss * sampler_correction(inputs, options);
   if (options.beta != 0) {
     const at::Tensor distance = bounded(inputs.reference_logprobs - inputs.logprobs);
@@ -70,7 +109,9 @@ TokenLosses token_losses(const LossInputs& inputs, const GrpoOptions& options) {
     if (options.use_bias_correction_kl) result.kl = result.kl * ratio;
     result.loss = result.loss + options.beta * result.kl;
   }
-  if (options.averages_completions()) result.loss = result.loss / lengths;
+  if (type.average == Average::kCompletions) result.loss = result.loss / lengths;
+  if (inputs.entropies.defined())
+    result.loss = result.loss - inputs.entropy_weight * inputs.entropies;
   return result;
 }
 

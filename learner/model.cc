@@ -116,7 +116,7 @@ at::Tensor Model::logprobs(const Pass& pass, std::optional<HeldPrompt>& held) co
 // its last, so it needs no collective call of its own. Only the work inside compute() is skipped by
 // a rank that has no tokens or has failed, so every rank makes the same collective calls.
 void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& held,
-                                const std::function<at::Tensor(const at::Tensor&)>& loss) {
+                                const Loss& loss) {
   UnitGatherer gatherer(units_, mesh_.shards, training_order());
   std::vector<Activation> activations(units_.size());
   at::Tensor hidden;
@@ -146,7 +146,10 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
                           pass.is_last);
   const std::vector<at::Tensor> root_grads = begin_gradient(reducer, units_[0], root);
   compute([&](const Pass::Input& input) {
-    loss(decoder_.logprobs(root, input.batch, hidden, input.targets)).backward();
+    const at::Tensor entropies = options_.grpo.entropy_coef != 0
+                                     ? decoder_.entropies(root, input.batch, hidden)
+                                     : at::Tensor();
+    loss(decoder_.logprobs(root, input.batch, hidden, input.targets), entropies).backward();
   });
   for (size_t unit = units_.size() - 1; unit > 0; --unit) {
     pass.on_progress();

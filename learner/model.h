@@ -64,6 +64,7 @@ class Model {
  public:
   Model(policy::Decoder decoder, std::vector<Unit> units, comm::Mesh mesh, const Options& options);
 
+  [[nodiscard]] const policy::Decoder& decoder() const { return decoder_; }
   [[nodiscard]] const std::vector<Unit>& units() const { return units_; }
 
   /// Returns a gatherer that yields each unit once, from first to last.
@@ -73,9 +74,11 @@ class Model {
   /// Returns the log-probs of the targets, without a gradient.
   [[nodiscard]] at::Tensor logprobs(const Pass& pass, std::optional<HeldPrompt>& held) const;
 
-  /// Adds the gradient of loss(log-probs of the targets), a scalar, to the shards.
-  void accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& held,
-                           const std::function<at::Tensor(const at::Tensor&)>& loss);
+  /// A scalar, from the targets' log-probs and, if the loss has a bonus for them, their entropies.
+  using Loss = std::function<at::Tensor(const at::Tensor& logprobs, const at::Tensor& entropies)>;
+
+  /// Adds the gradient of the loss to the shards.
+  void accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& held, const Loss& loss);
 
  private:
   [[nodiscard]] policy::UnitWeights bind(size_t unit, const std::vector<at::Tensor>& values) const;

@@ -3,12 +3,18 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <variant>
 
 #include "policy/precision.h"
 
 namespace cohort::learner {
 
-enum class LossType : uint8_t { kGrpo, kDapo, kDrGrpo, kCispo, kSapo };
+/// How a completion's advantage comes from its group's rewards.
+enum class Baseline : uint8_t { kGroup, kLeaveOneOut };
+
+/// Whether the rewards' weighted sum is normalised, or each reward by itself before the sum.
+enum class Aggregation : uint8_t { kSumThenNormalize, kNormalizeThenSum };
 
 /// Which standard deviation of the rewards divides the advantages.
 enum class ScaleRewards : uint8_t { kGroup, kBatch, kNone };
@@ -28,7 +34,7 @@ enum class Correction : uint8_t {
 };
 
 struct GrpoOptions {
-  LossType loss_type = LossType::kDapo;
+  std::string loss_type = "dapo";  // one of loss_types()
   double epsilon = 0.2;
   std::optional<double> epsilon_high;  // unset: epsilon, or 5 for cispo
   double beta = 0;                     // the KL coefficient; with 0 there is no reference model
@@ -41,13 +47,18 @@ struct GrpoOptions {
   int64_t num_iterations = 1;
   int64_t minibatches = 1;
   int64_t dynamic_sampling = 0;
+  std::variant<Baseline, std::string> advantage = Baseline::kGroup;  // or a user's function
+  Aggregation multi_objective_aggregation = Aggregation::kSumThenNormalize;
+  std::optional<double> delta;  // the dual clip: the most that a ratio counts for
+  double entropy_coef = 0;
 
   [[nodiscard]] int64_t updates_per_step() const { return num_iterations * minibatches; }
+};
 
-  /// Whether each completion weighs the same, whatever its length.
-  [[nodiscard]] bool averages_completions() const {
-    return loss_type == LossType::kGrpo || loss_type == LossType::kSapo;
-  }
+/// On-policy distillation: a frozen model whose log-probs add to each token's advantage.
+struct TeacherOptions {
+  std::optional<std::string> path;
+  double weight = 1;
 };
 
 enum class Schedule : uint8_t { kConstant, kLinear, kCosine };
@@ -59,7 +70,7 @@ struct OptimizerOptions {
   double weight_decay = 0;
   double max_grad_norm = 1;  // 0 does not clip
   Schedule schedule = Schedule::kConstant;
-  double warmup_steps = 0;  // a value below 1 is a fraction of the run's steps
+  double warmup_steps = 0;  // a value below 1 is a fraction of the schedule
   double min_lr_rate = 0;
 };
 
@@ -93,6 +104,12 @@ struct Options {
   bool activation_checkpointing = false;
   bool offload_optimizer = false;  // a GPU's master weights and Adam's moments lie on the host
   bool is_frozen = false;          // for an evaluation, which needs no masters
+  TeacherOptions teacher;
+
+  /// Whether a token has a gradient even where its completion's advantage is 0.
+  [[nodiscard]] bool trains_every_token() const {
+    return grpo.beta != 0 || grpo.entropy_coef != 0 || teacher.path;
+  }
 
   [[nodiscard]] policy::Rounding rounding_or_default() const {
     return rounding.value_or(policy::Rounding::kDither);

@@ -4,6 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "learner/loss_type.h"
+
 namespace cohort::learner {
 namespace {
 
@@ -70,12 +72,12 @@ struct Work {
   int64_t rank = 0;
 };
 
-std::vector<Work> work_of(std::span<const comm::Group> groups, const GrpoOptions& options) {
+std::vector<Work> work_of(std::span<const comm::Group> groups, const Options& options) {
   std::vector<Work> all;
   for (const comm::Group& group : groups) {
     for (size_t member = 0; member < group.completions.size(); ++member) {
       if (group.completions[member].loss_tokens() > 0 &&
-          (group.advantages[member] != 0 || options.beta != 0)) {
+          (group.advantages[member] != 0 || options.trains_every_token())) {
         all.push_back({&group, member});
       }
     }
@@ -148,7 +150,7 @@ std::vector<std::vector<Slice>> plan_micro_batches(std::span<const comm::Group> 
 
 std::vector<comm::Share> share_minibatch(std::span<const comm::Group> groups,
                                          const Options& options) {
-  std::vector<Work> all = work_of(groups, options.grpo);
+  std::vector<Work> all = work_of(groups, options);
   // A binary search finds the fewest tokens for each rank with which the ranks suffice.
   int64_t too_few = 0;
   for (int64_t step = int64_t{1} << 40; step > 0; step /= 2) {
@@ -170,7 +172,15 @@ std::vector<comm::Share> share_minibatch(std::span<const comm::Group> groups,
     passes =
         std::max(passes, std::ssize(plan_micro_batches(share.groups, options.micro_batch_tokens)));
   }
-  for (comm::Share& share : shares) share.passes = passes;
+  int64_t loss_tokens = 0;
+  for (const comm::Group& group : groups) {
+    for (const comm::Completion& completion : group.completions)
+      loss_tokens += completion.loss_tokens();
+  }
+  for (comm::Share& share : shares) {
+    share.passes = passes;
+    share.loss_tokens = loss_tokens;
+  }
   return shares;
 }
 
@@ -189,8 +199,9 @@ Shares split_batch(std::vector<comm::Group> groups, const Options& options,
       ++completions;
     }
   }
-  const int64_t denominator = grpo.averages_completions() ? completions
-                              : grpo.loss_type == LossType::kDrGrpo
+  const LossType::Average average = loss_type_of(grpo).average;
+  const int64_t denominator = average == LossType::Average::kCompletions ? completions
+                              : average == LossType::Average::kFixedLength
                                   ? completions * max_completion_length
                                   : std::max<int64_t>(1, shares.loss_tokens);
   for (int64_t index = 0; index < grpo.minibatches; ++index) {

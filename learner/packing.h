@@ -40,8 +40,8 @@ struct Shares {
 };
 
 /// Splits a batch. A minibatch is consecutive whole groups. Its largest share has as few tokens as
-/// can be, and shares may split a group but not a completion. Without a KL term, a completion with
-/// zero advantage has no gradient: it is left out, but still counts in the loss's denominator.
+/// can be, and shares may split a group but not a completion. A completion that has no gradient, as
+/// its advantage is 0, is left out, but still counts in the loss's denominator.
 Shares split_batch(std::vector<comm::Group> groups, const Options& options,
                    int64_t max_completion_length);
 

@@ -215,6 +215,12 @@ at::Tensor Decoder::logprobs(const UnitWeights& root, const Batch& batch, const 
                         root[root.head_role()], head_, targets);
 }
 
+at::Tensor Decoder::entropies(const UnitWeights& root, const Batch& batch,
+                              const at::Tensor& hidden) const {
+  return ops_->entropies(norm(hidden.index_select(0, batch.outputs), root[kFinalNorm]),
+                         root[root.head_role()], head_);
+}
+
 Distribution Decoder::next_token(const UnitWeights& root, const Batch& batch,
                                  const at::Tensor& hidden) const {
   return ops_->distribution(norm(hidden.index_select(0, batch.outputs), root[kFinalNorm]),

@@ -71,6 +71,10 @@ class Decoder {
   [[nodiscard]] at::Tensor logprobs(const UnitWeights& root, const Batch& batch,
                                     const at::Tensor& hidden, const at::Tensor& targets) const;
 
+  /// Returns [outputs]: the entropy of the next token at each row of `batch.outputs`.
+  [[nodiscard]] at::Tensor entropies(const UnitWeights& root, const Batch& batch,
+                                     const at::Tensor& hidden) const;
+
   /// Returns the distribution of the next token at each row of `batch.outputs`.
   [[nodiscard]] Distribution next_token(const UnitWeights& root, const Batch& batch,
                                         const at::Tensor& hidden) const;

@@ -23,7 +23,7 @@ TEXT_IMPORTS = [
     *("cohort.hub", "cohort.task", "jinja2.sandbox", "numpy.random", "zmq"),
     "transformers.tokenization_utils_tokenizers",
 ]
-COMPARE_IMPORTS = ["cohort.compare.discovery", "cohort.compare.image", "scipy.stats"]
+COMPARE_IMPORTS = ["cohort.comparing.discovery", "cohort.comparing.image", "scipy.stats"]
 
 
 def preload(module):

@@ -19,7 +19,10 @@ USES = {
     "cuda": ["policy", "comm"],
     "rollout": ["policy"],
     "learner": ["policy", "comm"],
-    "run/config": [*OPTIONS, "learner/advantages.h", "learner/loss_scaler.h"],
+    "run/config": [
+        *OPTIONS,
+        *(f"learner/{name}.h" for name in ("advantages", "loss_scaler", "loss_type")),
+    ],
     "run/coordinator": ["run/config", "learner/packing.h", "learner/schedule.h"],
     "run/cluster": ["run/config", "comm", "policy"],
     "run/roles": ["run/config", "rollout", "learner", "run/cluster/devices.h"],

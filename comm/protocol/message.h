@@ -19,6 +19,7 @@ using Message = std::variant<
     StartProcess, SignalReceived, StoreEntry,
     // text.h
     FindModel, ModelFound, Prepare, Prepared, FetchPrompts, PromptsFetched, Score, Scored,
+    ComputeAdvantages, AdvantagesComputed,
     // training.h
     InitSampler, Load, Loaded, Sample, Sampled, Capacity, Share, ComputeOldLogprobs, Train, Trained,
     Update, Updated,

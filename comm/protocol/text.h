@@ -20,7 +20,8 @@ struct FindModel {
   std::optional<std::string> revision;  // of `path` on the hub
   std::optional<std::string> base;      // replaces the base model that an adapter names
   std::string commit;                   // the base's commit that a resumed run used, or empty
-  COHORT_MESSAGE(FindModel, path, weights, revision, base, commit)
+  std::string key = "model.path";       // for errors
+  COHORT_MESSAGE(FindModel, path, weights, revision, base, commit, key)
 };
 
 struct ModelFound {
@@ -37,7 +38,9 @@ struct RewardSource {
   std::optional<std::string> name;
   std::string kwargs = "{}";  // JSON
   double timeout_s = 300;
-  COHORT_FIELDS(function, name, kwargs, timeout_s)
+  std::optional<std::string> model;  // a sequence classifier, in place of `function`
+  std::string device = "cpu";        // of that model
+  COHORT_FIELDS(function, name, kwargs, timeout_s, model, device)
 };
 
 /// One item of the config's `data.train` or `data.eval`.
@@ -62,8 +65,9 @@ struct DataOptions {
   bool shuffle = true;
   std::optional<int64_t> max_prompt_tokens;
   std::optional<int64_t> max_eval_rows;
+  std::optional<std::string> filter;
   COHORT_FIELDS(train, eval, map, prompt_column, chat, system_prompt, chat_template,
-                chat_template_kwargs, shuffle, max_prompt_tokens, max_eval_rows)
+                chat_template_kwargs, shuffle, max_prompt_tokens, max_eval_rows, filter)
 };
 
 struct RewardOptions {
@@ -81,7 +85,10 @@ struct Schedule {
   int64_t prompts_per_step = 0;
   int64_t max_completion_length = 0;
   int64_t num_generations = 0;
-  COHORT_FIELDS(seed, steps, epochs, prompts_per_step, max_completion_length, num_generations)
+  std::optional<int64_t> updates;  // if set, rewards count in updates rather than in steps
+  int64_t updates_per_step = 1;
+  COHORT_FIELDS(seed, steps, epochs, prompts_per_step, max_completion_length, num_generations,
+                updates, updates_per_step)
 };
 
 /// Tells the text worker to load the tokenizer, the data and the rewards.
@@ -96,10 +103,12 @@ struct Prepare {
   std::vector<std::string> stop;  // rollout.stop
   bool refuses_images = false;    // the user may expect the model to read them
   EpisodeOptions episodes;
-  TokenIds eos_ids;     // of the model's config
-  bool serves = false;  // a Serve will follow, and no data or rewards are needed
+  TokenIds eos_ids;                      // of the model's config
+  bool serves = false;                   // a Serve will follow, and no data or rewards are needed
+  std::optional<std::string> advantage;  // a user's function
+  std::optional<ModelFound> teacher;     // whose vocabulary must be the model's
   COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule, resumes,
-                 stop, refuses_images, episodes, eos_ids, serves)
+                 stop, refuses_images, episodes, eos_ids, serves, advantage, teacher)
 };
 
 /// A stretch of an episode's text, which the loss either covers or leaves out.
@@ -202,6 +211,22 @@ struct Scored {
   std::vector<Transcript> transcripts;  // for each completion of a Played, and otherwise none
   COHORT_MESSAGE(Scored, group, prompt, question, data_source, completions, rewards, faults,
                  metrics, extras, seconds, transcripts)
+};
+
+/// Asks for the advantages of a batch, from the user's function.
+struct ComputeAdvantages {
+  int64_t step = 0;
+  std::vector<std::vector<std::optional<double>>> rewards;  // [groups, members]
+  std::vector<std::vector<std::vector<std::optional<double>>>>
+      scores;                                 // [groups, members, functions]
+  std::vector<std::vector<int64_t>> lengths;  // in sampled tokens
+  COHORT_MESSAGE(ComputeAdvantages, step, rewards, scores, lengths)
+};
+
+struct AdvantagesComputed {
+  int64_t step = 0;
+  std::vector<std::vector<double>> advantages;  // [groups, members]
+  COHORT_MESSAGE(AdvantagesComputed, step, advantages)
 };
 
 }  // namespace cohort::comm

@@ -33,7 +33,10 @@ struct Load {
   std::string fingerprint;                // of the weights, as the first machine sees them
   std::optional<std::string> checkpoint;  // the folder to resume from
   bool is_frozen = false;                 // the rank will only sample, so it needs no masters
-  COHORT_MESSAGE(Load, sampling, model, fingerprint, checkpoint, is_frozen)
+  std::optional<ModelFound> teacher;
+  std::string teacher_fingerprint;
+  COHORT_MESSAGE(Load, sampling, model, fingerprint, checkpoint, is_frozen, teacher,
+                 teacher_fingerprint)
 };
 
 struct Loaded {
@@ -65,7 +68,8 @@ struct Share {
   int64_t passes = 0;       // the most micro-batches of any rank; each rank makes that many passes
   double token_weight = 0;  // the weight of one token in the minibatch's loss
   int64_t minibatch = 0;
-  COHORT_MESSAGE(Share, groups, passes, token_weight, minibatch)
+  int64_t loss_tokens = 0;  // of the whole minibatch
+  COHORT_MESSAGE(Share, groups, passes, token_weight, minibatch, loss_tokens)
 };
 
 /// Tells a rank to keep a minibatch's log-probs before the step's first update changes the weights.
@@ -92,7 +96,8 @@ struct Trained {
   double gap = 0;  // |the learner's old log-prob − the sampler's|
   double gap_max = 0;
   double grad_squares = 0;  // over the rank's shard of the whole gradient, without the loss scale
-  COHORT_MESSAGE(Trained, tokens, loss, kl, clipped, gap, gap_max, grad_squares)
+  double teacher_kl = 0;    // the old log-prob − the teacher's
+  COHORT_MESSAGE(Trained, tokens, loss, kl, clipped, gap, gap_max, grad_squares, teacher_kl)
 };
 
 /// Tells a rank to apply the last gradient. All ranks get it or none does, so a Save always finds

@@ -60,6 +60,16 @@ struct Group {
       result.push_back(result.empty() ? 0 : result.back() + (completion.part == 0 ? 1 : 0));
     return result;
   }
+
+  /// Each member's sampled tokens, in all its parts.
+  [[nodiscard]] std::vector<int64_t> lengths() const {
+    std::vector<int64_t> result;
+    for (const Completion& completion : completions) {
+      if (result.empty() || completion.part == 0) result.push_back(0);
+      result.back() += completion.loss_tokens();
+    }
+    return result;
+  }
 };
 
 }  // namespace cohort::comm

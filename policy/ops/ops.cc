@@ -1,6 +1,8 @@
 #include "policy/ops/ops.h"
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/add.h>
+#include <ATen/ops/cat.h>
 
 #include "policy/ops/autograd.h"
 #include "policy/ops/cpu/cpu_ops.h"
@@ -27,6 +29,35 @@ Qkv Ops::qkv_of(const at::Tensor& projected, const QkvSteps& steps) const {
   };
   return {rope(normed(parts[0], steps.query_norm), steps.rotations.query),
           rope(normed(parts[1], steps.key_norm), steps.rotations.key), parts[2]};
+}
+
+// The entropy H changes with a logit by −p (log p + H) / temperature.
+at::Tensor Ops::entropies(const at::Tensor& hidden, const Weight& head,
+                          const HeadOptions& options) const {
+  constexpr int64_t kRows = 128;
+  const std::vector<at::Tensor> chunks = plain(hidden).split(kRows);
+  std::vector<at::Tensor> results;
+  results.reserve(chunks.size());
+  for (const at::Tensor& chunk : chunks)
+    results.push_back(distribution(chunk, head, options).entropy);
+  const auto backward = [=, this, &head](const at::Tensor& grad) -> Grads {
+    const Weight no_bias;
+    const std::vector<at::Tensor> grads = grad.div(-options.temperature).unsqueeze(1).split(kRows);
+    std::vector<at::Tensor> hidden_grads;
+    for (size_t i = 0; i < chunks.size(); ++i) {
+      const Distribution next = distribution(chunks[i], head, options);
+      const at::Tensor logits_grad =
+          next.logprobs.add(next.entropy.unsqueeze(1)).mul_(next.logprobs.exp()).mul_(grads[i]);
+      const at::AutoGradMode grad_mode(true);
+      const at::Tensor input = chunks[i].detach().requires_grad_();
+      const at::Tensor logits =
+          linear(input, head, no_bias, OperandFormat::kPlain).narrow(1, 0, options.vocab_size);
+      logits.backward(logits_grad.to(logits.scalar_type()));
+      hidden_grads.push_back(input.grad());
+    }
+    return {at::cat(hidden_grads)};
+  };
+  return with_backward(at::cat(results), {hidden}, backward);
 }
 
 Segments Ops::describe(std::vector<Segment> list, KeyLocation /*keys*/, int32_t window) const {

@@ -190,6 +190,11 @@ class Ops {
                                             const Weight& head, const HeadOptions& options,
                                             const at::Tensor& targets) const = 0;
 
+  /// Applies the LM head, and returns [rows]: the entropy of each row's distribution. It is made of
+  /// distribution() and linear(), in chunks.
+  [[nodiscard]] at::Tensor entropies(const at::Tensor& hidden, const Weight& head,
+                                     const HeadOptions& options) const;
+
   /// Applies the LM head, and returns each row's whole distribution. It has no gradient.
   [[nodiscard]] virtual Distribution distribution(const at::Tensor& hidden, const Weight& head,
                                                   const HeadOptions& options) const = 0;

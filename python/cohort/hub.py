@@ -15,7 +15,7 @@ WEIGHT_PATTERNS = ["model*.safetensors", "adapter_model.safetensors"]
 
 def find_model(request: FindModel) -> ModelFound:
     """Finds the settings and the tokenizer, and the weights if asked, of a model or an adapter."""
-    base, key, revision, adapter = request.path, "model.path", request.revision, None
+    base, key, revision, adapter = request.path, request.key, request.revision, None
     if Path(_find(request.path, key, revision, False), ADAPTER_CONFIG).exists():
         adapter = _find(request.path, key, revision, request.weights)
         base, key, revision = (

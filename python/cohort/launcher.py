@@ -23,7 +23,7 @@ def warn_of_idle_gpus(arguments: list[str]) -> None:
     build's output, so most users first learn of it here."""
     why = (PROGRAM / "why_no_cuda").read_text().strip()
     has_gpu = NVIDIA_DEVICE.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-    computes = arguments[:1] not in (["compare"], ["export"], ["init"])
+    computes = arguments[:1] not in (["compare"], ["export"], ["init"], ["output"])
     if why and (arguments == ["--version"] or (has_gpu and computes)):
         print(f"cohort: this build is for CPUs only, as {why}.", file=sys.stderr)
 
@@ -50,3 +50,7 @@ def main() -> NoReturn:
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, map(str, folders))),
     }
     os.execve(PROGRAM / "cohort", ["cohort", *sys.argv[1:]], os.environ | variables)
+
+
+if __name__ == "__main__":
+    main()

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
+from types import UnionType
 from typing import Any
 
 import msgpack
@@ -77,6 +78,8 @@ class RewardSource:
     name: str | None
     kwargs: str
     timeout_s: float
+    model: str | None = None
+    device: str = "cpu"
 
 
 @dataclass
@@ -107,6 +110,7 @@ class DataOptions:
     shuffle: bool
     max_prompt_tokens: int
     max_eval_rows: int | None
+    filter: str | None = None
 
 
 @dataclass
@@ -117,6 +121,8 @@ class Schedule:
     prompts_per_step: int
     max_completion_length: int
     num_generations: int
+    updates: int | None = None
+    updates_per_step: int = 1
 
 
 @dataclass
@@ -143,7 +149,7 @@ class StillWorking:
 @dataclass
 class Hello:
     name: str
-    protocol: int = 6
+    protocol: int = 7
 
 
 @dataclass
@@ -184,6 +190,7 @@ class FindModel:
     revision: str | None = None
     base: str | None = None
     commit: str = ""
+    key: str = "model.path"
 
 
 @dataclass
@@ -208,6 +215,8 @@ class Prepare:
     episodes: EpisodeOptions = field(default_factory=EpisodeOptions)
     eos_ids: list[int] = field(default_factory=list)
     serves: bool = False
+    advantage: str | None = None
+    teacher: ModelFound | None = None
 
 
 @dataclass
@@ -265,6 +274,20 @@ class Scored:
 
 
 @dataclass
+class ComputeAdvantages:
+    step: int
+    rewards: list[list[float | None]]
+    scores: list[list[list[float | None]]]
+    lengths: list[list[int]]
+
+
+@dataclass
+class AdvantagesComputed:
+    step: int
+    advantages: list[list[float]]
+
+
+@dataclass
 class Play:
     group: int
     row: int
@@ -306,7 +329,17 @@ class Serving:
 
 
 Request = (
-    OpenLog | Save | Stop | FindModel | Prepare | FetchPrompts | Score | Play | TurnSampled | Serve
+    OpenLog
+    | Save
+    | Stop
+    | FindModel
+    | Prepare
+    | FetchPrompts
+    | Score
+    | ComputeAdvantages
+    | Play
+    | TurnSampled
+    | Serve
 )
 Answer = (
     Hello
@@ -317,6 +350,7 @@ Answer = (
     | Prepared
     | PromptsFetched
     | Scored
+    | AdvantagesComputed
     | Played
     | SampleTurn
     | Serving
@@ -335,6 +369,8 @@ def decode(data: bytes) -> Request:
 
 
 def _build(kind: Any, value: Any) -> Any:
+    if isinstance(kind, UnionType) and value is not None:
+        kind = kind.__args__[0]  # the other is None
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
         types = {item.name: item.type for item in dataclasses.fields(kind)}
         return kind(**{name: _build(types[name], item) for name, item in value.items()})

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cohort import waiting
+from cohort.advantage import AdvantageFunction
 from cohort.data.encoder import Encoder
 from cohort.data.prompts import Prompts
 from cohort.data.rows import Rows
@@ -19,7 +20,12 @@ from cohort.messages import Play, Prepare, Prepared, Score, Scored
 from cohort.rewards.function import RewardInput
 from cohort.rewards.scorer import Scorer
 from cohort.token_bytes import token_bytes
-from cohort.tokenizer import load_tokenizer, save_tokenizer, tokenizer_digests
+from cohort.tokenizer import (
+    load_tokenizer,
+    require_same_vocabulary,
+    save_tokenizer,
+    tokenizer_digests,
+)
 from cohort.user_code import file_of, seed_user_code
 
 MAX_STEPS = 1_000_000_000
@@ -50,7 +56,13 @@ class Task:
             str(Path(file_of(reference)).parent) for reference in code if ".py:" in reference
         ]
         self.scorer = Scorer(request, folders)
-        runs_user_code = folders or data.map or any(".py:" in source.path for source in data.eval)
+        runs_user_code = (
+            folders
+            or data.map
+            or data.filter
+            or request.advantage
+            or any(".py:" in source.path for source in data.eval)
+        )
 
         @functools.cache
         def tokenizer() -> Any:
@@ -77,6 +89,8 @@ class Task:
         eval_rows = open_rows(is_eval=True) if data.eval else None
         rows = eval_rows if eval_rows and not data.train else open_rows(is_eval=False)
         self.tokenizer = tokenizer()
+        if request.teacher:
+            require_same_vocabulary(self.tokenizer, request.teacher)
         encoder = Encoder(self.tokenizer, request)
         self.policy: Policy | None = None
         if request.episodes.is_on or request.serves:
@@ -88,6 +102,9 @@ class Task:
         self.prompts = Prompts(rows, encoder, request, tools)
         self._prompt_lengths = [] if request.serves else self.prompts.check()
         self._eval = Prompts(eval_rows, encoder, request, tools) if eval_rows else None
+        self.advantage: AdvantageFunction | None = None
+        if request.advantage:
+            self.advantage = AdvantageFunction(request.advantage, self.scorer.names, schedule.seed)
         self._steps = schedule.steps
         if schedule.epochs is not None:
             if not data.train:
@@ -153,8 +170,9 @@ class Task:
         texts = self.tokenizer.batch_decode(request.completions, skip_special_tokens=True)
         schedule = self._request.schedule
         state = {
-            "global_step": request.step - 1,
-            "max_steps": self._steps,
+            "global_step": (request.step - 1)
+            * (schedule.updates_per_step if schedule.updates else 1),
+            "max_steps": schedule.updates or self._steps,
             "epoch": (request.step - 1) * schedule.prompts_per_step / len(self.prompts.rows),
             "max_completion_length": schedule.max_completion_length,
             "num_train_epochs": math.ceil(

@@ -10,6 +10,7 @@ import time
 import zmq
 
 from cohort import messages, waiting
+from cohort.advantage import AdvantageFunction
 from cohort.episodes.episode import Policy
 from cohort.errors import InputError, ServiceError, describe
 from cohort.hub import find_model
@@ -78,6 +79,10 @@ class TextWorker:
                 self._send(task.prompts.fetch(request))
             case messages.Score() as request, Task() as task:
                 task.score(request, self._send)
+            case messages.ComputeAdvantages() as request, Task(
+                advantage=AdvantageFunction() as function
+            ):
+                self._send(function.compute(request))
             case messages.Play() as request, Task() as task:
                 task.play(request)
             case messages.TurnSampled() as sampled, Task(policy=Policy() as policy):

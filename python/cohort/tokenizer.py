@@ -54,6 +54,17 @@ def load_tokenizer(model: ModelFound, chat_template: str | None) -> Any:
     return tokenizer
 
 
+def require_same_vocabulary(tokenizer: Any, teacher: ModelFound) -> None:
+    """A teacher scores the model's ids, so each must be the same token to it. It may have more."""
+    theirs = load_tokenizer(teacher, None).get_vocab()
+    for token, index in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
+        if theirs.get(token) != index:
+            raise InputError(
+                f"teacher.path has another vocabulary: the model's token {index} is {token!r:.40}, "
+                "but not the teacher's. Choose a teacher with the model's tokenizer."
+            )
+
+
 def tokenizer_digests(
     tokenizer: Any, model: ModelFound, chat_template: str | None, resumes: bool
 ) -> list[str]:

@@ -126,6 +126,11 @@ void check(const Config& config) {
     std::cout << fmt::format("Reward {}: {}, {}\n", printable(task.prepared.reward_names[i]),
                              score(0), score(1));
   }
+  if (task.teacher) {
+    const policy::ModelConfig teacher = policy::read_model_config(task.teacher->folder);
+    std::cout << fmt::format("The teacher takes {:.1f} GiB of each rank, beside what follows.\n",
+                             teacher_bytes(config, teacher) / (1 << 30));
+  }
   std::cout << report_memory(config, task.model, lengths_of(task.prepared), measured, hardware);
   warn_of_missing_gpus(config);
 }

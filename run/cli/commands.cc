@@ -7,6 +7,7 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <iostream>
+#include <ranges>
 
 #include "base/child.h"
 #include "base/errors.h"
@@ -100,6 +101,13 @@ void add_comparisons(CLI::App& app, Arguments& given) {
   command->add_option("--output", given.folder, "The folder for all the runs")->required();
   command->callback([&] { sweep(given.config, given.overrides, given.seeds, given.folder); });
 
+  // Hidden: the Python API asks it for a config's output folder.
+  command = app.add_subcommand("output")->group("");
+  add_config(*command, given);
+  command->callback(
+      [&] { std::cout << load_config(given.config, given.overrides).output.value_or(""); });
+
+  app.add_subcommand("python", "Run the Python that has cohort, such as for a script of yours");
   app.add_subcommand("compare", "Compare the convergence of runs, offline");  // for --help
 }
 
@@ -175,7 +183,15 @@ std::string explain(const CLI::App& app, const CLI::ParseError& error) {
 
 int run_command(int argc, char** argv) {
   if (argc > 1 && std::string_view(argv[1]) == "compare") {
-    exec_program(python_command("cohort.compare", {argv + 2, argv + argc}), python_variables());
+    exec_program(python_command("cohort.comparing", {argv + 2, argv + argc}), python_variables());
+  }
+
+  if (argc > 1 && std::string_view(argv[1]) == "python") {
+    std::vector<std::string> command(argv + 1, argv + argc);
+    command[0] = python_program();
+    auto variables = python_variables();
+    variables["COHORT_PROGRAM"] = std::filesystem::read_symlink("/proc/self/exe");
+    exec_program(command, variables);
   }
 
   CLI::App app("GRPO post-training of language models.", "cohort");
@@ -209,6 +225,11 @@ int run_command_line(int argc, char** argv) {
   try {
     init_log();
     return run_command(argc, argv);
+  } catch (const Refusals& refusals) {
+    constexpr size_t kMaxLines = 100;
+    for (const std::string& line : std::views::take(refusals.lines, kMaxLines))
+      std::cerr << "cohort: " + printable(line) + '\n';
+    return kBadInput;
   } catch (const std::exception& error) {
     spdlog::error(printable(error.what()));
     std::cerr << "cohort: " + printable(error.what()) + '\n';

@@ -99,6 +99,11 @@ ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& mo
           .offloaded = offloaded / static_cast<double>(shards)};
 }
 
+double teacher_bytes(const Config& config, const policy::ModelConfig& teacher) {
+  const Sizes sizes = sizes_of(teacher, config.precision);
+  return (sizes.trained + sizes.frozen) / static_cast<double>(config.learner.shards());
+}
+
 double batch_bytes(const Config& config) {
   constexpr double kTokenBytes = 16;  // its id, its log-prob and its version
   const rollout::Options& options = config.rollout;

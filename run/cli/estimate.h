@@ -34,6 +34,9 @@ struct SamplingBytes {
 
 ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& model, bool on_gpu);
 
+/// A rank's shard of a teacher.
+double teacher_bytes(const Config& config, const policy::ModelConfig& teacher);
+
 /// The sampled tokens of the batches in flight, which lie in the host's memory.
 double batch_bytes(const Config& config);
 

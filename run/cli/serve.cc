@@ -13,7 +13,7 @@ namespace {
 /// Removes what only a run needs, and leaves at least half of the model's context to the prompt.
 Config for_serving(Config config, const AskTextWorker& ask) {
   config.data.train = config.data.eval = {};
-  config.data.map.reset();
+  config.data.map = config.data.filter = {};
   config.eval = {};
   config.rewards.clear();
   config.reward_workers = 1;

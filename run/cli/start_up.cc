@@ -55,6 +55,20 @@ void limit_prompts(comm::Prepare& request, const Config& config, const policy::M
       asked ? "data.max_prompt_tokens" : "what rollout.max_completion_length leaves of " + context;
 }
 
+/// Keeps the sequences within the teacher's context too.
+void fit_to_teacher(comm::Prepare& request, const policy::ModelConfig& teacher) {
+  const int64_t room = teacher.max_positions - request.schedule.max_completion_length;
+  if (room < 1) {
+    throw BadInput(
+        fmt::format("rollout.max_completion_length leaves no room for a prompt in the teacher's "
+                    "context of {} tokens.",
+                    teacher.max_positions));
+  }
+  if (room >= request.data.max_prompt_tokens) return;
+  request.data.max_prompt_tokens = room;
+  request.prompt_limit = "what rollout.max_completion_length leaves of the teacher's context";
+}
+
 std::string digest_of_settings(const Task& task, const std::string& tokenizer_digest) {
   nlohmann::json settings = {nlohmann::json::parse(task.config_json), task.model.eos_ids,
                              task.model.lora.alpha, tokenizer_digest};
@@ -75,7 +89,10 @@ Inputs inputs_of(const Task& task, const std::optional<Checkpoint>& checkpoint) 
           settings,
           task.prepared.data_digest,
           task.prepared.reward_digests,
-          passes_window(checkpoint)};
+          passes_window(checkpoint),
+          task.teacher
+              ? policy::ModelFiles(task.teacher->folder, {task.teacher->adapter}).fingerprint()
+              : ""};
 }
 
 /// Reads the model's config and checks it against the weights. A resume keeps its run's choice of a
@@ -142,11 +159,18 @@ Task prepare(const AskTextWorker& ask, const Config& config,
                                   config.model_base, checkpoint ? checkpoint->inputs.revision : ""};
     return std::get<comm::ModelFound>(ask(request));
   };
+  const auto find_teacher = [&](bool weights) -> std::optional<comm::ModelFound> {
+    const auto& path = config.learner.teacher.path;
+    if (!path) return {};
+    return std::get<comm::ModelFound>(
+        ask(comm::FindModel{.path = *path, .weights = weights, .key = "teacher.path"}));
+  };
   comm::Prepare request{
       .data = config.data,
       .rewards = {.workers = config.reward_workers, .python = config.reward_python},
       .schedule = {config.seed, config.steps, config.epochs, config.rollout.prompts_per_step,
-                   config.rollout.max_completion_length, config.rollout.num_generations},
+                   config.rollout.max_completion_length, config.rollout.num_generations,
+                   config.updates, config.learner.grpo.updates_per_step()},
       .resumes = checkpoint.has_value(),
       .stop = config.rollout.stop,
       .episodes = config.episodes,
@@ -161,6 +185,10 @@ Task prepare(const AskTextWorker& ask, const Config& config,
   request.refuses_images = model.is_wrapped;
   policy::resolve_targets(config.lora, model);  // which refuses a wrong one
   limit_prompts(request, config, model, checkpoint);
+  if (const auto* function = std::get_if<std::string>(&config.learner.grpo.advantage))
+    request.advantage = *function;
+  request.teacher = find_teacher(false);
+  if (request.teacher) fit_to_teacher(request, policy::read_model_config(request.teacher->folder));
   Task task;  // GCC 15 frees the wrong memory when a call inside its braces throws
   task.prepared = std::get<comm::Prepared>(ask(request));
   task.warnings = task.prepared.warnings;
@@ -170,6 +198,11 @@ Task prepare(const AskTextWorker& ask, const Config& config,
                                *pass_reward, nlohmann::json(task.prepared.reward_names).dump()));
   }
 
+  if (request.teacher &&
+      policy::read_model_config(request.teacher->folder).vocab_size < task.prepared.vocab_size)
+    throw BadInput("teacher.path has no embedding for some of the model's tokens.");
+
+  task.teacher = find_teacher(true);
   task.source = find_model(true);
   inspect_model(task, config, checkpoint);
   task.inputs = inputs_of(task, checkpoint);
@@ -178,6 +211,7 @@ Task prepare(const AskTextWorker& ask, const Config& config,
 
 Config on_one_frozen_rank(Config config) {
   config.epochs.reset();
+  config.updates.reset();
   config.listen.reset();
   config.lora = {};
   config.learner = {.rounding = config.learner.rounding, .is_frozen = true};
@@ -196,6 +230,8 @@ void load_ranks(Peers& peers, const Config& config, const Task& task,
                 const std::optional<Checkpoint>& checkpoint) {
   comm::Load load{make_init_sampler(config, task, {}), task.source, task.inputs.model};
   load.is_frozen = config.learner.is_frozen;
+  load.teacher = task.teacher;
+  load.teacher_fingerprint = task.inputs.teacher;
   if (checkpoint) load.checkpoint = checkpoint->folder;
   std::set<std::string> loading;
   for (int64_t rank = 0; rank < config.learner.ranks; ++rank) {

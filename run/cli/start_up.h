@@ -22,6 +22,7 @@ struct Task {
   comm::Prepared prepared;  // the text worker's summary of the tokenizer, data and rewards
   Inputs inputs;            // digests, which a resume compares
   std::vector<std::string> warnings;
+  std::optional<comm::ModelFound> teacher;
 };
 
 /// Sends a request to the text worker (the Python process that has the tokenizer, the data and the

@@ -91,7 +91,7 @@ int compare_all(std::vector<Trial> trials, const fs::path& output, const Signals
   }
   if (arguments.size() == options) return kFailed;
   std::cerr << '\n';
-  return await(Child(python_command("cohort.compare", arguments), python_variables()), signals);
+  return await(Child(python_command("cohort.comparing", arguments), python_variables()), signals);
 }
 
 }  // namespace

@@ -14,6 +14,7 @@
 #include "run/coordinator/coordinator.h"
 #include "run/coordinator/scores.h"
 #include "run/coordinator/update.h"
+#include "run/report/caller_link.h"
 #include "run/report/loggers.h"
 #include "run/report/metrics.h"
 #include "run/report/progress.h"
@@ -60,8 +61,10 @@ Coordinator::Start start_of(const Config& config, const RunFolder& folder, const
 /// run's files.
 class Run {
  public:
-  Run(const Config& config, const Launch& launch, Task task, RunFolder& folder, Peers& peers)
+  Run(const Config& config, const Launch& launch, Task task, RunFolder& folder, Peers& peers,
+      const CallerLink& caller)
       : config_(config),
+        caller_(caller),
         folder_(folder),
         peers_(peers),
         progress_(config.steps),
@@ -154,6 +157,10 @@ class Run {
       for (comm::Envelope& envelope : actions.messages) peers_.send(std::move(envelope));
       record(actions);
       commit_and_prune_checkpoints(actions);
+      if (actions.finished || actions.evaluated || actions.saved) {
+        caller_.notify();
+        coordinator_.skip_to(seconds_now());
+      }
       if (coordinator_.done()) return;
       const comm::Envelope envelope = peers_.receive([&] { return coordinator_.awaited(); });
       handle_peer_event(envelope);
@@ -227,7 +234,6 @@ class Run {
       if (saved->passed_probe && coordinator_.done()) valid_version_ = saved->position.step;
     }
     folder_.prune(valid_version_);
-    coordinator_.skip_to(seconds_now());
   }
 
   void record(const Coordinator::Actions& actions) {
@@ -253,6 +259,7 @@ class Run {
   }
 
   const Config& config_;
+  const CallerLink& caller_;
   RunFolder& folder_;
   Peers& peers_;
   Progress progress_;
@@ -285,10 +292,10 @@ Config resolve(Config config, const Launch& launch, const RunFolder& folder, con
 }
 
 void run_on_first_machine(const Config& requested, const Launch& launch, RunFolder& folder,
-                          Peers& peers) {
+                          Peers& peers, const CallerLink& caller) {
   Task task = load_task(requested, folder, peers);
   const Config config = resolve(requested, launch, folder, task);
-  Run run(config, launch, std::move(task), folder, peers);
+  Run run(config, launch, std::move(task), folder, peers, caller);
   try {
     run.take_steps();
     run.finish();
@@ -315,11 +322,12 @@ void train(const Config& requested, bool fresh) {
   // A job that the scheduler restarts must not set its own run aside.
   fresh = fresh && !(launch.is_restart() && RunFolder::noted_job(requested) == launch.job());
 
+  const CallerLink caller(Seconds(requested.timeout_s));
   std::optional<RunFolder> folder;  // it stays locked until the processes have gone
   Peers peers(requested, launch, key_of(requested, launch, fresh));
   try {
     peers.meet_machines();
-    run_on_first_machine(requested, launch, folder.emplace(requested, fresh), peers);
+    run_on_first_machine(requested, launch, folder.emplace(requested, fresh), peers, caller);
     peers.announce_end({});
   } catch (const std::exception& error) {
     peers.announce_end({exit_status_of(error), fmt::format("The run has ended: {}", error.what())});

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "base/environment.h"
 #include "base/errors.h"
 #include "comm/protocol/peer_names.h"
 #include "run/cluster/devices.h"
@@ -20,7 +21,8 @@ Peers::Peers(const Config& config, const Launch& launch, const std::optional<com
       placement_(config.learner.ranks, config.rollout.workers, launch.machines),
       faults_(placement_),
       on_gpus_(uses_gpus(config.device)),
-      signals_(/*needs_parent=*/!launch.id.empty()),
+      signals_(/*needs_parent=*/!launch.id.empty() ||
+               !environment_variable("COHORT_CALLER").empty()),
       processes_(Seconds(config.heartbeat_timeout_s)),
       machines_(config_, launch, key, processes_.folder()),
       router_(machines_.listening(processes_.socket_path()), config.takes_workers()),

@@ -1,10 +1,12 @@
 #include "run/config/config.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <algorithm>
 
 #include "base/errors.h"
 #include "learner/loss_scaler.h"
+#include "learner/loss_type.h"
 #include "run/config/config_keys.h"
 #include "run/config/setting.h"
 #include "run/config/suggestions.h"
@@ -17,31 +19,31 @@ using enum Setting::Kind;
 
 constexpr size_t kMaxRewards = 100;
 
-[[noreturn]] void refuse_value(const Setting& setting, const std::string& name,
-                               const std::string& expected) {
+using Problems = std::vector<std::string>;
+
+std::string wrong_value(const Setting& setting, const std::string& name,
+                        const std::string& expected) {
   const bool is_bare = setting.kind == kScalar && !setting.quoted;
   const bool is_several = is_bare && setting.text.find(',') != std::string::npos;
-  throw BadInput(fmt::format("{}: {} is {:.200}, but it must be {}.{}", setting.origin, name,
-                             is_bare ? setting.text : setting.to_json().dump(), expected,
-                             is_several ? " To try several values, use cohort sweep." : ""));
+  return fmt::format("{}: {} is {:.200}, but it must be {}.{}", setting.origin, name,
+                     is_bare ? setting.text : setting.to_json().dump(), expected,
+                     is_several ? " To try several values, use cohort sweep." : "");
 }
 
-void refuse_unknown_keys(const Setting& setting, const std::string& name,
-                         const std::vector<std::string>& known) {
+void find_unknown_keys(const Setting& setting, const std::string& name,
+                       const std::vector<std::string>& known, Problems& problems) {
   if (std::ranges::count(known, name) > 0) return;
   const auto inside = std::ranges::find_if(
       known, [&](const std::string& key) { return key.starts_with(name + "."); });
   if (inside != known.end() && setting.kind == kScalar) {
-    refuse_value(setting, name, fmt::format("a section, with keys such as {}", *inside));
-  }
-  if (inside == known.end() && (setting.children.empty() || setting.kind == kList)) {
-    const auto suggestion = suggest_key(name, known);
-    throw BadInput(fmt::format(
-        "{}: {:.200} is not a config key; {}", setting.origin, name,
-        suggestion ? fmt::format("did you mean {}?", *suggestion) : "docs/config.md lists them."));
-  }
-  for (const Setting& child : setting.children) {
-    refuse_unknown_keys(child, fmt::format("{}.{}", name, child.key), known);
+    problems.push_back(
+        wrong_value(setting, name, fmt::format("a section, with keys such as {}", *inside)));
+  } else if (inside == known.end() && (setting.children.empty() || setting.kind == kList)) {
+    problems.push_back(fmt::format("{}: {:.200} is not a config key; {}", setting.origin, name,
+                                   advice_on_key(name, known)));
+  } else {
+    for (const Setting& child : setting.children)
+      find_unknown_keys(child, fmt::format("{}.{}", name, child.key), known, problems);
   }
 }
 
@@ -49,28 +51,48 @@ size_t count_rewards(const Setting& root) {
   const Setting* rewards = root.find("rewards");
   if (rewards == nullptr) return 0;
   if (rewards->kind != kList || rewards->children.size() > kMaxRewards) {
-    refuse_value(*rewards, "rewards",
-                 fmt::format("a list of up to {} items such as `- function: rewards.py:exact`",
-                             kMaxRewards));
+    throw BadInput(
+        wrong_value(*rewards, "rewards",
+                    fmt::format("a list of up to {} items such as `- function: rewards.py:exact`",
+                                kMaxRewards)));
   }
   return rewards->children.size();
 }
 
-bool is_required(const std::string& name) {
-  return name == "model.path" || name.ends_with(".function");
+/// What a config is for, which decides the keys that it needs.
+enum class Purpose : uint8_t { kRun, kModelOnly };
+
+void find_missing_keys(const Setting& root, const Config& config, Purpose purpose,
+                       Problems& problems) {
+  const auto require = [&](bool is_there, const std::string& name) {
+    if (!is_there)
+      problems.push_back(
+          fmt::format("{}: {} is missing, and it has no default.", root.origin, name));
+  };
+  require(!config.model_path.empty(), "model.path");
+  for (size_t index = 0; index < config.rewards.size(); ++index) {
+    const comm::RewardSource& source = config.rewards[index].source;
+    require(!source.function.empty() || source.model, fmt::format("rewards.{}.function", index));
+  }
+  if (purpose != Purpose::kRun || config.episodes.environment || config.episodes.agent) return;
+  require(!config.data.train.empty(), "data.train");
+  require(!config.rewards.empty() || config.learner.teacher.path, "rewards.0.function");
 }
 
-[[noreturn]] void refuse_missing(const Setting& root, const std::string& name) {
-  throw BadInput(fmt::format("{}: {} is missing, and it has no default.", root.origin, name));
-}
-
-/// Throws BadInput for a setting that is in range, but that others make pointless or impossible.
-void refuse_conflicts(const Setting& root, const Config& config) {
+/// Finds the settings that are in range, but that others make pointless or impossible.
+void find_conflicts(const Setting& root, const Config& config, Problems& problems) {
   const auto require = [&](bool holds, const std::string& key, const std::string& expected) {
-    if (!holds) refuse_value(*root.find(key), key, expected);
+    if (!holds) problems.push_back(wrong_value(*root.find(key), key, expected));
   };
   require(!config.data.system_prompt || config.data.chat != false, "data.chat",
           "auto or true to use data.system_prompt");
+  for (size_t index = 0; index < config.rewards.size(); ++index) {
+    const comm::RewardSource& source = config.rewards[index].source;
+    require(source.function.empty() || !source.model, fmt::format("rewards.{}.model", index),
+            "null beside a function");
+    require(source.model || source.device == "cpu", fmt::format("rewards.{}.device", index),
+            "cpu unless the reward is a model, as a function chooses its own");
+  }
 
   const comm::EpisodeOptions& episodes = config.episodes;
   require(!episodes.agent || (episodes.tools.empty() && !episodes.environment), "rollout.agent",
@@ -81,22 +103,34 @@ void refuse_conflicts(const Setting& root, const Config& config) {
           "null unless rollout.tools, rollout.environment or rollout.agent is set");
 
   if (config.lora.rank == 0 && config.lora != policy::LoraConfig()) {
-    throw BadInput(fmt::format(
+    problems.push_back(fmt::format(
         "{}: model.lora has settings, but no rank above 0. Set model.lora.rank, or remove them.",
         root.find("model.lora")->origin));
   }
 
   require(config.rollout.max_staleness == 0 || config.rollout.workers > 0, "rollout.max_staleness",
           "0 unless rollout.workers is above 0, as ranks cannot sample while they train");
-
-  require(config.learner.grpo.minibatches <= config.rollout.prompts_per_step, "grpo.minibatches",
-          "at most rollout.prompts_per_step, as a minibatch is whole groups");
   require(config.rollout.eval_generations == 1 || config.rollout.eval_temperature > 0,
           "eval.num_generations", "1 unless eval.temperature is above 0, or all would be the same");
   require(config.eval.every == 0 || !config.data.eval.empty(), "eval.every",
           "0 unless data.eval is set");
+  require(!config.updates || !config.epochs, "updates", "null beside epochs");
 
   const learner::Options& options = config.learner;
+  const learner::GrpoOptions& grpo = options.grpo;
+  require(grpo.minibatches <= config.rollout.prompts_per_step, "grpo.minibatches",
+          "at most rollout.prompts_per_step, as a minibatch is whole groups");
+  require(!grpo.delta || learner::loss_type_of(grpo).takes_delta, "grpo.delta",
+          fmt::format("null with {}, which has no such clip", grpo.loss_type));
+  const learner::GrpoOptions usual;
+  const bool sums_first = grpo.multi_objective_aggregation == usual.multi_objective_aggregation;
+  require(sums_first || grpo.advantage == usual.advantage, "grpo.advantage",
+          "group with normalize_then_sum");
+  require((sums_first && grpo.advantage.index() == 0) || grpo.scale_rewards == usual.scale_rewards,
+          "grpo.scale_rewards",
+          "left out with normalize_then_sum or an advantage function, which do their own scaling");
+  require(options.teacher.path || options.teacher.weight == 1, "teacher.weight",
+          "left out unless teacher.path is set");
   require(!options.shard_size || options.sharding == learner::Sharding::kHybridShard,
           "learner.shard_size", "null unless learner.sharding is hybrid_shard");
   require(options.ranks % options.shards() == 0, "learner.shard_size",
@@ -104,7 +138,7 @@ void refuse_conflicts(const Setting& root, const Config& config) {
 
   const learner::LossScalerOptions& scaler = options.scaler;
   if (config.precision != policy::Precision::kFp16Mixed && scaler != learner::LossScalerOptions()) {
-    throw BadInput(fmt::format(
+    problems.push_back(fmt::format(
         "{}: precision has settings of the loss scale, which only fp16-mixed uses. Remove them, or "
         "set precision.mode.",
         root.find("precision")->origin));
@@ -114,27 +148,32 @@ void refuse_conflicts(const Setting& root, const Config& config) {
           fmt::format("at most the initial scale of {}", initial));
 }
 
-Config read_config(const Setting& root) {
+Config read_config(const Setting& root, Purpose purpose) {
   Config config;
   config.rewards.resize(count_rewards(root));
   Config with_a_reward{.rewards =
                            std::vector<RewardConfig>(std::max<size_t>(1, config.rewards.size()))};
   std::vector<std::string> names;
   for (const ConfigKey& key : keys_of(with_a_reward)) names.push_back(key.name);
-  for (const Setting& child : root.children) refuse_unknown_keys(child, child.key, names);
+  Problems problems;
+  for (const Setting& child : root.children) find_unknown_keys(child, child.key, names, problems);
 
+  const size_t unknown = problems.size();
   for (const ConfigKey& key : keys_of(config)) {
-    if (const Setting* setting = root.find(key.name)) {
-      try {
-        key.read(*setting);
-      } catch (const Expected& expected) {
-        refuse_value(*setting, key.name, expected.what());
-      }
-    } else if (is_required(key.name)) {
-      refuse_missing(root, key.name);
+    const Setting* setting = root.find(key.name);
+    try {
+      if (setting != nullptr) key.read(*setting);
+    } catch (const Expected& expected) {
+      problems.push_back(wrong_value(*setting, key.name, expected.what()));
     }
   }
-  refuse_conflicts(root, config);
+  if (problems.size() == unknown) {  // or these would judge the defaults of the refused keys
+    find_missing_keys(root, config, purpose, problems);
+    find_conflicts(root, config, problems);
+  }
+  if (!problems.empty()) throw Refusals(std::move(problems));
+  if (config.updates)
+    config.steps = 1 + ((*config.updates - 1) / config.learner.grpo.updates_per_step());
   return config;
 }
 
@@ -191,11 +230,27 @@ std::string block_yaml(const Json& map, const std::string& indent) {
 
 }  // namespace
 
+Refusals::Refusals(std::vector<std::string> all)
+    : BadInput(fmt::format("{}", fmt::join(all, " "))), lines(std::move(all)) {}
+
+std::vector<double> Config::reward_weights(size_t count) const {
+  std::vector<double> weights(count);
+  for (size_t index = 0; index < count; ++index) weights[index] = reward(index).weight;
+  return weights;
+}
+
+int64_t Config::updates_in(int64_t step) const {
+  const int64_t usual = learner.grpo.updates_per_step();
+  return updates ? std::min(usual, *updates - ((step - 1) * usual)) : usual;
+}
+
 std::vector<std::string*> Config::users_code() {
   std::vector<std::string*> all;
-  for (auto* setting : {&data.map, &episodes.environment, &episodes.agent, &episodes.tool_parser}) {
+  for (auto* setting :
+       {&data.map, &data.filter, &episodes.environment, &episodes.agent, &episodes.tool_parser}) {
     if (*setting) all.push_back(&**setting);
   }
+  if (auto* function = std::get_if<std::string>(&learner.grpo.advantage)) all.push_back(function);
   for (std::string& tool : episodes.tools) all.push_back(&tool);
   for (RewardConfig& reward : rewards) all.push_back(&reward.source.function);
   return all;
@@ -214,11 +269,7 @@ Config load_config(const std::filesystem::path& file, const std::vector<std::str
   if (const Setting* rows = root.find("data.eval"); rows != nullptr && !needs_training_data) {
     if (root.find("data.train") == nullptr) root.set("data.train", Setting(*rows));
   }
-  Config config = read_config(root);
-  if (!config.episodes.environment && !config.episodes.agent) {  // which may do without both
-    if (config.data.train.empty()) refuse_missing(root, "data.train");
-    if (config.rewards.empty()) refuse_missing(root, "rewards.0.function");
-  }
+  Config config = read_config(root, Purpose::kRun);
   if (!config.output) {
     config.output = std::filesystem::current_path() / "runs" /
                     fmt::format("{}-{:08x}", file.stem().string(), hash_of_run(config));
@@ -244,7 +295,7 @@ Config load_serving_config(const std::string& source, const std::vector<std::str
   apply_override(root, "model.path=" + Json(model).dump());
   apply_override(root, "data={chat_template: null, max_prompt_tokens: null}");
   for (const std::string& assignment : overrides) apply_override(root, assignment);
-  return read_config(root);
+  return read_config(root, Purpose::kModelOnly);
 }
 
 Config load_stored_config(const std::filesystem::path& folder) {
@@ -267,7 +318,7 @@ std::string to_yaml(const Config& config) {
 }
 
 Config from_yaml(const std::string& yaml) {
-  return read_config(parse_settings(yaml, "config.yaml", "/"));
+  return read_config(parse_settings(yaml, "config.yaml", "/"), Purpose::kModelOnly);
 }
 
 }  // namespace cohort::run

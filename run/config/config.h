@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/errors.h"
 #include "base/network.h"
 #include "comm/protocol/text.h"
 #include "learner/options.h"
@@ -51,7 +52,8 @@ struct Config {
   std::optional<std::string> output;
   int64_t seed = 0;
   int64_t steps = 100;
-  std::optional<double> epochs;  // it decides steps, once the rows are counted
+  std::optional<double> epochs;    // it decides steps, once the rows are counted
+  std::optional<int64_t> updates;  // it decides steps too, and is the schedule's unit and length
   Device device = Device::kAuto;
   policy::Kernels kernels = policy::Kernels::kTuned;
   double timeout_s = 1800;
@@ -78,6 +80,12 @@ struct Config {
     return index < rewards.size() ? rewards[index] : own_reward;
   }
 
+  /// The weights of the first `count` rewards.
+  [[nodiscard]] std::vector<double> reward_weights(size_t count) const;
+
+  /// The updates of a step, counted from 1. Only the last of a run in `updates` may have fewer.
+  [[nodiscard]] int64_t updates_in(int64_t step) const;
+
   /// The settings that name users' functions, and the tool parser, which may be a file too.
   [[nodiscard]] std::vector<std::string*> users_code();
 
@@ -89,8 +97,13 @@ struct Config {
   }
 };
 
-/// Reads a file and `key=value` overrides, and fills in the default `output`. Throws
-/// BadInput with the place, the key and the remedy.
+/// All that is wrong with a config. Each line has the place, the key and the remedy.
+struct Refusals : BadInput {
+  explicit Refusals(std::vector<std::string> all);
+  std::vector<std::string> lines;
+};
+
+/// Reads a file and `key=value` overrides, and fills in the default `output`. Throws BadInput.
 Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides,
                    bool needs_training_data = true);
 

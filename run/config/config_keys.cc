@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "learner/loss_type.h"
 #include "run/config/config_rules.h"
 
 namespace cohort::run {
@@ -39,10 +40,16 @@ Choice<rollout::Transport> transports() {
   return {{"auto", kAuto}, {"collective", kCollective}, {"zmq", kZmq}};
 }
 
-Choice<learner::LossType> loss_types() {
-  using enum learner::LossType;
-  return {
-      {"grpo", kGrpo}, {"dapo", kDapo}, {"dr_grpo", kDrGrpo}, {"cispo", kCispo}, {"sapo", kSapo}};
+Choice<std::string> loss_types() {
+  Choice<std::string> choice{};
+  for (const learner::LossType& type : learner::loss_types())
+    choice.options.emplace_back(type.name, type.name);
+  return choice;
+}
+
+Choice<learner::Aggregation> aggregations() {
+  using enum learner::Aggregation;
+  return {{"sum_then_normalize", kSumThenNormalize}, {"normalize_then_sum", kNormalizeThenSum}};
 }
 
 Choice<learner::ScaleRewards> reward_scalings() {
@@ -114,6 +121,7 @@ std::vector<ConfigKey> keys_of(Config& config) {
       key("seed", config.seed, integer(0, int64_t{1} << 53)),
       mutable_key("steps", config.steps, integer(1, kMaxSteps)),
       mutable_key("epochs", config.epochs, unless(nullptr, positive(1e6))),
+      mutable_key("updates", config.updates, unless(nullptr, integer(1, kMaxSteps))),
       mutable_key("device", config.device, devices()),
       mutable_key("kernels", config.kernels, kernels()),
       mutable_key("timeout_s", config.timeout_s, positive(7 * 24 * 3600)),
@@ -126,8 +134,11 @@ std::vector<ConfigKey> keys_of(Config& config) {
       key("model.lora.alpha", config.lora.alpha, positive(1e6)),
       key("model.lora.targets", config.lora.targets, Projections()),
       key("model.lora.rslora", config.lora.rslora, Flag()),
+      key("teacher.path", config.learner.teacher.path, unless(nullptr, FolderOrHubId())),
+      key("teacher.weight", config.learner.teacher.weight, positive(1e6)),
       key("data.train", data.train, DataSources()),
       mutable_key("data.eval", data.eval, DataSources()),
+      key("data.filter", data.filter, unless(nullptr, Function())),
       key("data.map", data.map, unless(nullptr, Function())),
       key("data.prompt_column", data.prompt_column, Name()),
       key("data.chat", data.chat, unless("auto", Flag())),
@@ -141,7 +152,9 @@ std::vector<ConfigKey> keys_of(Config& config) {
   for (size_t index = 0; index < config.rewards.size(); ++index) {
     RewardConfig& reward = config.rewards[index];
     const std::string prefix = fmt::format("rewards.{}.", index);
-    keys.push_back(key(prefix + "function", reward.source.function, Function()));
+    keys.push_back(key(prefix + "function", reward.source.function, FunctionOrNull()));
+    keys.push_back(key(prefix + "model", reward.source.model, unless(nullptr, FolderOrHubId())));
+    keys.push_back(mutable_key(prefix + "device", reward.source.device, Name()));
     keys.push_back(key(prefix + "name", reward.source.name, unless(nullptr, Name())));
     keys.push_back(key(prefix + "weight", reward.weight, real(-1e9, 1e9)));
     keys.push_back(key(prefix + "kwargs", reward.source.kwargs, Arguments()));
@@ -178,8 +191,12 @@ std::vector<ConfigKey> keys_of(Config& config) {
           key("grpo.loss_type", grpo.loss_type, loss_types()),
           key("grpo.epsilon", grpo.epsilon, real(0, 1)),
           key("grpo.epsilon_high", grpo.epsilon_high, unless(nullptr, real(0, 1000))),
+          key("grpo.delta", grpo.delta, unless(nullptr, real(1, 1e9))),
+          key("grpo.entropy_coef", grpo.entropy_coef, real(-1000, 1000)),
           key("grpo.beta", grpo.beta, real(0, 1000)),
           key("grpo.use_bias_correction_kl", grpo.use_bias_correction_kl, Flag()),
+          key("grpo.advantage", grpo.advantage, AdvantageRule()),
+          key("grpo.multi_objective_aggregation", grpo.multi_objective_aggregation, aggregations()),
           key("grpo.scale_rewards", grpo.scale_rewards, reward_scalings()),
           key("grpo.importance_sampling_level", grpo.importance_sampling_level, ratio_levels()),
           key("grpo.mask_truncated_completions", grpo.mask_truncated_completions, Flag()),

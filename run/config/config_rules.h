@@ -105,6 +105,14 @@ struct Function : Rule {
   }
 };
 
+/// A function, where null is kept as empty text.
+struct FunctionOrNull {
+  static std::string read(const Setting& setting) {
+    return setting.kind == kNull ? "" : Function::read(setting);
+  }
+  static Json write(const std::string& text) { return text.empty() ? Json() : Json(text); }
+};
+
 /// A list of functions, or one by itself.
 struct Functions : Rule {
   static std::vector<std::string> read(const Setting& setting) {
@@ -270,7 +278,7 @@ struct Choice {
       names += fmt::format("{}{}", i + 1 < options.size() ? ", " : " or ", options[i].first);
     throw Expected(names);
   }
-  [[nodiscard]] Json write(Enum value) const {
+  [[nodiscard]] Json write(const Enum& value) const {
     return std::ranges::find(options, value, &Option::second)->first;
   }
 };
@@ -289,6 +297,25 @@ struct OnErrorRule {
   [[nodiscard]] Json write(const std::variant<OnError, double>& value) const {
     return value.index() == 0 ? words.write(std::get<OnError>(value))
                               : Json(std::get<double>(value));
+  }
+};
+
+/// `grpo.advantage`: a word, or a function.
+struct AdvantageRule {
+  using Value = std::variant<learner::Baseline, std::string>;
+  Choice<learner::Baseline> words{{"group", learner::Baseline::kGroup},
+                                  {"leave_one_out", learner::Baseline::kLeaveOneOut}};
+
+  [[nodiscard]] Value read(const Setting& setting) const {
+    if (setting.text.find(':') != std::string::npos) return Function::read(setting);
+    try {
+      return words.read(setting);
+    } catch (const Expected&) {
+      throw Expected("group, leave_one_out or file.py:function");
+    }
+  }
+  [[nodiscard]] Json write(const Value& value) const {
+    return value.index() == 0 ? words.write(std::get<0>(value)) : Json(std::get<1>(value));
   }
 };
 

@@ -6,7 +6,6 @@
 #include <limits>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "comm/protocol/text.h"
@@ -50,7 +49,7 @@ struct PrefetchedGroup : comm::Group {
 struct UpdateTotals {
   comm::Trained sums;       // the loss and its statistics, summed over the ranks too
   comm::Updated weights;    // how the weights changed, summed over the ranks too
-  int64_t loss_tokens = 0;  // the batch's tokens that count in the loss
+  int64_t loss_tokens = 0;  // the tokens that count in the loss, once for each update that has them
   double token_weight = 0;
   double loss_scale = 1;  // the first update's
   double grad_norm = 0;   // the mean over the updates
@@ -79,20 +78,21 @@ struct CompletionTotals {
   int64_t newest_version = 0;
 
   void add(const comm::Group& group) {
-    int64_t length = 0;
+    for (const int64_t length : group.lengths()) {
+      ++count;
+      tokens += static_cast<double>(length);
+      longest = std::max(longest, length);
+    }
     for (size_t index = 0; index < group.completions.size(); ++index) {
       const comm::Completion& completion = group.completions[index];
-      length += completion.loss_tokens();
       entropy += completion.entropy;
       for (const int64_t version : completion.versions) {
         oldest_version = std::min(oldest_version, version);
         newest_version = std::max(newest_version, version);
       }
-      if (index + 1 < group.completions.size() && group.completions[index + 1].part > 0) continue;
-      ++count;
-      tokens += static_cast<double>(length);
-      cut_off += completion.stopped ? 0 : 1;
-      longest = std::max(longest, std::exchange(length, 0));
+      const bool goes_on =
+          index + 1 < group.completions.size() && group.completions[index + 1].part > 0;
+      if (!goes_on && !completion.stopped) ++cut_off;
     }
   }
 };

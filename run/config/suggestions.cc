@@ -71,6 +71,8 @@ const std::map<std::string, std::string>& foreign_names() {
       {"warmup_ratio", "optimizer.warmup_steps"},
       // verl
       {"clip_ratio", "grpo.epsilon"},
+      {"clip_ratio_c", "grpo.delta"},
+      {"entropy_coeff", "grpo.entropy_coef"},
       {"clip_ratio_high", "grpo.epsilon_high"},
       {"clip_ratio_low", "grpo.epsilon"},
       {"custom_reward_function", "rewards"},
@@ -109,18 +111,75 @@ const std::map<std::string, std::string>& foreign_names() {
   return names;
 }
 
+/// What to know before copying a foreign key's value to its key in cohort.
+const std::map<std::string, std::string>& conversions() {
+  const std::string in_steps = "It counts batches, where TRL counts optimizer updates.";
+  const std::string in_tokens =
+      "It counts tokens, and changes only the memory. rollout.prompts_per_step sets the batch.";
+  static const std::map<std::string, std::string> notes = {
+      {"max_steps", "It counts batches. To count optimizer updates, as TRL does, set updates."},
+      {"eval_steps", in_steps},
+      {"save_steps", in_steps},
+      {"per_device_train_batch_size", in_tokens},
+      {"gradient_accumulation_steps", in_tokens},
+      {"generation_batch_size", "It counts prompts, so divide by num_generations."},
+      {"steps_per_generation", "It counts updates, so divide by gradient_accumulation_steps."},
+      {"ppo_mini_batch_size", "It is their number: train_batch_size / ppo_mini_batch_size."},
+      {"max_tool_calling_iterations", "It counts the model's turns, so add 1."},
+      {"max_prompt_length", "Longer prompts are skipped, not cut."},
+      {"warmup_ratio", "A value below 1 is a fraction of the run."},
+      {"use_vllm", "It is a number of processes that sample; 0 samples in the learner's."},
+      {"filter_groups", "It is the most rounds of replacements."},
+      {"bf16", "It is a name, such as bf16-mixed."},
+      {"fp16", "It is a name, such as fp16-mixed."},
+      {"log_completions", "It is a number of groups in each step."},
+      {"norm_adv_by_std_in_grpo", "It is group for true, and none for false."},
+      {"loss_agg_mode", "token-mean is dapo, and seq-mean-token-mean is grpo."},
+  };
+  return notes;
+}
+
+/// Foreign keys for which cohort has no setting, and why.
+const std::map<std::string, std::string>& absent_features() {
+  const std::string own_engine = "cohort has its own kernels and sampler, so remove it.";
+  const std::string no_tensor_parallelism =
+      "cohort has no tensor parallelism. learner.ranks shards the training.";
+  static const std::map<std::string, std::string> notes = {
+      {"adv_estimator", "cohort has no critic. grpo.advantage chooses the baseline."},
+      {"attn_implementation", own_engine},
+      {"deepspeed", "cohort shards by itself. Set learner.ranks."},
+      {"load_in_4bit", "cohort does not train quantised models. model.lora.rank saves memory."},
+      {"lora_dropout", "cohort has no dropout, so that training computes what sampling did."},
+      {"repetition_penalty", "cohort has no repetition penalty. A reward can give one."},
+      {"sync_ref_model", "cohort's reference model never moves."},
+      {"tensor_model_parallel_size", no_tensor_parallelism},
+      {"top_entropy_quantile", "cohort trains on all sampled tokens."},
+      {"use_kl_in_reward",
+       "cohort has no KL penalty inside the reward. grpo.beta puts it in the loss."},
+      {"use_liger_kernel", own_engine},
+      {"use_remove_padding", "cohort never pads, so remove it."},
+      {"vllm_mode", own_engine},
+      {"vllm_tensor_parallel_size", no_tensor_parallelism},
+  };
+  return notes;
+}
+
 }  // namespace
 
-std::optional<std::string> suggest_key(const std::string& unknown,
-                                       std::span<const std::string> known) {
+std::string advice_on_key(const std::string& unknown, std::span<const std::string> known) {
   const std::string name = last_part(unknown);
-  if (foreign_names().contains(name)) return foreign_names().at(name);
+  if (unknown.starts_with("critic.")) return "cohort has no critic.";
+  if (absent_features().contains(name)) return absent_features().at(name);
+  if (foreign_names().contains(name)) {
+    return "did you mean " + foreign_names().at(name) + "?" +
+           (conversions().contains(name) ? " " + conversions().at(name) : "");
+  }
   const auto distance = [&](const std::string& key) {
     return std::pair(edit_distance(name, last_part(key)), edit_distance(unknown, key));
   };
   const std::string& nearest = *std::ranges::min_element(known, {}, distance);
-  if (distance(nearest).first > 1 + (name.size() / 4)) return {};
-  return nearest;
+  if (distance(nearest).first > 1 + (name.size() / 4)) return "docs/config.md lists them.";
+  return "did you mean " + nearest + "?";
 }
 
 }  // namespace cohort::run

@@ -1,14 +1,12 @@
 #pragma once
 
-#include <optional>
 #include <span>
 #include <string>
 
 namespace cohort::run {
 
-/// The known key that an unknown one most likely means: cohort's name for a TRL or verl key, the
-/// same name in another section, or a near spelling.
-std::optional<std::string> suggest_key(const std::string& unknown,
-                                       std::span<const std::string> known);
+/// The end of a sentence on an unknown key: cohort's name for a TRL or verl key with any change of
+/// unit, that cohort lacks the feature, the same name in another section, or a near spelling.
+std::string advice_on_key(const std::string& unknown, std::span<const std::string> known);
 
 }  // namespace cohort::run

@@ -111,8 +111,47 @@ void Batches::settle_or_replace(Batch& batch) {
     fetch_prompts(missing);
     return;
   }
-  batch.is_settled = true;
+  settle(batch);
   fetch_next_batch();
+}
+
+void Batches::settle(Batch& batch) {
+  batch.is_settled = true;
+  // Where the replacements did not suffice, the first zero-variance groups fill the batch.
+  int64_t zero_variance_places =
+      config_.rollout.prompts_per_step -
+      std::ranges::count_if(batch.scored_groups, &ScoredGroup::has_reward_variance);
+  std::vector<learner::GroupRewards> rewards;
+  for (size_t index = 0; index < batch.groups.size(); ++index) {
+    const ScoredGroup& scored_group = batch.scored_groups[index];
+    if (!scored_group.has_reward_variance() && zero_variance_places-- <= 0) continue;
+    batch.kept.push_back(index);
+    rewards.push_back({scored_group.scored.rewards, scored_group.rewards});
+  }
+  if (std::holds_alternative<learner::Baseline>(config_.learner.grpo.advantage)) {
+    batch.advantages = learner::batch_advantages(
+        rewards, config_.reward_weights(rewards[0].scores[0].size()), config_.learner.grpo);
+    return;
+  }
+  comm::ComputeAdvantages request{batch.step};
+  for (size_t index = 0; index < rewards.size(); ++index) {
+    request.rewards.push_back(rewards[index].totals);
+    request.scores.push_back(rewards[index].scores);
+    request.lengths.push_back(batch.groups[batch.kept[index]].lengths());
+  }
+  outbox_.push_back({comm::kTextWorker, std::move(request)});
+  ++scoring_;
+}
+
+bool Batches::on(const comm::AdvantagesComputed& computed) {
+  const auto batch = std::ranges::find(batches_, computed.step, &Batch::step);
+  if (batch == batches_.end() || !batch->is_settled || !batch->advantages.empty() ||
+      computed.advantages.size() != batch->kept.size()) {
+    return false;
+  }
+  batch->advantages = computed.advantages;
+  --scoring_;
+  return true;
 }
 
 bool Batches::is_sampled(int64_t step) const {
@@ -121,17 +160,14 @@ bool Batches::is_sampled(int64_t step) const {
 }
 
 bool Batches::is_scored(int64_t step) const {
-  return step - oldest_step_ < std::ssize(batches_) && batches_[step - oldest_step_].is_settled;
+  return step - oldest_step_ < std::ssize(batches_) &&
+         !batches_[step - oldest_step_].advantages.empty();
 }
 
 void Batches::copy_oldest(Step& step) const {
   const Batch& batch = batches_.front();
   step.position.cursor = batch.cursor;
   step.position.groups += std::ssize(batch.groups);
-  // Where the replacements did not suffice, the first zero-variance groups fill the batch.
-  int64_t zero_variance_places =
-      config_.rollout.prompts_per_step -
-      std::ranges::count_if(batch.scored_groups, &ScoredGroup::has_reward_variance);
   for (size_t index = 0; index < batch.groups.size(); ++index) {
     const comm::Group& group = batch.groups[index];
     const ScoredGroup& scored_group = batch.scored_groups[index];
@@ -139,23 +175,14 @@ void Batches::copy_oldest(Step& step) const {
     for (const comm::Completion& completion : group.completions) {
       step.position.tokens += std::ssize(group.prompt_of(completion)) + completion.loss_tokens();
     }
-    if (scored_group.has_reward_variance() || zero_variance_places-- > 0) {
-      step.groups.push_back(group);
-      step.scored_groups.push_back(scored_group);
-    } else {
+    if (!std::ranges::binary_search(batch.kept, index)) {
       step.replaced.push_back(scored_group);
+      continue;
     }
-  }
-
-  std::vector<learner::Reward> all;
-  for (const ScoredGroup& scored_group : step.scored_groups)
-    all.insert(all.end(), scored_group.rewards.begin(), scored_group.rewards.end());
-  const learner::Moments of_batch = learner::moments(all);
-  for (size_t index = 0; index < step.groups.size(); ++index) {
-    const std::vector<double> by_member = learner::advantages(
-        step.scored_groups[index].rewards, config_.learner.grpo.scale_rewards, of_batch);
-    comm::Group& group = step.groups[index];
-    for (const size_t member : group.members()) group.advantages.push_back(by_member[member]);
+    const std::vector<double>& by_member = batch.advantages[step.groups.size()];
+    comm::Group& kept = step.groups.emplace_back(group);
+    for (const size_t member : group.members()) kept.advantages.push_back(by_member.at(member));
+    step.scored_groups.push_back(scored_group);
   }
 }
 

@@ -34,6 +34,8 @@ class Batches {
   std::optional<std::vector<comm::Prompt>> on(const comm::PromptsFetched& fetched);
   /// Records a group's rewards. Returns false if the message is unexpected or malformed.
   bool on(const comm::Scored& scored);
+  /// Records what the user's function has made of a batch's rewards, on the same terms.
+  bool on(const comm::AdvantagesComputed& computed);
 
   /// Records a group's completions, and requests their rewards. Call it once for each prompt to
   /// sample.
@@ -45,7 +47,7 @@ class Batches {
   [[nodiscard]] bool is_scored(int64_t step) const;
   [[nodiscard]] bool awaits_text_worker() const { return fetching_ > 0 || scoring_ > 0; }
 
-  /// Copies the oldest batch into `step`, computes the advantages, and advances the step's position
+  /// Copies the oldest batch into `step`, with its advantages, and advances the step's position
   /// in the data. The batch stays until pop(), since a checkpoint of the previous step includes it.
   void copy_oldest(Step& step) const;
   void pop();
@@ -64,6 +66,8 @@ class Batches {
     int64_t scored = 0;
     int64_t rounds = 0;  // rounds of replacements so far
     bool is_settled = false;
+    std::vector<size_t> kept;                     // once it is settled, the groups to train on
+    std::vector<std::vector<double>> advantages;  // of those, by member
   };
 
   void fetch_next_batch();
@@ -71,6 +75,7 @@ class Batches {
   void restore(PrefetchedGroup saved);
   Batch& place(int64_t group, std::vector<comm::Completion> completions);
   void settle_or_replace(Batch& batch);
+  void settle(Batch& batch);
   Batch* batch_of(int64_t group);
   [[nodiscard]] bool is_dynamic() const { return config_.learner.grpo.dynamic_sampling > 0; }
   /// Whether a batch must be scored before a checkpoint can hold it.
@@ -85,7 +90,7 @@ class Batches {
   int64_t released_step_ = 0;
   std::map<int64_t, PrefetchedGroup> saved_;
   int64_t fetching_ = 0;  // prompts requested for the newest batch
-  int64_t scoring_ = 0;   // groups whose rewards are awaited
+  int64_t scoring_ = 0;   // groups whose rewards are awaited, and batches whose advantages are
 };
 
 }  // namespace cohort::run

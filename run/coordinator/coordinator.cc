@@ -210,6 +210,10 @@ bool Coordinator::on(const std::string& sender, const comm::Scored& scored) {
   return scored.group < 0 ? evaluator_.on(scored) : batches_.on(scored);
 }
 
+bool Coordinator::on(const std::string& sender, const comm::AdvantagesComputed& computed) {
+  return sender == comm::kTextWorker && batches_.on(computed);
+}
+
 // Training. The phases below are reached only while `trainer_` is set.
 
 void Coordinator::begin_training() {

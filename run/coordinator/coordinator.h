@@ -106,6 +106,7 @@ class Coordinator {
   bool on(const std::string& sender, const comm::Played& played);
   bool on(const std::string& sender, const comm::Capacity& capacity);
   bool on(const std::string& sender, const comm::Scored& scored);
+  bool on(const std::string& sender, const comm::AdvantagesComputed& computed);
   bool on(const std::string& sender, const comm::Trained& trained);
   bool on(const std::string& sender, const comm::Updated& updated);
   static bool on(const std::string& /*sender*/, const auto& /*other*/) { return false; }

@@ -68,8 +68,7 @@ std::optional<ScoredGroup> read_scores(comm::Scored scored, const comm::Group& g
     }
   }
 
-  std::vector<double> weights(scored.rewards[0].size());
-  for (size_t i = 0; i < weights.size(); ++i) weights[i] = config.reward(i).weight;
+  const std::vector<double> weights = config.reward_weights(scored.rewards[0].size());
   ScoredGroup result{.scored = std::move(scored),
                      .failures = std::count(failed.begin(), failed.end(), true)};
   for (size_t member = 0; member < members; ++member) {

@@ -10,7 +10,10 @@ StepTrainer::StepTrainer(const Config& config, Step& step, std::vector<comm::Env
     : config_(config), step_(step), start_(step.position) {
   learner::Shares shares =
       learner::split_batch(step.groups, config.learner, config.rollout.max_completion_length);
-  step.update_totals = {.loss_tokens = shares.loss_tokens,
+  int64_t loss_tokens = 0;
+  for (int64_t update = 0; update < config.updates_in(start_.step); ++update)
+    loss_tokens += shares.minibatches[update % shares.minibatches.size()][0].loss_tokens;
+  step.update_totals = {.loss_tokens = loss_tokens,
                         .token_weight = shares.minibatches[0][0].token_weight,
                         .loss_scale = start_.scaler.scale};
   for (int64_t minibatch = 0; minibatch < std::ssize(shares.minibatches); ++minibatch) {
@@ -51,12 +54,11 @@ void StepTrainer::add_update(std::span<const comm::Updated> by_rank) {
 
 void StepTrainer::skip_remaining_updates() {
   const int64_t made = step_.position.updates - start_.updates;
-  step_.position.skipped_updates =
-      start_.skipped_updates + config_.learner.grpo.updates_per_step() - made;
+  step_.position.skipped_updates = start_.skipped_updates + config_.updates_in(start_.step) - made;
 }
 
 bool StepTrainer::is_at_last_update() const {
-  return gradients_ == config_.learner.grpo.updates_per_step();
+  return gradients_ == config_.updates_in(start_.step);
 }
 
 }  // namespace cohort::run

@@ -19,6 +19,7 @@ double add_up(comm::Trained& sums, std::span<const comm::Trained> by_rank, int64
     sums.tokens += report.tokens;
     sums.loss += report.loss;
     sums.kl += report.kl;
+    sums.teacher_kl += report.teacher_kl;
     sums.clipped += report.clipped;
     sums.gap += report.gap;
     sums.gap_max = std::max(report.gap_max, sums.gap_max);
@@ -41,10 +42,11 @@ std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank
   UpdateTotals& learned = step.update_totals;
   Position& position = step.position;
   const double norm = add_up(learned.sums, by_rank, config.learner.shards());
-  const int64_t updates_per_step = config.learner.grpo.updates_per_step();
-  learned.grad_norm += norm / static_cast<double>(updates_per_step);
-  learned.learning_rate = learner::learning_rate(config.learner.optimizer,
-                                                 position.updates / updates_per_step, config.steps);
+  learned.grad_norm += norm / static_cast<double>(config.updates_in(position.step));
+  const int64_t updates_per_tick = config.updates ? 1 : config.learner.grpo.updates_per_step();
+  learned.learning_rate =
+      learner::learning_rate(config.learner.optimizer, position.updates / updates_per_tick,
+                             config.updates.value_or(config.steps));
   const bool skipped = !std::isfinite(norm);
   ++(skipped ? position.skipped_updates : position.updates);
   position.skipped_in_a_row = skipped ? position.skipped_in_a_row + 1 : 0;

@@ -1,4 +1,5 @@
 add_library(cohort_report STATIC
+  caller_link.cc
   loggers.cc
   metrics.cc
   progress.cc

@@ -117,8 +117,7 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& 
   const auto only_if = [](bool exists, double value) { return exists ? Json(value) : Json(); };
   const CompletionTotals completions = step.completions();
   const learner::GrpoOptions& grpo = config.learner.grpo;
-  const auto token_passes =
-      static_cast<double>(std::max<int64_t>(1, learned.loss_tokens * grpo.num_iterations));
+  const auto token_passes = static_cast<double>(std::max<int64_t>(1, learned.loss_tokens));
   const auto zero_variance_groups =
       std::ssize(step.scored_groups) -
       std::ranges::count_if(step.scored_groups, &ScoredGroup::has_reward_variance);
@@ -131,7 +130,8 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& 
   line.update(Json{
       {"frac_reward_zero_std",
        static_cast<double>(zero_variance_groups) / static_cast<double>(step.scored_groups.size())},
-      {"loss", sums.loss * learned.token_weight / static_cast<double>(grpo.updates_per_step())},
+      {"loss",
+       sums.loss * learned.token_weight / static_cast<double>(config.updates_in(position.step))},
       {"grad_norm", learned.grad_norm},
       {"learning_rate", learned.learning_rate},
       {"entropy", completions.entropy / completions.tokens},
@@ -159,6 +159,7 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& 
       {"time/sync", step.times.sync},
       {"tokens_per_second", completions.tokens / step.times.step},
   });
+  if (config.learner.teacher.path) line["teacher/kl"] = sums.teacher_kl / token_passes;
   add_turns(line, concatenate_groups({step.scored_groups}));
   if (grpo.dynamic_sampling > 0) {
     line["dynamic_sampling/replaced"] = step.replaced.size();
@@ -172,12 +173,12 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
                 const Config& config) {
   constexpr size_t kMaxSources = 100;  // a column with more holds ids, not sources
   const auto& names = prepared.reward_names;
-  const size_t pass_reward =
-      std::ranges::find(names, config.eval.pass_reward.value_or(names.front())) - names.begin();
+  const auto& named = config.eval.pass_reward;
+  const size_t pass_reward = named ? std::ranges::find(names, *named) - names.begin() : 0;
   const auto scores_of = [&](const ScoredGroups& groups) {
     Json scores = {{"rows", groups.size()}};
     add_rewards(scores, groups, names);
-    add_pass_at_k(scores, groups, pass_reward, config);
+    if (!names.empty()) add_pass_at_k(scores, groups, pass_reward, config);
     add_reports(scores, groups);
     return scores;
   };

@@ -118,6 +118,7 @@ void Progress::show(const comm::Scored& scored, const comm::Prepared& prepared) 
 }
 
 void Progress::show(const Evaluation& evaluation, const nlohmann::ordered_json& metrics) const {
+  if (!metrics.contains("eval/pass@1")) return;  // the run has a teacher, and no reward
   say(fmt::format("eval after step {}  reward {}  pass@1 {:.3f}", evaluation.step,
                   reward_text(metrics["eval/reward"], metrics["eval/reward_failures"]),
                   metrics["eval/pass@1"].get<double>()));
@@ -135,11 +136,13 @@ void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
     last_example_ = example(step, "After");
   }
   step_seconds_ = std::lerp(step_seconds_.value_or(step.times.step), step.times.step, 0.25);
-  const std::string line =
-      fmt::format("step {}/{}  reward {}  {:.0f} tokens/s  {} left", done, steps_,
-                  reward_text(metrics["reward"], metrics["reward_failures"]),
-                  metrics["tokens_per_second"].get<double>(),
-                  clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
+  const bool has_teacher = metrics.contains("teacher/kl");
+  const std::string line = fmt::format(
+      "step {}/{}  reward {}{}  {:.0f} tokens/s  {} left", done, steps_,
+      reward_text(metrics["reward"], metrics["reward_failures"]),
+      has_teacher ? fmt::format("  teacher KL {:.3f}", metrics["teacher/kl"].get<double>()) : "",
+      metrics["tokens_per_second"].get<double>(),
+      clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
   constexpr int64_t kWidth = 20;
   bar_ = fmt::format("[{:.<{}}] {}", std::string(kWidth * done / steps_, '#'), kWidth, line);
   if (on_terminal_ && done < steps_) {
@@ -158,6 +161,7 @@ void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
               "every call of a tool failed. See the errors in samples.jsonl, and any traceback in "
               "logs/text-worker.log.");
   }
+  if (has_teacher) return;  // which gives a signal whatever the rewards are
   if (metrics["reward"].is_null() && metrics["reward_failures"] == 0)
     warn_once(done, "every reward returned None, so there was nothing to learn from.");
   warn_of_zero_variance(done, metrics["frac_reward_zero_std"] == 1);

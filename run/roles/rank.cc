@@ -20,26 +20,34 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
+void require_shared(bool is_shared, const comm::Load& load, const std::string& folder) {
+  if (is_shared) return;
+  throw BadInput(
+      fmt::format("{} does not see {} as the first machine does. Put it on storage that the "
+                  "learner's machines share.",
+                  comm::machine_name(load.sampling.machine_info.machine), folder));
+}
+
 policy::ModelFiles open_files(const Config& config, const comm::Load& load) {
-  const int64_t machine = load.sampling.machine_info.machine;
   const bool tied_head = policy::parse_model_config(load.sampling.config_json).tied_head;
-  const auto require = [&](bool is_shared, const std::string& folder) {
-    if (is_shared) return;
-    throw BadInput(
-        fmt::format("{} does not see {} as the first machine does. Put it on storage that the "
-                    "learner's machines share.",
-                    comm::machine_name(machine), folder));
-  };
-  if (machine != 0) {
+  if (load.sampling.machine_info.machine != 0) {
     const std::string& base = load.model.folder;
     for (const auto& folder : {std::optional(base), load.model.adapter, load.checkpoint}) {
-      if (folder) require(fs::is_directory(*folder), *folder);
+      if (folder) require_shared(fs::is_directory(*folder), load, *folder);
     }
-    require(policy::ModelFiles(base, {}, tied_head).fingerprint() == load.fingerprint, base);
+    require_shared(policy::ModelFiles(base, {}, tied_head).fingerprint() == load.fingerprint, load,
+                   base);
   }
   return policy::ModelFiles(load.model.folder,
                             {load.model.adapter, config.lora, static_cast<uint64_t>(config.seed)},
                             tied_head);
+}
+
+policy::ModelFiles open_teacher(const comm::ModelFound& teacher, const comm::Load& load) {
+  require_shared(fs::is_directory(teacher.folder), load, teacher.folder);
+  policy::ModelFiles files(teacher.folder, {teacher.adapter});
+  require_shared(files.fingerprint() == load.teacher_fingerprint, load, teacher.folder);
+  return files;
 }
 
 comm::Mesh join_mesh(const Config& config, const comm::MachineInfo& machine_info, int index,
@@ -77,6 +85,11 @@ class Rank {
         decoder_(context_.make_decoder(files_.config(), load.sampling.vocab_size)),
         learner_(decoder_, files_, mesh_, context_.config.learner) {
     const Config& config = context_.config;
+    if (load.teacher) {
+      const policy::ModelFiles files = open_teacher(*load.teacher, load);
+      learner_.load_teacher(context_.make_decoder(files.config(), load.sampling.vocab_size), files,
+                            mesh_);
+    }
     if (load.checkpoint)
       learner::StateFiles(*load.checkpoint).restore(learner_.optimizer().states());
     if (config.rollout.workers == 0)

@@ -43,7 +43,7 @@ namespace cohort::run {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, step, cursor, groups, tokens, updates, skipped_updates,
                                    skipped_in_a_row, scaler)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Inputs, model, revision, adapter, settings, data,
-                                                rewards, passes_window)
+                                                rewards, passes_window, teacher)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(PrefetchedGroup, prompt, completions, scored)
 
 namespace {

@@ -19,6 +19,7 @@ struct Inputs {
   std::string data;
   std::vector<std::string> rewards;
   bool passes_window = false;  // sequences may be longer than the model's sliding window
+  std::string teacher;         // its weights, or empty without one
 };
 
 /// What a resume needs besides the ranks' shards. docs/file-formats.md describes the files.

@@ -14,6 +14,10 @@ constexpr std::string_view kRemedy = "add --fresh to set that run aside, or choo
 Config without_paths(Config config) {
   config.model_path.clear();
   config.model_base.reset();
+  if (config.learner.teacher.path) config.learner.teacher.path = "a model";
+  for (RewardConfig& reward : config.rewards) {
+    if (auto& model = reward.source.model) model = std::filesystem::path(*model).filename();
+  }
   config.data.train.clear();
   config.data.chat_template.reset();
   for (std::string* file : config.users_code()) *file = std::filesystem::path(*file).filename();
@@ -32,6 +36,10 @@ std::optional<std::string> changed_setting(const Config& earlier, const Config& 
   };
   if (earlier.rewards.size() != now.rewards.size())
     return describe("The number of rewards", earlier.rewards.size(), now.rewards.size());
+  if (earlier.updates.has_value() != now.updates.has_value()) {  // which is the schedule's unit
+    return describe("updates", earlier.updates ? nlohmann::json(*earlier.updates) : nullptr,
+                    now.updates ? nlohmann::json(*now.updates) : nullptr);
+  }
   Config before = without_paths(earlier);
   Config after = without_paths(now);
   if (!after.learner.rounding || !policy::is_mixed(after.precision))
@@ -60,6 +68,7 @@ std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs&
   const Inputs& before = earlier.inputs;
   if (before.model != now.model || before.adapter != now.adapter)
     refuse("model.path holds other weights");
+  if (before.teacher != now.teacher) refuse("teacher.path holds other weights");
   if (before.settings != now.settings)
     refuse("model.path holds other settings or another tokenizer");
   if (before.data != now.data) {

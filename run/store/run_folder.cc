@@ -62,6 +62,7 @@ bool is_inside(const fs::path& path, const fs::path& folder) {
 
 void refuse_inputs_of_run(Config config, const fs::path& folder) {
   std::vector<std::string> inputs = {config.model_path, config.model_base.value_or(""),
+                                     config.learner.teacher.path.value_or(""),
                                      config.data.chat_template.value_or("")};
   for (const auto* sources : {&config.data.train, &config.data.eval}) {
     for (const comm::DataSource& source : *sources) inputs.push_back(source.path);

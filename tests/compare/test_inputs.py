@@ -7,9 +7,9 @@ import pytest
 from torch.utils.tensorboard import SummaryWriter
 from transformers import TrainerState
 
-from cohort.compare.__main__ import load_groups
-from cohort.compare.comparison import Options, compare
-from cohort.compare.run import SECONDS, TOKENS
+from cohort.comparing.__main__ import load_groups
+from cohort.comparing.comparison import Options, compare
+from cohort.comparing.run import SECONDS, TOKENS
 from cohort.errors import InputError
 from made_up_runs import rising, write_group, write_run
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cohort.compare.comparison import Options, compare
-from cohort.compare.groups import Group
-from cohort.compare.intervals import difference_of, mean_of
-from cohort.compare.run import SECONDS, Curve, Run
-from cohort.compare.verdict import BETTER, EQUIVALENT, UNKNOWN, WORSE
+from cohort.comparing.comparison import Options, compare
+from cohort.comparing.groups import Group
+from cohort.comparing.intervals import difference_of, mean_of
+from cohort.comparing.run import SECONDS, Curve, Run
+from cohort.comparing.verdict import BETTER, EQUIVALENT, UNKNOWN, WORSE
 from made_up_runs import rising
 
 TRIALS = 400

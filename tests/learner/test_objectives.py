@@ -5,9 +5,10 @@ import json
 import statistics
 
 import pytest
+import torch
 
-from oracles import assert_close, of_step, replay_in_trl
-from tiny_models import load_model
+from oracles import REVEALING, assert_close, of_step, replay_in_trl, revealed_gradient
+from tiny_models import load_model, make_model
 
 OBJECTIVES = {
     **{name: {"loss_type": name} for name in ("grpo", "dapo", "dr_grpo", "cispo", "sapo")},
@@ -20,8 +21,17 @@ OBJECTIVES = {
     "sequence_sapo": {"loss_type": "sapo", "importance_sampling_level": "sequence"},
     "tight_cispo": {"loss_type": "cispo", "epsilon_high": 1.05, "scale_rewards": "batch"},
     "masked": {"mask_truncated_completions": True, "scale_rewards": "none", "epsilon_high": 0.28},
+    "dual_clip": {"delta": 1.02, "epsilon": 0.01},
+    "normalize_first": {"multi_objective_aggregation": "normalize_then_sum"},
     "masked_grpo": {"loss_type": "grpo", "mask_truncated_completions": True, "beta": 0.1},
 }
+
+SOMETIMES_ABSENT = """
+def length(completion_ids):
+    return [len(ids) if sum(ids) % 4 else None for ids in completion_ids]
+"""
+IN_TRL = {"learning_rate": 1.0, "adam_beta1": 0.0, "adam_beta2": 0.0, "adam_epsilon": 1.0}
+IN_TRL |= {"max_grad_norm": 0.0}
 
 
 @pytest.mark.parametrize("passes", [1, 2])
@@ -29,9 +39,13 @@ OBJECTIVES = {
 def test_loss_and_gradient_on_and_off_policy(project, tiny_model, objective, passes):
     """An update is 0.1 g / (|g| + 1), so the weights show each gradient."""
     grpo = OBJECTIVES[objective] | {"num_iterations": passes}
+    project.write("more.py", SOMETIMES_ABSENT)
+    more = ["rewards.1={function: 'more.py:length', weight: -0.5}"] * (
+        objective == "normalize_first"
+    )
     runs = [
         project.train(
-            *("precision.mode=fp32", "rollout.prompts_per_step=4"),
+            *("precision.mode=fp32", "rollout.prompts_per_step=4", *more),
             "optimizer={learning_rate: 0.1, betas: [0, 0], eps: 1, max_grad_norm: 0}",
             f"grpo={json.dumps(grpo | {'minibatches': passes})}",
             f"learner={{ranks: {ranks}, micro_batch_tokens: 40}}",
@@ -44,6 +58,8 @@ def test_loss_and_gradient_on_and_off_policy(project, tiny_model, objective, pas
     assert {sample["finish"] for sample in samples} == {"stop", "length"}
     settings = {"learning_rate": 0.1, "adam_beta1": 0.0, "adam_beta2": 0.0, "adam_epsilon": 1.0}
     settings |= {"max_grad_norm": 0.0, "max_completion_length": 12, "loss_type": "dapo"}
+    if more:
+        settings["reward_weights"] = [1, -0.5]
     if grpo.get("loss_type") == "cispo":
         settings["epsilon_high"] = 5.0
     trl = replay_in_trl(tiny_model, samples, minibatches=passes, **settings | grpo)
@@ -58,6 +74,78 @@ def test_loss_and_gradient_on_and_off_policy(project, tiny_model, objective, pas
             assert run.column(name) == pytest.approx(list(map(statistics.mean, by_step)), abs=2e-5)
         if passes > 1 and "sapo" not in objective and objective not in ("cispo", "dr_grpo"):
             assert max(run.column("clip_ratio/region_mean")) > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels", "loss_type"),
+    [("llama", "tuned", "dapo"), ("granite", "tuned", "grpo"), ("llama", "reference", "dr_grpo")],
+)
+def test_the_entropy_bonus(project, family, kernels, loss_type):
+    """It reaches the completions whose advantage is 0 too."""
+    settings = {"logits_scaling": 2.0} if family == "granite" else {}
+    folder = make_model(project.folder / "model", family, **settings)
+    project.write("rewards.py", SOMETIMES_CONSTANT)
+    grpo = {"entropy_coef": 0.7, "loss_type": loss_type}
+    run = project.train(
+        *("model.path=model", "steps=1", "precision.mode=fp32", REVEALING, f"kernels={kernels}"),
+        *(f"grpo={json.dumps(grpo)}", "rollout={temperature: 0.8, prompts_per_step: 8}"),
+        "learner.ranks=2" if loss_type == "grpo" else "learner.ranks=1",
+    )
+    assert 0 < run.metrics[0]["frac_reward_zero_std"] < 1
+    trl = replay_in_trl(
+        folder, run.samples, temperature=0.8, max_completion_length=12, **IN_TRL | grpo
+    )
+    assert run.metrics[0]["loss"] == pytest.approx(trl.logs[0]["loss"], abs=1e-5)
+    gradient = revealed_gradient(load_model(folder).state_dict(), run.weights)
+    assert_close(gradient, trl.gradients[0], atol=1e-5)
+
+
+def test_a_schedule_in_updates_may_end_inside_a_batch(project, tiny_model):
+    options = (
+        "grpo={minibatches: 2, num_iterations: 2}",
+        "optimizer={schedule: linear, warmup_steps: 2}",
+    )
+    run = project.train("updates=7", "precision.mode=fp32", "rollout.prompts_per_step=4", *options)
+    assert run.column("updates") == [4, 7]
+    settings = {"learning_rate": 1e-3, "lr_scheduler_type": "linear", "warmup_steps": 2}
+    trl = replay_in_trl(tiny_model, run.samples, 2, num_iterations=2, max_steps=7, **settings)
+    assert_close(run.weights, dict(trl.model.named_parameters()), atol=1e-5)
+    assert run.column("loss")[1] == pytest.approx(
+        statistics.mean(log["loss"] for log in trl.logs[4:7]), abs=1e-5
+    )
+
+
+def groups_of(samples, name):
+    return torch.tensor([sample[name] for sample in samples], dtype=torch.float64).view(-1, 4)
+
+
+def test_leave_one_out(project):
+    run = project.train("grpo={advantage: leave_one_out, scale_rewards: none}")
+    rewards = groups_of(run.samples, "reward")
+    others = (rewards.sum(1, keepdim=True) - rewards) / 3
+    assert_close(groups_of(run.samples, "advantage"), rewards - others, atol=1e-12)
+
+
+OWN_ADVANTAGE = """
+def per_token(rewards, scores, lengths, step):
+    assert scores == {"spread": rewards}
+    return [[step * r / n for r, n in zip(*group)] for group in zip(rewards, lengths)]
+
+def flat(rewards):
+    return [[0.0]] * len(rewards)
+
+def unknown(values): ...
+"""
+
+
+def test_a_users_advantage_function(project):
+    project.write("own.py", OWN_ADVANTAGE)
+    run = project.train("grpo.advantage=own.py:per_token", "rollout={workers: 1, max_staleness: 1}")
+    expected = [s["step"] * s["reward"] / len(s["completion_ids"]) for s in run.samples]
+    assert [sample["advantage"] for sample in run.samples] == expected
+    wrong = project.train("grpo.advantage=own.py:flat", output="wrong", status=1)
+    assert "must return 3 lists of 4 finite numbers" in wrong.stderr
+    assert "needs the argument values" in project.refusal("grpo.advantage=own.py:unknown")
 
 
 SOMETIMES_CONSTANT = """

@@ -12,7 +12,8 @@ def make_task(tmp_path, tiny_model):
     """Returns a factory of Tasks on the tiny model.
 
     `rows` are written as JSONL, or unchanged if they are bytes. `code` is a Python file that
-    defines the rewards in `names`, and may define `rows` (a data source) and `mapping` (data.map).
+    defines the rewards in `names`, and may define `rows` (a data source), `mapping` (data.map) and
+    `keeps` (data.filter).
     `episodes` are the EpisodeOptions, with names from that file, and what they send is in the
     task's `sent`. Other keywords override the data options.
     """
@@ -47,6 +48,7 @@ def make_task(tmp_path, tiny_model):
             "train": [messages.DataSource(*source or (path, None, None))],
             "eval": [],
             "map": f"{file}:mapping" if "def mapping" in code else None,
+            "filter": f"{file}:keeps" if "def keeps" in code else None,
             "prompt_column": "prompt",
             "chat": None,
             "system_prompt": None,

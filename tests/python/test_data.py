@@ -199,3 +199,18 @@ def test_a_long_number_is_read_up_to_its_limit(make_task, frame):
     assert make_task(rows(5000)).prompts.rows[0]["answer"] == (10**5000 - 1) // 9
     with pytest.raises(InputError, match="a number has over 100,000 digits"):
         make_task(rows(100_001))
+
+
+def test_a_filter_sees_the_rows_before_the_map_and_decides_their_number(make_task):
+    code = """
+def reward(completions): ...
+def keeps(row): return 12 % row["n"] == 0
+def mapping(row): return {"prompt": f"n={row['n']}", "n": 0}
+"""
+    rows = make_task([{"n": n} for n in range(1, 9)], code).prompts.rows
+    assert [rows[i]["prompt"] for i in range(len(rows))] == ["n=1", "n=2", "n=3", "n=4", "n=6"]
+    assert rows.place(4).endswith("rows.jsonl:6")
+    with pytest.raises(InputError, match=r"rows.jsonl:2: data.filter failed \(ZeroDivision"):
+        make_task([{"n": 1}, {"n": 0}], code)
+    with pytest.raises(InputError, match="keeps no row"):
+        make_task([{"n": 5}], code)

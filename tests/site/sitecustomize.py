@@ -5,10 +5,10 @@ import sys
 
 MODULE = sys.orig_argv[3] if sys.orig_argv[1:3] == ["-P", "-m"] else None
 
-if MODULE == "cohort.compare.report" and "REPORT" not in os.environ:
+if MODULE == "cohort.comparing.report" and "REPORT" not in os.environ:
     os._exit(0)  # only a test that reads report.html waits for it
 
-if MODULE in ("cohort.text_worker", "cohort.compare", "cohort.compare.report") and (
+if MODULE in ("cohort.text_worker", "cohort.comparing", "cohort.comparing.report") and (
     address := os.environ.get("FORK_SERVER")
 ):
     # This process stays, as the one that the run can watch and kill. See tests/fork_server.py.

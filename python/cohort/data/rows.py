@@ -10,7 +10,7 @@ from typing import Any
 
 from cohort.data.arrow_tables import SelectColumns
 from cohort.data.chats import is_chat
-from cohort.data.sources import canonical_bytes, open_source
+from cohort.data.sources import canonical_bytes, filter_rows, open_source
 from cohort.data.spool import RowCache, Spool, Table
 from cohort.errors import InputError, describe
 from cohort.messages import DataOptions
@@ -56,7 +56,7 @@ class Rows:
 
         def used_columns(columns: list[str]) -> Collection[str]:
             prompt = find_column(options.prompt_column, columns)
-            if options.map or prompt is None:
+            if options.map or options.filter or prompt is None:
                 return columns
             others = (
                 find_column(name, columns) for name in ("data_source", *self._refused_columns)
@@ -69,6 +69,11 @@ class Rows:
             )
             if not any(map(len, tables)):
                 raise InputError(f"{source.path} has no rows.")
+            if options.filter:
+                seed_user_code(seed, "filter")
+                tables = [filter_rows(table, options.filter) for table in tables]
+                if not any(map(len, tables)):
+                    raise InputError(f"data.filter keeps no row of {source.path}.")
             self._tables += filter(len, tables)
         self._tables = self._tables or [Spool("row ", [(1, b"{}")], json.loads)]
         self._starts = [0, *itertools.accumulate(map(len, self._tables))]

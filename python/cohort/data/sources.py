@@ -5,7 +5,8 @@ import hashlib
 import json
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +23,13 @@ MAX_GENERATED_ROWS = 1_000_000
 _SPLIT = re.compile(r"([\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 
 
-class _Slice:
-    """The part of a table that a split such as train[:100] or train[:5%] selects."""
+class _Selection:
+    """Some rows of a table. `digest` says which."""
 
-    def __init__(self, table: Table, start: str | None, stop: str | None) -> None:
-        def bound(text: str | None) -> int | None:
-            if text is None or not text.endswith("%"):
-                return None if text is None else int(text)
-            return round(int(text[:-1]) * len(table) / 100)
-
+    def __init__(self, table: Table, indices: Sequence[int], digest: str) -> None:
         self._table = table
-        self._indices = range(len(table))[bound(start) : bound(stop)]
-        self.digest = f"{table.digest}{self._indices}"
+        self._indices = indices
+        self.digest = table.digest + digest
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -70,7 +66,37 @@ def open_source(
     else:
         files = [path] if Path(path).exists() else sorted(glob.glob(path)) or [path]
         tables = [_open_file(file, prompt_column, select) for file in files]
-    return [_Slice(table, split[2], split[3]) for table in tables]
+    return [_slice(table, split[2], split[3]) for table in tables]
+
+
+def _slice(table: Table, start: str | None, stop: str | None) -> Table:
+    """The part of a table that a split such as train[:100] or train[:5%] selects."""
+
+    def bound(text: str | None) -> int | None:
+        if text is None or not text.endswith("%"):
+            return None if text is None else int(text)
+        return round(int(text[:-1]) * len(table) / 100)
+
+    indices = range(len(table))[bound(start) : bound(stop)]
+    return _Selection(table, indices, str(indices))
+
+
+def filter_rows(table: Table, reference: str) -> Table:
+    """The rows that the user's function keeps. All are read, as an epoch needs their number."""
+    keeps = load_function(reference)
+    kept = array("I")
+    for index in range(len(table)):
+        try:
+            row = table.row(index)
+        except ValueError as error:
+            raise InputError(f"{table.place(index)}: {error}.") from error
+        try:
+            if keeps(row):
+                kept.append(index)
+        except (Exception, SystemExit) as error:
+            cause = describe(error, file_of(reference))
+            raise InputError(f"{table.place(index)}: data.filter failed ({cause}).") from error
+    return _Selection(table, kept, hashlib.sha256(kept).hexdigest())
 
 
 def canonical_bytes(row: Any) -> bytes:

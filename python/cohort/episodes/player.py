@@ -120,7 +120,7 @@ class Player:
             waiting.spawn(self._endpoint.start())
         elif "get_reward" in self._hooks:
             scorer.add_own_reward(description["class"])
-        if not scorer.names:
+        if not scorer.names and not request.teacher:
             raise InputError(
                 f"{options.environment} has no get_reward, so the config needs rewards."
             )

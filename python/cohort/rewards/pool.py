@@ -34,10 +34,11 @@ import cohort
 from cohort import waiting
 from cohort.errors import InputError, describe
 from cohort.lifetime import ProcessGroupGuard, RunningClock
-from cohort.messages import EpisodeOptions, RewardOptions
+from cohort.messages import EpisodeOptions, RewardOptions, RewardSource
 from cohort.rewards.results import CallResult
 
 MAX_ASYNC_CALLS = 256  # in one process
+MODEL_REWARD = "cohort.rewards.model:RewardModel"
 MAX_EPISODES = 256  # in one process, unless a single group has more
 # Extra time for a process to cancel an overdue async call by itself. It takes longer among the
 # threads of episodes.
@@ -69,7 +70,12 @@ class Job:
     can_share: bool  # whether it may run in one process with other async calls
     done: Callable[[dict[str, Any]], "Job | None"]
     home: "Process | None" = None
+    is_for_model: bool = False  # only the process that holds the reward models can run it
     began: float = math.inf
+
+    @property
+    def queue(self) -> tuple[bool, bool]:
+        return self.is_for_model, self.can_share
 
     @property
     def is_for_episode(self) -> bool:
@@ -89,7 +95,8 @@ class Job:
 class Process:
     """One reward process, and the non-blocking socket to it."""
 
-    def __init__(self, python: str, setup: dict[str, Any]) -> None:
+    def __init__(self, python: str, setup: dict[str, Any], holds_models: bool) -> None:
+        self.holds_models = holds_models
         self.socket, child_socket = socket.socketpair()
         with child_socket:
             try:
@@ -124,7 +131,7 @@ class Process:
     @property
     def takes_episodes(self) -> bool:
         jobs = [*self.jobs.values(), *self.waiting]
-        return not self.needs_restart and all(job.can_share for job in jobs)
+        return not (self.needs_restart or self.holds_models) and all(job.can_share for job in jobs)
 
     def send(self, message: Any) -> None:
         data = pickle.dumps(message, protocol=4)
@@ -164,6 +171,14 @@ class Process:
         self.exit_reason(5)
 
 
+def _loadable(source: RewardSource) -> tuple[str, dict[str, Any]]:
+    """The reference and the kwargs of which a process makes a Reward."""
+    kwargs = json.loads(source.kwargs)
+    if source.model:
+        return MODEL_REWARD, kwargs | {"model": source.model, "device": source.device}
+    return source.function, kwargs
+
+
 class Pool:
     def __init__(
         self, options: RewardOptions, episodes: EpisodeOptions, folders: list[str]
@@ -171,29 +186,41 @@ class Pool:
         """Starts the processes, without waiting for them to load the rewards. `folders` are added
         to their sys.path."""
         self._python = options.python or sys.executable
-        rewards = [(source.function, json.loads(source.kwargs)) for source in options.sources]
-        self._references = [source.function for source in options.sources]
+        self._sources = options.sources
         self._copies = tempfile.TemporaryDirectory(dir=os.environ.get("COHORT_SCRATCH"))
-        self._setup: dict[str, Any] = {
-            "rewards": rewards,
-            "folders": folders,
-            "copies": self._copies.name,
-        }
-        self._setup["episodes"] = {
-            name: getattr(episodes, name) for name in ("tools", "environment", "agent")
-        }
+        self._episodes, self._folders = episodes, folders
         self.clock = RunningClock()
-        self._processes = [Process(self._python, self._setup) for _ in range(options.workers)]
-        self._waiting = {can_share: collections.deque[Job]() for can_share in (True, False)}
-        self._summaries: list[dict[str, Any]] | None = None
+        self._processes = [self._start_process(holds_models=False) for _ in range(options.workers)]
+        if any(source.model for source in options.sources):
+            self._processes.append(self._start_process(holds_models=True))
+        # By whether the jobs are for a reward model, and whether they can share a process.
+        self._waiting = collections.defaultdict[tuple[bool, bool], collections.deque[Job]](
+            collections.deque
+        )
+        self._summaries: dict[int, dict[str, Any]] = {}
         self._jobs_sent = 0
 
+    def _start_process(self, holds_models: bool) -> Process:
+        episodes = EpisodeOptions() if holds_models else self._episodes
+        setup = {
+            "rewards": [
+                _loadable(source) if bool(source.model) == holds_models else None
+                for source in self._sources
+            ],
+            "episodes": {
+                name: getattr(episodes, name) for name in ("tools", "environment", "agent")
+            },
+            "folders": self._folders,
+            "copies": self._copies.name,
+        }
+        return Process(self._python, setup, holds_models)
+
     def summaries(self) -> list[dict[str, Any]]:
-        """Returns each reward's `Reward.summary()`, waiting until one process has loaded them. The
+        """Returns each reward's `Reward.summary()`, waiting until a process has loaded it. The
         run's supervisor process limits that wait."""
-        while self._summaries is None:
+        while len(self._summaries) < len(self._sources):
             self.advance()
-        return self._summaries
+        return [self._summaries[index] for index in range(len(self._sources))]
 
     def submit(self, job: Job) -> None:
         """Queues a job, which starts in a later `advance`."""
@@ -202,7 +229,7 @@ class Pool:
         elif job.home and job.is_for_episode:
             self._fail(job, job.home.loss or "")
         else:
-            self._waiting[job.can_share].append(job)
+            self._waiting[job.queue].append(job)
         waiting.wake()
 
     def find_home(self, episodes: int) -> Process | None:
@@ -233,7 +260,7 @@ class Pool:
             is_unused = not (process.jobs or process.waiting or process.episodes)
             if exit_reason or is_stuck or (process.needs_restart and is_unused):
                 self._kill_and_requeue(process, exit_reason)
-                self._processes[index] = Process(self._python, self._setup)
+                self._processes[index] = self._start_process(process.holds_models)
         self._dispatch()
 
     def close(self) -> None:
@@ -252,25 +279,24 @@ class Pool:
             raise InputError(answer["refusal"])
         if not process.is_ready:
             process.is_ready = True
-            self._summaries = self._summaries or answer["rewards"]
-            self._check_code_unchanged(answer["rewards"])
+            self._take_summaries(answer["rewards"])
             return
         process.needs_restart |= answer["failure"] == "process"
         job = process.jobs.pop(answer["id"])
         if next_job := job.done(answer):
             if process.needs_restart and next_job.home is not process:
-                self._waiting[next_job.can_share].appendleft(next_job)
+                self._waiting[next_job.queue].appendleft(next_job)
             else:
                 self._start(next_job, process)
 
-    def _check_code_unchanged(self, summaries: list[dict[str, Any]]) -> None:
+    def _take_summaries(self, summaries: list[dict[str, Any] | None]) -> None:
         """Refuses a new process whose rewards differ from the first one's. Users' source files are
         snapshotted, but shared libraries and installed packages can change during a run."""
-        for reference, first, now in zip(
-            self._references, self.summaries(), summaries, strict=True
-        ):
-            if first["digest"] != now["digest"]:
-                raise InputError(f"{reference} has changed since the run began.")
+        for index, now in enumerate(summaries):
+            if now and self._summaries.setdefault(index, now)["digest"] != now["digest"]:
+                raise InputError(
+                    f"{self._sources[index].function} has changed since the run began."
+                )
 
     def _kill_and_requeue(self, process: Process, exit_reason: str | None) -> None:
         """Kills a process. A lone job fails, and several jobs are queued to run one at a time."""
@@ -287,7 +313,7 @@ class Pool:
                 self._fail(job, exit_reason or job.request["late"])
             else:  # each tries again alone, which shows the one at fault
                 job.can_share = False
-                self._waiting[False].appendleft(job)
+                self._waiting[job.queue].appendleft(job)
 
     def _dispatch(self) -> None:
         for home in self._processes:
@@ -297,8 +323,8 @@ class Pool:
                     self._start(job, home)
                 else:
                     home.waiting.append(job)
-        for can_share, queue in self._waiting.items():
-            while queue and (process := self._find_free_process(can_share)):
+        for _, queue in sorted(self._waiting.items(), reverse=True):
+            while queue and (process := self._find_free_process(queue[0])):
                 self._start(queue.popleft(), process)
 
     def _start(self, job: Job, process: Process) -> None:
@@ -316,11 +342,12 @@ class Pool:
         if next_job := job.fail(what, self.clock()):
             self.submit(next_job)
 
-    def _find_free_process(self, can_share: bool) -> Process | None:
+    def _find_free_process(self, job: Job) -> Process | None:
         """Returns the least busy process that can take a job, if any."""
 
         def has_room(process: Process) -> bool:
             is_full = process.needs_restart or len(process.jobs) >= MAX_ASYNC_CALLS
-            return process.has_room_for(can_share) and not is_full
+            is_of_its_kind = process.holds_models == job.is_for_model
+            return is_of_its_kind and process.has_room_for(job.can_share) and not is_full
 
         return min(filter(has_room, self._processes), key=lambda p: len(p.jobs), default=None)

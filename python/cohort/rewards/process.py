@@ -47,16 +47,16 @@ class RewardProcess:
         calls are pending, and pauses whenever the parent sends a job."""
         setup = self._receive()
         sys.path += setup["folders"]
-        references = [reference for reference, _ in setup["rewards"]]
+        references = [reward[0] for reward in setup["rewards"] if reward]
         files = map(file_of, references + references_of(**setup["episodes"]))
         freeze_sources(setup["copies"], [os.path.dirname(f) for f in files if f.endswith(".py")])
         try:
             self._episodes = UserSide(**setup["episodes"])  # first, as it changes `random`
-            self._rewards = [Reward(reference, kwargs) for reference, kwargs in setup["rewards"]]
+            self._rewards = [reward and Reward(*reward) for reward in setup["rewards"]]
         except InputError as error:
             self._send({"refusal": str(error)})
             return
-        self._send({"rewards": [reward.summary() for reward in self._rewards]})
+        self._send({"rewards": [reward and reward.summary() for reward in self._rewards]})
         while True:
             if self._tasks:
                 self._loop.add_reader(self._parent, self._loop.stop)

@@ -45,7 +45,12 @@ class Scorer:
         self._has_environments = request.episodes.environment is not None
         self._seed, self._group_size = schedule.seed, schedule.num_generations
         self._sources = options.sources
-        self.names = [source.name or source.function.rpartition(":")[2] for source in self._sources]
+        self.names = [
+            source.name
+            or (source.model or "").rpartition("/")[2]
+            or source.function.rpartition(":")[2]
+            for source in self._sources
+        ]
         for index, name in enumerate(self.names):
             if name in self.names[:index]:
                 raise InputError(f"Two rewards are named {name}; set rewards.{index}.name.")
@@ -192,6 +197,8 @@ class Scorer:
         episodes = inputs.episodes and [inputs.episodes[m] for m in call.members]
         case = vars(replace(inputs, texts=texts, ids=ids, episodes=episodes))
         is_async = self.pool.summaries()[call.reward]["is_async"]
+        if self._sources[call.reward].model:
+            return Job(request, case, len(texts), is_async, count_time, is_for_model=True)
         return Job(request, case, len(texts), is_async, count_time, group.home)
 
     def _join(self, scored: Scored, outcome: Outcome, place: str, is_chat: bool) -> Scored:

@@ -126,6 +126,10 @@ TEST_F(ConfigTest, ARefusalNamesThePlaceTheKeyAndTheRemedy) {
       {"learning_rate: 1", "did you mean optimizer.learning_rate?"},
       {"actor_rollout_ref: {rollout: {n: 4}}", "did you mean rollout.num_generations?"},
       {"max_steps: 4", "did you mean steps?"},
+      {"generation_batch_size: 64", "It counts prompts, so divide by num_generations."},
+      {"repetition_penalty: 1.1", "cohort has no repetition penalty."},
+      {"grpo: {loss_type: cispo, delta: 2}", "null with cispo"},
+      {"grpo: {advantage: best}", "group, leave_one_out or file.py:function"},
       {"zzzzzzzz: 4", "docs/config.md"},
       {"rollout: 4", "must be a section"},
       {"steps: 1.5", "whole number"},
@@ -163,6 +167,13 @@ TEST_F(ConfigTest, ARefusalNamesThePlaceTheKeyAndTheRemedy) {
   EXPECT_THAT(refusal("", {"rewards.5.weight=1"}), HasSubstr("index from 0 to 1"));
   EXPECT_THAT(refusal("", {"rewards.1.weight=1"}), HasSubstr("rewards.1.function is missing"));
   EXPECT_THAT(refusal("", {"rewards=[]"}), HasSubstr("rewards.0.function is missing"));
+}
+
+TEST_F(ConfigTest, AllRefusalsComeTogether) {
+  EXPECT_THAT(refusal("max_steps: 4\nlr: 1\nseed: -1\nrollout: {top_p: 2}"),
+              testing::ContainsRegex("4: max_steps.*5: lr.*6: seed.*7: rollout.top_p"));
+  EXPECT_THAT(refusal("lr: 1\ngrpo: {minibatches: 5}\neval: {every: 5}"),
+              testing::ContainsRegex("lr is not.*eval.every is 5.*grpo.minibatches is 5"));
 }
 
 TEST_F(ConfigTest, TheResolvedFileGivesTheSameConfig) {

@@ -8,7 +8,7 @@ import xxhash
 import yaml
 from safetensors.torch import load_file
 
-from cohort.compare.readers import read_cohort
+from cohort.comparing.readers import read_cohort
 from made_up_runs import run_compare
 from oracles import assert_close, of_step
 from released_runs import RELEASED, lay_out

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from cohort.compare.groups import Group
-from cohort.compare.intervals import CONFIDENCE, Estimate, mean_of
-from cohort.compare.run import Run
-from cohort.compare.verdict import Judge, Verdict
-from cohort.compare.window import Window, choose_window
+from cohort.comparing.groups import Group
+from cohort.comparing.intervals import CONFIDENCE, Estimate, mean_of
+from cohort.comparing.run import Run
+from cohort.comparing.verdict import Judge, Verdict
+from cohort.comparing.window import Window, choose_window
 from cohort.errors import InputError
 
 # Fractions of the baseline's change from its first value to its final one.

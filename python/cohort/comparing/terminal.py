@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from cohort.compare import wording
-from cohort.compare.bands import band_of, bin_means
-from cohort.compare.comparison import Comparison
-from cohort.compare.groups import Group
-from cohort.compare.run import Curve
+from cohort.comparing import wording
+from cohort.comparing.bands import band_of, bin_means
+from cohort.comparing.comparison import Comparison
+from cohort.comparing.groups import Group
+from cohort.comparing.run import Curve
 
 BARS = "▁▂▃▄▅▆▇█"
 CURVE_WIDTH = 20

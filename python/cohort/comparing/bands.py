@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cohort.compare.groups import Group
-from cohort.compare.run import SECONDS, TOKENS, Curve, Floats
+from cohort.comparing.groups import Group
+from cohort.comparing.run import SECONDS, TOKENS, Curve, Floats
 
 # The metrics that the HTML page plots, with their titles.
 PLOTTED = {
     "reward": "Reward",
+    "teacher/kl": "KL from the teacher",
     "turns/mean": "Turns",
     "tools/call_frequency": "Tool calls",
     "tools/failure_frequency": "Failed share of calls",

@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from cohort.compare import page, terminal
-from cohort.compare.bands import AXES, PLOTTED
-from cohort.compare.comparison import Comparison, Options, compare
-from cohort.compare.discovery import find_runs
-from cohort.compare.files import replace_file
-from cohort.compare.groups import Group, group_runs
-from cohort.compare.verdict import FINGERPRINT_METRICS, WORSE
+from cohort.comparing import page, terminal
+from cohort.comparing.bands import AXES, PLOTTED
+from cohort.comparing.comparison import Comparison, Options, compare
+from cohort.comparing.discovery import find_runs
+from cohort.comparing.files import replace_file
+from cohort.comparing.groups import Group, group_runs
+from cohort.comparing.verdict import FINGERPRINT_METRICS, WORSE
 from cohort.errors import InputError, describe
 
 MAX_RUNS = 10_000
@@ -99,7 +99,7 @@ def main() -> str | None:
     if arguments.html:
         replace_file(arguments.html, page.render(groups, comparison))
     if arguments.plot:
-        from cohort.compare import image  # Matplotlib is slow to import
+        from cohort.comparing import image  # Matplotlib is slow to import
 
         axes, kind = arguments.axis or ["step"], arguments.plot.suffix[1:].lower()
         replace_file(arguments.plot, image.render(groups, comparison, axes, kind))

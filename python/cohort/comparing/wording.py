@@ -2,9 +2,9 @@
 
 import math
 
-from cohort.compare.comparison import Comparison, Summary
-from cohort.compare.intervals import Estimate
-from cohort.compare.verdict import EQUIVALENT, FirstDivergence, Verdict
+from cohort.comparing.comparison import Comparison, Summary
+from cohort.comparing.intervals import Estimate
+from cohort.comparing.verdict import EQUIVALENT, FirstDivergence, Verdict
 
 
 def _format_estimate(estimate: Estimate, sign: str = "") -> str:

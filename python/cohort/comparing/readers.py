@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 import yaml
 
-from cohort.compare.run import SECONDS, TOKENS, Curve, Run
+from cohort.comparing.run import SECONDS, TOKENS, Curve, Run
 from cohort.errors import InputError, describe
 
 MAX_RECORD_BYTES = 64 << 20  # of a line, an event or a config
@@ -24,6 +24,11 @@ YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may be bui
 
 # How a release ran that did not yet have the key, so that its runs group with today's.
 BEFORE_THE_KEY: dict[str, Any] = {
+    "data.filter": None,
+    "grpo.advantage": "group",
+    "grpo.delta": None,
+    "grpo.entropy_coef": 0.0,
+    "grpo.multi_objective_aggregation": "sum_then_normalize",
     "learner.offload_optimizer": False,
     "model.base": None,
     "model.lora.rslora": False,
@@ -37,7 +42,11 @@ BEFORE_THE_KEY: dict[str, Any] = {
     "rollout.tool_parser": None,
     "rollout.tool_timeout_s": 60.0,
     "rollout.tools": [],
+    "teacher.path": None,
+    "teacher.weight": 1.0,
+    "updates": None,
 }
+BEFORE_A_REWARDS_KEY = {"device": "cpu", "model": None}
 
 # Other trainers' names for cohort's metrics, once "train/" is cut off. Most of TRL's are the same.
 ALIASES = {
@@ -170,6 +179,9 @@ def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
         run.settings = _read_whole(folder / "config.yaml", MAX_RECORD_BYTES, _parse_config)
         for key, value in BEFORE_THE_KEY.items():
             run.settings.setdefault(key, value)
+        for key in [key for key in run.settings if re.fullmatch(r"rewards\.\d+\.function", key)]:
+            for name, value in BEFORE_A_REWARDS_KEY.items():
+                run.settings.setdefault(key.removesuffix("function") + name, value)
         seed = run.settings.pop("seed", 0)
         run.seed = seed if isinstance(seed, int) else None
     return run

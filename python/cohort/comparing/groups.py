@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cohort.compare.run import Run
+from cohort.comparing.run import Run
 from cohort.errors import InputError
 
 # Settings that change neither a run's numbers nor its speed.

@@ -8,12 +8,12 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from cohort.compare import wording
-from cohort.compare.bands import AXES, COLOURS, PLOTTED, band_of
-from cohort.compare.comparison import Comparison
-from cohort.compare.groups import Group, settings_of, text_of
-from cohort.compare.run import Floats
-from cohort.compare.samples import examples_of
+from cohort.comparing import wording
+from cohort.comparing.bands import AXES, COLOURS, PLOTTED, band_of
+from cohort.comparing.comparison import Comparison
+from cohort.comparing.groups import Group, settings_of, text_of
+from cohort.comparing.run import Floats
+from cohort.comparing.samples import examples_of
 from cohort.errors import InputError
 
 

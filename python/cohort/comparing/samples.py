@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from cohort.compare.readers import parse_line
-from cohort.compare.run import Run
+from cohort.comparing.readers import parse_line
+from cohort.comparing.run import Run
 
 READ_BYTES = 4 << 20  # at each end of the file
 MAX_COMPLETIONS = 4

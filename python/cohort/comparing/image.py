@@ -8,10 +8,10 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cohort.compare.bands import AXES, COLOURS, PLOTTED, band_of
-from cohort.compare.comparison import Comparison
-from cohort.compare.groups import Group
-from cohort.compare.terminal import printable
+from cohort.comparing.bands import AXES, COLOURS, PLOTTED, band_of
+from cohort.comparing.comparison import Comparison
+from cohort.comparing.groups import Group
+from cohort.comparing.terminal import printable
 
 STYLES = ["solid", "dashed", "dotted", "dashdot"]  # so that a curve shows where two coincide
 # A name with dollars in it is no formula, and the same runs give the same file.

@@ -6,8 +6,8 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
-from cohort.compare.readers import read_cohort, read_events, read_trainer_state
-from cohort.compare.run import Run
+from cohort.comparing.readers import read_cohort, read_events, read_trainer_state
+from cohort.comparing.run import Run
 from cohort.errors import InputError
 
 MAX_FOLDERS = 100_000

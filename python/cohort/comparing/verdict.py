@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cohort.compare.intervals import Estimate, difference_of, mean_of
-from cohort.compare.run import Run
-from cohort.compare.window import Window
+from cohort.comparing.intervals import Estimate, difference_of, mean_of
+from cohort.comparing.run import Run
+from cohort.comparing.window import Window
 
 BETTER, WORSE, EQUIVALENT, UNKNOWN = "better", "worse", "equivalent", "not enough seeds to tell"
 

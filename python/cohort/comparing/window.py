@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cohort.compare.groups import Group
-from cohort.compare.run import SECONDS, Curve, Run
+from cohort.comparing.groups import Group
+from cohort.comparing.run import SECONDS, Curve, Run
 from cohort.errors import InputError
 
 SMOOTHING = 5  # the most values in the moving average that must reach the threshold

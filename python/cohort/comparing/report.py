@@ -3,12 +3,12 @@
 import sys
 from pathlib import Path
 
-from cohort.compare import page
-from cohort.compare.bands import PLOTTED
-from cohort.compare.comparison import Options, compare
-from cohort.compare.files import replace_file
-from cohort.compare.groups import group_runs
-from cohort.compare.readers import read_cohort
+from cohort.comparing import page
+from cohort.comparing.bands import PLOTTED
+from cohort.comparing.comparison import Options, compare
+from cohort.comparing.files import replace_file
+from cohort.comparing.groups import group_runs
+from cohort.comparing.readers import read_cohort
 from cohort.errors import InputError
 from cohort.lifetime import leave_signals_to_the_supervisor
 

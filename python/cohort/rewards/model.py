@@ -1,0 +1,91 @@
+"""A reward model: a sequence classifier with one label, which scores a prompt with its completion.
+
+One reward process holds all of a run's reward models. Its calls are async, so that those of several
+groups can share a forward pass.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+
+class RewardModel:
+    def __init__(
+        self,
+        model: str,
+        device: str,
+        revision: str | None = None,
+        dtype: str | None = None,
+        batch_tokens: int = 16384,
+    ) -> None:
+        """`batch_tokens` limits a forward pass, padding included, unless one text is longer."""
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        self._tokenizer = AutoTokenizer.from_pretrained(model, revision=revision)
+        self._model, loading = AutoModelForSequenceClassification.from_pretrained(
+            model,
+            revision=revision,
+            dtype=dtype or ("float32" if device == "cpu" else "auto"),
+            output_loading_info=True,
+        )
+        if loading["missing_keys"] or self._model.config.num_labels != 1:
+            raise ValueError(f"{model} is not a trained sequence classifier with one label")
+        if self._tokenizer.pad_token is None:
+            self._tokenizer.pad_token = self._tokenizer.eos_token
+        self._model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
+        self._model.to(device).eval()
+        self._batch_tokens = batch_tokens
+        # A score's last bits depend on its batch. On a CPU, where a seed must repeat its run and
+        # larger batches are no faster, each group is therefore a batch by itself.
+        self.joins_groups = device != "cpu"
+        self._waiting: list[tuple[list[list[int]], asyncio.Future[list[float]]]] = []
+        self._device_is_free = asyncio.Lock()
+
+    async def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+        texts = [
+            prompt + completion
+            if isinstance(prompt, str)
+            else self._tokenizer.apply_chat_template(prompt + completion, tokenize=False)
+            for prompt, completion in zip(prompts, completions)
+        ]
+        scores: asyncio.Future[list[float]] = asyncio.get_running_loop().create_future()
+        self._waiting.append((self._tokenizer(texts, add_special_tokens=False).input_ids, scores))
+        async with self._device_is_free:
+            while not scores.done():
+                await self._score_waiting_groups()
+        return scores.result()
+
+    async def _score_waiting_groups(self) -> None:
+        count = len(self._waiting) if self.joins_groups else 1
+        groups, self._waiting = self._waiting[:count], self._waiting[count:]
+        try:
+            scores = await asyncio.to_thread(
+                self._score, [ids for rows, _ in groups for ids in rows]
+            )
+        except Exception as error:
+            for _, future in groups:
+                future.set_exception(error)
+            return
+        for rows, future in groups:
+            future.set_result(scores[: len(rows)])
+            del scores[: len(rows)]
+
+    def _score(self, rows: list[list[int]]) -> list[float]:
+        import torch
+
+        scores = [0.0] * len(rows)
+        order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))  # for less padding
+        while order:
+            size = max(1, self._batch_tokens // len(rows[order[0]]))
+            chosen, order = order[:size], order[size:]
+            batch = self._tokenizer.pad(
+                {"input_ids": [rows[index] for index in chosen]},
+                padding_side="right",
+                return_tensors="pt",
+            )
+            with torch.inference_mode():
+                logits = self._model(**batch.to(self._model.device)).logits
+            for index, score in zip(chosen, logits[:, 0].tolist()):
+                scores[index] = score
+        return scores

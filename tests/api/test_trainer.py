@@ -1,0 +1,298 @@
+"""The Python API, on the real program."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+import yaml
+from datasets import Dataset, IterableDataset
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoTokenizer, EarlyStoppingCallback, TrainerCallback
+
+import cohort
+from cohort import GRPOConfig, GRPOTrainer
+from runs import PROGRAM, TIMEOUT_S, Run, finish, wait_until
+from tiny_models import load_model, make_tokenizer
+from tool_models import make_calling_model
+
+ROWS = Dataset.from_dict({"prompt": [f"{n}+{n}=" for n in range(12)], "answer": range(12)})
+QUICK = {"max_completion_length": 6, "num_generations": 4, "max_steps": 4, "learning_rate": 1e-3}
+QUICK |= {"logging_steps": 1, "disable_tqdm": True, "lr_scheduler_type": "constant"}
+
+
+def make_trainer(model, output="out", settings=(), **more):
+    modulus = 17  # which only a pickle of the closure can bring along
+    more = {"train_dataset": ROWS} | more
+    more.setdefault(
+        "reward_funcs", lambda completion_ids, **_: [sum(i) % modulus for i in completion_ids]
+    )
+    model = str(model) if isinstance(model, Path) else model
+    return GRPOTrainer(model, args=GRPOConfig(output, **QUICK | dict(settings)), **more)
+
+
+def assert_same_weights(model, other):
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+class Recorder(TrainerCallback):
+    """At the end of a step, it sets the flag of the control that `flags` has for it."""
+
+    def __init__(self, **flags):
+        self.flags, self.events = flags, []
+        for name in "train_begin log save evaluate epoch_end train_end".split():
+            setattr(self, f"on_{name}", self._recorder_of(name))
+
+    def _recorder_of(self, name):
+        return lambda args, state, control, **_: self.events.append(f"{name} {state.global_step}")
+
+    def on_step_end(self, args, state, control, **_):
+        for flag, step in self.flags.items():
+            if state.global_step == step:
+                setattr(control, flag, True)
+
+
+def test_objects_go_in_and_the_trained_model_comes_out(tiny_model):
+    model, tokenizer = load_model(tiny_model), make_tokenizer()
+    model.model.norm.weight.data *= 2
+    tokenizer.chat_template = "ask {{ messages[0].content }}"
+    chats = ROWS.map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]})
+
+    async def by_answer(answer, completions, trainer_state, **_):
+        return [trainer_state.global_step if a % 2 else float("nan") for a in answer]
+
+    rewards = [lambda completion_ids, **_: [len(set(i)) for i in completion_ids], by_answer]
+    settings = {"reward_weights": [1, 0.5], "logging_steps": 2, "log_completions": True}
+    trainer = make_trainer(
+        model,
+        "out",
+        settings,
+        reward_funcs=rewards,
+        train_dataset=chats,
+        processing_class=tokenizer,
+    )
+    assert trainer.train().global_step == 4
+    for sample in trainer.run.samples:
+        assert sample["prompt"] == f"ask {sample['row']}+{sample['row']}="
+        assert sample["rewards"]["by_answer"] == (sample["step"] - 1 if sample["row"] % 2 else None)
+    first, second, _ = trainer.state.log_history
+    assert (first["step"], second["step"]) == (2, 4)
+    assert first["reward"] == pytest.approx(sum(m["reward"] for m in trainer.run.metrics[:2]) / 2)
+    assert "rewards/<lambda>/mean" in first
+
+    trainer.save_model("saved")
+    assert trainer.model is model
+    assert_same_weights(model, load_model("saved"))
+    start = load_model(tiny_model)
+    assert not torch.equal(model.lm_head.weight, start.lm_head.weight)
+    assert torch.allclose(model.model.norm.weight, 2 * start.model.norm.weight, atol=0.01)
+    assert AutoTokenizer.from_pretrained("saved").chat_template == tokenizer.chat_template
+
+
+@pytest.mark.parametrize("form", ["name", "object", "peft"])
+def test_lora(tiny_model, form):
+    lora = LoraConfig(r=2, lora_alpha=4, task_type="CAUSAL_LM")
+    model = tiny_model if form == "name" else load_model(tiny_model)
+    if form == "peft":
+        model, lora = get_peft_model(model, lora), None
+    tokenizer = make_tokenizer() if form == "name" else None
+    trainer = make_trainer(model, peft_config=lora, processing_class=tokenizer)
+    trainer.train()
+    trainer.save_model("saved")
+    settings = json.loads(Path("saved/adapter_config.json").read_text())
+    assert (settings["r"], settings["base_model_name_or_path"]) == (2, str(tiny_model))
+    assert sorted(settings["target_modules"]) == ["q_proj", "v_proj"]
+    saved = PeftModel.from_pretrained(load_model(tiny_model), "saved")
+    assert_same_weights(trainer.model, saved)
+    assert all(weight.any() for name, weight in saved.named_parameters() if "lora_B" in name)
+
+
+def test_callbacks_log_evaluate_save_and_stop_and_a_resume_repeats(tiny_model):
+    whole = make_trainer(tiny_model, "whole")
+    whole.train()
+    recorder = Recorder(should_save=1, should_evaluate=2, should_training_stop=3)
+    trainer = make_trainer(tiny_model, callbacks=[recorder], eval_dataset={"few": ROWS.take(2)})
+    assert trainer.train().global_step == 3
+    assert recorder.events == [
+        *("train_begin 0", "log 1", "save 1", "log 2", "save 2", "log 2", "evaluate 2"),
+        *("log 3", "epoch_end 3", "save 3", "log 3", "train_end 3"),
+    ]
+    assert trainer.state.log_history[2]["eval_few_rows"] == 2
+    trainer.save_model("stopped")
+    assert load_model("stopped")
+
+    again = make_trainer(tiny_model)
+    again.train(resume_from_checkpoint=True)
+    Run(Path("out")).assert_repeats(Run(Path("whole")))
+    assert [log["step"] for log in again.state.log_history] == [1, 2, 3, 4, 4]
+    with pytest.raises(ValueError, match="from the newest checkpoint"):
+        again.train(resume_from_checkpoint="out/checkpoints/step_1")
+    again.train()  # a new run, from the trained weights
+    assert Path("out.old-1/model").exists() and again.run.samples != whole.run.samples
+
+
+def test_scheduled_evaluations_serve_early_stopping(tiny_model):
+    settings = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "reward"}
+    settings |= {"learning_rate": 0, "max_steps": 50}
+    more = {"eval_dataset": ROWS.take(2), "callbacks": [EarlyStoppingCallback(2)]}
+    trainer = make_trainer(tiny_model, "out", settings | {"greater_is_better": True}, **more)
+    assert trainer.train().global_step == 3
+    assert trainer.evaluate()["eval_reward"] == trainer.state.best_metric
+
+
+def test_an_interrupt_saves(tiny_model):
+    def interrupt():
+        wait_until(lambda: len(Run(Path("out")).metrics) >= 2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    trainer = make_trainer(tiny_model, "out", {"max_steps": 10**6})
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert trainer.run.saved_step == len(trainer.run.metrics) >= 2
+
+
+def test_tools_an_environment_and_a_stream_of_rows(tmp_path):
+    def double(number: int) -> int:
+        """Doubles a number.
+
+        Args:
+            number: The number.
+        """
+        return 2 * number
+
+    class Game:
+        def reset(self, **row):
+            return " go"
+
+        def get_reward(self):
+            return 1
+
+    rows = IterableDataset.from_generator(lambda: ({"prompt": str(n)} for n in range(10**9)))
+    settings = {"max_completion_length": 80, "max_steps": 1, "max_tool_calling_iterations": 1}
+    more = {"tools": [double], "environment_factory": Game, "train_dataset": rows}
+    trainer = make_trainer(make_calling_model(tmp_path / "model"), "out", settings, **more)
+    trainer.train()
+    log = trainer.state.log_history[0]
+    assert log["tools/call_frequency"] > 0 and log["turns/mean"] <= 2
+    assert log["rewards/Game/mean"] == 1
+
+
+def test_errors_are_exceptions(tiny_model):
+    lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"<lambda> cannot be sent.*_thread\.lock"):
+        make_trainer(tiny_model, reward_funcs=lambda **_: lock).train()
+    with pytest.raises(ValueError, match=r"rollout\.worker is not a config key"):
+        make_trainer(tiny_model, "out", {"cohort": {"rollout.worker": 1}}).train()
+    with pytest.raises(RuntimeError, match="raised ZeroDivisionError"):
+        make_trainer(tiny_model, reward_funcs=lambda **_: 1 / 0).train()
+
+
+def test_push_to_hub_uploads_the_model_and_nothing_else_of_the_run(tiny_model):
+    uploaded = {}
+
+    def upload_folder(folder_path, **_):
+        uploaded.update({file.name: file.read_bytes() for file in folder_path.iterdir()})
+
+    with patch("huggingface_hub.HfApi", autospec=True) as hub:
+        hub.return_value.upload_folder.side_effect = upload_folder
+        settings = {"push_to_hub": True, "hub_model_id": "me/sums", "hub_private_repo": True}
+        make_trainer(tiny_model, "out", settings).train()
+    hub.return_value.create_repo.assert_called_once_with("me/sums", private=True, exist_ok=True)
+    card = uploaded.pop("README.md").decode()
+    assert "grpo" in card and str(tiny_model) not in card
+    assert uploaded == {file.name: file.read_bytes() for file in Path("out/model").iterdir()}
+
+
+def test_train_and_compare_take_cohorts_own_configs(project, baseline, capsys):
+    def spread(completion_ids):
+        return [sum(ids) % 17 / 17 for ids in completion_ids]
+
+    config = json.loads(Path("run.yaml").read_text())
+    run = cohort.train(config, rewards=[spread], steps=1)
+    assert cohort.train(config, rewards=[spread], steps=2) == run  # which resumes it
+    assert run.samples == baseline().samples and len(run.metrics) == 2
+    assert (run.model_path / "model.safetensors").exists()
+    other = cohort.train("run.yaml", optimizer={"learning_rate": 0}, output=Path("still"))
+    capsys.readouterr()
+    assert len(cohort.compare([run, other]).groups) == 2
+    assert "learning_rate" in capsys.readouterr().out
+
+
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+SCRIPT = """
+import sys
+from cohort import GRPOConfig, GRPOTrainer
+args = GRPOConfig("out", max_steps=2, max_completion_length=4, num_generations=4, use_cpu=True)
+rows = [{"prompt": str(n)} for n in range(9)]
+trainer = GRPOTrainer(sys.argv[1], lambda completions, **_: map(len, completions), args, rows)
+print("ended at", trainer.train().global_step)
+trainer.save_model("saved")
+"""
+
+
+@pytest.mark.parametrize("machines", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_script_that_torchrun_starts_twice_makes_one_run(tiny_model, machines):
+    Path("script.py").write_text(SCRIPT)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [PROGRAM, "python", "-m", "torch.distributed.run", f"--nnodes={machines}"]
+    command += [
+        f"--nproc-per-node={2 // machines}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    launchers = [
+        subprocess.Popen([*command, f"--node-rank={index}", "script.py", tiny_model], **PIPES)
+        for index in range(machines)
+    ]
+    assert "".join(finish(launcher)[0] for launcher in launchers).count("ended at 2") == 2
+    config = yaml.safe_load(Path("out/config.yaml").read_text())
+    assert (config["learner"]["ranks"], config["rollout"]["prompts_per_step"]) == (2, 4)
+    assert not Path("out.old-1").exists() and load_model("saved")
+
+
+CELL = """
+from cohort import GRPOConfig, GRPOTrainer
+args = GRPOConfig("out", max_steps=10**6, max_completion_length=4, logging_steps=10**6)
+reward = lambda completions, **_: [len(text) for text in completions]
+trainer = GRPOTrainer({model!r}, reward, args, [{{"prompt": "a"}}])
+trainer.train(resume_from_checkpoint={resumes})
+"""
+
+
+def test_a_notebook_resumes_after_its_kernel_restarts(tiny_model):
+    """With NOTEBOOK_PYTHON, the kernel is that of an environment in which pip installed cohort."""
+    from jupyter_client import KernelManager
+
+    installed = os.environ.get("NOTEBOOK_PYTHON")
+    python = [installed] if installed else [str(PROGRAM), "python"]
+    kernel, run = KernelManager(transport="ipc", ip=os.path.abspath("k")), Run(Path("out"))
+    kernel.kernel_spec.argv[:] = [*python, "-m", "ipykernel", "-f", "{connection_file}"]
+    kernel.start_kernel(env={"PATH": os.environ["PATH"]} if installed else os.environ)
+    try:
+        kernel.client().execute(CELL.format(model=str(tiny_model), resumes=False))
+        wait_until(lambda: len(run.metrics) >= 2, TIMEOUT_S)
+        kernel.restart_kernel(now=True)
+        wait_until(lambda: run.checkpoints)
+        [saved] = run.checkpoints
+        client = kernel.client()
+        client.wait_for_ready(TIMEOUT_S)
+        cell = CELL.replace("10**6,", f"{saved + 2},", 1).format(
+            model=str(tiny_model), resumes=True
+        )
+        outputs = []
+        reply = client.execute_interactive(cell, timeout=TIMEOUT_S, output_hook=outputs.append)
+    finally:
+        kernel.shutdown_kernel(now=True)
+    shown = "".join(output["content"].get("text", "") for output in outputs)
+    assert reply["content"]["status"] == "ok", reply["content"]
+    assert f"after step {saved}" in shown and f"{saved + 2}/{saved + 2}" in shown
+    assert "has changed" not in shown
+    assert run.column("step") == [*range(1, saved + 3)]

@@ -1,0 +1,54 @@
+"""Reward models, against transformers' own scores."""
+
+import asyncio
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from cohort.rewards.model import RewardModel
+from tiny_models import make_tokenizer
+
+
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("models") / "judge"
+    config = AutoConfig.from_pretrained(tiny_model, num_labels=1, pad_token_id=1)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def scores_of(judge, texts):
+    model = AutoModelForSequenceClassification.from_pretrained(judge)
+    rows = make_tokenizer()(texts, add_special_tokens=False).input_ids
+    return pytest.approx([model(torch.tensor([ids])).logits.item() for ids in rows], abs=1e-5)
+
+
+def test_a_run_gets_the_scores_of_transformers(project, judge):
+    run = project.train(f"rewards.1={{model: {judge}}}", "data.chat=true", "reward_workers=2")
+    # The prompt ends in the template's opening of the turn, and a newline closes that.
+    texts = [f"{sample['prompt']}{sample['completion']}\n" for sample in run.samples]
+    assert [sample["rewards"]["judge"] for sample in run.samples] == scores_of(judge, texts)
+
+
+@pytest.mark.parametrize(("joins_groups", "batches"), [(False, [2, 2, 2]), (True, [2, 4])])
+def test_groups_that_wait_share_a_forward_pass_unless_on_a_cpu(judge, joins_groups, batches):
+    reward = RewardModel(str(judge), "cpu")
+    reward.joins_groups = joins_groups
+    sizes = []
+    reward._model.register_forward_hook(lambda _, __, output: sizes.append(len(output.logits)))
+    groups = [["a" * n, "bc" * n] for n in (1, 5, 9)]
+
+    async def score_all():
+        return await asyncio.gather(*(reward(["say "] * 2, group) for group in groups))
+
+    scores = [score for group in asyncio.run(score_all()) for score in group]
+    assert scores == scores_of(judge, [f"say {text}" for group in groups for text in group])
+    assert sizes == batches
+
+
+def test_a_language_model_is_refused(project, tiny_model):
+    assert "not a trained sequence classifier" in project.refusal(
+        f"rewards=[{{model: {tiny_model}}}]"
+    )
