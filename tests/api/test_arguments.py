@@ -101,10 +101,6 @@ def test_all_refusals_come_together_and_what_is_ignored_is_said_once(tiny_model,
     GRPOTrainer(str(tiny_model), len, trl.GRPOConfig(**QUICK), ROWS)  # TRL's own config serves too
 
 
-def spread(completion_ids, **_):
-    return [sum(ids) % 17 / 17 for ids in completion_ids]
-
-
 GRID = [
     {"num_train_epochs": 1},
     {"gradient_accumulation_steps": 2, "num_train_epochs": 1.5, "warmup_steps": 0.3},
@@ -121,6 +117,9 @@ GRID = [
 def test_batches_updates_and_learning_rates_are_trls(tiny_model, settings):
     settings = QUICK | {"per_device_train_batch_size": 4} | settings
     completions = {}  # by update
+
+    def spread(completion_ids, **_):
+        return [sum(ids) % 17 / 17 for ids in completion_ids]
 
     class Counting(trl.GRPOTrainer):
         def compute_loss(self, model, inputs, **more):

@@ -11,7 +11,7 @@ from cohort.hub import ADAPTER_CONFIG
 def with_weights_of(folder: Path, model: Any) -> Any:
     """Gives `model` the weights or the adapter in `folder`, and returns it or its PeftModel."""
     if not (folder / ADAPTER_CONFIG).exists():
-        model.load_state_dict(type(model).from_pretrained(folder).state_dict())
+        model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
         return model
     from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 

@@ -119,16 +119,18 @@ class GRPOTrainer:
 
     @property
     def model(self) -> Any:
-        """The model as transformers or PEFT has it. One that was given by name is loaded now."""
+        """The model as transformers or PEFT has it. One given by name is loaded now, in fp32."""
         if self._model is None:
             source = self._trained or self._name
             if Path(source, "adapter_config.json").exists():
                 from peft import AutoPeftModelForCausalLM
 
-                self._model = AutoPeftModelForCausalLM.from_pretrained(source, is_trainable=True)
+                self._model = AutoPeftModelForCausalLM.from_pretrained(source, dtype="float32")
             else:
                 revision = None if self._trained else self._revision
-                self._model = AutoModelForCausalLM.from_pretrained(source, revision=revision)
+                self._model = AutoModelForCausalLM.from_pretrained(
+                    source, revision=revision, dtype="float32"
+                )
         return self._model
 
     @property
