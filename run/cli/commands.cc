@@ -107,7 +107,6 @@ void add_comparisons(CLI::App& app, Arguments& given) {
   command->callback(
       [&] { std::cout << load_config(given.config, given.overrides).output.value_or(""); });
 
-  app.add_subcommand("python", "Run the Python that has cohort, such as for a script of yours");
   app.add_subcommand("compare", "Compare the convergence of runs, offline");  // for --help
 }
 
@@ -200,6 +199,7 @@ int run_command(int argc, char** argv) {
   Arguments given;
   for (const auto add : {add_init, add_runs, add_comparisons, add_export, add_serve, add_roles})
     add(app, given);
+  app.add_subcommand("python", "Run the Python that has cohort, such as for a script of yours");
   app.footer(
       "Example: cohort init my-task && cohort train my-task/run.yaml\n"
       "The manual is docs/, which init --examples copies.");

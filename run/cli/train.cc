@@ -288,6 +288,12 @@ Config resolve(Config config, const Launch& launch, const RunFolder& folder, con
   }
   learner.rounding = folder.rounding();
   config.steps = task.prepared.steps;
+  if (const auto& checkpoint = folder.checkpoint(); checkpoint && config.updates) {
+    const Position& position = checkpoint->position;
+    config.updates_left_out = (position.step * learner.grpo.updates_per_step()) - position.updates -
+                              position.skipped_updates;
+    config.steps = config.steps_for_updates();
+  }
   return config;
 }
 

@@ -129,6 +129,9 @@ void find_conflicts(const Setting& root, const Config& config, Problems& problem
   require((sums_first && grpo.advantage.index() == 0) || grpo.scale_rewards == usual.scale_rewards,
           "grpo.scale_rewards",
           "left out with normalize_then_sum or an advantage function, which do their own scaling");
+  require(
+      !options.teacher.path || grpo.importance_sampling_level == usual.importance_sampling_level,
+      "grpo.importance_sampling_level", "token with a teacher, whose signal is for each token");
   require(options.teacher.path || options.teacher.weight == 1, "teacher.weight",
           "left out unless teacher.path is set");
   require(!options.shard_size || options.sharding == learner::Sharding::kHybridShard,
@@ -172,8 +175,7 @@ Config read_config(const Setting& root, Purpose purpose) {
     find_conflicts(root, config, problems);
   }
   if (!problems.empty()) throw Refusals(std::move(problems));
-  if (config.updates)
-    config.steps = 1 + ((*config.updates - 1) / config.learner.grpo.updates_per_step());
+  if (config.updates) config.steps = config.steps_for_updates();
   return config;
 }
 
@@ -239,9 +241,13 @@ std::vector<double> Config::reward_weights(size_t count) const {
   return weights;
 }
 
+int64_t Config::steps_for_updates() const {
+  return 1 + ((updates.value_or(1) + updates_left_out - 1) / learner.grpo.updates_per_step());
+}
+
 int64_t Config::updates_in(int64_t step) const {
   const int64_t usual = learner.grpo.updates_per_step();
-  return updates ? std::min(usual, *updates - ((step - 1) * usual)) : usual;
+  return updates ? std::min(usual, *updates + updates_left_out - ((step - 1) * usual)) : usual;
 }
 
 std::vector<std::string*> Config::users_code() {

@@ -54,6 +54,7 @@ struct Config {
   int64_t steps = 100;
   std::optional<double> epochs;    // it decides steps, once the rows are counted
   std::optional<int64_t> updates;  // it decides steps too, and is the schedule's unit and length
+  int64_t updates_left_out = 0;    // by a resumed run's earlier steps that ended it inside a batch
   Device device = Device::kAuto;
   policy::Kernels kernels = policy::Kernels::kTuned;
   double timeout_s = 1800;
@@ -82,6 +83,9 @@ struct Config {
 
   /// The weights of the first `count` rewards.
   [[nodiscard]] std::vector<double> reward_weights(size_t count) const;
+
+  /// The steps that make `updates`.
+  [[nodiscard]] int64_t steps_for_updates() const;
 
   /// The updates of a step, counted from 1. Only the last of a run in `updates` may have fewer.
   [[nodiscard]] int64_t updates_in(int64_t step) const;

@@ -139,7 +139,7 @@ void RunFolder::prepare_resume(const Config& config) {
                     "choose another output.",
                     output_.string()));
   }
-  if (!config.epochs) refuse_fewer_steps(config);
+  if (!config.epochs && !config.updates) refuse_fewer_steps(config);
 }
 
 void RunFolder::refuse_fewer_steps(const Config& config) const {
@@ -180,7 +180,7 @@ fs::path RunFolder::set_run_aside() const {
 }
 
 std::optional<fs::path> RunFolder::open(const Config& resolved, FileTexts settings) {
-  refuse_fewer_steps(resolved);  // with `epochs`, the steps are known only now
+  refuse_fewer_steps(resolved);  // with `epochs` or `updates`, the steps are known only now
   config_ = resolved;
   settings_ = std::move(settings);
   if (!lock_) create();

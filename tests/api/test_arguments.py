@@ -89,16 +89,18 @@ def test_all_refusals_come_together_and_what_is_ignored_is_said_once(tiny_model,
     )
     more = {"peft_config": LoraConfig(use_dora=True), "rollout_func": print, "callbacks": [Clip]}
     with pytest.raises(ValueError) as error:
-        Own(str(tiny_model), len, args, ROWS, **more)
+        Own(str(tiny_model), lambda solution, **_: 0, args, ROWS, **more)
     assert {line.strip().partition(":")[0] for line in str(error.value).split("\n")[1:]} == {
         *("loss_type", "repetition_penalty", "off_policy_mask_threshold", "peft_config.use_dora"),
         *("per_device_train_batch_size", "rollout_func", "Own.compute_loss"),
-        "Clip.on_pre_optimizer_step",
+        *("Clip.on_pre_optimizer_step", "reward_funcs"),
     }
     assert "would split a group of 8" in str(error.value)
-    GRPOTrainer(str(tiny_model), len, GRPOConfig(use_liger_kernel=True, tf32=True), ROWS)
+    GRPOTrainer(str(tiny_model), print, GRPOConfig(use_liger_kernel=True, tf32=True), ROWS)
     assert capsys.readouterr().err.count("ignores tf32, use_liger_kernel.") == 1
-    GRPOTrainer(str(tiny_model), len, trl.GRPOConfig(**QUICK), ROWS)  # TRL's own config serves too
+    GRPOTrainer(
+        str(tiny_model), print, trl.GRPOConfig(**QUICK), ROWS
+    )  # TRL's own config serves too
 
 
 GRID = [

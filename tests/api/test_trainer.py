@@ -1,7 +1,9 @@
 """The Python API, on the real program."""
 
+import importlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +20,7 @@ from transformers import AutoTokenizer, EarlyStoppingCallback, TrainerCallback
 
 import cohort
 from cohort import GRPOConfig, GRPOTrainer
+from cohort.api.inputs import fingerprint_of
 from runs import PROGRAM, TIMEOUT_S, Run, finish, wait_until
 from tiny_models import load_model, make_tokenizer
 from tool_models import make_calling_model
@@ -104,7 +107,9 @@ def test_lora(tiny_model, form):
     tokenizer = make_tokenizer() if form == "name" else None
     trainer = make_trainer(model, peft_config=lora, processing_class=tokenizer)
     trainer.train()
+    shutil.copytree(tiny_model, "saved")
     trainer.save_model("saved")
+    assert Path("saved/model.safetensors").exists()
     settings = json.loads(Path("saved/adapter_config.json").read_text())
     assert (settings["r"], settings["base_model_name_or_path"]) == (2, str(tiny_model))
     assert sorted(settings["target_modules"]) == ["q_proj", "v_proj"]
@@ -137,12 +142,35 @@ def test_callbacks_log_evaluate_save_and_stop_and_a_resume_repeats(tiny_model):
     assert Path("out.old-1/model").exists() and again.run.samples != whole.run.samples
 
 
+def test_a_callback_saves_the_weights_of_its_step_and_a_failure_leaves_the_last(tiny_model):
+    class Saving(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            with pytest.raises(RuntimeError, match="only in on_save"):
+                trainer.save_model("early")
+
+        def on_save(self, args, state, control, **_):
+            trainer.save_model(f"at-{state.global_step}")
+            if state.global_step == 2:
+                raise OSError("The disk is full.")
+
+    trainer = make_trainer(load_model(tiny_model), "out", {"save_steps": 1}, callbacks=[Saving])
+    with pytest.raises(OSError, match="The disk is full"):
+        trainer.train()
+    short = make_trainer(tiny_model, "short", {"max_steps": 1})
+    short.train()
+    assert_same_weights(load_model("at-1"), load_model("short/model"))
+    assert_same_weights(trainer.model, load_model("at-2"))
+    make_trainer(tiny_model, "short", {"max_steps": 1}).train()
+    with pytest.raises(RuntimeError, match="Another run has taken"):
+        short.save_model("late")
+
+
 def test_scheduled_evaluations_serve_early_stopping(tiny_model):
     settings = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "reward"}
     settings |= {"learning_rate": 0, "max_steps": 50}
     more = {"eval_dataset": ROWS.take(2), "callbacks": [EarlyStoppingCallback(2)]}
-    trainer = make_trainer(tiny_model, "out", settings | {"greater_is_better": True}, **more)
-    assert trainer.train().global_step == 3
+    trainer = make_trainer(tiny_model, "out", settings, **more)
+    assert trainer.train().global_step == 3 and trainer.args.greater_is_better
     assert trainer.evaluate()["eval_reward"] == trainer.state.best_metric
 
 
@@ -219,6 +247,8 @@ def test_train_and_compare_take_cohorts_own_configs(project, baseline, capsys):
     assert cohort.train(config, rewards=[spread], steps=2) == run  # which resumes it
     assert run.samples == baseline().samples and len(run.metrics) == 2
     assert (run.model_path / "model.safetensors").exists()
+    scaled = [lambda completions, by=by: [by] * len(completions) for by in (1, 2)]
+    assert fingerprint_of(scaled[:1]) != fingerprint_of(scaled[1:])
     other = cohort.train("run.yaml", optimizer={"learning_rate": 0}, output=Path("still"))
     capsys.readouterr()
     assert len(cohort.compare([run, other]).groups) == 2
@@ -226,6 +256,23 @@ def test_train_and_compare_take_cohorts_own_configs(project, baseline, capsys):
 
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+def test_runs_that_differ_in_their_seed_are_one_group(tiny_model):
+    for seed in (0, 1):
+        make_trainer(load_model(tiny_model), f"runs/{seed}", {"seed": seed}).train()
+    assert [len(group.runs) for group in cohort.compare("runs").groups] == [2]
+
+
+def test_a_reward_may_come_from_a_module_that_imports_the_api(tiny_model, monkeypatch):
+    code = "from cohort import Run\ndef length(completions, **_): return map(len, completions)"
+    Path("own_rewards.py").write_text(code)
+    monkeypatch.syspath_prepend(".")
+    trainer = make_trainer(tiny_model, reward_funcs=importlib.import_module("own_rewards").length)
+    trainer.train()
+    assert all(sample["reward"] == len(sample["completion"]) for sample in trainer.run.samples)
+
+
 SCRIPT = """
 import sys
 from cohort import GRPOConfig, GRPOTrainer

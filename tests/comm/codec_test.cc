@@ -25,7 +25,7 @@ TEST(Codec, WritesWhatAnotherMsgpackLibraryReads) {
   const json expected = json::parse(R"(["Sampled", {"group": {
       "prompt": {"group": 3, "row": 4, "ids": [1, 2]}, "advantages": [0.5],
       "completions": [{"ids": [9], "logprobs": [-0.25], "versions": [7], "mask": [true],
-                       "entropy": 1.5, "stopped": true}]}}])");
+                       "entropy": 1.5, "stopped": true, "part": 0, "prompt": []}]}}])");
   EXPECT_EQ(json::from_msgpack(encode(sampled())), expected);
   EXPECT_EQ(encode(decode(packed(expected))), encode(sampled()));
 }

@@ -115,6 +115,12 @@ def test_a_schedule_in_updates_may_end_inside_a_batch(project, tiny_model):
     )
 
 
+def test_a_run_that_ended_inside_a_batch_is_extended_by_all_the_updates_asked_for(project):
+    for updates in (1, 2, 7):
+        run = project.train(f"updates={updates}", "grpo.num_iterations=3")
+    assert run.column("updates") == [1, 2, 5, 7]
+
+
 def groups_of(samples, name):
     return torch.tensor([sample[name] for sample in samples], dtype=torch.float64).view(-1, 4)
 

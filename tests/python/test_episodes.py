@@ -323,7 +323,7 @@ def test_refusals(make_episodes, episodes, words):
         (SHORT_TEMPLATE.replace("<|im_end|>", ""), "does not end the model's turn with an EOS"),
         (SHORT_TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"), "leaves out a"),
         (template_of_trl("phi3_5"), "Set data.chat_template"),
-        (SHORT_TEMPLATE.replace("{{ tool.function.name }}", ""), "does not show tools"),
+        (SHORT_TEMPLATE.replace("in tools or []", "in []"), "does not show tools"),
         (SHORT_TEMPLATE.replace("tool_call>", "call>"), "Set rollout.tool_parser"),
     ],
     ids=range(5),

@@ -38,7 +38,7 @@ vllm_importance_sampling_cap eval_strategy eval_steps num_generations_eval save_
 save_total_limit log_completions model_init_kwargs cohort""".split()
 # Arguments that the trainer, its callbacks or the script itself act on.
 FOR_THE_TRAINER = """output_dir reward_weights resume_from_checkpoint logging_strategy logging_steps
-logging_first_step logging_dir disable_tqdm log_level log_level_replica report_to run_name project
+logging_first_step disable_tqdm report_to run_name project
 trackio_space_id trackio_bucket_id trackio_static_space_id eval_on_start metric_for_best_model
 greater_is_better push_to_hub hub_token hub_private_repo hub_model_id hub_revision do_train do_eval
 do_predict""".split()
@@ -55,6 +55,7 @@ eval_accumulation_steps
 eval_do_concat_batches eval_use_gather_object fp16_full_eval fsdp fsdp_config full_determinism
 gradient_checkpointing_kwargs hub_always_push include_for_metrics include_num_input_tokens_seen
 label_names length_column_name liger_kernel_config local_rank log_multimodal log_on_each_node
+log_level log_level_replica logging_dir
 log_unique_prompts logging_nan_inf_filter num_completions_to_print overwrite_output_dir
 pad_to_multiple_of per_device_eval_batch_size prediction_loss_only remove_unused_columns
 save_on_each_node save_only_model skip_memory_metrics tf32 torch_compile torch_compile_backend
@@ -306,6 +307,8 @@ class Conversion:
         args = self._args
         if _plain(args.save_strategy) == "best":
             self.refuse("save_strategy", "it must be steps, epoch or no")
+        if args.metric_for_best_model in ("loss", "eval_loss"):
+            self.refuse("metric_for_best_model", "an evaluation has no loss; set reward")
         saves = self.interval(args.save_strategy, args.save_steps)
         evaluations = self.interval(args.eval_strategy, args.eval_steps or args.logging_steps)
         self.settings["checkpoint.every"] = math.ceil(saves / self.updates_per_step)

@@ -14,6 +14,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from cohort.api.arguments import Conversion
 from cohort.api.runs import Run
+from cohort.api.weights import Weights
 
 # The weights and the gradients are in other processes.
 UNSUPPORTED_EVENTS = "on_pre_optimizer_step", "on_optimizer_step", "on_substep_end"
@@ -41,17 +42,17 @@ def as_trl_names(metrics: dict[str, Any], prefix: str, datasets: Collection[str]
 
 
 class Callbacks:
-    def __init__(self, args: Any, tokenizer: Any) -> None:
+    def __init__(self, args: Any, weights: Weights) -> None:
         self.all: list[Any] = []
         self.state = TrainerState(is_local_process_zero=True, is_world_process_zero=True)
         self.control = TrainerControl()
         self.eval_datasets: Collection[str] = ()
-        self._args, self._tokenizer = args, tokenizer
+        self._args, self._weights = args, weights
         self._is_replaying = False
 
     def call(self, event: str, **more: Any) -> None:
         absent = ("model", "optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")
-        more |= dict.fromkeys(absent) | {"processing_class": self._tokenizer}
+        more |= dict.fromkeys(absent) | {"processing_class": self._weights.tokenizer}
         for callback in [] if self._is_replaying else self.all:
             result = getattr(callback, event)(self._args, self.state, self.control, **more)
             self.control = result or self.control
@@ -86,6 +87,8 @@ class Callbacks:
             self.control.should_save = False
             self.call("on_save")
         control = self.control
+        if control.should_epoch_stop:
+            raise ValueError("An epoch cannot end early. A callback can set should_training_stop.")
         return not (control.should_training_stop or control.should_save or control.should_evaluate)
 
     def log(self, logs: dict[str, Any]) -> None:
@@ -118,7 +121,8 @@ class Callbacks:
     def _take(self, line: dict[str, Any]) -> None:
         state, conversion = self.state, self._conversion
         before = state.global_step
-        state.global_step = min(line["step"] * conversion.updates_per_step, state.max_steps)
+        self._weights.training_step = line["step"]
+        state.global_step = line.get("updates", 0) + line.get("skipped_updates", 0)
         state.epoch = state.global_step / conversion.updates_per_epoch
 
         def has_passed(every: int) -> bool:

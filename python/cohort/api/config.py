@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from transformers import TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
 from cohort.api import launch
 
@@ -141,6 +142,10 @@ class GRPOConfig(TrainingArguments):  # type: ignore[misc]
             [given["report_to"]] if isinstance(given["report_to"], str) else given["report_to"]
         )
         given["report_to"] = [name for name in loggers or [] if name != "none"]
+        if given["report_to"] == ["all"]:
+            given["report_to"] = get_available_reporting_integrations()
+        if given["greater_is_better"] is None and self.metric_for_best_model:
+            given["greater_is_better"] = not self.metric_for_best_model.endswith("loss")
         batch = self.per_device_train_batch_size * self.world_size
         if self.steps_per_generation is None:
             size = self.generation_batch_size

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from cohort.launcher import PROGRAM
 
 BAD_INPUT = 2
 ERROR_PREFIX = "cohort: "
+GENERATED_PLACE = re.compile(r"^(On the command line|.*/inputs/config\.yaml(:\d+)?): ")
 
 
 def _command() -> list[str]:
@@ -36,7 +38,7 @@ def run(
     arguments: Sequence[str | Path],
     on_written: Callable[[], bool] = lambda: True,
     environment: dict[str, str] | None = None,
-    hides: Callable[[str], bool] = lambda _: False,
+    hides: Callable[[str], object] = lambda _: False,
 ) -> str | None:
     """Runs a command, and returns its standard output. The lines of its standard error are shown,
     unless `hides` says so. Raises ValueError for bad input, and RuntimeError for any other failure.
@@ -79,7 +81,7 @@ def run(
 
 class _Child:
     def __init__(
-        self, process: subprocess.Popen[bytes], link: socket.socket, hides: Callable[[str], bool]
+        self, process: subprocess.Popen[bytes], link: socket.socket, hides: Callable[[str], object]
     ) -> None:
         assert process.stdout and process.stderr
         self.output = b""
@@ -126,6 +128,6 @@ class _Child:
 
     def _show(self, line: str) -> None:
         if line.startswith(ERROR_PREFIX) and "this build is for" not in line:
-            self.errors.append(line.removeprefix(ERROR_PREFIX))
+            self.errors.append(GENERATED_PLACE.sub("", line.removeprefix(ERROR_PREFIX)))
         elif not self._hides(line):
             _say(line)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cohort.api import program
-from cohort.api.inputs import Inputs, distinct, name_of
+from cohort.api.inputs import Inputs, distinct, fingerprint_of, name_of
 from cohort.errors import InputError
 
 if TYPE_CHECKING:
@@ -82,8 +82,9 @@ def train(
         # A dict is all overrides, so that its paths start from the current folder.
         file = Path(scratch, "run.yaml") if isinstance(config, Mapping) else Path(config)
         Path(scratch, "run.yaml").write_text("{}")
-        # The functions go into the run's folder, so its default name cannot depend on their file.
-        output = Path(program.run(["output", file, *overrides("functions")]) or "")
+        # The functions' file goes into the run's folder, so its default name cannot depend on that.
+        stand_in = f"functions_{fingerprint_of(functions.values())}"
+        output = Path(program.run(["output", file, *overrides(stand_in)]) or "")
         labels = dict(zip(own, names, strict=True))
         source = Inputs(output).functions(functions, labels) if functions else None
         arguments = [*overrides(source), f"output={as_yaml(output)}", *["--fresh"] * fresh]
@@ -95,13 +96,17 @@ def as_yaml(value: Any) -> str:
     """JSON is YAML. NumPy's numbers become plain ones, and paths text."""
 
     def plain(other: Any) -> Any:
-        return other.tolist() if hasattr(other, "tolist") else os.fspath(other)
+        if isinstance(other, os.PathLike):
+            return os.fspath(other)
+        if hasattr(other, "tolist"):
+            return other.tolist()
+        raise ValueError(f"{other!r:.80} cannot be a setting. Name a function as file.py:name.")
 
     return json.dumps(value, ensure_ascii=False, default=plain)
 
 
 def compare(
-    runs: Iterable[PathLike] | PathLike, baseline: PathLike | None = None, **options: Any
+    runs: Iterable[PathLike] | PathLike, *, baseline: PathLike | None = None, **options: Any
 ) -> "Comparison":
     """As `cohort compare`: prints its table, and returns its figures. `options` are its flags
     `metric`, `goal`, `by`, `margin`, `threshold` and `steps`."""

@@ -5,6 +5,7 @@ import re
 import shutil
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,13 +14,7 @@ from typing import Any
 
 import torch
 import yaml
-from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    PrinterCallback,
-    ProgressCallback,
-    set_seed,
-)
+from transformers import PrinterCallback, ProgressCallback, set_seed
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_utils import TrainOutput
 
@@ -29,6 +24,9 @@ from cohort.api.callbacks import Callbacks, as_trl_names, unsupported_events_of
 from cohort.api.config import GRPOConfig
 from cohort.api.inputs import Inputs, called_as_in_trl, distinct, name_of
 from cohort.api.runs import Run, as_yaml
+from cohort.api.weights import Weights
+from cohort.rewards.function import TRL_ARGUMENTS
+from cohort.user_code import parameters_of
 
 # A subclass that defines one of these expects the training loop to call it.
 TRL_HOOKS = """compute_loss training_step prediction_step create_optimizer create_scheduler
@@ -63,8 +61,10 @@ class GRPOTrainer:
         environment_factory: Any = None,
     ) -> None:
         model = str(model) if isinstance(model, Path) else model
-        self._name: str = model if isinstance(model, str) else model.name_or_path
-        self.args = args = args or GRPOConfig(f"{self._name.rpartition('/')[2]}-GRPO")
+        name: str = model if isinstance(model, str) else model.name_or_path
+        self.args = args = args or GRPOConfig(f"{name.rpartition('/')[2]}-GRPO")
+        if not hasattr(args, "num_generations"):
+            raise ValueError("args must be a GRPOConfig.")
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.reward_funcs = _as_list(reward_funcs)
         self.run = Run(Path(args.output_dir).absolute())
@@ -77,14 +77,13 @@ class GRPOTrainer:
             print=print if launch.rank() == 0 else lambda *_, **__: None,
             wait_for_everyone=lambda: launch.on_first(lambda: None),
         )
-        self._start = model  # what a new run begins with
-        self._model = None if isinstance(model, str) else model
-        self._trained: Path | None = None
-        self._tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        revision = (args.model_init_kwargs or {}).get("revision")
+        self._weights = Weights(model, tokenizer, revision, self.run)
         self._reward_tokenizers = _as_list(reward_processing_classes)
         self._peft_config, self._tools = peft_config, list(tools or [])
         self._environment_factory = environment_factory
-        self._callbacks = Callbacks(args, self._tokenizer)
+        self._callbacks = Callbacks(args, self._weights)
         if launch.rank() == 0:
             loggers = get_reporting_integration_callbacks(args.report_to)
             progress = PrinterCallback if args.disable_tqdm else ProgressCallback
@@ -120,22 +119,11 @@ class GRPOTrainer:
     @property
     def model(self) -> Any:
         """The model as transformers or PEFT has it. One given by name is loaded now, in fp32."""
-        if self._model is None:
-            source = self._trained or self._name
-            if Path(source, "adapter_config.json").exists():
-                from peft import AutoPeftModelForCausalLM
-
-                self._model = AutoPeftModelForCausalLM.from_pretrained(source, dtype="float32")
-            else:
-                revision = None if self._trained else self._revision
-                self._model = AutoModelForCausalLM.from_pretrained(
-                    source, revision=revision, dtype="float32"
-                )
-        return self._model
+        return self._weights.load()
 
     @property
     def processing_class(self) -> Any:
-        return self._tokenizer or AutoTokenizer.from_pretrained(self._name, revision=self._revision)
+        return self._weights.load_tokenizer()
 
     def add_callback(self, callback: Any) -> None:
         self._callbacks.all.append(callback() if isinstance(callback, type) else callback)
@@ -152,44 +140,32 @@ class GRPOTrainer:
         With `resume_from_checkpoint`, the run in `args.output_dir` goes on from its newest
         checkpoint. Without it, a run that is there is set aside.
         """
-        if self._model is not None:
-            device = self._model.device
-            self._model.to("cpu")  # the run needs the GPU
-        try:
+        with self._weights.off_the_gpu():
             result = launch.on_first(lambda: self._train(resume_from_checkpoint))
-            self._trained, self.state.global_step = Path(result["model"]), result["step"]
-            if isinstance(self._start, str):
-                self._model = None
-            else:
-                self._model = publishing.with_weights_of(self._trained, self._model)
-        finally:
-            if self._model is not None:
-                self._model.to(device)
+            self._weights.take(Path(result["model"]), self.args.bf16)
+        self.state.global_step = result["step"]
         if self.args.push_to_hub:
             self.push_to_hub()
         return TrainOutput(result["step"], result["metrics"]["train_loss"], result["metrics"])
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, Any]:
         """Scores the model as it is now on `eval_dataset`, or else on the trainer's own."""
-        return launch.on_first(lambda: self._evaluate(eval_dataset, metric_key_prefix))
+        if self._weights.training_step is not None:  # from a callback, in the first process alone
+            return self._evaluate(eval_dataset, metric_key_prefix)
+        with self._weights.off_the_gpu():
+            return launch.on_first(lambda: self._evaluate(eval_dataset, metric_key_prefix))
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """Writes the model or the adapter, with its tokenizer, for transformers or PEFT."""
-        if launch.rank() > 0:
-            return
-        folder = Path(output_dir or self.args.output_dir)
-        if self._trained:
-            publishing.copy_model(self._trained, folder, self._name)
-        else:
-            self.model.save_pretrained(folder)
-            self.processing_class.save_pretrained(folder)
+        if launch.rank() == 0:
+            self._weights.save(Path(output_dir or self.args.output_dir))
 
     def create_model_card(
         self, model_name: str | None = None, dataset_name: str | None = None, tags: Any = None
     ) -> None:
         if launch.rank() == 0:
             card = publishing.model_card(
-                model_name or self.run.path.name, self._name, dataset_name, _as_list(tags)
+                model_name or self.run.path.name, self._weights.name, dataset_name, _as_list(tags)
             )
             self.run.path.mkdir(parents=True, exist_ok=True)
             (self.run.path / "README.md").write_text(card)
@@ -224,14 +200,15 @@ class GRPOTrainer:
     def end(self) -> None:
         """There is nothing to end, as the run's processes have gone when `train` returns."""
 
-    @property
-    def _revision(self) -> str | None:
-        return (self.args.model_init_kwargs or {}).get("revision")
-
     def _convert(self) -> Conversion:
         """Reads the arguments as they are now, since scripts change them between calls."""
         args, data = self.args, self.train_dataset
+        if isinstance(data, Mapping):
+            raise ValueError('train_dataset must be one split, such as dataset["train"].')
         conversion = Conversion(args, len(data) if hasattr(data, "__len__") else None)
+        for reward in self.reward_funcs:
+            if problem := _problem_with(reward, getattr(data, "column_names", None)):
+                conversion.refuse("reward_funcs", problem)
         if self._peft_config:
             conversion.add_lora(self._peft_config)
         if self._tools or self._environment_factory:
@@ -242,8 +219,6 @@ class GRPOTrainer:
             conversion.refuse("reward_weights", "it needs one weight for each of reward_funcs")
         if conversion.settings["eval.every"] and self.eval_dataset is None:
             conversion.refuse("eval_strategy", "it needs an eval_dataset")
-        if isinstance(data, Mapping):
-            conversion.refuse("train_dataset", 'pass one split, such as dataset["train"]')
         for hook in TRL_HOOKS:
             if hasattr(type(self), hook):
                 conversion.refuse(
@@ -257,14 +232,20 @@ class GRPOTrainer:
             conversion.refusals.append(reason)
         return conversion
 
-    def _write_config(self, conversion: Conversion, model: dict[str, Any], **data: Any) -> Path:
-        """Writes the functions, and returns a config of them, `model` and the `data` sources."""
-        inputs = Inputs(self.run.path)
+    def _command(
+        self,
+        name: str,
+        inputs: Inputs,
+        conversion: Conversion,
+        model: dict[str, Any],
+        rewards: list[dict[str, Any]],
+        data: dict[str, Any],
+    ) -> list[str]:
+        """Writes the functions and a config, and returns the program's arguments."""
         functions: dict[str, Any] = {f"tool_{i}": tool for i, tool in enumerate(self._tools)}
         if self._environment_factory:
             functions["environment"] = self._environment_factory
         labels = {key: name_of(function) for key, function in functions.items()}
-        rewards = self._reward_items(inputs)
         for index, (item, reward) in enumerate(zip(rewards, self.reward_funcs, strict=True)):
             if "model" not in item:
                 functions[f"reward_{index}"] = called_as_in_trl(reward)
@@ -281,31 +262,34 @@ class GRPOTrainer:
             **{f"model.{key}": value for key, value in model.items()},
             **{f"data.{key}": value for key, value in data.items()},
         }
-        config = inputs.folder / ("train.yaml" if "train" in data else "eval.yaml")
+        config = inputs.folder / "config.yaml"
         config.write_text(as_yaml(settings), encoding="utf-8")
-        return config
+        own = getattr(self.args, "cohort", None) or {}
+        return [name, str(config), *(f"{key}={as_yaml(value)}" for key, value in own.items())]
 
-    def _reward_items(self, inputs: Inputs) -> list[dict[str, Any]]:
-        """The config's items for the rewards, but for the functions' references."""
+    def _reward_items(self, inputs: Inputs, stored: Sequence[Any] = ()) -> list[dict[str, Any]]:
+        """The config's items for the rewards, but for the functions' references. `stored` are
+        those of a run that is resumed."""
         items = []
         for index, reward in enumerate(self.reward_funcs):
             item: dict[str, Any] = {"weight": (self.args.reward_weights or {index: 1})[index]}
             if isinstance(reward, (str, torch.nn.Module)):
                 name = reward if isinstance(reward, str) else reward.name_or_path
                 tokenizer = dict(enumerate(self._reward_tokenizers)).get(index)
+                earlier = stored[index]["model"] if index < len(stored) else None
                 on_gpu = torch.cuda.device_count() > 0 and not self.args.use_cpu
                 item |= {
-                    "model": inputs.model(reward, tokenizer)["path"],
+                    "model": earlier or inputs.model(reward, tokenizer)["path"],
                     "device": "cuda" if on_gpu else "cpu",
+                    "kwargs": {"chat_template_kwargs": self.args.chat_template_kwargs},
                 }
-                items.append(item | {"name": name.rpartition("/")[2]})
+                items.append(item | {"name": name.rpartition("/")[2] or "model"})
             else:
                 items.append(item | {"name": name_of(reward)})
         names = distinct([item["name"] for item in items])
         return [item | {"name": name} for item, name in zip(items, names, strict=True)]
 
-    def _eval_sources(self, dataset: Any) -> list[str]:
-        inputs = Inputs(self.run.path)
+    def _eval_sources(self, inputs: Inputs, dataset: Any) -> list[str]:
         self._callbacks.eval_datasets = [*dataset] if isinstance(dataset, Mapping) else ()
         if not isinstance(dataset, Mapping):
             return [inputs.rows(dataset)]
@@ -314,52 +298,43 @@ class GRPOTrainer:
             for name, rows in dataset.items()
         ]
 
-    def _command(self, name: str, config: Path) -> list[str]:
-        own = getattr(self.args, "cohort", None) or {}
-        return [name, str(config), *(f"{key}={as_yaml(value)}" for key, value in own.items())]
-
-    def _current_model(self) -> dict[str, Any]:
-        if self._trained:
-            return {"path": self._trained}
-        return Inputs(self.run.path).model(self._start, self._tokenizer, self._revision)
-
     def _train(self, resume_from_checkpoint: str | Path | bool | None) -> dict[str, Any]:
         conversion, callbacks, began = self._convert(), self._callbacks, time.monotonic()
         _raise_refusals(conversion)
+        inputs = Inputs(self.run.path)
         resumed_step = self._step_to_resume(resume_from_checkpoint)
-        if resumed_step:  # an object in memory may have been trained since
-            stored = self.run.path / f"checkpoints/step_{resumed_step}/config.yaml"
-            model = yaml.safe_load(stored.read_bytes())["model"]
-            model = {key: model[key] for key in ("path", "revision", "base")}
+        if resumed_step:  # the run has its own copies of objects, which may have been trained since
+            file = self.run.path / f"checkpoints/step_{resumed_step}/config.yaml"
+            stored = yaml.safe_load(file.read_bytes())
+            model = {key: stored["model"][key] for key in ("path", "revision", "base")}
+            rewards = self._reward_items(inputs, stored.get("rewards", []))
         else:
-            model = self._current_model()
-            if self._trained:  # which is about to be set aside with its run
-                model["path"] = Inputs(self.run.path).new_folder("model")
-                shutil.copytree(self._trained, model["path"], dirs_exist_ok=True)
+            model = self._weights.as_settings(inputs, outlives_run=True)
+            rewards = self._reward_items(inputs)
         data: dict[str, Any] = {"train": self._train_source(conversion)}
         if conversion.settings["eval.every"]:
-            data["eval"] = self._eval_sources(self.eval_dataset)
-        command = self._command("train", self._write_config(conversion, model, **data))
+            data["eval"] = self._eval_sources(inputs, self.eval_dataset)
+        command = self._command("train", inputs, conversion, model, rewards, data)
 
-        callbacks.begin(self.run, conversion, resumed_step)
+        self._weights.training_step = resumed_step
         try:
+            callbacks.begin(self.run, conversion, resumed_step)
             self._run_to_the_end(command, is_new=not resumed_step)
-        except KeyboardInterrupt:
-            if self.run.saved_step and self.state.global_step:
-                self._trained = self._trained_folder()  # for save_model
+            losses = [line["loss"] for line in self.run.metrics if line.get("loss") is not None]
+            metrics = {
+                "train_runtime": time.monotonic() - began,
+                "train_loss": statistics.fmean(losses or [0]),
+            }
+            callbacks.log(metrics)
+            callbacks.call("on_train_end")
+        except BaseException:
+            if self._weights.training_step and self.run.saved_step:  # for a save_model that follows
+                self._weights.take(self._weights.newest_of_run(), self.args.bf16)
             raise
-        losses = [line["loss"] for line in self.run.metrics if line.get("loss") is not None]
-        metrics = {
-            "train_runtime": time.monotonic() - began,
-            "train_loss": statistics.fmean(losses or [0]),
-        }
-        callbacks.log(metrics)
-        callbacks.call("on_train_end")
-        return {
-            "model": str(self._trained_folder()),
-            "step": self.state.global_step,
-            "metrics": metrics,
-        }
+        finally:
+            self._weights.training_step = None
+        folder = self._weights.newest_of_run()
+        return {"model": str(folder), "step": self.state.global_step, "metrics": metrics}
 
     def _run_to_the_end(self, command: list[str], is_new: bool) -> None:
         """A callback that asks for a save or an evaluation gets it by a stop and a resume."""
@@ -367,14 +342,10 @@ class GRPOTrainer:
             arguments = [*command, *["--fresh"] * is_new]
             launch.start_on_other_machines(arguments)
             output = program.run(
-                arguments,
-                self._callbacks.follow,
-                launch.environment(),
-                hides=lambda line: bool(PROGRESS_LINE.fullmatch(line)),
+                arguments, self._callbacks.follow, launch.environment(), PROGRESS_LINE.fullmatch
             )
             is_new, self.control.should_save = False, False
             if self.control.should_evaluate:
-                self._trained = self._trained_folder()
                 self._evaluate(None, "eval")
             if output is not None or self.control.should_training_stop:
                 return
@@ -407,23 +378,18 @@ class GRPOTrainer:
             )
         return step
 
-    def _trained_folder(self) -> Path:
-        """The finished run's model, or else an export of its newest checkpoint."""
-        if self.run.model_path.exists():
-            return self.run.model_path
-        folder = Inputs(self.run.path).new_folder(f"step_{self.run.saved_step}")
-        program.run(["export", self.run.path, folder])
-        return folder
-
     def _evaluate(self, dataset: Any, prefix: str) -> dict[str, Any]:
         dataset = self.eval_dataset if dataset is None else dataset
         if dataset is None:
             raise ValueError("An evaluation needs an eval_dataset.")
-        config = self._write_config(
-            self._convert(), self._current_model(), eval=self._eval_sources(dataset)
-        )
-        output = json.loads(program.run(self._command("eval", config)) or "")
-        metrics = as_trl_names(output, prefix, self._callbacks.eval_datasets)
+        with tempfile.TemporaryDirectory(dir=Inputs(self.run.path).folder) as scratch:
+            inputs = Inputs(Path(scratch))
+            model, rewards = self._weights.as_settings(inputs), self._reward_items(inputs)
+            data = {"eval": self._eval_sources(inputs, dataset)}
+            output = program.run(
+                self._command("eval", inputs, self._convert(), model, rewards, data)
+            )
+        metrics = as_trl_names(json.loads(output or ""), prefix, self._callbacks.eval_datasets)
         self._callbacks.report_evaluation(metrics)
         return metrics
 
@@ -432,6 +398,18 @@ def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _problem_with(reward: Any, columns: list[str] | None) -> str | None:
+    if isinstance(reward, (str, torch.nn.Module)):
+        return None
+    if not callable(reward):
+        return f"{reward!r:.40} is neither a function nor a model"
+    for name, parameter in parameters_of(reward).items() if columns else []:
+        is_required = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+        if is_required and name not in (*TRL_ARGUMENTS, "environments", *(columns or [])):
+            return f"{name_of(reward)} needs {name}, but the columns are {columns}"
+    return None
 
 
 def _raise_refusals(conversion: Conversion) -> None:

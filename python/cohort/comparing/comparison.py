@@ -23,7 +23,7 @@ DEFAULT_THRESHOLD = 0.9
 DEFAULT_MARGIN = 0.05
 LOWER_IS_BETTER = re.compile(
     r"(eval/)?(loss|kl|grad_norm|\w+_time|\w+_updates|reward_failures|(time|logprob_gap)/\w+"
-    r"|completions/clipped_ratio)"
+    r"|completions/clipped_ratio|teacher/kl)"
 )
 
 

@@ -146,7 +146,7 @@ def _flatten(value: Any, key: str = "", depth: int = 0) -> dict[str, Any]:
     if key == "rewards" and isinstance(value, list):
         value = dict(enumerate(value))
     if not isinstance(value, dict) or depth == 3:
-        return {key: value}
+        return {key: _without_own_folder(value)}
     parts = (_flatten(item, f"{key}.{name}".lstrip("."), depth + 1) for name, item in value.items())
     return {name: item for part in parts for name, item in part.items()}
 
@@ -158,6 +158,16 @@ def _parse_config(text: bytes) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ValueError("it holds no settings")
     return _flatten(config)
+
+
+def _without_own_folder(value: Any) -> Any:
+    """Shortens the path of an input that the Python API has written into a run, to what is the same
+    in every run with that input."""
+    if isinstance(value, list):
+        return [_without_own_folder(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"^/.*/inputs/((?:rows|functions|model|base)\b[^/~]*)(~\w+)?", r"\1", value)
+    return value
 
 
 def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:

@@ -18,6 +18,7 @@ class RewardModel:
         revision: str | None = None,
         dtype: str | None = None,
         batch_tokens: int = 16384,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         """`batch_tokens` limits a forward pass, padding included, unless one text is longer."""
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -36,6 +37,7 @@ class RewardModel:
         self._model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
         self._model.to(device).eval()
         self._batch_tokens = batch_tokens
+        self._template_kwargs = (chat_template_kwargs or {}) | {"tokenize": False}
         # A score's last bits depend on its batch. On a CPU, where a seed must repeat its run and
         # larger batches are no faster, each group is therefore a batch by itself.
         self.joins_groups = device != "cpu"
@@ -46,7 +48,7 @@ class RewardModel:
         texts = [
             prompt + completion
             if isinstance(prompt, str)
-            else self._tokenizer.apply_chat_template(prompt + completion, tokenize=False)
+            else self._tokenizer.apply_chat_template(prompt + completion, **self._template_kwargs)
             for prompt, completion in zip(prompts, completions)
         ]
         scores: asyncio.Future[list[float]] = asyncio.get_running_loop().create_future()
@@ -63,6 +65,9 @@ class RewardModel:
             scores = await asyncio.to_thread(
                 self._score, [ids for rows, _ in groups for ids in rows]
             )
+        except asyncio.CancelledError:  # this call is late, but the others may not be
+            self._waiting[:0] = groups
+            raise
         except Exception as error:
             for _, future in groups:
                 future.set_exception(error)

@@ -38,6 +38,7 @@ from cohort.messages import EpisodeOptions, RewardOptions, RewardSource
 from cohort.rewards.results import CallResult
 
 MAX_ASYNC_CALLS = 256  # in one process
+MAX_MODEL_CALLS = 32
 MODEL_REWARD = "cohort.rewards.model:RewardModel"
 MAX_EPISODES = 256  # in one process, unless a single group has more
 # Extra time for a process to cancel an overdue async call by itself. It takes longer among the
@@ -51,6 +52,7 @@ import importlib.util, sys
 sys.path[:] = filter(None, sys.path)
 spec = importlib.util.spec_from_file_location("cohort", {cohort.__file__!a})
 sys.modules["cohort"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["cohort"])
 import cohort.rewards.process
 cohort.rewards.process.main()
 """
@@ -345,8 +347,12 @@ class Pool:
     def _find_free_process(self, job: Job) -> Process | None:
         """Returns the least busy process that can take a job, if any."""
 
+        # A call's time runs while it waits for the device, and a CPU takes one group at a time.
+        on_gpu = any(source.device != "cpu" for source in self._sources)
+        most = (MAX_MODEL_CALLS if on_gpu else 1) if job.is_for_model else MAX_ASYNC_CALLS
+
         def has_room(process: Process) -> bool:
-            is_full = process.needs_restart or len(process.jobs) >= MAX_ASYNC_CALLS
+            is_full = process.needs_restart or len(process.jobs) >= most
             is_of_its_kind = process.holds_models == job.is_for_model
             return is_of_its_kind and process.has_room_for(job.can_share) and not is_full
 

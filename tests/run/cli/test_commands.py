@@ -8,12 +8,12 @@ import pytest
 
 from runs import ROOT, finish
 
-COMMANDS = ["init", "check", "train", "eval", "sweep", "compare", "export", "rollout"]
+COMMANDS = ["init", "check", "train", "eval", "sweep", "compare", "export", "serve", "rollout"]
 
 
 def test_the_help_lists_every_command(project):
     listing = project.run("--help")[0]
-    assert re.findall(r"^  ([a-z]+)  ", listing, re.MULTILINE) == COMMANDS
+    assert re.findall(r"^  ([a-z]+)  ", listing, re.MULTILINE) == [*COMMANDS, "python"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -10,7 +10,8 @@ import zmq
 
 from runs import GATED_REWARD, Run, children_of, finish, wait_until
 
-HELLO = msgpack.packb(["Hello", {"name": "", "protocol": 5}])
+PROTOCOL = 7
+HELLO = msgpack.packb(["Hello", {"name": "", "protocol": PROTOCOL}])
 FETCH = msgpack.packb(["FetchBucket", {"version": 1, "buffer": 0, "index": 0, "held": None}])
 ENTRY = msgpack.packb(["StoreEntry", {"key": "k", "value": None}])
 
@@ -96,11 +97,11 @@ def test_without_the_key_no_socket_answers(project, gated):
 def test_bad_messages_are_refused_and_harm_nobody_else(gated):
     _, run = gated
     completion = {"ids": [9], "logprobs": [0], "versions": [1], "mask": [True]}
-    completion |= {"entropy": 0, "stopped": True}
+    completion |= {"entropy": 0, "stopped": True, "part": 0, "prompt": []}
     group = {"prompt": {"group": 3, "row": 0, "ids": [0]}, "completions": [completion] * 4}
     forged = msgpack.packb(["Sampled", {"group": group | {"advantages": []}}])
-    newer = msgpack.packb(["Hello", {"name": "", "protocol": 6}])
-    impostor = msgpack.packb(["Hello", {"name": "rank-0", "protocol": 5}])
+    newer = msgpack.packb(["Hello", {"name": "", "protocol": PROTOCOL + 1}])
+    impostor = msgpack.packb(["Hello", {"name": "rank-0", "protocol": PROTOCOL}])
     for first in (HELLO[:-3], b"", forged, newer, impostor):
         with connect_with_key(run) as socket:
             socket.send(first)

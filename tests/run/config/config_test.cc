@@ -130,6 +130,8 @@ TEST_F(ConfigTest, ARefusalNamesThePlaceTheKeyAndTheRemedy) {
       {"repetition_penalty: 1.1", "cohort has no repetition penalty."},
       {"grpo: {loss_type: cispo, delta: 2}", "null with cispo"},
       {"grpo: {advantage: best}", "group, leave_one_out or file.py:function"},
+      {"num_generations: 4", "did you mean rollout.num_generations?"},
+      {"temperature: 1", "did you mean rollout.temperature?"},
       {"zzzzzzzz: 4", "docs/config.md"},
       {"rollout: 4", "must be a section"},
       {"steps: 1.5", "whole number"},
