@@ -46,8 +46,8 @@ def test_it_resumes_as_the_release_went_on_and_compares_with_its_repeat(project,
         [s | {"prompt": s["prompt"].removeprefix("<s>")} for s in each.samples]
         for each in (run, stored)
     )
-    later_fields = {"part": 0, "messages": None}
-    assert [later_fields | s for s in ours] == [later_fields | s for s in theirs]
+    for now, was in zip(ours, theirs, strict=True):
+        assert {field: now[field] for field in was} == was  # a later release may add fields
     for name in ("loss", "kl", "grad_norm", "logprob_gap/mean"):
         assert run.column(name) == pytest.approx(stored.column(name), rel=1e-3), name
     assert_close(run.state(3), stored.state(3), atol=1e-5)  # an update is 1e-3
