@@ -31,7 +31,7 @@ def wait() -> str:
     return "Not yet."
 
 
-def write_model(folder: Path) -> Path:
+def write_model(folder: Path, **changes: int) -> Path:
     """Its blocks add little to an embedding, which its head maps to the tokens that follow."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -42,7 +42,7 @@ def write_model(folder: Path) -> Path:
     assert trl and trl.origin
     tokenizer.chat_template = (Path(trl.origin).parent / "chat_templates/qwen2_5.jinja").read_text()
     tokenizer.save_pretrained(folder)
-    settings = {"vocab_size": len(tokenizer), "tie_word_embeddings": False}
+    settings = {"vocab_size": len(tokenizer), "tie_word_embeddings": False, **changes}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
         AutoConfig.from_pretrained(workload.model_folder(), **settings)
@@ -109,21 +109,26 @@ def step_in_trl(model: str, output: str) -> None:
 
 def main() -> None:
     groups = workload.PROMPTS_PER_STEP
-    table = ["| Trainer | Episodes | The tool sleeps | Seconds per step | Passes per token |"]
-    table.append("|---|---|---|---|---|")
+    table = [
+        "| Trainer | Model | Episodes | The tool sleeps | Seconds per step | Passes per token |"
+    ]
+    table.append("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        rows, model = Path(scratch, "rows.jsonl"), write_model(Path(scratch, "model"))
+        rows, model = Path(scratch, "rows.jsonl"), write_model(Path(scratch, "whole"))
+        # Its step is short enough that the tool's share stands out from the noise.
+        small = write_model(Path(scratch, "one-layer"), num_hidden_layers=1)
         workload.write_rows(rows, 10 * groups, None)
-        for count, seconds in [(groups, 0), (groups, 1), (10 * groups, 1)]:
-            step, passes = step_in_cohort(rows, model, count, seconds)
-            episodes = count * workload.NUM_GENERATIONS
-            table.append(f"| cohort | {episodes} | {seconds} s | {step:.1f} | {passes:.3f} |")
+        cases = [(folder, groups, seconds) for folder in (small, model) for seconds in (0, 1)]
+        for folder, count, seconds in [*cases, (model, 10 * groups, 1)]:
+            step, passes = step_in_cohort(rows, folder, count, seconds)
+            case = f"{folder.name} | {count * workload.NUM_GENERATIONS} | {seconds} s"
+            table.append(f"| cohort | {case} | {step:.1f} | {passes:.3f} |")
         output = Path(scratch, "trl")
         [line] = measure(
             [sys.executable, __file__, model, output], output, TOOL_SECONDS="1"
         ).metrics
         episodes = groups * workload.NUM_GENERATIONS
-        table.append(f"| TRL | {episodes} | 1 s | {line['step_time']:.1f} | |")
+        table.append(f"| TRL | {model.name} | {episodes} | 1 s | {line['step_time']:.1f} | |")
     print("\n".join(table))
 
 

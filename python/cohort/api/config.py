@@ -130,7 +130,7 @@ class GRPOConfig(TrainingArguments):  # type: ignore[misc]
     def __post_init__(self) -> None:
         """Fills in what scripts read back. Unlike TrainingArguments' own, it takes no device and
         joins no process group, since this process does not train. The trainer does the refusing."""
-        given: dict[str, Any] = vars(self)
+        given: Any = vars(self)
         for name, value in given.items():
             is_dict = name == "cohort" or name.endswith(("_kwargs", "_config"))
             if is_dict and isinstance(value, str) and value.startswith("{"):  # from a command line

@@ -65,7 +65,7 @@ def train(
         rewards = rewards or settings_in_order[0].pop("rewards", None)
     else:
         settings_in_order = [settings]
-    items = [
+    items: list[dict[str, Any]] = [
         dict(each) if isinstance(each, Mapping) else {"function": each} for each in rewards or []
     ]
     own = {f"reward_{i}": item for i, item in enumerate(items) if callable(item.get("function"))}

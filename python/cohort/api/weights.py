@@ -94,7 +94,7 @@ class Weights:
             program.run(["export", self._run.path, self._export[1]])
         return self._export[1]
 
-    def take(self, folder: Path, is_bf16: bool) -> None:
+    def take(self, folder: Path, is_bf16: bool | None) -> None:
         """Makes `folder`, which a run has trained, the model."""
         self._trained, self._export = (folder, folder.stat().st_ino), None
         model = self._object

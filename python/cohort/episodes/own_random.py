@@ -21,7 +21,7 @@ current: contextvars.ContextVar[Generators] = contextvars.ContextVar("generators
 def install() -> None:
     """Makes the modules' functions use the `current` generators. Call it before importing users'
     code, which may hold on to those functions."""
-    _redirect(random, random._inst)  # type: ignore[attr-defined]
+    _redirect(random, random._inst)
     with contextlib.suppress(ImportError):
         import numpy.random
 
