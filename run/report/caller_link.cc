@@ -7,6 +7,7 @@
 #include <csignal>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 #include "base/environment.h"
 
