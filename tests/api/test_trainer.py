@@ -323,13 +323,14 @@ def test_a_notebook_resumes_after_its_kernel_restarts(tiny_model):
     kernel, run = KernelManager(transport="ipc", ip=os.path.abspath("k")), Run(Path("out"))
     kernel.kernel_spec.argv[:] = [*python, "-m", "ipykernel", "-f", "{connection_file}"]
     kernel.start_kernel(env={"PATH": os.environ["PATH"]} if installed else os.environ)
+    client = kernel.client()  # the only one: a second would have its identity, and get no answers
     try:
-        kernel.client().execute(CELL.format(model=str(tiny_model), resumes=False))
+        client.wait_for_ready(TIMEOUT_S)
+        client.execute(CELL.format(model=str(tiny_model), resumes=False))
         wait_until(lambda: len(run.metrics) >= 2, TIMEOUT_S)
         kernel.restart_kernel(now=True)
         wait_until(lambda: run.checkpoints)
         [saved] = run.checkpoints
-        client = kernel.client()
         client.wait_for_ready(TIMEOUT_S)
         cell = CELL.replace("10**6,", f"{saved + 2},", 1).format(
             model=str(tiny_model), resumes=True
@@ -337,6 +338,7 @@ def test_a_notebook_resumes_after_its_kernel_restarts(tiny_model):
         outputs = []
         reply = client.execute_interactive(cell, timeout=TIMEOUT_S, output_hook=outputs.append)
     finally:
+        client.stop_channels()
         kernel.shutdown_kernel(now=True)
     shown = "".join(output["content"].get("text", "") for output in outputs)
     assert reply["content"]["status"] == "ok", reply["content"]
