@@ -34,11 +34,11 @@ std::vector<at::Tensor> begin_gradient(const GradientReducer& reducer, const Uni
 
 }  // namespace
 
-Model::Model(Decoder decoder, std::vector<Unit> units, comm::Mesh mesh, const Options& options)
+Model::Model(Decoder decoder, std::vector<Unit> units, comm::Mesh mesh, Options options)
     : decoder_(std::move(decoder)),
       units_(std::move(units)),
       mesh_(std::move(mesh)),
-      options_(options),
+      options_(std::move(options)),
       weights_(units_.size()) {}
 
 UnitGatherer Model::gather_in_order(UnitGatherer::Buffers which) const {

@@ -62,7 +62,7 @@ struct Pass {
 /// to the next.
 class Model {
  public:
-  Model(policy::Decoder decoder, std::vector<Unit> units, comm::Mesh mesh, const Options& options);
+  Model(policy::Decoder decoder, std::vector<Unit> units, comm::Mesh mesh, Options options);
 
   [[nodiscard]] const policy::Decoder& decoder() const { return decoder_; }
   [[nodiscard]] const std::vector<Unit>& units() const { return units_; }

@@ -56,6 +56,7 @@ struct Group {
   /// The member that each completion belongs to.
   [[nodiscard]] std::vector<size_t> members() const {
     std::vector<size_t> result;
+    result.reserve(completions.size());
     for (const Completion& completion : completions)
       result.push_back(result.empty() ? 0 : result.back() + (completion.part == 0 ? 1 : 0));
     return result;

@@ -149,7 +149,7 @@ def test_workers_and_a_resume_change_nothing(project, kind):
     run = project.train(*options, "steps=3")
     run.assert_repeats(alone)
     [ours, theirs] = (read_lines(each.folder / "eval_samples.jsonl") for each in (run, alone))
-    assert ours == theirs and len(ours) == 12
+    assert ours == theirs and sum(sample["part"] == 0 for sample in ours) == 12
 
 
 def test_a_checkpoint_holds_the_episodes_ahead_with_their_rewards(project):

@@ -252,7 +252,7 @@ TEST(Coordinator, EpisodesOutlastLostWorkersAndAResumePlaysNoneThatWasSaved) {
     ASSERT_EQ(run.steps.size(), 7);
     for (const Step& step : run.steps) {
       const CompletionTotals totals = step.completions();
-      EXPECT_EQ(totals.tokens, 3 * 2 * Simulation::kTurns);
+      EXPECT_EQ(totals.tokens, size_t{3} * 2 * Simulation::kTurns);
       EXPECT_LE(step.position.step - 1 - totals.oldest_version, staleness);
       EXPECT_TRUE(staleness > 1 || totals.oldest_version == totals.newest_version);
     }
