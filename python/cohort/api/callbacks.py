@@ -82,8 +82,8 @@ class Callbacks:
     def follow(self) -> bool:
         """Calls the callbacks for what the run has written. Returns whether it should go on."""
         self._read_lines()
-        if self._run.saved_step > self._saved_step:
-            self._saved_step = self._run.saved_step
+        if (saved_step := self._run.saved_step) > self._saved_step:
+            self._saved_step = saved_step
             self.control.should_save = False
             self.call("on_save")
         control = self.control

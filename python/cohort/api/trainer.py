@@ -311,7 +311,7 @@ class GRPOTrainer:
         else:
             model = self._weights.as_settings(inputs, outlives_run=True)
             rewards = self._reward_items(inputs)
-        data: dict[str, Any] = {"train": self._train_source(conversion)}
+        data: dict[str, Any] = {"train": self._train_source(inputs, conversion)}
         if conversion.settings["eval.every"]:
             data["eval"] = self._eval_sources(inputs, self.eval_dataset)
         command = self._command("train", inputs, conversion, model, rewards, data)
@@ -350,16 +350,14 @@ class GRPOTrainer:
             if output is not None or self.control.should_training_stop:
                 return
 
-    def _train_source(self, conversion: Conversion) -> str | None:
+    def _train_source(self, inputs: Inputs, conversion: Conversion) -> str | None:
         data = self.train_dataset
         if data is None:
             return None
         if not hasattr(data, "__len__") and self.args.shuffle_dataset and hasattr(data, "shuffle"):
             data = data.shuffle(seed=self.args.seed)
         steps = -(-conversion.updates // conversion.updates_per_step)
-        return Inputs(self.run.path).rows(
-            data, steps * conversion.settings["rollout.prompts_per_step"]
-        )
+        return inputs.rows(data, steps * conversion.settings["rollout.prompts_per_step"])
 
     def _step_to_resume(self, checkpoint: str | Path | bool | None) -> int:
         if not checkpoint:

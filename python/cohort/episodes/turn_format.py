@@ -83,7 +83,6 @@ class TurnFormat:
         """As `check`, for the first tools that come. An agent's are not known at the start."""
         if tools and not self._has_checked_tools:
             self.check(tools)
-            self._has_checked_tools = True
 
     def check(self, tools: Tools) -> list[MaskedText]:
         """Raises InputError unless an episode can go on after a call of the first tool, or without
@@ -111,6 +110,7 @@ class TurnFormat:
             )
         if tools:
             _ = self._with_calls  # which raises now, rather than at the first turn
+            self._has_checked_tools = True
         eos = next(re.finditer(self._end_of_turn, between))[0]
         pieces = [(first + eos, True), (between.removeprefix(eos), False), (ANSWER + eos, True)]
         return [

@@ -189,6 +189,9 @@ class Pool:
         to their sys.path."""
         self._python = options.python or sys.executable
         self._sources = options.sources
+        # A call's time runs while it waits for the device, and a CPU takes one group at a time.
+        on_gpu = any(source.device != "cpu" for source in options.sources)
+        self._max_model_calls = MAX_MODEL_CALLS if on_gpu else 1
         self._copies = tempfile.TemporaryDirectory(dir=os.environ.get("COHORT_SCRATCH"))
         self._episodes, self._folders = episodes, folders
         self.clock = RunningClock()
@@ -346,10 +349,7 @@ class Pool:
 
     def _find_free_process(self, job: Job) -> Process | None:
         """Returns the least busy process that can take a job, if any."""
-
-        # A call's time runs while it waits for the device, and a CPU takes one group at a time.
-        on_gpu = any(source.device != "cpu" for source in self._sources)
-        most = (MAX_MODEL_CALLS if on_gpu else 1) if job.is_for_model else MAX_ASYNC_CALLS
+        most = self._max_model_calls if job.is_for_model else MAX_ASYNC_CALLS
 
         def has_room(process: Process) -> bool:
             is_full = process.needs_restart or len(process.jobs) >= most

@@ -97,7 +97,11 @@ def test_long_prompts_are_dropped_and_counted_never_cut(project):
         ),
         ("seed=0", {"rewards.py": "\nimport absent"}, "No module named 'absent', at line 2"),
         ("seed=0", {"rewards.py": "def broken(:"}, "rewards.py does not import (SyntaxError"),
-        ("seed=0", {"run.yaml": "{data.train: a, rewards: [{function: 'a:b'}]}"}, "model.path is"),
+        (
+            "seed=0",
+            {"run.yaml": "{data.train: a, rewards: [{function: 'a:b'}]}"},
+            "model.path is missing",
+        ),
     ],
 )
 def test_bad_input_is_refused_in_one_sentence(project, override, files, cause):
