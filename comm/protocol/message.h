@@ -18,8 +18,8 @@ using Message = std::variant<
     Hello, Failure, OpenLog, Save, Saved, Stop, StillWorking, Lost, RunEnded, MachineJoined,
     StartProcess, SignalReceived, StoreEntry,
     // text.h
-    FindModel, ModelFound, Prepare, Prepared, FetchPrompts, PromptsFetched, Score, Scored,
-    ComputeAdvantages, AdvantagesComputed,
+    FindModel, ModelFound, Prepare, Prepared, FetchPrompts, PromptsFetched, FetchExample,
+    ExampleFetched, Score, Scored, ComputeAdvantages, AdvantagesComputed,
     // training.h
     InitSampler, Load, Loaded, Sample, Sampled, Capacity, Share, ComputeOldLogprobs, Train, Trained,
     Update, Updated,

@@ -155,6 +155,18 @@ struct PromptsFetched {
   COHORT_MESSAGE(PromptsFetched, prompts, cursor)
 };
 
+/// Asks for the first usable row of the data as it is stored, and for the ids of these completions.
+struct FetchExample {
+  std::vector<std::string> completions;
+  COHORT_MESSAGE(FetchExample, completions)
+};
+
+struct ExampleFetched {
+  Prompt prompt;
+  std::vector<TokenIds> completions;  // each ends as a model's does, with an EOS
+  COHORT_MESSAGE(ExampleFetched, prompt, completions)
+};
+
 /// Asks for one group's rewards. The answer comes when they are done, so in any order. For a group
 /// that it has played, the text worker scores the episodes that it has kept.
 struct Score {
@@ -209,8 +221,9 @@ struct Scored {
   std::vector<std::string> extras;      // for each member, a JSON object of what rewards logged
   double seconds = 0;                   // spent inside the reward functions
   std::vector<Transcript> transcripts;  // for each completion of a Played, and otherwise none
+  std::string columns = "{}";  // JSON: the start of the row's other columns, such as its answer
   COHORT_MESSAGE(Scored, group, prompt, question, data_source, completions, rewards, faults,
-                 metrics, extras, seconds, transcripts)
+                 metrics, extras, seconds, transcripts, columns)
 };
 
 /// Asks for the advantages of a batch, from the user's function.

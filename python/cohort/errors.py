@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import traceback
 
@@ -27,3 +28,8 @@ def describe(error: BaseException, file: str | None = None) -> str:
     if isinstance(error, ModuleNotFoundError):
         summary += f"; to add a package, run {sys.executable} -m pip install PACKAGE"
     return summary
+
+
+def without_controls(text: str) -> str:
+    """Escapes the control characters that a terminal would obey, but for tabs and newlines."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)

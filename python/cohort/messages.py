@@ -149,7 +149,7 @@ class StillWorking:
 @dataclass
 class Hello:
     name: str
-    protocol: int = 7
+    protocol: int = 8
 
 
 @dataclass
@@ -250,6 +250,17 @@ class PromptsFetched:
 
 
 @dataclass
+class FetchExample:
+    completions: list[str]
+
+
+@dataclass
+class ExampleFetched:
+    prompt: Prompt
+    completions: list[list[int]]
+
+
+@dataclass
 class Score:
     step: int
     group: int
@@ -271,6 +282,7 @@ class Scored:
     extras: list[str] = field(default_factory=list)
     seconds: float = 0
     transcripts: list[Transcript] = field(default_factory=list)
+    columns: str = "{}"
 
 
 @dataclass
@@ -335,6 +347,7 @@ Request = (
     | FindModel
     | Prepare
     | FetchPrompts
+    | FetchExample
     | Score
     | ComputeAdvantages
     | Play
@@ -349,6 +362,7 @@ Answer = (
     | ModelFound
     | Prepared
     | PromptsFetched
+    | ExampleFetched
     | Scored
     | AdvantagesComputed
     | Played

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,11 +14,11 @@ from cohort import waiting
 from cohort.advantage import AdvantageFunction
 from cohort.data.encoder import Encoder
 from cohort.data.prompts import Prompts
-from cohort.data.rows import Rows
+from cohort.data.rows import Row, Rows
 from cohort.episodes.episode import Policy, Send
 from cohort.episodes.player import Player
 from cohort.errors import InputError
-from cohort.messages import Play, Prepare, Prepared, Score, Scored
+from cohort.messages import ExampleFetched, FetchExample, Play, Prepare, Prepared, Score, Scored
 from cohort.rewards.function import RewardInput
 from cohort.rewards.scorer import Scorer
 from cohort.token_bytes import token_bytes
@@ -29,6 +31,8 @@ from cohort.tokenizer import (
 from cohort.user_code import file_of, seed_user_code
 
 MAX_STEPS = 1_000_000_000
+MAX_SHOWN_COLUMNS, MAX_SHOWN_CHARACTERS = 6, 300
+ANSWER_COLUMN = re.compile("answer|solution|truth|reward_model|target|label", re.IGNORECASE)
 
 
 @contextlib.contextmanager
@@ -41,6 +45,14 @@ def _without_pytorch() -> Iterator[None]:
     finally:
         if is_hidden:
             del sys.modules["torch"]  # datasets would take the entry for the module
+
+
+def _columns_to_show(row: Row, prompt_column: str) -> str:
+    """The start of a row's other columns as JSON, with the likely answer first."""
+    names = [name for name in row if name != prompt_column and row[name] is not None]
+    names.sort(key=lambda name: not ANSWER_COLUMN.search(str(name)))
+    shown = {str(name): str(row[name])[:MAX_SHOWN_CHARACTERS] for name in names[:MAX_SHOWN_COLUMNS]}
+    return json.dumps(shown, ensure_ascii=False).encode(errors="replace").decode()
 
 
 class Task:
@@ -150,6 +162,12 @@ class Task:
             return False
         return self.scorer.pool.is_calling or self._request.serves
 
+    def example(self, request: FetchExample) -> ExampleFetched:
+        eos = self.tokenizer.eos_token_id
+        end = self._request.eos_ids[:1] if eos is None else [eos]
+        ids = [self.tokenizer.encode(t, add_special_tokens=False) for t in request.completions]
+        return ExampleFetched(self.prompts.first(), [each + end for each in ids])
+
     def save_tokenizer(self, folder: str) -> None:
         save_tokenizer(self.tokenizer, self._request.model, Path(folder))
 
@@ -193,6 +211,7 @@ class Task:
                 rendered.question,
                 None if source is None else str(source)[:200],
                 texts,
+                columns=_columns_to_show(rendered.row, self._request.data.prompt_column),
             ),
             prompts.rows.place(request.row),
             done,

@@ -3,16 +3,16 @@ and scores completions for the coordinator, the C++ process that drives the run.
 
 import logging
 import os
-import re
 import sys
 import time
+from pathlib import Path
 
 import zmq
 
 from cohort import messages, waiting
 from cohort.advantage import AdvantageFunction
 from cohort.episodes.episode import Policy
-from cohort.errors import InputError, ServiceError, describe
+from cohort.errors import InputError, ServiceError, describe, without_controls
 from cohort.hub import find_model
 from cohort.lifetime import ProcessGroupGuard, ignore_output_errors, leave_signals_to_the_supervisor
 from cohort.task import Task
@@ -74,9 +74,12 @@ class TextWorker:
                 self._send(self._task.summary())
             case messages.OpenLog(file), Task() as task:
                 _open_log(file)
+                task.scorer.pool.output.open_log(Path(file).with_name("rewards.log"))
                 log.info("Python %s, tokenizer %s", sys.version, task.tokenizer.name_or_path)
             case messages.FetchPrompts() as request, Task() as task:
                 self._send(task.prompts.fetch(request))
+            case messages.FetchExample() as request, Task() as task:
+                self._send(task.example(request))
             case messages.Score() as request, Task() as task:
                 task.score(request, self._send)
             case messages.ComputeAdvantages() as request, Task(
@@ -101,8 +104,7 @@ class _PrintableFormatter(logging.Formatter):
     shows the log."""
 
     def format(self, record: logging.LogRecord) -> str:
-        controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
-        return re.sub(controls, lambda match: f"\\x{ord(match[0]):02x}", super().format(record))
+        return without_controls(super().format(record))
 
 
 def _open_log(file: str) -> None:

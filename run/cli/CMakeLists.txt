@@ -6,6 +6,7 @@ add_library(cohort_cli STATIC
   export.cc
   memory_report.cc
   process_memory.cc
+  recorder.cc
   serve.cc
   start_up.cc
   sweep.cc

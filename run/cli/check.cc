@@ -1,17 +1,21 @@
 #include "run/cli/check.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <iostream>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/errors.h"
 #include "run/cli/memory_report.h"
 #include "run/cli/start_up.h"
 #include "run/cluster/devices.h"
 #include "run/cluster/text_worker_client.h"
+#include "run/report/examples.h"
 #include "run/report/progress.h"
+#include "run/report/terminal_text.h"
 
 namespace cohort::run {
 
@@ -29,28 +33,46 @@ const comm::RewardFault* find_total_failure(const comm::Scored& scored) {
   return found == scored.faults.end() ? nullptr : &*found;
 }
 
-/// No model runs, so the rewards get two poor completions: an echo of the prompt, and one token.
-/// They repeat to fill a group, whose size a reward may count on.
-comm::TokenIds made_up_completion(std::span<const int32_t> prompt, int64_t member) {
-  const auto echo = prompt.last(member % 2 == 0 ? std::min<size_t>(prompt.size(), 16) : 1);
-  return {echo.begin(), echo.end()};
+/// Two poor completions: an echo of the prompt, and one token.
+std::vector<comm::TokenIds> made_up_completions(const comm::TokenIds& prompt) {
+  return {{prompt.end() - std::min<int64_t>(std::ssize(prompt), 16), prompt.end()},
+          {prompt.back()}};
 }
 
-/// Has a group's episodes played, with a made-up completion as each of the model's turns.
-comm::Played play_made_up_turns(TextWorkerClient& text_worker, const comm::Play& play) {
+/// Has a group's episodes played. The `given` completions are the model's first turns, and all
+/// other turns are made up.
+comm::Played play_made_up_turns(TextWorkerClient& text_worker, const comm::Play& play,
+                                const std::vector<comm::TokenIds>& given) {
   text_worker.send(play);
+  std::set<int32_t> begun;
   while (true) {
     const comm::Message message = text_worker.receive();
     const auto* request = std::get_if<comm::SampleTurn>(&message);
     if (request == nullptr) return std::get<comm::Played>(message);
-    comm::Completion turn{made_up_completion(request->prompt.ids, request->sequence)};
+    const bool is_given = begun.insert(request->sequence).second && !given.empty();
+    const auto turns = is_given ? given : made_up_completions(request->prompt.ids);
+    comm::Completion turn{turns[request->sequence % turns.size()]};
     const size_t length =
         std::min<size_t>(turn.ids.size(), request->options.max_tokens.value_or(1));
+    turn.stopped = is_given && length == turn.ids.size();
     turn.ids.resize(length);
     turn.logprobs.resize(length);
     turn.versions.resize(length);
     turn.mask.resize(length, true);
     text_worker.send(comm::TurnSampled{play.group, request->sequence, turn});
+  }
+}
+
+/// Shows each reward's scores for the first `count` completions.
+void show_scores(const comm::Scored& scored, const std::vector<std::string>& names, size_t count) {
+  for (size_t i = 0; i < names.size(); ++i) {
+    std::vector<std::string> scores;
+    for (size_t member = 0; member < count; ++member) {
+      const auto& value = scored.rewards.at(member).at(i);
+      scores.push_back(fmt::format("{} for \"{}\"", value ? fmt::format("{:.4g}", *value) : "None",
+                                   excerpt(scored.completions.at(member), 200)));
+    }
+    std::cout << fmt::format("Reward {}: {}\n", printable(names[i]), fmt::join(scores, ", "));
   }
 }
 
@@ -80,20 +102,26 @@ void warn_of_missing_gpus(const Config& config) {
 
 }  // namespace
 
-void check(const Config& config) {
+void check(const Config& config, const std::vector<std::string>& completions) {
+  constexpr size_t kMaxCompletions = 100;
+  if (completions.size() > kMaxCompletions)
+    throw BadInput(fmt::format("--completion may be given up to {} times.", kMaxCompletions));
   TextWorkerClient text_worker(config.timeout_s);
   const Task task = prepare(std::bind_front(&TextWorkerClient::ask, &text_worker), config, {});
-  comm::Prompt prompt =
-      std::get<comm::PromptsFetched>(text_worker.ask(comm::FetchPrompts{.count = 1})).prompts.at(0);
+  auto [prompt, given] =
+      std::get<comm::ExampleFetched>(text_worker.ask(comm::FetchExample{completions}));
 
-  const int64_t members = config.rollout.num_generations;
+  // The completions repeat to fill whole groups, whose size a reward may count on.
+  const int64_t size = config.rollout.num_generations;
+  const int64_t members = size * std::max<int64_t>(1, (std::ssize(given) + size - 1) / size);
   if (config.episodes.is_on()) {
-    const comm::Played played = play_made_up_turns(text_worker, {0, prompt.row, members});
+    const comm::Played played = play_made_up_turns(text_worker, {0, prompt.row, members}, given);
     prompt.ids = comm::Group{prompt}.prompt_of(played.completions.at(0));
   }
+  const auto tried = given.empty() ? made_up_completions(prompt.ids) : given;
   comm::Score request{.step = 1, .row = prompt.row, .prompt = prompt.ids};
   for (int64_t member = 0; member < members; ++member)
-    request.completions.push_back(made_up_completion(prompt.ids, member));
+    request.completions.push_back(tried[member % tried.size()]);
   const auto scored = std::get<comm::Scored>(text_worker.ask(request));
   const ProcessMemory measured = measure_processes();
   const Hardware hardware = this_machine(config, measured);
@@ -103,28 +131,31 @@ void check(const Config& config) {
                            task.prepared.steps, task.prepared.eval_prompts.size())
             << fmt::format("Prompt of row {} (from 0), in {} tokens:\n{}", prompt.row,
                            prompt.ids.size(), indented(scored.prompt));
+  if (const std::string columns = columns_text(scored); !columns.empty())
+    std::cout << "The row has " << columns << '\n';
   show_example_turns(task.prepared.example_turns);
   if (!config.rollout.stop.empty())
     std::cout << "Stop strings, in JSON: " << nlohmann::json(config.rollout.stop).dump() << '\n';
-  Progress progress(0);
+  Progress progress;
   for (const std::string& warning : task.warnings) progress.say(warning);
   if (const auto* fault = find_total_failure(scored)) {
     if (!fault->traceback.empty()) std::cerr << indented(fault->traceback);
-    throw BadInput(fault->summary +
-                   " It failed on both of check's made-up completions. A run ends "
-                   "only if it fails on a whole step.");
+    throw BadInput(fmt::format(
+        "{} It failed on {}. A run ends only if it fails on a whole step.", fault->summary,
+        given.empty() ? "both of check's made-up completions" : "every --completion"));
   }
   progress.show(scored, task.prepared);
-  std::cout << "No model has run. The rewards got two made-up completions: the prompt's end, and "
-               "one token.\n";
-  for (size_t i = 0; i < task.prepared.reward_names.size(); ++i) {
-    const auto score = [&](size_t member) {
-      const auto& value = scored.rewards.at(member).at(i);
-      return fmt::format("{} for \"{}\"", value ? fmt::format("{:.4g}", *value) : "None",
-                         printable(scored.completions.at(member)));
-    };
-    std::cout << fmt::format("Reward {}: {}, {}\n", printable(task.prepared.reward_names[i]),
-                             score(0), score(1));
+  if (given.empty()) {
+    std::cout << "No model has run. The rewards got two made-up completions: the prompt's end, and "
+                 "one token. Try a right answer with --completion TEXT.\n";
+  }
+  show_scores(scored, task.prepared.reward_names, tried.size());
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (std::ssize(given[i]) <= config.rollout.max_completion_length) continue;
+    progress.say(
+        fmt::format("Warning: completion {} takes {} tokens, so rollout.max_completion_length "
+                    "would cut it off.",
+                    i + 1, given[i].size()));
   }
   if (task.teacher) {
     const policy::ModelConfig teacher = policy::read_model_config(task.teacher->folder);

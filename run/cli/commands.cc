@@ -21,7 +21,7 @@
 #include "run/cli/train.h"
 #include "run/cluster/devices.h"
 #include "run/config/config.h"
-#include "run/report/progress.h"
+#include "run/report/terminal_text.h"
 #include "run/roles/process_context.h"
 #include "run/roles/rank.h"
 #include "run/roles/worker.h"
@@ -39,6 +39,9 @@ struct Arguments {
   std::string key;
   std::string name;
   std::string dtype;
+  std::string samples;
+  std::string repository;
+  std::vector<std::string> completions;
   comm::Serve serve{.port = 8000};
   int64_t seeds = 3;
   bool examples = false;
@@ -59,6 +62,19 @@ void add_config(
   command.add_option("SETTINGS", given.overrides, overrides);
 }
 
+void add_from(CLI::App& command, Arguments& given) {
+  command
+      .add_option(
+          "--from", given.checkpoint,
+          "Begin a new run at this checkpoint of another, with its Adam state and its place "
+          "in the data; RUN/best is one too")
+      ->type_name("CHECKPOINT");
+}
+
+Config config_to_train(const Arguments& given) {
+  return load_config(given.config, given.overrides, /*needs_training_data=*/true, given.checkpoint);
+}
+
 void add_init(CLI::App& app, Arguments& given) {
   CLI::App* command =
       add_command(app, "init", "Write a small project: a config, rewards and rows", "my-task");
@@ -75,19 +91,30 @@ void add_runs(CLI::App& app, Arguments& given) {
   CLI::App* command = add_command(
       app, "check", "Check the config, model, data and rewards, without training", "run.yaml");
   add_config(*command, given);
-  command->callback([&] { check(load_config(given.config, given.overrides)); });
+  command
+      ->add_option("--completion", given.completions,
+                   "Score this text as a completion of the first row; it may be repeated")
+      ->allow_extra_args(false);
+  command->callback([&] {
+    check(with_model_folders(load_config(given.config, given.overrides)), given.completions);
+  });
 
   command = add_command(app, "train", "Train a model as a YAML file says, or resume that run",
                         "run.yaml steps=20 output=runs/first");
   add_config(*command, given);
   command->add_flag("--fresh", given.fresh, "Set an earlier run in the output folder aside");
-  command->callback([&] { train(load_config(given.config, given.overrides), given.fresh); });
+  add_from(*command, given);
+  command->callback([&] { train(config_to_train(given), given.fresh); });
 
   command = add_command(app, "eval", "Score model.path on data.eval, and print JSON",
-                        "run.yaml model.path=runs/first/model");
+                        "run.yaml model.path=runs/first --samples first.jsonl");
   add_config(*command, given);
-  command->callback(
-      [&] { evaluate(load_config(given.config, given.overrides, /*needs_training_data=*/false)); });
+  command->add_option("--samples", given.samples, "Write the completions to this new JSONL file")
+      ->type_name("FILE");
+  command->callback([&] {
+    const Config config = load_config(given.config, given.overrides, /*needs_training_data=*/false);
+    evaluate(with_model_folders(config), given.samples);
+  });
 }
 
 void add_comparisons(CLI::App& app, Arguments& given) {
@@ -104,8 +131,8 @@ void add_comparisons(CLI::App& app, Arguments& given) {
   // Hidden: the Python API asks it for a config's output folder.
   command = app.add_subcommand("output")->group("");
   add_config(*command, given);
-  command->callback(
-      [&] { std::cout << load_config(given.config, given.overrides).output.value_or(""); });
+  add_from(*command, given);
+  command->callback([&] { std::cout << config_to_train(given).output.value_or(""); });
 
   app.add_subcommand("compare", "Compare the convergence of runs, offline");  // for --help
 }
@@ -114,7 +141,8 @@ void add_export(CLI::App& app, Arguments& given) {
   CLI::App* command = add_command(app, "export", "Write a checkpoint as a model or a PEFT adapter",
                                   "runs/first first-bf16 --merge --dtype bf16");
   command
-      ->add_option("CHECKPOINT", given.checkpoint, "RUN/checkpoints/step_N, or RUN for its newest")
+      ->add_option("CHECKPOINT", given.checkpoint,
+                   "RUN/checkpoints/step_N, RUN/best, or RUN for its newest")
       ->required();
   command->add_option("OUT", given.folder, "A new folder")->required();
   command->add_flag("--merge", given.merge,
@@ -123,10 +151,20 @@ void add_export(CLI::App& app, Arguments& given) {
       ->add_option("--dtype", given.dtype,
                    "Round to this with dither, after any merge. A plain cast can undo the training")
       ->check(CLI::IsMember({"bf16"}));
+  command
+      ->add_option(
+          "--push", given.repository,
+          "Upload it with a model card to the Hugging Face hub; a new repository is private")
+      ->type_name("REPO");
   command->callback([&] {
     export_model(given.checkpoint, given.folder,
-                 {.merge = given.merge, .to_bf16 = given.dtype == "bf16"});
+                 {.merge = given.merge, .to_bf16 = given.dtype == "bf16"}, given.repository);
   });
+
+  // Hidden: the Python API asks it for the model of a run or a checkpoint.
+  command = app.add_subcommand("model")->group("");
+  command->add_option("SOURCE", given.checkpoint)->required();
+  command->callback([&] { std::cout << model_folder_of(given.checkpoint); });
 }
 
 void add_serve(CLI::App& app, Arguments& given) {
@@ -134,7 +172,8 @@ void add_serve(CLI::App& app, Arguments& given) {
       app, "serve", "Try a model through OpenAI's chat API, on this machine", "runs/first");
   comm::Serve& request = given.serve;
   command
-      ->add_option("MODEL_OR_RUN", request.model, "A model's folder or hub id, or a run's folder")
+      ->add_option("MODEL_OR_RUN", request.model,
+                   "A model's folder or hub id, a run, or a checkpoint")
       ->required();
   command->add_option("SETTINGS", given.overrides, "key=value, such as rollout.top_p=0.9");
   command->add_option("--port", request.port, "On 127.0.0.1; 0 takes any free one")
@@ -142,8 +181,9 @@ void add_serve(CLI::App& app, Arguments& given) {
       ->capture_default_str();
   command->add_option("--api-key", request.key,
                       "The key that clients must give; random without this");
-  command->callback(
-      [&] { serve_model(load_serving_config(request.model, given.overrides), request); });
+  command->callback([&] {
+    serve_model(with_model_folders(load_serving_config(request.model, given.overrides)), request);
+  });
 }
 
 void add_roles(CLI::App& app, Arguments& given) {

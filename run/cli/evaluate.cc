@@ -1,5 +1,6 @@
 #include "run/cli/evaluate.h"
 
+#include <fmt/format.h>
 #include <iostream>
 
 #include "base/errors.h"
@@ -8,6 +9,7 @@
 #include "run/coordinator/scores.h"
 #include "run/report/metrics.h"
 #include "run/report/progress.h"
+#include "run/report/samples.h"
 
 namespace cohort::run {
 namespace {
@@ -18,13 +20,21 @@ Config without_steps(Config config) {
   return config;
 }
 
+void refuse_unless_new(const std::filesystem::path& file) {
+  if (std::filesystem::exists(file))
+    throw BadInput(fmt::format("--samples is {}, which exists. Name a new file.", file.string()));
+  if (!std::filesystem::is_directory(std::filesystem::absolute(file).parent_path()))
+    throw BadInput(fmt::format("--samples is {}, whose folder does not exist.", file.string()));
+}
+
 }  // namespace
 
-void evaluate(const Config& requested) {
+void evaluate(const Config& requested, const std::filesystem::path& samples) {
   if (requested.data.eval.empty())
     throw BadInput("data.eval is not set, so there is nothing to score.");
+  if (!samples.empty()) refuse_unless_new(samples);
   const Config config = on_one_frozen_rank(requested);
-  Progress progress(0);
+  Progress progress;
   progress.status("Loading the model, the data and the rewards");
   Peers peers(config, Launch(), /*key=*/{});
   peers.start();
@@ -35,6 +45,10 @@ void evaluate(const Config& requested) {
   Coordinator coordinator(without_steps(config), {.vocab_size = task.prepared.vocab_size,
                                                   .eval_prompts = task.prepared.eval_prompts});
   for (auto actions = coordinator.start(0);;) {
+    for (const auto& [step, group, scored_group] : actions.evaluated_rows) {
+      if (!samples.empty())
+        append_text(samples, samples_of(step, group, scored_group, task.prepared));
+    }
     if (const auto& evaluation = actions.evaluated) {
       throw_if_all_failed(evaluation->scored_groups);
       peers.stop();

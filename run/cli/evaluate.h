@@ -4,7 +4,8 @@
 
 namespace cohort::run {
 
-/// `cohort eval`: scores model.path on data.eval, and prints one JSON object. It writes no file.
-void evaluate(const Config& requested);
+/// `cohort eval`: scores model.path on data.eval, and prints one JSON object. It writes the
+/// completions to the new file `samples`, unless that is empty.
+void evaluate(const Config& requested, const std::filesystem::path& samples);
 
 }  // namespace cohort::run

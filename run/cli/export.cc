@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 #include <iostream>
 
+#include "base/child.h"
 #include "base/errors.h"
 #include "base/files.h"
+#include "base/python.h"
 #include "run/cluster/text_worker_client.h"
 
 namespace cohort::run {
@@ -31,23 +33,42 @@ fs::path find_base(const Checkpoint& checkpoint) {
   }
 }
 
-fs::path find_checkpoint(const fs::path& source) {
-  const auto of_run = list_checkpoints(source / "checkpoints");
-  if (!of_run.empty()) return of_run.rbegin()->second;
-  if (fs::exists(source / "manifest.json") || fs::exists(source / "settings")) return source;
-  std::string others;
-  for (const auto& [step, folder] : list_checkpoints(source.parent_path())) {
-    others += fmt::format("{} step_{}", others.empty() ? "; beside it are" : ",", step);
-  }
-  if (!list_checkpoints(source / "../checkpoints").empty()) others = "; give the folder above it";
-  throw BadInput(fmt::format(
-      "{} is {}{}.", source.string(),
-      fs::exists(source) ? "neither a checkpoint nor a run that has one" : "missing", others));
+/// Writes the model into `target`, which appears whole or not at all.
+void write_export(const Checkpoint& checkpoint, const fs::path& target,
+                  const ExportOptions& options) {
+  fs::create_directories(target.parent_path());
+  const TemporaryFolder scratch(make_private_folder(target.string() + ".partial-"));
+  std::optional<policy::ModelFiles> base;
+  if (needs_base(checkpoint, options)) base = open_base(checkpoint, find_base(checkpoint));
+  write_policy(checkpoint, scratch.path() / "model", options, base);
+  move_into_place(scratch.path() / "model", target);
 }
 
 }  // namespace
 
-void export_model(const fs::path& source, const fs::path& out, const ExportOptions& options) {
+std::string model_folder_of(const std::string& path) {
+  const fs::path source = path;
+  std::error_code ignored;
+  const auto has = [&](std::string_view name) { return fs::exists(source / name, ignored); };
+  if (!source.is_absolute() || has("config.json") || has(policy::kAdapterConfig) ||
+      !(has("config.yaml") || has("checkpoints"))) {
+    return path;
+  }
+  const fs::path folder = has("model") ? source : find_checkpoint(source);
+  fs::path model = folder / "model";
+  try {
+    if (!fs::exists(model)) write_export(open_checkpoint(folder), model, {});
+  } catch (const std::system_error& error) {
+    if (fs::exists(model)) return model;  // another command has written it meanwhile
+    throw BadInput(fmt::format(
+        "{} could not be written ({}). Put that model elsewhere with `cohort export`, and name it.",
+        model.string(), error.code().message()));
+  }
+  return model;
+}
+
+void export_model(const fs::path& source, const fs::path& out, const ExportOptions& options,
+                  const std::string& repository) {
   fs::path target = fs::weakly_canonical(fs::absolute(out));
   if (!target.has_filename()) target = target.parent_path();
   if (fs::exists(target) && !(fs::is_directory(target) && fs::is_empty(target))) {
@@ -55,16 +76,23 @@ void export_model(const fs::path& source, const fs::path& out, const ExportOptio
         fmt::format("{} exists already. Choose a new or an empty folder.", out.string()));
   }
   const Checkpoint checkpoint = open_checkpoint(find_checkpoint(source));
-  fs::create_directories(target.parent_path());
-  const TemporaryFolder scratch(make_private_folder(target.string() + ".partial-"));
-  std::optional<policy::ModelFiles> base;
-  if (needs_base(checkpoint, options)) base = open_base(checkpoint, find_base(checkpoint));
-  write_policy(checkpoint, scratch.path() / "model", options, base);
-  move_into_place(scratch.path() / "model", target);
+  write_export(checkpoint, target, options);
   std::cout << fmt::format("The {} of step {} is in {}\n",
                            has_adapter(checkpoint) && !options.merge ? "adapter" : "model",
                            checkpoint.position.step, target.string());
   warn_of_casting(checkpoint, options);
+  if (repository.empty()) return;
+  std::cout.flush();
+  exec_program(python_command("cohort.publishing", {target, checkpoint.folder, repository}),
+               python_variables());
+}
+
+Config with_model_folders(Config config) {
+  config.model_path = model_folder_of(config.model_path);
+  for (auto* path : {&config.model_base, &config.learner.teacher.path}) {
+    if (*path) *path = model_folder_of(**path);
+  }
+  return config;
 }
 
 }  // namespace cohort::run

@@ -32,7 +32,7 @@ Config for_serving(Config config, const AskTextWorker& ask) {
 }  // namespace
 
 void serve_model(const Config& requested, const comm::Serve& request) {
-  Progress progress(0);
+  Progress progress;
   progress.status("Loading the model");
   Peers peers(on_one_frozen_rank(requested), Launch(), /*key=*/{});
   peers.start();

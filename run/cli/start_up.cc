@@ -129,6 +129,21 @@ void inspect_model(Task& task, const Config& config, const std::optional<Checkpo
   }
 }
 
+/// Other metrics are known only once a step has logged them.
+void refuse_best_of_unknown_reward(const Config& config, const std::vector<std::string>& names) {
+  const std::string metric = config.checkpoint.best.value_or("");
+  const auto is_of = [&](const std::string& name) {
+    return metric.find(fmt::format("rewards/{}/", name)) != std::string::npos;
+  };
+  if (!metric.starts_with("rewards/") && !metric.starts_with("eval/rewards/")) return;
+  if (std::ranges::any_of(names, is_of)) return;
+  throw BadInput(
+      fmt::format("checkpoint.best is {}, but it must be a metric such as eval/rewards/NAME/mean, "
+                  "and the rewards "
+                  "are named {}.",
+                  metric, nlohmann::json(names).dump()));
+}
+
 /// All ids that end a completion, each once.
 comm::TokenIds eos_ids_of(const Task& task) {
   comm::TokenIds ids;
@@ -198,6 +213,7 @@ Task prepare(const AskTextWorker& ask, const Config& config,
                                *pass_reward, nlohmann::json(task.prepared.reward_names).dump()));
   }
 
+  refuse_best_of_unknown_reward(config, task.prepared.reward_names);
   if (request.teacher &&
       policy::read_model_config(request.teacher->folder).vocab_size < task.prepared.vocab_size)
     throw BadInput("teacher.path has no embedding for some of the model's tokens.");

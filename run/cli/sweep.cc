@@ -4,13 +4,15 @@
 #include <fmt/ranges.h>
 #include <algorithm>
 #include <iostream>
+#include <nlohmann/json.hpp>
 
 #include "base/child.h"
 #include "base/errors.h"
+#include "base/files.h"
 #include "base/python.h"
 #include "base/signals.h"
 #include "run/cli/sweep_plan.h"
-#include "run/report/progress.h"
+#include "run/report/terminal_text.h"
 
 namespace cohort::run {
 namespace {
@@ -80,13 +82,20 @@ std::vector<std::string> train_all(const fs::path& config, const std::vector<Tri
   return failed;
 }
 
-/// Compares the sweep's own runs, in their order, so that the first values are the baseline.
-int compare_all(std::vector<Trial> trials, const fs::path& output, const Signals& signals) {
+/// The runs' folders, with those of the baseline first.
+std::vector<std::string> in_order(std::vector<Trial> trials) {
+  std::ranges::stable_sort(trials, {}, &Trial::combination);
+  std::vector<std::string> names;
+  std::ranges::transform(trials, std::back_inserter(names), &Trial::name);
+  return names;
+}
+
+/// Compares the sweep's own runs.
+int compare_all(const std::vector<Trial>& trials, const fs::path& output, const Signals& signals) {
   std::vector<std::string> arguments = {"--html", fs::absolute(output) / "report.html"};
   const size_t options = arguments.size();
-  std::ranges::stable_sort(trials, {}, &Trial::combination);
-  for (const Trial& trial : trials) {
-    const fs::path run = fs::absolute(output) / trial.name;
+  for (const std::string& name : in_order(trials)) {
+    const fs::path run = fs::absolute(output) / name;
     if (fs::exists(run / "metrics.jsonl")) arguments.push_back(run);
   }
   if (arguments.size() == options) return kFailed;
@@ -100,6 +109,8 @@ void sweep(const fs::path& config, const std::vector<std::string>& settings, int
            const fs::path& output) {
   const std::vector<Trial> trials = plan_sweep(config, settings, seeds, output);
   make_output(output);
+  // From this, `cohort compare` takes the same baseline.
+  replace_text(output / "sweep.json", nlohmann::json{{"runs", in_order(trials)}}.dump(2) + '\n');
   const Signals signals(/*needs_parent=*/false);
   const std::vector<std::string> failed = train_all(config, trials, signals);
   const int status = compare_all(trials, output, signals);

@@ -8,6 +8,8 @@
 #include "base/errors.h"
 #include "base/log.h"
 #include "comm/protocol/peer_names.h"
+#include "run/cli/export.h"
+#include "run/cli/recorder.h"
 #include "run/cli/start_up.h"
 #include "run/cluster/follower.h"
 #include "run/cluster/peers.h"
@@ -16,10 +18,9 @@
 #include "run/coordinator/update.h"
 #include "run/report/caller_link.h"
 #include "run/report/loggers.h"
-#include "run/report/metrics.h"
 #include "run/report/progress.h"
 #include "run/report/report.h"
-#include "run/report/samples.h"
+#include "run/report/terminal_text.h"
 #include "run/store/model_writer.h"
 #include "run/store/resume.h"
 #include "run/store/run_folder.h"
@@ -44,12 +45,12 @@ std::optional<comm::CurveKey> key_of(const Config& config, const Launch& launch,
   return comm::CurveKey::generate();
 }
 
-Coordinator::Start start_of(const Config& config, const RunFolder& folder, const Task& task) {
-  Coordinator::Start start{first_position(config),
-                           {},
-                           task.prepared.vocab_size,
-                           [&folder](int64_t step) { return folder.saving_folder(step); },
-                           task.prepared.eval_prompts};
+Coordinator::Start start_of(const Config& config, const RunFolder& folder, const Task& task,
+                            const Recorder& recorder) {
+  Coordinator::Start start{
+      first_position(config),     {},
+      task.prepared.vocab_size,   [&folder](int64_t step) { return folder.saving_folder(step); },
+      task.prepared.eval_prompts, std::bind_front(&Recorder::is_best, &recorder)};
   if (const auto& checkpoint = folder.checkpoint()) {
     start.position = checkpoint->position;
     start.prefetched = checkpoint->prefetched;
@@ -67,18 +68,23 @@ class Run {
         caller_(caller),
         folder_(folder),
         peers_(peers),
-        progress_(config.steps),
+        progress_(config.steps, task.prepared.reward_names),
         task_(std::move(task)),
-        coordinator_(config, start_of(config, folder, task_)) {
+        recorder_(config, task_.prepared, folder, progress_),
+        coordinator_(config, start_of(config, folder, task_, recorder_)) {
     progress_.status("Loading the weights");
     const auto& checkpoint = folder_.checkpoint();
     std::vector<std::string> notices = task_.warnings;
-    if (checkpoint)
-      std::ranges::copy(compare_inputs(*checkpoint, task_.inputs), std::back_inserter(notices));
+    if (checkpoint) {
+      std::ranges::copy(compare_inputs(*checkpoint, task_.inputs, folder_.branches()),
+                        std::back_inserter(notices));
+    }
     load_ranks(peers_, config, task_, checkpoint);
 
-    if (const auto earlier = folder_.open(config, collect_settings(peers_, task_)))
+    if (const auto earlier = folder_.open(config, task_.inputs, collect_settings(peers_, task_),
+                                          task_.source.folder)) {
       notices.push_back("The earlier run is now " + earlier->string());
+    }
     if (!launch.id.empty()) folder_.note_job(launch.job());
     if (launch.machines > 1) {
       notices.push_back(fmt::format("Machines: {}, workers: {}, replicas × shards: {} × {}",
@@ -93,6 +99,7 @@ class Run {
     const int64_t step = checkpoint ? checkpoint->position.step : 0;
     announce(step);
     if (step < config.steps) loggers_.emplace(config.log, folder_.link(), step == 0 ? 0 : step + 1);
+    report_.emplace(folder_.link());
     peers_.admit_workers();
   }
 
@@ -116,13 +123,18 @@ class Run {
 
   void finish() {
     peers_.stop();
-    const auto model = folder_.save_model(task_.source.folder);
-    std::cout << progress_.before_and_after();
-    if (write_report(folder_.path()))
+    const auto model = folder_.save_model();
+    folder_.save_best(config_.steps);
+    folder_.prune(valid_version_);
+    std::cout << recorder_.closing_lines();
+    if (end_report(""))
       std::cout << "The curves are in " << (folder_.path() / "report.html").string() << '\n';
     std::cout << "The model is in " << model.string() << '\n';
     if (const auto& checkpoint = folder_.checkpoint()) warn_of_casting(*checkpoint, {});
   }
+
+  /// Has report.html written for the last time. Returns whether that worked.
+  bool end_report(const std::string& error) { return report_ && report_->finish(printable(error)); }
 
  private:
   void open_log_of(const std::string& peer) {
@@ -137,6 +149,9 @@ class Run {
     if (step == 0) {
       progress_.say(fmt::format("Training into {} (rows: {}, on {})", folder, task_.prepared.rows,
                                 peers_.on_gpus() ? "GPUs" : "the CPU"));
+    } else if (folder_.branches()) {
+      progress_.say(
+          fmt::format("Training into {}, from step {} of {}", folder, step, config_.from.string()));
     } else if (step < config_.steps) {
       progress_.say(fmt::format("Resuming {} after step {}", folder, step));
     } else {
@@ -144,6 +159,7 @@ class Run {
           "{} has finished its {} steps. Raise steps to extend it, or add --fresh to start again.",
           folder, step));
     }
+    if (step < config_.steps) progress_.say("Open report.html there to follow the run.");
     if (const auto& tcp = peers_.tcp(); tcp && config_.takes_workers() && step < config_.steps) {
       folder_.advertise(tcp->place.text(), tcp->key.secret());
       progress_.say(fmt::format("To add a worker: cohort rollout --join {} --key {}/key",
@@ -155,7 +171,7 @@ class Run {
   void run_until_done(Coordinator::Actions actions) {
     while (true) {
       for (comm::Envelope& envelope : actions.messages) peers_.send(std::move(envelope));
-      record(actions);
+      recorder_.record(actions);
       commit_and_prune_checkpoints(actions);
       if (actions.finished || actions.evaluated || actions.saved) {
         caller_.notify();
@@ -201,8 +217,7 @@ class Run {
     progress_.status("Saving the last finished step");
     try {
       peers_.wind_down();
-      if (unfinished_evaluation_)
-        folder_.cut_after("eval_samples.jsonl", *unfinished_evaluation_ - 1);
+      recorder_.drop_unfinished_evaluation();
       run_until_done(coordinator_.interrupt(seconds_now(), folder_.saved_step()));
       if (folder_.saved_step() == 0) return;
       progress_.say(fmt::format("Step {} is saved{}.", folder_.saved_step(),
@@ -218,44 +233,24 @@ class Run {
     if (version == 0) return "";
     if (folder_.saved_step() == 0) return " Start it with --fresh.";
     return fmt::format(
-        " The last checkpoint with finite weights is {}. To start from there, run `cohort export` "
-        "on "
-        "it, give the result as model.path, and add --fresh.",
+        " The last checkpoint with finite weights is {}. To go on from there with a lower "
+        "learning rate, give it to --from, with another output.",
         folder_.checkpoint_folder(folder_.saved_step()).string());
   }
 
   void commit_and_prune_checkpoints(const Coordinator::Actions& actions) {
     if (!actions.finished && !actions.saved) return;
-    if (actions.finished) valid_version_ = actions.finished->completions().newest_version;
+    if (actions.finished)
+      valid_version_ = std::max(valid_version_, actions.finished->completions().newest_version);
+    if (actions.evaluated) valid_version_ = actions.evaluated->step;
     if (const auto& saved = actions.saved) {
-      folder_.commit(saved->position, task_.inputs, saved->prefetched, saved->checksums);
+      folder_.commit(saved->position, saved->prefetched, saved->checksums);
       spdlog::info("saved step {}", saved->position.step);
       // A probe is a few tokens. While the run goes on, its samplers give a better proof.
       if (saved->passed_probe && coordinator_.done()) valid_version_ = saved->position.step;
     }
+    folder_.save_best(valid_version_);
     folder_.prune(valid_version_);
-  }
-
-  void record(const Coordinator::Actions& actions) {
-    for (const auto& [step, group, scored_group] : actions.evaluated_rows) {
-      unfinished_evaluation_ = step;
-      folder_.append("eval_samples.jsonl", samples_of(step, group, scored_group, task_.prepared));
-    }
-    const auto& step = actions.finished;
-    const auto& evaluation = actions.evaluated;
-    if (!step && !evaluation) return;
-    unfinished_evaluation_.reset();
-    auto metrics =
-        step ? metrics_of(*step, task_.prepared, config_) : nlohmann::ordered_json{{"step", 0}};
-    const int64_t groups = config_.log.samples.value_or(config_.rollout.prompts_per_step);
-    for (int64_t i = 0; step && i < std::min(groups, std::ssize(step->groups)); ++i) {
-      folder_.append("samples.jsonl", samples_of(step->position.step, step->groups[i],
-                                                 step->scored_groups[i], task_.prepared));
-    }
-    if (evaluation) metrics.update(metrics_of(*evaluation, task_.prepared, config_));
-    folder_.append("metrics.jsonl", metrics.dump() + '\n');
-    if (step) progress_.show(*step, metrics);
-    if (evaluation) progress_.show(*evaluation, metrics);
   }
 
   const Config& config_;
@@ -264,15 +259,16 @@ class Run {
   Peers& peers_;
   Progress progress_;
   Task task_;
+  Recorder recorder_;
   Coordinator coordinator_;
   std::optional<Loggers> loggers_;
+  std::optional<LiveReport> report_;
   int64_t failed_version_ = -1;  // the last version whose broadcast failed
   int64_t valid_version_ = 0;    // the newest weights that have given finite logits
-  std::optional<int64_t> unfinished_evaluation_;  // its step, once some of its rows are written
 };
 
 Task load_task(const Config& config, const RunFolder& folder, Peers& peers) {
-  Progress progress(0);
+  Progress progress;
   progress.status("Loading the model, the data and the rewards");
   peers.start();
   return prepare(std::bind_front(&Peers::ask_text_worker, &peers), config, folder.checkpoint());
@@ -305,11 +301,11 @@ void run_on_first_machine(const Config& requested, const Launch& launch, RunFold
   try {
     run.take_steps();
     run.finish();
-  } catch (const Interrupted&) {
-    write_report(folder.path());
+  } catch (const Interrupted& signal) {
+    run.end_report(signal.what());
     throw;
   } catch (const std::exception& error) {
-    write_report(folder.path());
+    run.end_report(error.what());
     throw std::runtime_error(error.what());  // work has begun, so this is not BadInput
   }
 }
@@ -329,11 +325,12 @@ void train(const Config& requested, bool fresh) {
   fresh = fresh && !(launch.is_restart() && RunFolder::noted_job(requested) == launch.job());
 
   const CallerLink caller(Seconds(requested.timeout_s));
+  const Config config = with_model_folders(requested);
   std::optional<RunFolder> folder;  // it stays locked until the processes have gone
-  Peers peers(requested, launch, key_of(requested, launch, fresh));
+  Peers peers(config, launch, key_of(config, launch, fresh));
   try {
     peers.meet_machines();
-    run_on_first_machine(requested, launch, folder.emplace(requested, fresh), peers, caller);
+    run_on_first_machine(config, launch, folder.emplace(config, fresh), peers, caller);
     peers.announce_end({});
   } catch (const std::exception& error) {
     peers.announce_end({exit_status_of(error), fmt::format("The run has ended: {}", error.what())});

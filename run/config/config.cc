@@ -114,6 +114,8 @@ void find_conflicts(const Setting& root, const Config& config, Problems& problem
           "eval.num_generations", "1 unless eval.temperature is above 0, or all would be the same");
   require(config.eval.every == 0 || !config.data.eval.empty(), "eval.every",
           "0 unless data.eval is set");
+  require(!config.checkpoint.best.value_or("").starts_with("eval/") || config.eval.every > 0,
+          "checkpoint.best", "a metric of training unless eval.every is above 0");
   require(!config.updates || !config.epochs, "updates", "null beside epochs");
 
   const learner::Options& options = config.learner;
@@ -192,6 +194,7 @@ uint32_t hash_of_run(Config config) {
     const Json value = keys[i].write();
     if (keys[i].defines_run && value != default_keys[i].write()) changed[keys[i].name] = value;
   }
+  if (!config.from.empty()) changed["--from"] = config.from.string();
   return stable_hash(changed.dump());
 }
 
@@ -269,13 +272,15 @@ uint32_t stable_hash(std::string_view text) {
 }
 
 Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides,
-                   bool needs_training_data) {
+                   bool needs_training_data, const std::filesystem::path& from) {
   Setting root = read_settings(file);
   for (const std::string& assignment : overrides) apply_override(root, assignment);
   if (const Setting* rows = root.find("data.eval"); rows != nullptr && !needs_training_data) {
     if (root.find("data.train") == nullptr) root.set("data.train", Setting(*rows));
   }
   Config config = read_config(root, Purpose::kRun);
+  if (!from.empty())
+    config.from = std::filesystem::weakly_canonical(std::filesystem::absolute(from));
   if (!config.output) {
     config.output = std::filesystem::current_path() / "runs" /
                     fmt::format("{}-{:08x}", file.stem().string(), hash_of_run(config));
@@ -288,17 +293,11 @@ Config load_serving_config(const std::string& source, const std::vector<std::str
   std::error_code ignored;
   const bool is_run = std::filesystem::exists(folder / "config.yaml", ignored) &&
                       !std::filesystem::exists(folder / "config.json", ignored);
-  if (is_run && !std::filesystem::exists(folder / "model")) {
-    throw BadInput(fmt::format(
-        "{} has no finished model. Write one with `cohort export`, and serve that.", source));
-  }
   Setting root = is_run ? read_settings(folder / "config.yaml")
                         : parse_settings("rollout: {max_completion_length: 4096}", "serve", ".");
   // The model's folder holds its adapter's settings and its chat template.
   std::erase_if(root.children, [](const Setting& child) { return child.key == "model"; });
-  const std::string model =
-      is_run ? (std::filesystem::absolute(folder) / "model").string() : source;
-  apply_override(root, "model.path=" + Json(model).dump());
+  apply_override(root, "model.path=" + Json(source).dump());
   apply_override(root, "data={chat_template: null, max_prompt_tokens: null}");
   for (const std::string& assignment : overrides) apply_override(root, assignment);
   return read_config(root, Purpose::kModelOnly);

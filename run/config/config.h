@@ -45,11 +45,13 @@ struct LogConfig {
 struct CheckpointConfig {
   int64_t every = 50;               // 0: only the last step
   std::optional<int64_t> keep = 2;  // unset: all
+  std::optional<std::string> best;  // the metric whose best step is kept
 };
 
 /// Every setting of a run, checked, with absolute paths. docs/config.md describes each key.
 struct Config {
   std::optional<std::string> output;
+  std::filesystem::path from;  // no key, but `train --from`, as an absolute path; empty without it
   int64_t seed = 0;
   int64_t steps = 100;
   std::optional<double> epochs;    // it decides steps, once the rows are counted
@@ -107,12 +109,13 @@ struct Refusals : BadInput {
   std::vector<std::string> lines;
 };
 
-/// Reads a file and `key=value` overrides, and fills in the default `output`. Throws BadInput.
+/// Reads a file and `key=value` overrides, and fills in the default `output`. `from` is the path
+/// that `train --from` names, if any. Throws BadInput.
 Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides,
-                   bool needs_training_data = true);
+                   bool needs_training_data = true, const std::filesystem::path& from = {});
 
-/// The config with which `cohort serve` samples from a model. If `source` is a run's folder, that
-/// is the run's own config, with its trained model.
+/// The config with which `cohort serve` samples from a model. If `source` is a run or a checkpoint,
+/// that is its own config, with `source` as the model.
 Config load_serving_config(const std::string& source, const std::vector<std::string>& overrides);
 
 /// Reads the config.yaml that a run or a checkpoint stored in `folder`.

@@ -239,6 +239,7 @@ std::vector<ConfigKey> keys_of(Config& config) {
           mutable_key("checkpoint.every", config.checkpoint.every, integer(0, kMaxSteps)),
           mutable_key("checkpoint.keep", config.checkpoint.keep,
                       unless("all", integer(1, kMaxSteps))),
+          mutable_key("checkpoint.best", config.checkpoint.best, unless(nullptr, Name())),
           mutable_key("log.samples", config.log.samples, unless("all", integer(0, 1 << 16))),
           mutable_key("log.to", config.log.to, LoggerNames()),
           mutable_key("log.project", config.log.project, Name()),

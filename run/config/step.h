@@ -26,6 +26,9 @@ struct Position {
   int64_t skipped_updates = 0;
   int64_t skipped_in_a_row = 0;
   learner::LossScaler scaler;
+  /// Added to `updates` for the learning rate's schedule, which thus keeps its place in a branch
+  /// whose steps have another number of updates than its trunk's.
+  int64_t schedule_offset = 0;
 };
 
 /// The rewards of one group, which is the completions of one prompt.
@@ -62,7 +65,8 @@ struct UpdateTotals {
 struct Times {
   double step = 0;
   double rollout = 0;
-  double reward = 0;  // inside the reward functions, which run beside the rollout
+  double reward = 0;       // inside the reward functions, which run beside the rollout
+  double reward_wait = 0;  // the batch was sampled, and only its rewards were missing
   double learn = 0;
   double sync = 0;
 };

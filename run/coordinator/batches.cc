@@ -164,6 +164,12 @@ bool Batches::is_scored(int64_t step) const {
          !batches_[step - oldest_step_].advantages.empty();
 }
 
+bool Batches::awaits_only_rewards() const {
+  if (batches_.empty()) return false;
+  const Batch& batch = batches_.front();
+  return batch.sampled == std::ssize(batch.groups) && batch.scored < batch.sampled;
+}
+
 void Batches::copy_oldest(Step& step) const {
   const Batch& batch = batches_.front();
   step.position.cursor = batch.cursor;

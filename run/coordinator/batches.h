@@ -45,6 +45,8 @@ class Batches {
   [[nodiscard]] bool is_sampled(int64_t step) const;
   /// Whether the step's batch is ready to train on.
   [[nodiscard]] bool is_scored(int64_t step) const;
+  /// Whether the oldest batch is sampled, but some of its rewards are missing.
+  [[nodiscard]] bool awaits_only_rewards() const;
   [[nodiscard]] bool awaits_text_worker() const { return fetching_ > 0 || scoring_ > 0; }
 
   /// Copies the oldest batch into `step`, with its advantages, and advances the step's position

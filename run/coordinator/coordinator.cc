@@ -26,6 +26,7 @@ comm::TokenIds probe_of(const comm::Group& group) {
 Coordinator::Coordinator(Config config, const Start& start)
     : config_(std::move(config)),
       saving_folder_(start.saving_folder),
+      is_best_(start.is_best),
       batches_(config_, start.position, start.prefetched, actions_.messages),
       evaluator_(config_, start.eval_prompts, actions_.messages),
       dispatcher_(config_.rollout, start.vocab_size, actions_.messages),
@@ -112,6 +113,8 @@ void Coordinator::set_time(double now) {
     return;
   }
   if (phase_ == Phase::kTraining || phase_ == Phase::kUpdating) times.learn += elapsed;
+  if (phase_ == Phase::kAwaitingBatch && batches_.awaits_only_rewards())
+    times.reward_wait += elapsed;
   if (dispatcher_.is_busy() || !playing_.empty()) times.rollout += elapsed;
 }
 
@@ -320,21 +323,24 @@ void Coordinator::evaluate_if_due() {
 }
 
 void Coordinator::finish_step() {
+  bool is_best = false;
   if (step_.position.step > finished_.step) {
+    is_best = is_best_ && is_best_(step_, actions_.evaluated);
     probe_ = probe_of(step_.groups.at(0));
     finished_ = step_.position;
     batches_.pop();
     actions_.finished = std::move(step_);
   }
-  save_or_continue();
+  save_or_continue(is_best);
 }
 
-void Coordinator::save_or_continue() {
+void Coordinator::save_or_continue(bool is_best) {
   trainer_.reset();
   step_ = {finished_};
   const int64_t every = config_.checkpoint.every;
   const bool ends = interrupted_ || finished_.step >= config_.steps;
-  if (finished_.step > saved_step_ && (ends || (every > 0 && finished_.step % every == 0))) {
+  const bool is_due = ends || is_best || (every > 0 && finished_.step % every == 0);
+  if (finished_.step > saved_step_ && is_due) {
     // After an interrupt the ranks may be inside a collective call, and so cannot run a probe.
     const comm::Save request{saving_folder_(finished_.step), finished_.step,
                              interrupted_ ? comm::TokenIds() : probe_};

@@ -27,6 +27,9 @@ namespace cohort::run {
 /// published, and goes only to samplers that hold the published version. So no group is too stale.
 class Coordinator {
  public:
+  /// Tells whether a step is the best so far, given the evaluation after it, if there was one.
+  using IsBest = std::function<bool(const Step&, const std::optional<Evaluation>&)>;
+
   /// Where the run begins. The ranks already hold the weights of `position`.
   struct Start {
     Position position;
@@ -35,6 +38,7 @@ class Coordinator {
     /// Gives the folder in which the ranks are to write a step's shards.
     std::function<std::string(int64_t step)> saving_folder = [](int64_t) { return ""; };
     std::vector<comm::Prompt> eval_prompts;
+    IsBest is_best;  // if set, each such step is saved
   };
 
   /// A step whose shards are all in its saving folder, and which can now become a checkpoint.
@@ -123,7 +127,7 @@ class Coordinator {
   void after_update();
   void finish_step_early();
   void finish_step();
-  void save_or_continue();
+  void save_or_continue(bool is_best = false);
 
   void enter(Phase phase);
   void ask_ranks(Phase phase, int64_t count, const comm::Message& request);
@@ -131,6 +135,7 @@ class Coordinator {
 
   const Config config_;
   std::function<std::string(int64_t)> saving_folder_;
+  IsBest is_best_;
   Actions actions_;
   Batches batches_;
   Evaluator evaluator_;

@@ -44,9 +44,9 @@ std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank
   const double norm = add_up(learned.sums, by_rank, config.learner.shards());
   learned.grad_norm += norm / static_cast<double>(config.updates_in(position.step));
   const int64_t updates_per_tick = config.updates ? 1 : config.learner.grpo.updates_per_step();
+  const int64_t tick = (position.updates + position.schedule_offset) / updates_per_tick;
   learned.learning_rate =
-      learner::learning_rate(config.learner.optimizer, position.updates / updates_per_tick,
-                             config.updates.value_or(config.steps));
+      learner::learning_rate(config.learner.optimizer, tick, config.updates.value_or(config.steps));
   const bool skipped = !std::isfinite(norm);
   ++(skipped ? position.skipped_updates : position.updates);
   position.skipped_in_a_row = skipped ? position.skipped_in_a_row + 1 : 0;
@@ -56,8 +56,8 @@ std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank
     position.scaler.record(skipped, config.learner.scaler);
   } else if (position.skipped_in_a_row >= kMaxSkippedInARow) {
     throw learner::NonFiniteGradients(fmt::format(
-        "The gradient was not finite in {} updates in a row. Start a new run with --fresh and a "
-        "lower {}, perhaps from an export of this one.",
+        "The gradient was not finite in {} updates in a row. Start a new run with a lower {}, "
+        "perhaps with --from and an earlier checkpoint of this one.",
         kMaxSkippedInARow, is_fp16 ? "precision.loss_scale" : "optimizer.learning_rate"));
   }
   if (skipped) return {};

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <span>
 
@@ -91,7 +92,8 @@ int64_t count_passing(const comm::Scored& scored, size_t function, double thresh
 
 /// Adds pass@k for k = 1, 2, 4, ... and the group's size: the chance that at least one of k
 /// completions, chosen from a group without replacement, passes.
-void add_pass_at_k(Json& line, const ScoredGroups& groups, size_t function, const Config& config) {
+void add_pass_at_k(Json& line, std::string_view prefix, const ScoredGroups& groups, size_t function,
+                   const Config& config) {
   const int64_t members = config.rollout.eval_generations;
   for (int64_t k = 1;; k = std::min(2 * k, members)) {
     double sum = 0;
@@ -103,7 +105,7 @@ void add_pass_at_k(Json& line, const ScoredGroups& groups, size_t function, cons
         all_fail *= static_cast<double>(failing - i) / static_cast<double>(members - i);
       sum += 1 - all_fail;
     }
-    line[fmt::format("pass@{}", k)] = sum / static_cast<double>(groups.size());
+    line[fmt::format("{}pass@{}", prefix, k)] = sum / static_cast<double>(groups.size());
     if (k == members) return;
   }
 }
@@ -155,6 +157,7 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& 
       {"step_time", step.times.step},
       {"time/rollout", step.times.rollout},
       {"time/reward", step.times.reward},
+      {"time/reward_wait", step.times.reward_wait},
       {"time/learn", step.times.learn},
       {"time/sync", step.times.sync},
       {"tokens_per_second", completions.tokens / step.times.step},
@@ -178,7 +181,11 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
   const auto scores_of = [&](const ScoredGroups& groups) {
     Json scores = {{"rows", groups.size()}};
     add_rewards(scores, groups, names);
-    if (!names.empty()) add_pass_at_k(scores, groups, pass_reward, config);
+    if (!names.empty()) add_pass_at_k(scores, "", groups, pass_reward, config);
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (!named || i == pass_reward)
+        add_pass_at_k(scores, fmt::format("rewards/{}/", names[i]), groups, i, config);
+    }
     add_reports(scores, groups);
     return scores;
   };
@@ -203,6 +210,13 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
       line.emplace(fmt::format("eval/{}/{}", source, name), Json(value));
   }
   return line;
+}
+
+std::optional<double> number_in(const Json& metrics, const std::string& name) {
+  const auto found = metrics.find(name);
+  if (found == metrics.end() || !found->is_number() || !std::isfinite(found->get<double>()))
+    return {};
+  return found->get<double>();
 }
 
 }  // namespace cohort::run

@@ -20,4 +20,7 @@ nlohmann::ordered_json metrics_of(const Step& step, const comm::Prepared& prepar
 nlohmann::ordered_json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
                                   const Config& config);
 
+/// A metric's value, unless it is missing, null or not finite.
+std::optional<double> number_in(const nlohmann::ordered_json& metrics, const std::string& name);
+
 }  // namespace cohort::run

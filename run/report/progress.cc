@@ -5,92 +5,83 @@
 #include <unistd.h>
 
 #include <fmt/format.h>
-#include <algorithm>
+#include <fmt/ranges.h>
 #include <cmath>
 #include <iostream>
 #include <ranges>
 
+#include "run/report/metrics.h"
+#include "run/report/terminal_text.h"
+
 namespace cohort::run {
 namespace {
 
+using Json = nlohmann::ordered_json;
+
 constexpr std::string_view kClearLine = "\r\033[K";
 
-std::string excerpt(std::string_view text) {
-  constexpr size_t kMaxBytes = 400;
-  if (text.size() <= kMaxBytes) return printable(text);
-  size_t end = kMaxBytes;
-  while (end > 0 && (text[end] & 0xC0) == 0x80) --end;  // not inside a UTF-8 character
-  return printable(text.substr(0, end)) + "...";
+/// The columns that a line can fill without wrapping.
+size_t terminal_width() {
+  winsize size{};
+  ioctl(STDERR_FILENO, TIOCGWINSZ, &size);
+  return size.ws_col > 0 ? size.ws_col - 1 : 79;
 }
 
-std::string reward_text(const nlohmann::ordered_json& mean,
-                        const nlohmann::ordered_json& failures) {
-  return (mean.is_null() ? "none" : fmt::format("{:.3f}", mean.get<double>())) +
-         (failures == 0 ? "" : fmt::format(" ({} failed)", failures.dump()));
-}
-
-/// The completion with the step's median reward.
-std::string example(const Step& step, std::string_view title) {
-  std::vector<std::tuple<learner::Reward, size_t, size_t>> ranking;
-  for (size_t group = 0; group < step.scored_groups.size(); ++group) {
-    for (size_t member = 0; member < step.scored_groups[group].rewards.size(); ++member) {
-      ranking.emplace_back(step.scored_groups[group].rewards[member], group, member);
-    }
+/// Joins the pieces with `gap`, and begins an indented line where the terminal's is full.
+std::string wrapped(const std::vector<std::string>& pieces, std::string_view gap) {
+  const size_t width = terminal_width();
+  std::string text = pieces.at(0);
+  size_t used = text.size();
+  for (const std::string& piece : std::views::drop(pieces, 1)) {
+    const bool fits = used + gap.size() + piece.size() <= width;
+    text += fmt::format("{}{}", fits ? gap : "\n    ", piece);
+    used = (fits ? used + gap.size() : 4) + piece.size();
   }
-  std::ranges::sort(ranking);
-  const auto [reward, group, member] = ranking[ranking.size() / 2];
-  const comm::Scored& scored = step.scored_groups[group].scored;
-  return fmt::format("{} (step {}, reward {})\n  prompt:     {}\n  completion: {}\n", title,
-                     step.position.step, reward ? fmt::format("{:.3g}", *reward) : "none",
-                     excerpt(scored.question), excerpt(scored.completions[member]));
+  return text;
+}
+
+std::string score_text(const Json& metrics, const std::string& name) {
+  const auto score = number_in(metrics, name);
+  return score ? fmt::format("{:.3f}", *score) : "none";
 }
 
 }  // namespace
 
-std::string clock_time(double seconds) {
-  const int64_t whole = std::llround(seconds);
-  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
-  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
-}
-
-std::string printable(std::string_view text) {
-  std::string line;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(text[i]);
-    if (byte == 0xC2 && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80) {  // U+0080 to U+009F
-      line += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[++i]));
-    } else if (byte < 0x20 || byte == 0x7F) {
-      line += byte == '\n' ? "\\n" : fmt::format("\\x{:02x}", byte);
-    } else {
-      line += text[i];
-    }
-  }
-  return line;
-}
-
-std::string indented(std::string_view text) {
-  std::string lines;
-  for (const auto line : std::views::split(text, '\n'))
-    lines += "  " + printable({line.begin(), line.end()}) + '\n';
-  return lines;
-}
-
-Progress::Progress(int64_t steps) : steps_(steps), on_terminal_(isatty(STDERR_FILENO) != 0) {}
+Progress::Progress(int64_t steps, std::vector<std::string> reward_names)
+    : steps_(steps),
+      reward_names_(std::move(reward_names)),
+      on_terminal_(isatty(STDERR_FILENO) != 0) {}
 
 Progress::~Progress() {
   if (on_terminal_) std::cerr << kClearLine;
 }
 
-void Progress::render() const {
-  winsize size{};
-  ioctl(STDERR_FILENO, TIOCGWINSZ, &size);
-  std::cerr << kClearLine << bar_.substr(0, size.ws_col > 0 ? size.ws_col - 1 : 79);
-}
+void Progress::render() const { std::cerr << kClearLine << bar_.substr(0, terminal_width()); }
 
 void Progress::say(const std::string& text) const {
-  spdlog::info(printable(text));
-  std::cerr << (on_terminal_ ? kClearLine : "") << printable(text) << '\n';
-  if (on_terminal_) render();
+  const std::string line = printable(text);
+  spdlog::info(line);
+  if (!on_terminal_) {
+    std::cerr << line + '\n';
+    return;
+  }
+  std::vector<std::string> words;
+  for (const auto word : std::views::split(line, ' ')) words.emplace_back(word.begin(), word.end());
+  // A line with a command in it stays whole, so that it can be copied.
+  const bool may_wrap = line.starts_with("Warning: ") || line.starts_with("  | ");
+  std::cerr << kClearLine << (may_wrap ? wrapped(words, " ") : line) << '\n';
+  render();
+}
+
+void Progress::say_items(const Items& items) const {
+  const std::string line = fmt::format("{}", fmt::join(items, "  "));
+  spdlog::info(line);
+  if (!on_terminal_) {
+    std::cerr << line + '\n';
+    return;
+  }
+  std::cerr << kClearLine << wrapped(items, "  ") << '\n';
+  render();
 }
 
 void Progress::status(const std::string& text) {
@@ -117,70 +108,59 @@ void Progress::show(const comm::Scored& scored, const comm::Prepared& prepared) 
   }
 }
 
-void Progress::show(const Evaluation& evaluation, const nlohmann::ordered_json& metrics) const {
-  if (!metrics.contains("eval/pass@1")) return;  // the run has a teacher, and no reward
-  say(fmt::format("eval after step {}  reward {}  pass@1 {:.3f}", evaluation.step,
-                  reward_text(metrics["eval/reward"], metrics["eval/reward_failures"]),
-                  metrics["eval/pass@1"].get<double>()));
+void Progress::add_scores(Items& items, const Json& metrics, const std::string& prefix) const {
+  if (!reward_names_.empty()) items.push_back("reward " + score_text(metrics, prefix + "reward"));
+  if (const Json& failures = metrics[prefix + "reward_failures"]; failures != 0)
+    items.back() += fmt::format(" ({} failed)", failures.dump());
+  if (reward_names_.size() > 1) {
+    for (const std::string& name : reward_names_) {
+      const std::string metric = fmt::format("{}rewards/{}/mean", prefix, name);
+      items.push_back(fmt::format("{} {}", printable(name), score_text(metrics, metric)));
+    }
+  }
+  if (metrics.contains(prefix + "teacher/kl"))
+    items.push_back("teacher KL " + score_text(metrics, prefix + "teacher/kl"));
+  const auto of_completions = [&](std::string_view name) {
+    return number_in(metrics, fmt::format("{}completions/{}", prefix, name)).value_or(0);
+  };
+  items.push_back(fmt::format("length {:.0f}", of_completions("mean_length")));
+  items.push_back(fmt::format("cut off {:.0f}%", 100 * of_completions("clipped_ratio")));
 }
 
-void Progress::show(const Step& step, const nlohmann::ordered_json& metrics) {
+void Progress::show(const Evaluation& evaluation, const Json& metrics) const {
+  Items items = {fmt::format("eval after step {}", evaluation.step)};
+  add_scores(items, metrics, "eval/");
+  say_items(items);
+  for (const size_t k : std::set<size_t>{1, evaluation.scored_groups.at(0).rewards.size()}) {
+    items = {fmt::format("  pass@{}", k)};
+    for (const std::string& name : reward_names_) {
+      const std::string metric = fmt::format("eval/rewards/{}/pass@{}", name, k);
+      if (metrics.contains(metric))
+        items.push_back(fmt::format("{} {}", printable(name), score_text(metrics, metric)));
+    }
+    if (items.size() > 1) say_items(items);
+  }
+}
+
+void Progress::show(const Step& step, const Json& metrics) {
   const int64_t done = step.position.step;
   if (step.update_totals.skipped())
     say(fmt::format("Step {} skipped an update, as its gradient is not finite.", done));
   if (step.position.cursor > step.position.groups && !std::exchange(warned_of_dropped_rows_, true))
     say("Some prompts are too long or unusable, and are left out. See logs/text-worker.log.");
-  if (first_example_.empty()) {
-    first_example_ = example(step, done == 1 ? "Before" : "On resuming");
-  } else {
-    last_example_ = example(step, "After");
-  }
   step_seconds_ = std::lerp(step_seconds_.value_or(step.times.step), step.times.step, 0.25);
-  const bool has_teacher = metrics.contains("teacher/kl");
-  const std::string line = fmt::format(
-      "step {}/{}  reward {}{}  {:.0f} tokens/s  {} left", done, steps_,
-      reward_text(metrics["reward"], metrics["reward_failures"]),
-      has_teacher ? fmt::format("  teacher KL {:.3f}", metrics["teacher/kl"].get<double>()) : "",
-      metrics["tokens_per_second"].get<double>(),
-      clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
+  const std::string count = fmt::format("step {}/{}", done, steps_);
+  const std::string pace =
+      fmt::format("{:.0f} tokens/s  {} left", metrics["tokens_per_second"].get<double>(),
+                  clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
   constexpr int64_t kWidth = 20;
-  bar_ = fmt::format("[{:.<{}}] {}", std::string(kWidth * done / steps_, '#'), kWidth, line);
-  if (on_terminal_ && done < steps_) {
-    spdlog::info(line);
-    render();
-  } else {
-    say(on_terminal_ ? std::exchange(bar_, "") : line);
-  }
-  if (metrics.value("tools/call_frequency", 1.0) == 0) {
-    warn_once(done,
-              "no episode called a tool. See in samples.jsonl whether the model skips them, or "
-              "writes its calls in a form that needs another rollout.tool_parser.");
-  }
-  if (metrics.value("tools/failure_frequency", 0.0) == 1) {
-    warn_once(done,
-              "every call of a tool failed. See the errors in samples.jsonl, and any traceback in "
-              "logs/text-worker.log.");
-  }
-  if (has_teacher) return;  // which gives a signal whatever the rewards are
-  if (metrics["reward"].is_null() && metrics["reward_failures"] == 0)
-    warn_once(done, "every reward returned None, so there was nothing to learn from.");
-  warn_of_zero_variance(done, metrics["frac_reward_zero_std"] == 1);
-}
-
-void Progress::warn_once(int64_t step, const std::string& text) {
-  if (warnings_.insert(text).second) say(fmt::format("Warning: in step {}, {}", step, text));
-}
-
-void Progress::warn_of_zero_variance(int64_t step, bool has_zero_variance) {
-  constexpr int64_t kPatience = 10;
-  zero_variance_steps_ = has_zero_variance ? zero_variance_steps_ + 1 : 0;
-  const bool whole_run = step == steps_ && zero_variance_steps_ == step;
-  if (zero_variance_steps_ == kPatience || (whole_run && zero_variance_steps_ < kPatience)) {
-    say(
-        fmt::format("Warning: since step {} the rewards have not differed within any group, so "
-                    "they have zero variance and give no learning signal.",
-                    step - zero_variance_steps_ + 1));
-  }
+  bar_ = done == steps_ ? ""
+                        : fmt::format("[{:.<{}}] {}  {}", std::string(kWidth * done / steps_, '#'),
+                                      kWidth, count, pace);
+  Items items = {count};
+  add_scores(items, metrics, "");
+  if (!on_terminal_) items.push_back(pace);
+  say_items(items);
 }
 
 }  // namespace cohort::run

@@ -5,15 +5,16 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "run/config/step.h"
 
 namespace cohort::run {
 
-/// What a run shows on standard error: a bar on a terminal, and otherwise a line for each step.
+/// What a run shows on standard error: a line for each step, and on a terminal a bar below them.
 class Progress {
  public:
-  explicit Progress(int64_t steps);
+  explicit Progress(int64_t steps = 0, std::vector<std::string> reward_names = {});
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
@@ -24,8 +25,7 @@ class Progress {
   /// Says what is going on until the next step ends. Only a terminal shows it.
   void status(const std::string& text);
 
-  /// Shows a finished step, and warns of skipped updates, dropped rows, unused tools and
-  /// zero-variance rewards.
+  /// Shows a finished step, and tells of skipped updates and dropped rows.
   void show(const Step& step, const nlohmann::ordered_json& metrics);
 
   void show(const Evaluation& evaluation, const nlohmann::ordered_json& metrics) const;
@@ -33,34 +33,24 @@ class Progress {
   /// Shows each reward's first failure and first traceback, and how far an evaluation has come.
   void show(const comm::Scored& scored, const comm::Prepared& prepared);
 
-  /// A typical completion from the first step shown, and one from the last.
-  [[nodiscard]] std::string before_and_after() const { return first_example_ + last_example_; }
-
  private:
+  using Items = std::vector<std::string>;
+
   void render() const;
-  void warn_once(int64_t step, const std::string& text);
-  void warn_of_zero_variance(int64_t step, bool has_zero_variance);
+  /// Prints items on one line. A terminal's line is broken between them.
+  void say_items(const Items& items) const;
+  /// The rewards and the lengths among the metrics whose names begin with `prefix`.
+  void add_scores(Items& items, const nlohmann::ordered_json& metrics,
+                  const std::string& prefix) const;
 
   int64_t steps_;
+  std::vector<std::string> reward_names_;
   bool on_terminal_;
   std::string bar_;
   std::optional<double> step_seconds_;              // a running mean
   std::set<std::pair<size_t, bool>> shown_faults_;  // by reward, with and without a traceback
   size_t evaluated_ = 0;
   bool warned_of_dropped_rows_ = false;
-  std::set<std::string> warnings_;   // of warn_once()
-  int64_t zero_variance_steps_ = 0;  // in a row
-  std::string first_example_;
-  std::string last_example_;
 };
-
-/// Formats a duration, such as 4:05 or 1:04:05.
-std::string clock_time(double seconds);
-
-/// Escapes newlines and other control characters, which a terminal could take for commands.
-std::string printable(std::string_view text);
-
-/// Indents each line of a text, and escapes its control characters.
-std::string indented(std::string_view text);
 
 }  // namespace cohort::run

@@ -48,6 +48,7 @@ std::string samples_of(int64_t step, const comm::Group& group, const ScoredGroup
     const Json extras = Json::parse(scored.extras[member]);
     for (const auto& [name, value] : extras.items())
       line[line.contains(name) ? "extra/" + name : name] = value;
+    line.emplace("columns", Json::parse(scored.columns));  // unless a reward has logged that name
     lines += line.dump() + '\n';
   }
   return lines;

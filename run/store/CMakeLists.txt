@@ -1,4 +1,6 @@
 add_library(cohort_store STATIC
+  best_model.cc
+  branch.cc
   checkpoint.cc
   folder_lock.cc
   model_writer.cc

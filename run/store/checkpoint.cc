@@ -34,14 +34,16 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RewardFault, reward, first, end, summary, tra
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LoggedMetric, name, value)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Transcript, prompt, completion, messages, turns, has_tools,
                                    calls, failed_calls, error)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scored, group, prompt, question, data_source, completions,
-                                   rewards, faults, metrics, extras, seconds, transcripts)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Scored, group, prompt, question, data_source,
+                                                completions, rewards, faults, metrics, extras,
+                                                seconds, transcripts, columns)
 }  // namespace cohort::comm
 
 namespace cohort::run {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, step, cursor, groups, tokens, updates, skipped_updates,
-                                   skipped_in_a_row, scaler)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Position, step, cursor, groups, tokens, updates,
+                                                skipped_updates, skipped_in_a_row, scaler,
+                                                schedule_offset)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Inputs, model, revision, adapter, settings, data,
                                                 rewards, passes_window, teacher)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(PrefetchedGroup, prompt, completions, scored)
@@ -86,11 +88,11 @@ json read_manifest(const fs::path& folder) {
 
 }  // namespace
 
-void seal(const Checkpoint& checkpoint, const std::vector<std::string>& shard_checksums) {
+void seal(const Checkpoint& checkpoint) {
   json checksums;
-  for (int64_t shard = 0; shard < std::ssize(shard_checksums); ++shard) {
+  for (int64_t shard = 0; shard < std::ssize(checkpoint.shard_checksums); ++shard) {
     const fs::path file = learner::shard_file(checkpoint.folder, shard);
-    checksums[file.filename().string()] = shard_checksums[shard];
+    checksums[file.filename().string()] = checkpoint.shard_checksums[shard];
     if (!fs::exists(file)) {
       throw std::runtime_error(fmt::format(
           "rank-{} wrote {}, but the first machine does not see it. Unless it has just been "
@@ -110,6 +112,7 @@ void seal(const Checkpoint& checkpoint, const std::vector<std::string>& shard_ch
   json manifest = {{"format_version", kFormatVersion},
                    {"position", checkpoint.position},
                    {"inputs", checkpoint.inputs},
+                   {"best", checkpoint.best},
                    {"files", checksums}};
   manifest["checksum"] = own_checksum(manifest);
   write_json(checkpoint.folder / "manifest.json", manifest);
@@ -122,6 +125,12 @@ Checkpoint open_checkpoint(const fs::path& folder) {
   }
   Checkpoint checkpoint{folder, load_stored_config(folder), manifest.at("position"),
                         manifest.at("inputs")};
+  checkpoint.best = manifest.value("best", json()).get<std::optional<Best>>();
+  for (int64_t shard = 0;; ++shard) {
+    const auto found = manifest.at("files").find(learner::shard_file("", shard).string());
+    if (found == manifest.at("files").end()) break;
+    checkpoint.shard_checksums.push_back(*found);
+  }
   std::ifstream prefetched(folder / kPrefetchedFile);
   for (std::string line;
        manifest.at("files").contains(kPrefetchedFile) && std::getline(prefetched, line);) {
@@ -140,6 +149,33 @@ std::map<int64_t, fs::path> list_checkpoints(const fs::path& folder) {
     if (name == fmt::format("step_{}", step)) found[step] = entry;
   }
   return found;
+}
+
+std::optional<Best> read_best(const fs::path& folder) {
+  if (!fs::exists(folder / "best.json")) return {};
+  try {
+    return read_json_object(folder / "best.json").get<Best>();
+  } catch (const json::exception&) {
+    return {};  // it is a user's own file
+  }
+}
+
+fs::path find_checkpoint(const fs::path& source) {
+  if (const auto best = read_best(source)) {
+    return find_checkpoint(fs::weakly_canonical(source / "../checkpoints") /
+                           fmt::format("step_{}", best->step));
+  }
+  const auto of_run = list_checkpoints(source / "checkpoints");
+  if (!of_run.empty()) return of_run.rbegin()->second;
+  if (fs::exists(source / "manifest.json") || fs::exists(source / "settings")) return source;
+  std::string others;
+  for (const auto& [step, folder] : list_checkpoints(source.parent_path())) {
+    others += fmt::format("{} step_{}", others.empty() ? "; beside it are" : ",", step);
+  }
+  if (!list_checkpoints(source / "../checkpoints").empty()) others = "; give the folder above it";
+  throw BadInput(fmt::format(
+      "{} is {}{}.", source.string(),
+      fs::exists(source) ? "neither a checkpoint nor a run that has one" : "missing", others));
 }
 
 }  // namespace cohort::run

@@ -2,6 +2,8 @@
 
 #include <filesystem>
 #include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,6 +24,16 @@ struct Inputs {
   std::string teacher;         // its weights, or empty without one
 };
 
+/// The step at which the metric that `checkpoint.best` names has been best so far.
+struct Best {
+  std::string metric;
+  int64_t step = 0;
+  double value = 0;
+
+  bool operator==(const Best&) const = default;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Best, metric, step, value)
+
 /// What a resume needs besides the ranks' shards. docs/file-formats.md describes the files.
 struct Checkpoint {
   std::filesystem::path folder;
@@ -29,6 +41,8 @@ struct Checkpoint {
   Position position;
   Inputs inputs;
   std::vector<PrefetchedGroup> prefetched;  // sampled, but not yet trained on
+  std::optional<Best> best;
+  std::vector<std::string> shard_checksums;
 
   /// The model's own files, all but its weights.
   [[nodiscard]] std::filesystem::path settings() const { return folder / "settings"; }
@@ -38,7 +52,7 @@ struct Checkpoint {
 /// and the prefetched groups, and last manifest.json, which holds the position, the inputs, a
 /// checksum of every other file and a checksum of itself. So any later damage can be detected. The
 /// ranks computed `shard_checksums` as they wrote, so the shards are not read again.
-void seal(const Checkpoint& checkpoint, const std::vector<std::string>& shard_checksums);
+void seal(const Checkpoint& checkpoint);
 
 /// Reads a checkpoint and verifies every checksum. Throws BadInput, naming the file, if any file is
 /// damaged or missing.
@@ -46,5 +60,12 @@ Checkpoint open_checkpoint(const std::filesystem::path& folder);
 
 /// The finished checkpoints in a run's checkpoints/, by step.
 std::map<int64_t, std::filesystem::path> list_checkpoints(const std::filesystem::path& folder);
+
+/// The Best whose model is in `folder`, if that is a run's best/.
+std::optional<Best> read_best(const std::filesystem::path& folder);
+
+/// The checkpoint that a user means by `source`: itself, a run's newest, or that of a run's best/.
+/// Throws BadInput if there is none.
+std::filesystem::path find_checkpoint(const std::filesystem::path& source);
 
 }  // namespace cohort::run

@@ -26,32 +26,42 @@ Config without_paths(Config config) {
 
 }  // namespace
 
-std::optional<std::string> changed_setting(const Config& earlier, const Config& now,
-                                           const std::filesystem::path& run) {
-  // As plain JSON, in which a map's order does not count.
-  const auto describe = [&](const std::string& key, const nlohmann::json& was,
-                            const nlohmann::json& is) {
-    return fmt::format("{} is {:.200}, but the run in {} has {:.200}, which a resume cannot change",
-                       key, is.dump(), run.string(), was.dump());
-  };
-  if (earlier.rewards.size() != now.rewards.size())
-    return describe("The number of rewards", earlier.rewards.size(), now.rewards.size());
-  if (earlier.updates.has_value() != now.updates.has_value()) {  // which is the schedule's unit
-    return describe("updates", earlier.updates ? nlohmann::json(*earlier.updates) : nullptr,
-                    now.updates ? nlohmann::json(*now.updates) : nullptr);
-  }
+std::string SettingChange::text(const std::filesystem::path& folder) const {
+  return fmt::format("{} is {:.200}, but the run in {} has {:.200}",
+                     key == "rewards" ? "The number of rewards" : key, is.dump(), folder.string(),
+                     was.dump());
+}
+
+std::vector<SettingChange> changed_settings(const Config& earlier, const Config& now) {
+  std::vector<SettingChange> changes;
   Config before = without_paths(earlier);
   Config after = without_paths(now);
+  if (before.rewards.size() != after.rewards.size()) {
+    changes.push_back({"rewards", before.rewards.size(), after.rewards.size()});
+    before.rewards = after.rewards;
+  }
+  if (earlier.updates.has_value() != now.updates.has_value()) {  // which is the schedule's unit
+    changes.push_back({"updates", earlier.updates ? nlohmann::json(*earlier.updates) : nullptr,
+                       now.updates ? nlohmann::json(*now.updates) : nullptr});
+  }
   if (!after.learner.rounding || !policy::is_mixed(after.precision))
     after.learner.rounding = before.learner.rounding;
   const std::vector<ConfigKey> old_keys = keys_of(before);
   const std::vector<ConfigKey> new_keys = keys_of(after);
   for (size_t i = 0; i < new_keys.size(); ++i) {
+    // As plain JSON, in which a map's order does not count.
     const nlohmann::json was = old_keys[i].write();
     const nlohmann::json is = new_keys[i].write();
-    if (new_keys[i].defines_run && was != is) return describe(new_keys[i].name, was, is);
+    if (new_keys[i].defines_run && was != is) changes.push_back({new_keys[i].name, was, is});
   }
-  return {};
+  return changes;
+}
+
+std::optional<std::string> changed_setting(const Config& earlier, const Config& now,
+                                           const std::filesystem::path& run) {
+  const std::vector<SettingChange> changes = changed_settings(earlier, now);
+  if (changes.empty()) return {};
+  return changes.front().text(run) + ", which a resume cannot change";
 }
 
 void refuse_changed_settings(const Config& earlier, const Config& now,
@@ -60,15 +70,17 @@ void refuse_changed_settings(const Config& earlier, const Config& now,
     throw BadInput(fmt::format("{}; restore it, {}.", *change, kRemedy));
 }
 
-std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs& now) {
+std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs& now,
+                                        bool branches) {
   const auto refuse = [&](std::string_view change, std::string_view note = "") {
-    throw BadInput(fmt::format("{} than {} was trained with; restore them, {}.{}", change,
-                               earlier.folder.string(), kRemedy, note));
+    throw BadInput(fmt::format(
+        "{} than {} was trained with; restore them, {}.{}", change, earlier.folder.string(),
+        branches ? "or give it as model.path in place of --from" : kRemedy, note));
   };
   const Inputs& before = earlier.inputs;
   if (before.model != now.model || before.adapter != now.adapter)
     refuse("model.path holds other weights");
-  if (before.teacher != now.teacher) refuse("teacher.path holds other weights");
+  if (before.teacher != now.teacher && !branches) refuse("teacher.path holds other weights");
   if (before.settings != now.settings)
     refuse("model.path holds other settings or another tokenizer");
   if (before.data != now.data) {
@@ -76,7 +88,7 @@ std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs&
            " A function with a random generator of its own must seed it.");
   }
   std::vector<std::string> warnings;
-  for (size_t i = 0; i < now.rewards.size(); ++i) {
+  for (size_t i = 0; i < now.rewards.size() && !branches; ++i) {
     if (before.rewards.at(i) == now.rewards[i]) continue;
     const std::string owner = i < earlier.config.rewards.size()
                                   ? fmt::format("rewards.{}.function", i)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,18 @@
 /// Checks that a run can be resumed with a config. Failures throw BadInput, and name the key.
 namespace cohort::run {
 
+/// A setting that defines a run, and that differs between two configs.
+struct SettingChange {
+  std::string key;  // `rewards` if their number differs
+  nlohmann::json was;
+  nlohmann::json is;
+
+  /// Tells of the change from the config in `folder`.
+  [[nodiscard]] std::string text(const std::filesystem::path& folder) const;
+};
+
+std::vector<SettingChange> changed_settings(const Config& earlier, const Config& now);
+
 /// Describes the first changed setting that a resume may not change, if there is one.
 std::optional<std::string> changed_setting(const Config& earlier, const Config& now,
                                            const std::filesystem::path& run);
@@ -18,7 +31,9 @@ void refuse_changed_settings(const Config& earlier, const Config& now,
                              const std::filesystem::path& run);
 
 /// Throws BadInput if the model or the data differ from the checkpoint's. Returns a warning for
-/// each reward whose file has changed.
-std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs& now);
+/// each reward whose file has changed. A run that `branches` there may have other rewards, and
+/// another teacher.
+std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs& now,
+                                        bool branches);
 
 }  // namespace cohort::run

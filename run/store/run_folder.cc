@@ -5,6 +5,9 @@
 #include <fstream>
 
 #include "base/errors.h"
+#include "base/json_file.h"
+#include "run/store/best_model.h"
+#include "run/store/branch.h"
 #include "run/store/model_writer.h"
 #include "run/store/resume.h"
 
@@ -14,13 +17,15 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::array kLineFiles = {"metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"};
+constexpr const char* kWarnings = "logs/warnings.jsonl";
+constexpr const char* kTrunkMetrics = "trunk_metrics.jsonl";
 constexpr const char* kScratch = "checkpoints/.partial";
 
 /// What a run would replace, in the order in which it is set aside. The last two go last, so that
 /// a kill meanwhile leaves a folder that is still taken for a run.
 constexpr std::array kOwnNames = {
-    "model", "checkpoints", "samples.jsonl", "eval_samples.jsonl", "report.html",
-    "key",   "address",     "config.yaml",   "metrics.jsonl"};
+    "model",   "checkpoints", "samples.jsonl", "eval_samples.jsonl", "report.html",  "key",
+    "address", "branch.json", kTrunkMetrics,   "config.yaml",        "metrics.jsonl"};
 
 /// Folders that a run only adds to, so a job's script may have created them.
 constexpr std::array kSharedNames = {"logs", "tensorboard", "wandb"};
@@ -33,6 +38,7 @@ std::vector<fs::path> entries_of_run(const fs::path& folder) {
     if (name.starts_with("model.old-") || std::ranges::count(kSharedNames, name) > 0)
       entries.push_back(entry);
   }
+  if (read_best(folder / "best")) entries.push_back(folder / "best");
   for (const char* name : kOwnNames) {
     if (fs::exists(folder / name)) entries.push_back(folder / name);
   }
@@ -63,7 +69,7 @@ bool is_inside(const fs::path& path, const fs::path& folder) {
 void refuse_inputs_of_run(Config config, const fs::path& folder) {
   std::vector<std::string> inputs = {config.model_path, config.model_base.value_or(""),
                                      config.learner.teacher.path.value_or(""),
-                                     config.data.chat_template.value_or("")};
+                                     config.data.chat_template.value_or(""), config.from};
   for (const auto* sources : {&config.data.train, &config.data.eval}) {
     for (const comm::DataSource& source : *sources) inputs.push_back(source.path);
   }
@@ -98,6 +104,13 @@ size_t size_up_to(const fs::path& file, int64_t step) {
   return kept;
 }
 
+/// The lines of a .jsonl file up to those of `step`, or none if it is missing.
+std::string lines_up_to(const fs::path& file, int64_t step) {
+  std::string lines(size_up_to(file, step), '\0');
+  std::ifstream(file, std::ios::binary).read(lines.data(), std::ssize(lines));
+  return lines;
+}
+
 bool has_metrics_after(const fs::path& folder, int64_t step) {
   const fs::path file = folder / "metrics.jsonl";
   return fs::exists(file) && size_up_to(file, step) < fs::file_size(file);
@@ -108,18 +121,26 @@ bool has_metrics_after(const fs::path& folder, int64_t step) {
 RunFolder::RunFolder(const Config& config, bool fresh)
     : output_(fs::weakly_canonical(config.output.value_or(""))),
       rounding_(config.learner.rounding_or_default()) {
-  if (!fs::exists(output_)) return;
-  if (!fs::is_directory(output_)) {
+  if (fs::exists(output_) && !fs::is_directory(output_)) {
     throw BadInput(fmt::format("output is {}, which is not a folder.", output_.string()));
   }
-  lock_.emplace(output_);
-  if (!holds_run(output_)) {
+  if (fs::exists(output_)) lock_.emplace(output_);
+  refuse_foreign_best(config, output_);
+  if (holds_run(output_)) {
+    replaces_run_ = fresh;
+    if (!fresh) prepare_resume(config);
+    if (replaces_run_) refuse_inputs_of_run(config, output_);
+  } else {
     refuse_names_in_use(output_);
-    return;
   }
-  replaces_run_ = fresh;
-  if (!fresh) prepare_resume(config);
-  if (replaces_run_) refuse_inputs_of_run(config, output_);
+  branches_ = !config.from.empty() && !checkpoint_;
+  if (branches_) {
+    if (config.from == output_) refuse_other_trunk(config, output_);
+    checkpoint_ = open_trunk(config);
+    rounding_ = checkpoint_->config.learner.rounding_or_default();
+  }
+  if (checkpoint_) best_ = checkpoint_->best;
+  if (!config.epochs && !config.updates) refuse_fewer_steps(config);
 }
 
 void RunFolder::prepare_resume(const Config& config) {
@@ -129,6 +150,7 @@ void RunFolder::prepare_resume(const Config& config) {
   // with steps but no checkpoint starts again, and is set aside.
   replaces_run_ = !checkpoint_ && has_metrics_after(output_, 0);
   if (checkpoint_ || replaces_run_) {
+    if (!config.from.empty()) refuse_other_trunk(config, output_);
     const Config stored = checkpoint_ ? checkpoint_->config : load_stored_config(output_);
     refuse_changed_settings(stored, config, output_);
     rounding_ = stored.learner.rounding_or_default();
@@ -139,11 +161,16 @@ void RunFolder::prepare_resume(const Config& config) {
                     "choose another output.",
                     output_.string()));
   }
-  if (!config.epochs && !config.updates) refuse_fewer_steps(config);
 }
 
 void RunFolder::refuse_fewer_steps(const Config& config) const {
-  if (checkpoint_ && checkpoint_->position.step > config.steps) {
+  if (!checkpoint_) return;
+  if (branches_ && checkpoint_->position.step >= config.steps) {
+    throw BadInput(fmt::format("steps is {}, but that counts the {} steps up to {}. Raise it.",
+                               config.steps, checkpoint_->position.step,
+                               checkpoint_->folder.string()));
+  }
+  if (checkpoint_->position.step > config.steps) {
     throw BadInput(
         fmt::format("steps is {}, but the run in {} has taken {}. Raise it, or add --fresh.",
                     config.steps, output_.string(), checkpoint_->position.step));
@@ -179,10 +206,13 @@ fs::path RunFolder::set_run_aside() const {
   return earlier;
 }
 
-std::optional<fs::path> RunFolder::open(const Config& resolved, FileTexts settings) {
+std::optional<fs::path> RunFolder::open(const Config& resolved, Inputs inputs, FileTexts settings,
+                                        fs::path base_folder) {
   refuse_fewer_steps(resolved);  // with `epochs` or `updates`, the steps are known only now
   config_ = resolved;
+  inputs_ = std::move(inputs);
   settings_ = std::move(settings);
+  base_folder_ = std::move(base_folder);
   if (!lock_) create();
   std::optional<fs::path> earlier = replaces_run_ ? std::optional(set_run_aside()) : std::nullopt;
   const fs::path folder = path();
@@ -198,12 +228,30 @@ std::optional<fs::path> RunFolder::open(const Config& resolved, FileTexts settin
   fs::remove(folder / "address");
   for (const char* file : kLineFiles) {
     if (file != kLineFiles.back() || !config_.data.eval.empty()) append(file, "");
-    cut_after(file, step == 0 ? -1 : step);
+    cut_after(file, step == 0 || branches_ ? -1 : step);
   }
+  cut_after(kWarnings, step == 0 || branches_ ? -1 : step);
   replace_text(folder / "config.yaml", to_yaml(config_));
   fs::create_directory(folder / "logs");
   scratch_.emplace(link() / kScratch);
+  if (branches_) {
+    begin_branch(Checkpoint(*checkpoint_));
+  } else if (step == 0) {  // a kill may have come before a branch's first checkpoint
+    for (const char* file : {"branch.json", kTrunkMetrics}) fs::remove(folder / file);
+  }
   return earlier;
+}
+
+void RunFolder::begin_branch(const Checkpoint& trunk) {
+  const int64_t step = trunk.position.step;
+  const fs::path run = trunk.folder / "../..";
+  replace_text(path() / kTrunkMetrics,
+               lines_up_to(run / kTrunkMetrics, step) + lines_up_to(run / "metrics.jsonl", step));
+  const nlohmann::json origin = {
+      {"from", config_.from.string()}, {"checkpoint", trunk.folder.string()}, {"step", step}};
+  replace_text(path() / "branch.json", origin.dump(2) + '\n');
+  share_shards(trunk, saving_folder(step));
+  commit(trunk.position, trunk.prefetched, trunk.shard_checksums);
 }
 
 fs::path RunFolder::log_file(const std::string& process) const {
@@ -229,6 +277,11 @@ void RunFolder::append(const std::string& file, const std::string& lines) const 
   append_text(path() / file, lines);
 }
 
+void RunFolder::note_warning(int64_t step, const std::string& kind, const std::string& text) const {
+  const nlohmann::ordered_json line = {{"step", step}, {"kind", kind}, {"text", text}};
+  append(kWarnings, line.dump() + '\n');
+}
+
 void RunFolder::cut_after(const std::string& file, int64_t step) const {
   if (fs::exists(path() / file)) fs::resize_file(path() / file, size_up_to(path() / file, step));
 }
@@ -248,13 +301,14 @@ fs::path RunFolder::saving_folder(int64_t step) const {
   return path() / kScratch / fmt::format("saving_{}", step);
 }
 
-void RunFolder::commit(const Position& position, const Inputs& inputs,
-                       std::vector<PrefetchedGroup> prefetched,
-                       const std::vector<std::string>& shard_checksums) {
-  Checkpoint saved{saving_folder(position.step), config_, position, inputs, std::move(prefetched)};
+void RunFolder::commit(const Position& position, std::vector<PrefetchedGroup> prefetched,
+                       std::vector<std::string> shard_checksums) {
+  Checkpoint saved{
+      saving_folder(position.step), config_, position, inputs_, std::move(prefetched), best_,
+      std::move(shard_checksums)};
   const TemporaryFolder leftovers(saved.folder);  // so that a save that fails can be made again
   write_folder(saved.settings(), settings_);
-  seal(saved, shard_checksums);
+  seal(saved);
   for (const char* file : kLineFiles) {
     if (fs::exists(path() / file)) flush_to_disk(path() / file);
   }
@@ -267,6 +321,10 @@ void RunFolder::prune(int64_t valid_version) const {
   if (!config_.checkpoint.keep) return;
   const fs::path trash = path() / kScratch / "old";
   auto all = list_checkpoints(path() / "checkpoints");
+  for (const auto& best :
+       {best_, checkpoint_ ? checkpoint_->best : best_, read_best(path() / "best")}) {
+    if (best) all.erase(best->step);
+  }
   for (;
        std::ssize(all) > config_.checkpoint.keep && std::next(all.begin())->first <= valid_version;
        all.erase(all.begin())) {
@@ -285,16 +343,37 @@ std::vector<fs::path> RunFolder::set_aside_from(int64_t first_step) const {
   return renamed;
 }
 
-fs::path RunFolder::save_model(const fs::path& base_folder) const {
+void RunFolder::write_model(const Checkpoint& checkpoint, const fs::path& folder) const {
+  std::optional<policy::ModelFiles> base;
+  if (needs_base(checkpoint, {})) base = open_base(checkpoint, base_folder_);
+  write_policy(checkpoint, folder, {}, base);
+}
+
+fs::path RunFolder::save_model() const {
   fs::path model = path() / "model";
   if (checkpoint_ && !fs::exists(model)) {
     const TemporaryFolder partial(path() / "model.partial");
-    std::optional<policy::ModelFiles> base;
-    if (needs_base(*checkpoint_, {})) base = open_base(*checkpoint_, base_folder);
-    write_policy(*checkpoint_, partial.path(), {}, base);
+    write_model(*checkpoint_, partial.path());
     move_into_place(partial.path(), model);
   }
   return model;
+}
+
+void RunFolder::save_best(int64_t valid_version) const {
+  if (!config_.checkpoint.best || !checkpoint_ || !checkpoint_->best) return;
+  const Best& best = *checkpoint_->best;
+  const fs::path folder = path() / "best";
+  const fs::path source = checkpoint_folder(best.step);
+  if (best.step > valid_version || read_best(folder) == best || !fs::exists(source)) return;
+  const TemporaryFolder scratch(path() / kScratch / "best");
+  write_model(source == checkpoint_->folder ? *checkpoint_ : open_checkpoint(source),
+              scratch.path() / "partial");
+  write_json(scratch.path() / "partial/best.json", best);
+  // The old one goes only once the new one is on the disk.
+  move_into_place(scratch.path() / "partial", scratch.path() / "new");
+  if (fs::exists(folder)) fs::rename(folder, scratch.path() / "old");
+  fs::rename(scratch.path() / "new", folder);
+  flush_to_disk(path());
 }
 
 }  // namespace cohort::run

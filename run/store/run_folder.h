@@ -30,15 +30,21 @@ class RunFolder {
   /// or holds a run that `config` can resume or that `fresh` sets aside.
   RunFolder(const Config& config, bool fresh);
 
-  /// The newest checkpoint, which this object has verified or written.
+  /// The newest checkpoint, which this object has verified or written. Until a new branch is
+  /// opened, that is its trunk's.
   [[nodiscard]] const std::optional<Checkpoint>& checkpoint() const { return checkpoint_; }
+
+  /// Whether this launch begins a branch.
+  [[nodiscard]] bool branches() const { return branches_; }
 
   /// The precision.rounding of the run being resumed, or else the config's.
   [[nodiscard]] policy::Rounding rounding() const { return rounding_; }
 
   /// Creates the folder, or rolls it back to its checkpoint. Returns where an earlier run was
-  /// moved. Each new checkpoint gets the `resolved` config and the model's `settings`.
-  std::optional<std::filesystem::path> open(const Config& resolved, FileTexts settings);
+  /// moved. Each new checkpoint gets the `resolved` config, the `inputs` and the model's
+  /// `settings`. `base_folder` holds the model that the run began with.
+  std::optional<std::filesystem::path> open(const Config& resolved, Inputs inputs,
+                                            FileTexts settings, std::filesystem::path base_folder);
 
   /// Where the folder is now.
   [[nodiscard]] std::filesystem::path path() const { return lock_ ? lock_->path() : output_; }
@@ -62,6 +68,8 @@ class RunFolder {
 
   /// Appends lines to one of the run's .jsonl files.
   void append(const std::string& file, const std::string& lines) const;
+  /// Records a warning for the report.
+  void note_warning(int64_t step, const std::string& kind, const std::string& text) const;
   /// Removes the lines of steps after `step` from one of the run's .jsonl files.
   void cut_after(const std::string& file, int64_t step) const;
 
@@ -69,26 +77,34 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path saving_folder(int64_t step) const;
 
   /// Turns the saving folder into a checkpoint.
-  void commit(const Position& position, const Inputs& inputs,
-              std::vector<PrefetchedGroup> prefetched,
-              const std::vector<std::string>& shard_checksums);
+  void commit(const Position& position, std::vector<PrefetchedGroup> prefetched,
+              std::vector<std::string> shard_checksums);
+
+  /// The best step so far, which the next checkpoint records.
+  [[nodiscard]] const std::optional<Best>& best() const { return best_; }
+  void set_best(const Best& best) { best_ = best; }
+
+  /// Brings best/ up to the newest checkpoint's best step, unless that is after `valid_version`.
+  void save_best(int64_t valid_version) const;
 
   /// Deletes the oldest checkpoints beyond `checkpoint.keep`, each only if the next one is known to
-  /// be valid. `valid_version` is the newest step whose weights have given finite logits.
+  /// be valid. `valid_version` is the newest step whose weights have given finite logits. The best
+  /// step's checkpoint is kept besides.
   void prune(int64_t valid_version) const;
 
   /// Renames the checkpoints from that step on, so that no run resumes them. Returns their new
   /// paths.
   [[nodiscard]] std::vector<std::filesystem::path> set_aside_from(int64_t first_step) const;
 
-  /// Writes model/ from the checkpoint, unless it is there. `base_folder` holds the model that the
-  /// run began with.
-  [[nodiscard]] std::filesystem::path save_model(const std::filesystem::path& base_folder) const;
+  /// Writes model/ from the checkpoint, unless it is there.
+  [[nodiscard]] std::filesystem::path save_model() const;
 
  private:
   void prepare_resume(const Config& config);
   void refuse_fewer_steps(const Config& config) const;
   void create();
+  void begin_branch(const Checkpoint& trunk);
+  void write_model(const Checkpoint& checkpoint, const std::filesystem::path& folder) const;
   [[nodiscard]] std::filesystem::path set_run_aside() const;
 
   std::filesystem::path output_;
@@ -96,8 +112,13 @@ class RunFolder {
   std::optional<FolderLock> lock_;
   bool replaces_run_ = false;
   std::optional<Checkpoint> checkpoint_;
-  Config config_;  // set by open()
+  bool branches_ = false;
+  std::optional<Best> best_;
+  // Set by open().
+  Config config_;
+  Inputs inputs_;
   FileTexts settings_;
+  std::filesystem::path base_folder_;
   std::optional<TemporaryFolder> scratch_;
 };
 

@@ -93,6 +93,13 @@ def test_users_text_stays_text_in_every_output(hostile_runs, tmp_path):
     assert links == {"data:,"}
 
 
+def test_the_level_follows_the_arm_that_learns_when_the_baseline_drifts_down(tmp_path):
+    drifting, learning = (write_group(tmp_path / str(h), h, noise=0) for h in (-0.1, 1))
+    result = json.loads(run_compare(drifting, learning, "--json").stdout)
+    assert [group["reached"] for group in result["groups"]] == [0, 3]
+    assert result["threshold"] == pytest.approx(0.9 * rising()[-5:].mean())
+
+
 def test_the_plot_shades_the_steps_that_were_not_compared(tmp_path):
     plot = tmp_path / "plot.svg"
     run_compare(write_group(tmp_path / "runs"), "--plot", plot, "--steps", "30")

@@ -72,7 +72,7 @@ _REMEDIES = {
     "hub_strategy": "the model is pushed at the end; for more, push from a callback's on_save",
     "ignore_data_skip": "a resume goes on in the data at no cost; remove it",
     "label_smoothing_factor neftune_noise_alpha train_sampling_strategy": "remove it",
-    "load_best_model_at_end": "keep the checkpoints, and give the best to cohort export",
+    "load_best_model_at_end": 'set cohort={"checkpoint.best": METRIC}, and load best/',
     "log_completions_hub_repo": "the completions are in samples.jsonl; upload that",
     "off_policy_mask_threshold vllm_importance_sampling_clip_min": "the nearest is "
     "vllm_importance_sampling_mode",

@@ -55,11 +55,13 @@ def train(
     rewards: Sequence[Callable[..., Any] | Mapping[str, Any]] | None = None,
     *,
     fresh: bool = False,
+    from_checkpoint: PathLike | None = None,
     **settings: Any,
 ) -> Run:
     """As `cohort train`, with a config's file or a dict. `settings` override it, such as `steps=20`
     or `rollout={"workers": 1}`. `rewards` replace its rewards: each is a function, or a config's
-    item whose `function` may be one. An interrupt saves, and the same call resumes."""
+    item whose `function` may be one. `from_checkpoint` is `--from`. An interrupt saves, and the
+    same call resumes."""
     if isinstance(config, Mapping):
         settings_in_order = [dict(config), settings]
         rewards = rewards or settings_in_order[0].pop("rewards", None)
@@ -76,7 +78,8 @@ def train(
         for (key, item), name in zip(own.items(), names, strict=True):
             item |= {"function": f"{source}:{key}", "name": name}
         layers = [*settings_in_order, {"rewards": items} if items else {}]
-        return [f"{key}={as_yaml(value)}" for layer in layers for key, value in layer.items()]
+        pairs = [f"{key}={as_yaml(value)}" for layer in layers for key, value in layer.items()]
+        return pairs + (["--from", os.fspath(from_checkpoint)] if from_checkpoint else [])
 
     with tempfile.TemporaryDirectory() as scratch:
         # A dict is all overrides, so that its paths start from the current folder.

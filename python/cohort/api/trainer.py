@@ -18,7 +18,8 @@ from transformers import PrinterCallback, ProgressCallback, set_seed
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_utils import TrainOutput
 
-from cohort.api import launch, program, publishing
+from cohort import publishing
+from cohort.api import launch, program
 from cohort.api.arguments import Conversion
 from cohort.api.callbacks import Callbacks, as_trl_names, unsupported_events_of
 from cohort.api.config import GRPOConfig
@@ -33,7 +34,8 @@ TRL_HOOKS = """compute_loss training_step prediction_step create_optimizer creat
 get_train_dataloader log _compute_loss _prepare_inputs _generate _generate_single_turn
 _generate_and_score_completions _calculate_rewards _get_train_sampler _save_checkpoint
 _get_per_token_logps_and_entropies""".split()
-PROGRESS_LINE = re.compile(r"step \d+/\d+  reward .* left")
+STEP_LINE = r"step \d+/\d+  .* left"
+COMPLETION_LINE = r"  \| .*"
 
 
 class GRPOTrainer:
@@ -62,6 +64,8 @@ class GRPOTrainer:
     ) -> None:
         model = str(model) if isinstance(model, Path) else model
         name: str = model if isinstance(model, str) else model.name_or_path
+        if isinstance(model, str) and Path(model, "config.yaml").exists():  # a run or a checkpoint
+            model = program.run(["model", Path(model).absolute()])
         self.args = args = args or GRPOConfig(f"{name.rpartition('/')[2]}-GRPO")
         if not hasattr(args, "num_generations"):
             raise ValueError("args must be a GRPOConfig.")
@@ -180,7 +184,14 @@ class GRPOTrainer:
             self.create_model_card(**card)
             shutil.copy(self.run.path / "README.md", folder)
             name = self.args.hub_model_id or self.run.path.name
-            self.hub_model_id, commit = publishing.upload(folder, name, self.args, commit_message)
+            self.hub_model_id, commit = publishing.upload(
+                folder,
+                name,
+                commit_message,
+                self.args.hub_private_repo,
+                self.args.hub_token,
+                self.args.hub_revision,
+            )
         finally:
             shutil.rmtree(folder)
         return commit
@@ -341,8 +352,12 @@ class GRPOTrainer:
         while True:
             arguments = [*command, *["--fresh"] * is_new]
             launch.start_on_other_machines(arguments)
+            hidden = STEP_LINE if self.args.log_completions else f"{STEP_LINE}|{COMPLETION_LINE}"
             output = program.run(
-                arguments, self._callbacks.follow, launch.environment(), PROGRESS_LINE.fullmatch
+                arguments,
+                self._callbacks.follow,
+                launch.environment(),
+                re.compile(hidden).fullmatch,
             )
             is_new, self.control.should_save = False, False
             if self.control.should_evaluate:

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from cohort.comparing import page, terminal
-from cohort.comparing.bands import AXES, PLOTTED
+from cohort.comparing.bands import AXES
 from cohort.comparing.comparison import Comparison, Options, compare
 from cohort.comparing.discovery import find_runs
 from cohort.comparing.files import replace_file
 from cohort.comparing.groups import Group, group_runs
+from cohort.comparing.panels import PANELS
 from cohort.comparing.verdict import FINGERPRINT_METRICS, WORSE
 from cohort.errors import InputError, describe
 
@@ -69,7 +70,7 @@ def load_groups(paths: list[Path], baseline: Path | None, metric: str) -> list[G
     readers = chosen | {run: reader for path in paths for run, reader in find_runs(path).items()}
     if len(readers) > MAX_RUNS:
         raise InputError(f"These are {len(readers)} runs, over the limit of {MAX_RUNS}.")
-    runs = {path: read({metric, *PLOTTED, *FINGERPRINT_METRICS}) for path, read in readers.items()}
+    runs = {path: read({metric, *PANELS, *FINGERPRINT_METRICS}) for path, read in readers.items()}
     return group_runs(list(runs.values()), [runs[path] for path in chosen])
 
 

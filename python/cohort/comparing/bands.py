@@ -7,23 +7,6 @@ import numpy as np
 from cohort.comparing.groups import Group
 from cohort.comparing.run import SECONDS, TOKENS, Curve, Floats
 
-# The metrics that the HTML page plots, with their titles.
-PLOTTED = {
-    "reward": "Reward",
-    "teacher/kl": "KL from the teacher",
-    "turns/mean": "Turns",
-    "tools/call_frequency": "Tool calls",
-    "tools/failure_frequency": "Failed share of calls",
-    "entropy": "Entropy",
-    "kl": "KL",
-    "loss": "Loss",
-    "grad_norm": "Gradient norm",
-    "completions/mean_length": "Completion length",
-    "logprob_gap/mean": "Log-prob gap",
-    "lost_updates": "Lost updates",
-    "visible_updates": "Visible updates",
-    "eval/reward": "Held-out reward",
-}
 AXES = {"step": "Step", "tokens": "Tokens", "time": "Seconds"}
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"]
@@ -41,11 +24,11 @@ class Band:
 
 def band_of(group: Group, metric: str, points: int = 400) -> Band | None:
     """Returns a group's band, or None if no run has the metric. In a long run, each point averages
-    several consecutive steps."""
+    several consecutive steps. A branch begins where it left its trunk."""
     runs = [run for run in group.runs if run.curve(metric).finite().steps.size]
     if not runs:
         return None
-    curves = [run.curve(metric).finite() for run in runs]
+    curves = [run.curve(metric).finite().since(run.from_step) for run in runs]
     logged = np.unique(np.concatenate([curve.steps for curve in curves]))
     starts = logged[np.linspace(0, logged.size, min(points, logged.size), False).astype(int)]
     values = np.array([bin_means(curve, starts) for curve in curves])

@@ -21,9 +21,10 @@ from cohort.errors import InputError
 # Fractions of the baseline's change from its first value to its final one.
 DEFAULT_THRESHOLD = 0.9
 DEFAULT_MARGIN = 0.05
+# run/store/best_model.cc has the same list, for checkpoint.best.
 LOWER_IS_BETTER = re.compile(
-    r"(eval/)?(loss|kl|grad_norm|\w+_time|\w+_updates|reward_failures|(time|logprob_gap)/\w+"
-    r"|completions/clipped_ratio|teacher/kl)"
+    r"(eval/)?(loss|kl|grad_norm|\w+_time|(lost|skipped)_updates|reward_failures"
+    r"|(time|logprob_gap)/\w+|completions/clipped_ratio|teacher/kl|tools/failure_frequency)"
 )
 
 
@@ -75,7 +76,8 @@ def compare(groups: list[Group], options: Options) -> Comparison:
 
     Each run is reduced to its final value and its mean height ("area"), and each group to the mean
     of those over its seeds, with a confidence interval. The threshold to reach and the margin of
-    equivalence default to fractions of the baseline's change during training.
+    equivalence default to fractions of the baseline's change during training. If the baseline did
+    not improve, the threshold follows the group that ended best.
     """
     metric = options.metric
     window, left_out = choose_window(groups, metric, options.steps)
@@ -89,15 +91,22 @@ def compare(groups: list[Group], options: Options) -> Comparison:
     kept = {group: runs for group, runs in kept.items() if runs}
 
     start = float(np.mean([run.curve(metric).finite().values[0] for run in baseline]))
-    change = float(np.mean([window.final(run.curve(metric)) for run in baseline])) - start
+    changes = [
+        float(np.mean([window.final(run.curve(metric)) for run in runs])) - start
+        for runs in kept.values()
+    ]
+    change = changes[0]
     goal = options.goal or ("min" if LOWER_IS_BETTER.fullmatch(metric) else "max")
-    level = start + DEFAULT_THRESHOLD * change if options.threshold is None else options.threshold
+    sign = 1 if goal == "max" else -1
+    best_change = max(changes, key=lambda each: sign * each)
+    gain = best_change if sign * change <= 0 < sign * best_change else change
+    level = start + DEFAULT_THRESHOLD * gain if options.threshold is None else options.threshold
     margin = DEFAULT_MARGIN * abs(change) if options.margin is None else options.margin
     # Bonferroni correction, so that more groups do not make a false verdict likelier.
     confidence = 1 - (1 - CONFIDENCE) / max(1, len(kept) - 1)
-    judge = Judge(metric, window, options.by, 1 if goal == "max" else -1, margin, confidence)
+    judge = Judge(metric, window, options.by, sign, margin, confidence)
 
-    direction = judge.sign if options.threshold is not None else 1 if change >= 0 else -1
+    direction = sign if options.threshold is not None or gain == 0 else 1 if gain > 0 else -1
     summaries = [
         _summarise(group, runs, baseline, judge, (level, direction)) for group, runs in kept.items()
     ]
@@ -118,7 +127,7 @@ def compare(groups: list[Group], options: Options) -> Comparison:
         if min(ends[run] for run in baseline) > window.last:
             doubts.append(notes[-1])
     if len(kept) > 1:
-        notes += _advice(options, window, list(curves), improved=judge.sign * change > 0)
+        notes += _advice(options, window, list(curves), improved=sign * gain > 0)
     return Comparison(
         metric, goal, options.by, window, level, margin, confidence, summaries, doubts, notes
     )
@@ -133,7 +142,7 @@ def _advice(options: Options, window: Window, runs: list[Run], improved: bool) -
             yield "--metric eval/reward compares the scores on held-out rows."
     if options.threshold is None and not improved:
         yield (
-            "The baseline did not improve, so its level says little of speed. "
+            "No group improved, so this level says little of speed. "
             "--threshold names a level to count steps and seconds to."
         )
 

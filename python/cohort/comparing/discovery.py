@@ -6,7 +6,7 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
-from cohort.comparing.readers import read_cohort, read_events, read_trainer_state
+from cohort.comparing.readers import read_cohort, read_events, read_json, read_trainer_state
 from cohort.comparing.run import Run
 from cohort.errors import InputError
 
@@ -70,6 +70,15 @@ def _natural_order(path: Path) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
+def _runs_of_sweep(folder: Path) -> list[Path]:
+    """The runs of a sweep's folder in the sweep's own order, in which the baseline is first."""
+    match read_json(folder / "sweep.json"):
+        case {"runs": [*names]}:
+            runs = (folder / name for name in names if isinstance(name, str))
+            return [run for run in runs if run.is_dir() and run.resolve().is_relative_to(folder)]
+    return []
+
+
 def _in_folder(top: Path) -> dict[Path, Reader]:
     found: dict[Path, Reader] = {}
     seen = set()
@@ -93,4 +102,5 @@ def _in_folder(top: Path) -> dict[Path, Reader]:
         waiting += [
             path for path in entries if path.is_dir() and not IGNORED_FOLDER.search(path.name)
         ]
+        waiting += reversed(_runs_of_sweep(folder))  # which are thus found first
     return found

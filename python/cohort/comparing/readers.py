@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 import yaml
 
-from cohort.comparing.run import SECONDS, TOKENS, Curve, Run
+from cohort.comparing.run import SCORE, SECONDS, TOKENS, Curve, Run
 from cohort.errors import InputError, describe
 
 MAX_RECORD_BYTES = 64 << 20  # of a line, an event or a config
@@ -24,6 +24,7 @@ YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may be bui
 
 # How a release ran that did not yet have the key, so that its runs group with today's.
 BEFORE_THE_KEY: dict[str, Any] = {
+    "checkpoint.best": None,
     "data.filter": None,
     "grpo.advantage": "group",
     "grpo.delta": None,
@@ -72,12 +73,14 @@ class MetricLog:
     """Collects the wanted metrics. A step that comes again, as after a resume, counts once."""
 
     def __init__(self, wanted: Iterable[str]) -> None:
-        self._wanted = {*wanted, TOKENS, TOKENS_IN_STEP, "step_time"}
+        self._wanted = dict.fromkeys([*wanted, TOKENS, TOKENS_IN_STEP, "step_time"])
         self._values: dict[str, dict[float, Any]] = defaultdict(dict)
         self._metrics: set[str] = set()
 
     def add(self, step: float, values: dict[str, Any]) -> None:
-        self._metrics.update(values)
+        if new := values.keys() - self._metrics:
+            self._metrics |= new
+            self._wanted |= dict.fromkeys(name for name in values if SCORE.fullmatch(name))
         for name in self._wanted:
             if name in values:
                 self._values[name][step] = values[name]
@@ -170,9 +173,24 @@ def _without_own_folder(value: Any) -> Any:
     return value
 
 
-def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
-    file = folder / "metrics.jsonl"
-    log = MetricLog(wanted)
+def read_settings(folder: Path) -> dict[str, Any]:
+    """Reads the config.yaml of a run or a checkpoint, by dotted key."""
+    settings: dict[str, Any] = _read_whole(folder / "config.yaml", MAX_RECORD_BYTES, _parse_config)
+    for key, value in BEFORE_THE_KEY.items():
+        settings.setdefault(key, value)
+    for key in [key for key in settings if re.fullmatch(r"rewards\.\d+\.function", key)]:
+        for name, value in BEFORE_A_REWARDS_KEY.items():
+            settings.setdefault(key.removesuffix("function") + name, value)
+    return settings
+
+
+def read_json(file: Path) -> Any:
+    """Reads one of a run's small files. Returns None if it is missing."""
+    return _read_whole(file, MAX_RECORD_BYTES, json.loads) if file.is_file() else None
+
+
+def _read_lines_into(log: MetricLog, file: Path) -> list[str]:
+    """Returns a note if any line is damaged."""
     damaged = []
     with file.open("rb") as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_BYTES), b""), 1):
@@ -180,18 +198,22 @@ def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
                 log.add(entry["step"], entry)
             elif line.endswith(b"\n") and line.strip():  # without an end it is still being written
                 damaged.append(number)
+    if not damaged:
+        return []
+    return [f"{file}: skipped {len(damaged)} of its lines as damaged, from line {damaged[0]} on."]
+
+
+def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
+    log = MetricLog(wanted)
+    trunk = folder / "trunk_metrics.jsonl"
+    notes = _read_lines_into(log, trunk) if trunk.is_file() else []
+    notes += _read_lines_into(log, folder / "metrics.jsonl")
     run = log.to_run(folder, "cohort")
-    if damaged:
-        run.notes.append(
-            f"{file}: skipped {len(damaged)} of its lines as damaged, from line {damaged[0]} on."
-        )
+    run.notes = notes
+    if _is_entry(origin := read_json(folder / "branch.json")):
+        run.from_step = origin["step"]
     if (folder / "config.yaml").is_file():
-        run.settings = _read_whole(folder / "config.yaml", MAX_RECORD_BYTES, _parse_config)
-        for key, value in BEFORE_THE_KEY.items():
-            run.settings.setdefault(key, value)
-        for key in [key for key in run.settings if re.fullmatch(r"rewards\.\d+\.function", key)]:
-            for name, value in BEFORE_A_REWARDS_KEY.items():
-                run.settings.setdefault(key.removesuffix("function") + name, value)
+        run.settings = read_settings(folder) | {"from_step": run.from_step}
         seed = run.settings.pop("seed", 0)
         run.seed = seed if isinstance(seed, int) else None
     return run

@@ -1,5 +1,6 @@
 """A run as the comparison sees it, whichever trainer made it."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ Floats = NDArray[np.float64]
 # Running totals, which can serve as the x axis in place of the step.
 TOKENS = "num_tokens"
 SECONDS = "total_time"
+# Each reward's mean and pass@k, which are read whether or not they are asked for.
+SCORE = re.compile(r"(eval/)?rewards/(?P<reward>.+)/(mean|pass@\d+)|eval/pass@\d+", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,11 @@ class Curve:
     def finite(self) -> "Curve":
         known = np.isfinite(self.values)
         return Curve(self.steps[known], self.values[known])
+
+    def since(self, step: int) -> "Curve":
+        """The curve from its last point at or before `step`."""
+        first = max(0, int(np.searchsorted(self.steps, step, side="right")) - 1)
+        return Curve(self.steps[first:], self.values[first:])
 
     def at(self, steps: Floats) -> Floats:
         """Interpolates linearly between the finite values. Returns NaN outside their range."""
@@ -46,6 +54,7 @@ class Run:
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key; only cohort has them
     family: Path | None = None  # without settings: the path that its other seeds share
     notes: list[str] = field(default_factory=list)
+    from_step: int = 0  # of a branch, whose curves are its trunk's up to there
 
     def curve(self, metric: str) -> Curve:
         return self.curves.get(metric, NO_CURVE)

@@ -1,56 +1,122 @@
-"""A few completions from the start and the end of a run."""
+"""The completions on a page: a group of each of some steps, and held-out rows before and after.
+
+The files may have gigabytes, so a step is found by bisection.
+"""
 
 import json
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby, islice
+from pathlib import Path
+from typing import IO, Any
 
-from cohort.comparing.readers import parse_line
+import numpy as np
+
+from cohort.comparing.readers import MAX_RECORD_BYTES, parse_line
 from cohort.comparing.run import Run
 
-READ_BYTES = 4 << 20  # at each end of the file
-MAX_COMPLETIONS = 4
+MAX_COMPLETIONS = 8  # of a group
+MAX_HELD_OUT_ROWS = 20
 MAX_CHARACTERS = 4000
+NEWEST_STEPS = 5  # which are shown besides those that are spread over the run
+STEP = re.compile(rb'\{"step": ?(\d{1,18})')
+
+Sample = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    scores: dict[str, str]  # by reward
+    is_cut_off: bool
 
 
 @dataclass(frozen=True)
 class Example:
-    """One prompt and a few of its completions."""
+    """One prompt and some of its completions."""
 
-    step: Any
+    step: int
     prompt: str
-    completions: list[tuple[str, str]]  # the reward, and the text
+    columns: dict[str, str]
+    completions: list[Completion]
 
 
-def examples_of(run: Run) -> list[Example]:
-    """Returns the first and the last group in a run's samples.jsonl."""
+def examples_of(run: Run, count: int) -> list[Example]:
+    """Returns the first group of up to about `count` steps in a run's samples.jsonl."""
+    steps = run.curve("reward").steps
+    steps = steps[steps > run.from_step]
+    spread = np.linspace(0, steps.size - 1, min(count, steps.size)).round().astype(int)
+    chosen = {*steps[spread], *(steps[-NEWEST_STEPS:] if count > 2 * NEWEST_STEPS else [])}
     file = run.path / "samples.jsonl"
+    return [example for step in sorted(chosen) for example in _examples(file, int(step), 1)]
+
+
+def held_out_pairs(run: Run) -> list[tuple[Example, Example]]:
+    """Returns the first rows of a run's first evaluation, each with the same row of its last."""
+    steps = run.curve("eval/reward").steps
+    steps = steps[steps > run.from_step] if run.from_step else steps
+    if not steps.size:
+        return []
+    file = run.path / "eval_samples.jsonl"
+    before, after = (_examples(file, int(step), MAX_HELD_OUT_ROWS) for step in steps[[0, -1]])
+    return [pair for pair in zip(before, after, strict=False) if pair[0].prompt == pair[1].prompt]
+
+
+def _examples(file: Path, step: int, count: int) -> list[Example]:
     if not file.is_file():
         return []
     with file.open("rb") as stream:
-        head = stream.read(READ_BYTES).split(b"\n")
-        stream.seek(max(0, stream.seek(0, os.SEEK_END) - READ_BYTES))
-        tail = stream.read(READ_BYTES).split(b"\n")
-    first, last = _first_group(head), _first_group(tail[::-1])
-    return [example for example in (first, last if last != first else None) if example]
+        groups = groupby(_samples_of_step(stream, step), lambda sample: sample.get("group"))
+        return [_example_of(step, list(group)) for _, group in islice(groups, count)]
 
 
-def _first_group(lines: list[bytes]) -> Example | None:
-    group: list[dict[str, Any]] = []
-    for sample in map(parse_line, lines):
-        if not isinstance(sample, dict) or "completion" not in sample:  # a line that is cut
-            continue
-        if group and any(sample.get(key) != group[0].get(key) for key in ("step", "group")):
-            break
-        group.append(sample)
-    if not group:
-        return None
+def _samples_of_step(stream: IO[bytes], step: int) -> Iterator[Sample]:
+    low, high = 0, stream.seek(0, os.SEEK_END)  # the step's first line begins at `low` or later
+    while high - low > 1 << 14:
+        stream.seek(middle := (low + high) // 2)
+        stream.readline(MAX_RECORD_BYTES)
+        start = stream.tell()
+        match = STEP.match(stream.read(32))
+        low, high = (start, high) if match and int(match[1]) < step else (low, middle)
+    stream.seek(low)
+    for line in iter(lambda: stream.readline(MAX_RECORD_BYTES), b""):
+        found = int(match[1]) if (match := STEP.match(line)) else -1
+        if found > step:
+            return
+        if (
+            found == step
+            and isinstance(sample := parse_line(line), dict)
+            and "completion" in sample
+        ):
+            yield sample
+
+
+def _example_of(step: int, group: list[Sample]) -> Example:
+    first = group[0]
     # From the best to the worst, with some in between.
-    group.sort(key=lambda sample: (_reward_of(sample), str(sample["completion"])), reverse=True)
+    group.sort(key=_reward_of, reverse=True)
     places = {i * (len(group) - 1) // (MAX_COMPLETIONS - 1) for i in range(MAX_COMPLETIONS)}
-    shown = [group[place] for place in sorted(places)]
-    completions = [(_reward_text(sample), _excerpt(_text_of(sample))) for sample in shown]
-    return Example(group[0].get("step"), _excerpt(group[0].get("prompt", "")), completions)
+    columns = first.get("columns")
+    return Example(
+        step,
+        _excerpt(first.get("prompt", "")),
+        {name: _excerpt(v) for name, v in columns.items()} if isinstance(columns, dict) else {},
+        [_completion_of(group[place]) for place in sorted(places)],
+    )
+
+
+def _completion_of(sample: Sample) -> Completion:
+    scores = sample.get("rewards")
+    scores = dict(scores) if isinstance(scores, dict) else {}
+    if len(scores) != 1 and "reward" in sample:
+        scores["Σ" if scores else "reward"] = sample["reward"]
+    return Completion(
+        _excerpt(_text_of(sample)),
+        {name: f"{v:.3g}" if isinstance(v, (int, float)) else "none" for name, v in scores.items()},
+        sample.get("finish") == "length",
+    )
 
 
 def _text_of(sample: dict[str, Any]) -> Any:
@@ -84,10 +150,6 @@ def _call_text(call: Any) -> str:
 def _reward_of(sample: dict[str, Any]) -> float:
     reward = sample.get("reward")
     return reward if isinstance(reward, (int, float)) else float("-inf")
-
-
-def _reward_text(sample: dict[str, Any]) -> str:
-    return f"{_reward_of(sample):.3g}".replace("-inf", "none")
 
 
 def _excerpt(value: Any) -> str:

@@ -91,7 +91,7 @@ class Prompts:
         encoded = map(self._encode, range(count))
         lengths = {index: len(ids) for index, ids in enumerate(encoded) if ids}
         self._warn_of_long_rows("data.train", count, len(lengths))
-        _, index, ids = self._next_that_fits(0)
+        _, index, ids = self._next_that_fits(0, self._options.shuffle)
         return list((lengths | {index: len(ids)}).values())
 
     def eval_prompts(self) -> list[Prompt]:
@@ -111,11 +111,16 @@ class Prompts:
         prompts: list[Prompt] = []
         cursor = request.cursor
         for group in range(request.first_group, request.first_group + request.count):
-            cursor, index, ids = self._next_that_fits(cursor)
+            cursor, index, ids = self._next_that_fits(cursor, self._options.shuffle)
             prompts.append(Prompt(group, index, ids))
         return PromptsFetched(prompts, cursor)
 
-    def _next_that_fits(self, first: int) -> tuple[int, int, list[int]]:
+    def first(self) -> Prompt:
+        """Returns the first usable prompt in the order in which the rows are stored."""
+        _, index, ids = self._next_that_fits(0, shuffle=False)
+        return Prompt(0, index, ids)
+
+    def _next_that_fits(self, first: int, shuffle: bool) -> tuple[int, int, list[int]]:
         """Finds the first usable prompt from the cursor `first` on. Returns the cursor after it,
         its row's index, and its token ids."""
         size = len(self.rows)
@@ -123,7 +128,7 @@ class Prompts:
         tries = min(2 * size, MAX_DROPPED_IN_A_ROW)
         for cursor in range(first, first + tries):
             epoch, index = divmod(cursor, size)
-            if self._options.shuffle:
+            if shuffle:
                 index = int(_permutation(self._request.schedule.seed, epoch, size)[index])
             try:
                 ids = self._encode(index)

@@ -35,6 +35,7 @@ from cohort import waiting
 from cohort.errors import InputError, describe
 from cohort.lifetime import ProcessGroupGuard, RunningClock
 from cohort.messages import EpisodeOptions, RewardOptions, RewardSource
+from cohort.rewards.output import Output
 from cohort.rewards.results import CallResult
 
 MAX_ASYNC_CALLS = 256  # in one process
@@ -97,7 +98,7 @@ class Job:
 class Process:
     """One reward process, and the non-blocking socket to it."""
 
-    def __init__(self, python: str, setup: dict[str, Any], holds_models: bool) -> None:
+    def __init__(self, python: str, setup: dict[str, Any], holds_models: bool, output: int) -> None:
         self.holds_models = holds_models
         self.socket, child_socket = socket.socketpair()
         with child_socket:
@@ -105,6 +106,8 @@ class Process:
                 self._process = subprocess.Popen(
                     [python, "-c", _BOOTSTRAP, str(child_socket.fileno())],
                     pass_fds=[child_socket.fileno()],
+                    stdout=output,
+                    stderr=output,
                     process_group=0,
                 )
             except OSError as error:
@@ -195,6 +198,7 @@ class Pool:
         self._copies = tempfile.TemporaryDirectory(dir=os.environ.get("COHORT_SCRATCH"))
         self._episodes, self._folders = episodes, folders
         self.clock = RunningClock()
+        self.output = Output()
         self._processes = [self._start_process(holds_models=False) for _ in range(options.workers)]
         if any(source.model for source in options.sources):
             self._processes.append(self._start_process(holds_models=True))
@@ -218,7 +222,7 @@ class Pool:
             "folders": self._folders,
             "copies": self._copies.name,
         }
-        return Process(self._python, setup, holds_models)
+        return Process(self._python, setup, holds_models, self.output.writer)
 
     def summaries(self) -> list[dict[str, Any]]:
         """Returns each reward's `Reward.summary()`, waiting until a process has loaded it. The
@@ -253,13 +257,15 @@ class Pool:
         """Waits up to 0.1 s for an answer, or for input on the descriptor `also_wake_on`. Then
         completes jobs, replaces dead or stuck processes, and starts queued jobs."""
         self._dispatch()
-        readers = [process.socket.fileno() for process in self._processes]
+        readers = [self.output.reader, *(process.socket.fileno() for process in self._processes)]
         writers = [process.socket.fileno() for process in self._processes if process.unsent]
         waiting.wait(readers if also_wake_on is None else [*readers, also_wake_on], writers)
         now = self.clock()
         for index, process in enumerate(self._processes):
             exit_reason = process.exit_reason()  # first, so that its last answers are read
-            for answer in process.exchange():
+            answers = process.exchange()
+            self.output.pass_on()  # before an answer or an exit can end the run
+            for answer in answers:
                 self._handle_answer(process, answer)
             is_stuck = any(job.has_timed_out(now) for job in process.jobs.values())
             is_unused = not (process.jobs or process.waiting or process.episodes)
@@ -274,9 +280,12 @@ class Pool:
             process.send(None)
         deadline = time.monotonic() + 3
         for process in self._processes:
-            if process.is_ready:
-                process.exit_reason(max(0, deadline - time.monotonic()))
+            while (
+                process.is_ready and time.monotonic() < deadline and not process.exit_reason(0.01)
+            ):
+                self.output.pass_on()
             process.kill()
+        self.output.pass_on()
         self._copies.cleanup()
 
     def _handle_answer(self, process: Process, answer: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A real sweep, through an interruption and a failed run to its comparison."""
 
 import html
+import json
 import signal
 
 from runs import GATED_REWARD, Run, finish, wait_until
@@ -20,7 +21,7 @@ def test_a_sweep_goes_on_after_a_failure_and_after_a_signal(project):
     assert "later.py is missing" in errors
     [interrupted] = map(Run, output.glob("*/seed=0"))
     assert interrupted.checkpoints == [1]
-    assert "over steps 1 to 1" in (interrupted.folder / "report.html").read_text()
+    assert "Step 1 of 2." in (interrupted.folder / "report.html").read_text()
 
     project.write("gate", "")
     table, errors = finish(project.start(*command), 1)
@@ -33,6 +34,10 @@ def test_a_sweep_goes_on_after_a_failure_and_after_a_signal(project):
     assert errors.count("has finished.") == errors.count("Training into") == 1
     assert "not enough seeds to tell" in table
     assert "never differ" in table
+    order = json.loads((output / "sweep.json").read_text())["runs"]
+    (output / "sweep.json").write_text(json.dumps({"runs": order[::-1]}))
+    baseline = json.loads(project.run("compare", output, "--json")[0])["groups"][0]
+    assert baseline["runs"] == [str(output / order[1])] and "later.py" in order[0]
     assert html.escape(interrupted.samples[0]["prompt"]) in (output / "report.html").read_text()
 
 

@@ -31,7 +31,7 @@ def test_the_reward_rises_and_transformers_loads_the_result(project):
     assert run.weights["model.embed_tokens.weight"].dtype == torch.bfloat16
 
     assert "step 40/40" in run.stderr and "\r" not in run.stderr
-    assert "Before (step 1" in run.stdout and "After (step 40" in run.stdout
+    assert "Before and after:" in run.stdout and "| step 40, " in run.stdout
     assert str(run.folder / "model") in run.stdout
     assert "text-worker exited with status 0" in run.log("coordinator")
     assert all(log.stat().st_size > 0 for log in (run.folder / "logs").iterdir())
@@ -61,7 +61,7 @@ def test_a_terminal_gets_a_bar(project):
     reader, writer = pty.openpty()
     finish(project.start_training(stderr=writer))
     os.close(writer)
-    assert "\r\x1b[K[##########..........] step 1/2  reward" in os.read(reader, 1 << 16).decode()
+    assert "\r\x1b[K[##########..........] step 1/2  " in os.read(reader, 1 << 16).decode()
 
 
 def test_an_earlier_run_is_never_overwritten(project):

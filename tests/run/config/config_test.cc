@@ -7,7 +7,7 @@
 
 #include "base/errors.h"
 #include "run/config/config_keys.h"
-#include "run/report/progress.h"
+#include "run/report/terminal_text.h"
 #include "scratch_folder.h"
 
 namespace cohort::run {

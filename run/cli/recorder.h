@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+
+#include "run/coordinator/coordinator.h"
+#include "run/report/diagnosis.h"
+#include "run/report/examples.h"
+#include "run/report/progress.h"
+#include "run/store/run_folder.h"
+
+namespace cohort::run {
+
+/// Writes a run's steps and evaluations to its files, shows them, and follows `checkpoint.best`.
+class Recorder {
+ public:
+  Recorder(const Config& config, const comm::Prepared& prepared, RunFolder& folder,
+           Progress& progress);
+
+  /// Throws if the metrics lack the one that `checkpoint.best` names.
+  void record(const Coordinator::Actions& actions);
+
+  /// A Coordinator::IsBest.
+  [[nodiscard]] bool is_best(const Step& step, const std::optional<Evaluation>& evaluation) const;
+
+  /// Removes the rows of an evaluation that will not be finished.
+  void drop_unfinished_evaluation() const;
+
+  /// What to print as the run ends: completions from before and after, and the best step.
+  [[nodiscard]] std::string closing_lines() const;
+
+ private:
+  /// The step's Best, if it beats the earlier steps.
+  [[nodiscard]] std::optional<Best> new_best(const nlohmann::ordered_json& metrics) const;
+  void refuse_missing_best(const nlohmann::ordered_json& metrics, bool is_evaluated) const;
+  void warn(int64_t step, const std::vector<Warning>& warnings);
+
+  const Config& config_;
+  const comm::Prepared& prepared_;
+  RunFolder& folder_;
+  Progress& progress_;
+  Examples examples_;
+  Diagnosis diagnosis_;
+  size_t warnings_ = 0;
+  std::optional<int64_t> unfinished_evaluation_;  // its step, once some of its rows are written
+};
+
+}  // namespace cohort::run
