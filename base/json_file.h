@@ -2,6 +2,18 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <optional>
+
+/// An unset value is null. Before 3.12, the library does not convert std::optional.
+template <typename T>
+struct nlohmann::adl_serializer<std::optional<T>> {
+  static void to_json(json& text, const std::optional<T>& value) {
+    text = value ? json(*value) : json();
+  }
+  static void from_json(const json& text, std::optional<T>& value) {
+    value = text.is_null() ? std::nullopt : std::optional(text.get<T>());
+  }
+};
 
 namespace cohort {
 

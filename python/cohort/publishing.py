@@ -18,6 +18,8 @@ CARD_SETTINGS = re.compile(
     r"(optimizer|grpo|model\.lora)\.\w+|precision\.(mode|rounding)|rewards\.\d+\.weight"
     r"|rollout\.(prompts_per_step|num_generations|max_\w+|temperature|top_\w|min_p)"
 )
+# An earlier push's weights in another form, which transformers might load in place of these.
+REPLACED_FILES = ["model*.safetensors*", "adapter_config.json", "adapter_model.safetensors"]
 CURVE_FILE = "training_curve.png"
 SLOWEST_BYTES_PER_SECOND = 100_000  # which gives an upload its deadline, after MIN_SECONDS
 MIN_SECONDS = 600
@@ -51,7 +53,11 @@ def upload(
     if revision:
         hub.create_branch(repository, branch=revision, exist_ok=True)
     commit = hub.upload_folder(
-        repo_id=repository, folder_path=folder, commit_message=message, revision=revision
+        repo_id=repository,
+        folder_path=folder,
+        commit_message=message,
+        revision=revision,
+        delete_patterns=REPLACED_FILES,
     )
     return repository, commit
 

@@ -47,11 +47,17 @@ def _without_pytorch() -> Iterator[None]:
             del sys.modules["torch"]  # datasets would take the entry for the module
 
 
+def _start_of(value: Any) -> Any:
+    """A number stays one, since a reward that takes it for text is a common fault."""
+    is_number = isinstance(value, (int, float)) and abs(value) < 2**63
+    return value if is_number else str(value)[:MAX_SHOWN_CHARACTERS]
+
+
 def _columns_to_show(row: Row, prompt_column: str) -> str:
     """The start of a row's other columns as JSON, with the likely answer first."""
     names = [name for name in row if name != prompt_column and row[name] is not None]
     names.sort(key=lambda name: not ANSWER_COLUMN.search(str(name)))
-    shown = {str(name): str(row[name])[:MAX_SHOWN_CHARACTERS] for name in names[:MAX_SHOWN_COLUMNS]}
+    shown = {str(name): _start_of(row[name]) for name in names[:MAX_SHOWN_COLUMNS]}
     return json.dumps(shown, ensure_ascii=False).encode(errors="replace").decode()
 
 

@@ -19,7 +19,7 @@ Recorder::Recorder(const Config& config, const comm::Prepared& prepared, RunFold
       folder_(folder),
       progress_(progress),
       examples_(config.steps, prepared.reward_names),
-      diagnosis_(config, prepared.reward_names) {}
+      diagnosis_(config, prepared.reward_names, folder.history()) {}
 
 void Recorder::record(const Coordinator::Actions& actions) {
   for (const EvaluatedRow& row : actions.evaluated_rows) {
@@ -50,6 +50,7 @@ void Recorder::record(const Coordinator::Actions& actions) {
     progress_.show(*evaluation, metrics);
     warn(evaluation->step, diagnosis_.add(*evaluation, metrics));
   }
+  folder_.set_history(diagnosis_.history());
   refuse_missing_best(metrics, evaluation.has_value());
 }
 

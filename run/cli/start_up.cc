@@ -229,6 +229,7 @@ Config on_one_frozen_rank(Config config) {
   config.epochs.reset();
   config.updates.reset();
   config.listen.reset();
+  config.checkpoint = {};
   config.lora = {};
   config.learner = {.rounding = config.learner.rounding, .is_frozen = true};
   config.rollout.workers = config.rollout.max_staleness = 0;

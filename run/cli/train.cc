@@ -71,37 +71,7 @@ class Run {
         progress_(config.steps, task.prepared.reward_names),
         task_(std::move(task)),
         recorder_(config, task_.prepared, folder, progress_),
-        coordinator_(config, start_of(config, folder, task_, recorder_)) {
-    progress_.status("Loading the weights");
-    const auto& checkpoint = folder_.checkpoint();
-    std::vector<std::string> notices = task_.warnings;
-    if (checkpoint) {
-      std::ranges::copy(compare_inputs(*checkpoint, task_.inputs, folder_.branches()),
-                        std::back_inserter(notices));
-    }
-    load_ranks(peers_, config, task_, checkpoint);
-
-    if (const auto earlier = folder_.open(config, task_.inputs, collect_settings(peers_, task_),
-                                          task_.source.folder)) {
-      notices.push_back("The earlier run is now " + earlier->string());
-    }
-    if (!launch.id.empty()) folder_.note_job(launch.job());
-    if (launch.machines > 1) {
-      notices.push_back(fmt::format("Machines: {}, workers: {}, replicas × shards: {} × {}",
-                                    launch.machines, config.rollout.workers,
-                                    config.learner.ranks / config.learner.shards(),
-                                    config.learner.shards()));
-    }
-    open_log(folder_.log_file("coordinator"));
-    open_log_of(comm::kTextWorker);
-    for (int64_t rank = 0; rank < config.learner.ranks; ++rank) open_log_of(comm::rank_name(rank));
-    for (const std::string& line : notices) progress_.say(line);
-    const int64_t step = checkpoint ? checkpoint->position.step : 0;
-    announce(step);
-    if (step < config.steps) loggers_.emplace(config.log, folder_.link(), step == 0 ? 0 : step + 1);
-    report_.emplace(folder_.link());
-    peers_.admit_workers();
-  }
+        coordinator_(config, open(launch)) {}
 
   void take_steps() {
     try {
@@ -137,6 +107,41 @@ class Run {
   bool end_report(const std::string& error) { return report_ && report_->finish(printable(error)); }
 
  private:
+  /// Has the ranks load their weights, and opens the folder. Returns where the run begins.
+  Coordinator::Start open(const Launch& launch) {
+    progress_.status("Loading the weights");
+    const auto& checkpoint = folder_.checkpoint();
+    std::vector<std::string> notices = task_.warnings;
+    if (checkpoint) {
+      std::ranges::copy(compare_inputs(*checkpoint, task_.inputs, folder_.branches()),
+                        std::back_inserter(notices));
+    }
+    load_ranks(peers_, config_, task_, checkpoint);
+
+    if (const auto earlier = folder_.open(config_, task_.inputs, collect_settings(peers_, task_),
+                                          task_.source.folder)) {
+      notices.push_back("The earlier run is now " + earlier->string());
+    }
+    if (!launch.id.empty()) folder_.note_job(launch.job());
+    if (launch.machines > 1) {
+      notices.push_back(fmt::format("Machines: {}, workers: {}, replicas × shards: {} × {}",
+                                    launch.machines, config_.rollout.workers,
+                                    config_.learner.ranks / config_.learner.shards(),
+                                    config_.learner.shards()));
+    }
+    open_log(folder_.log_file("coordinator"));
+    open_log_of(comm::kTextWorker);
+    for (int64_t rank = 0; rank < config_.learner.ranks; ++rank) open_log_of(comm::rank_name(rank));
+    for (const std::string& line : notices) progress_.say(line);
+    const int64_t step = checkpoint ? checkpoint->position.step : 0;
+    announce(step);
+    if (step < config_.steps)
+      loggers_.emplace(config_.log, folder_.link(), step == 0 ? 0 : step + 1);
+    report_.emplace(folder_.link());
+    peers_.admit_workers();
+    return start_of(config_, folder_, task_, recorder_);
+  }
+
   void open_log_of(const std::string& peer) {
     peers_.send({peer, comm::OpenLog{folder_.log_file(peer)}});
   }
@@ -260,9 +265,9 @@ class Run {
   Progress progress_;
   Task task_;
   Recorder recorder_;
-  Coordinator coordinator_;
   std::optional<Loggers> loggers_;
   std::optional<LiveReport> report_;
+  Coordinator coordinator_;      // after all that open() uses
   int64_t failed_version_ = -1;  // the last version whose broadcast failed
   int64_t valid_version_ = 0;    // the newest weights that have given finite logits
 };

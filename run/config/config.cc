@@ -281,6 +281,7 @@ Config load_config(const std::filesystem::path& file, const std::vector<std::str
   Config config = read_config(root, Purpose::kRun);
   if (!from.empty())
     config.from = std::filesystem::weakly_canonical(std::filesystem::absolute(from));
+  if (!config.from.has_filename()) config.from = config.from.parent_path();
   if (!config.output) {
     config.output = std::filesystem::current_path() / "runs" /
                     fmt::format("{}-{:08x}", file.stem().string(), hash_of_run(config));

@@ -56,9 +56,10 @@ std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank
     position.scaler.record(skipped, config.learner.scaler);
   } else if (position.skipped_in_a_row >= kMaxSkippedInARow) {
     throw learner::NonFiniteGradients(fmt::format(
-        "The gradient was not finite in {} updates in a row. Start a new run with a lower {}, "
-        "perhaps with --from and an earlier checkpoint of this one.",
-        kMaxSkippedInARow, is_fp16 ? "precision.loss_scale" : "optimizer.learning_rate"));
+        "The gradient was not finite in {} updates in a row. Start a new run with a lower {}.",
+        kMaxSkippedInARow,
+        is_fp16 ? "precision.loss_scale, perhaps with a checkpoint of this one as model.path"
+                : "optimizer.learning_rate, perhaps --from a checkpoint of this one"));
   }
   if (skipped) return {};
   return comm::Update{position.updates, learned.learning_rate, norm};

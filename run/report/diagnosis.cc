@@ -17,7 +17,7 @@ constexpr int64_t kShortPatience = 3;  // for what it never shows
 
 constexpr std::string_view kGoBack =
     "The learning rate is likely too high. Lower optimizer.learning_rate, and start again or go "
-    "back to an earlier checkpoint with train --from.";
+    "back with train --from, if there is a checkpoint from before.";
 
 bool varies(const ScoredGroup& scored_group, size_t function) {
   std::vector<learner::Reward> scores;
@@ -48,18 +48,29 @@ std::string_view cause_of_no_gradient(const Step& step, const Config& config) {
 
 }  // namespace
 
-Diagnosis::Diagnosis(const Config& config, std::vector<std::string> reward_names)
-    : config_(config), reward_names_(std::move(reward_names)) {}
+Diagnosis::Diagnosis(const Config& config, std::vector<std::string> reward_names,
+                     const nlohmann::json& history)
+    : config_(config),
+      reward_names_(std::move(reward_names)),
+      history_(history.is_null() ? History() : history.get<History>()) {}
 
 std::vector<Warning> Diagnosis::add(const Step& step, const Json& metrics) {
   step_ = step.position.step;
   widen_range(step.scored_groups);
   const auto reward = number_in(metrics, "reward");
-  if (reward && (!best_step_ || *reward > best_step_->mean)) best_step_ = {step_, *reward};
+  if (reward && (!history_.best_step || *reward > history_.best_step->mean))
+    history_.best_step = {step_, *reward};
   check_rewards(step, metrics);
   check_completions(metrics);
   check_gradient(step);
   check_entropy(metrics);
+  history_.has_changed_weights |= step.update_totals.weights.moved > 0;
+  if (step_ == config_.steps && !history_.has_changed_weights && given_.empty()) {
+    warn("no change",
+         "the run ends with the weights that it began with. In each step the rewards had zero "
+         "variance, the loss masked every token, or the update was skipped. The report shows "
+         "which.");
+  }
   return std::exchange(new_, {});
 }
 
@@ -69,8 +80,8 @@ std::vector<Warning> Diagnosis::add(const Evaluation& evaluation, const Json& me
   if (!mean) return {};
   const double deviation = number_in(metrics, "eval/reward_std").value_or(0);
   const Score now{evaluation.step, *mean, deviation / std::sqrt(evaluation.scored_groups.size())};
-  const Score best = best_evaluation_.value_or(now);
-  if (now.mean >= best.mean) best_evaluation_ = now;
+  const Score best = history_.best_evaluation.value_or(now);
+  if (now.mean >= best.mean) history_.best_evaluation = now;
   const bool is_beyond_chance = best.mean - now.mean > 2 * std::hypot(best.error, now.error);
   if (is_beyond_chance && share_of_range(now.mean) < share_of_range(best.mean) / 2) {
     warn("held-out reward",
@@ -84,20 +95,31 @@ std::vector<Warning> Diagnosis::add(const Evaluation& evaluation, const Json& me
 void Diagnosis::check_rewards(const Step& step, const Json& metrics) {
   for (size_t i = 0; i < reward_names_.size(); ++i) {
     const auto has_variance = [&](const ScoredGroup& group) { return varies(group, i); };
-    if (std::ranges::any_of(step.scored_groups, has_variance)) varying_.insert(i);
+    if (std::ranges::any_of(step.scored_groups, has_variance)) history_.varying.insert(i);
   }
   for (size_t i = 0; i < reward_names_.size(); ++i) {
     // A reward of weight 0 is only watched, and a penalty of cohort's own should stay at 0.
     const RewardConfig& reward = config_.reward(i);
     if (reward.weight == 0 || reward.source.function.starts_with("cohort.penalties:")) continue;
     const std::string kind = "constant reward " + reward_names_[i];
-    if (!lasts(kind, !varying_.contains(i), kPatience) || varying_.empty()) continue;
+    if (!lasts(kind, !history_.varying.contains(i), kPatience) || history_.varying.empty())
+      continue;
     const auto mean = number_in(metrics, fmt::format("rewards/{}/mean", reward_names_[i]));
     warn(kind, fmt::format(
                    "the reward {} has not differed within any group in {} steps (its mean is {}), "
                    "so the model learns from the others alone. Either the function is at fault, "
                    "which check --completion shows, or the rows are too hard or too easy for it.",
                    reward_names_[i], streaks_[kind], mean ? fmt::format("{:.3g}", *mean) : "None"));
+  }
+  const auto completions = config_.rollout.prompts_per_step * config_.rollout.num_generations;
+  if (lasts("failures", 4 * metrics["reward_failures"].get<int64_t>() >= completions,
+            kShortPatience)) {
+    warn("failures",
+         "a reward or an episode keeps failing on a quarter of the completions or more. By default "
+         "those "
+         "get their group's worst score, which may be a good one. Fix what logs/text-worker.log "
+         "shows, or "
+         "set on_error to a number.");
   }
   if (config_.learner.teacher.path) return;  // which gives a signal whatever the rewards are
   if (metrics["reward"].is_null() && metrics["reward_failures"] == 0) {
@@ -110,17 +132,22 @@ void Diagnosis::check_rewards(const Step& step, const Json& metrics) {
 
 void Diagnosis::check_zero_variance(const Json& metrics) {
   const std::string kind = "zero variance";
-  if (!lasts(kind, metrics["frac_reward_zero_std"] == 1, patience_or_whole_run())) return;
   const double reward = number_in(metrics, "reward").value_or(0);
+  const bool is_learnt = !history_.varying.empty() && share_of_range(reward) > 0.9;
+  if (!lasts(kind, metrics["frac_reward_zero_std"] == 1 && !is_learnt, patience_or_whole_run()))
+    return;
   std::string advice =
       "Try the rewards on a right answer with check --completion. If they are sound, give partial "
       "credit, put an example in the prompt, or start from a stronger model.";
-  if (best_step_ && !varying_.empty()) {
-    if (share_of_range(reward) > 0.9) return;  // the task is learnt
-    if (share_of_range(best_step_->mean) - share_of_range(reward) > 0.25) {
-      advice = fmt::format("The reward has fallen from {:.3g} in step {} to {:.3g}. {}",
-                           best_step_->mean, best_step_->step, reward, kGoBack);
-    }
+  if (number_in(metrics, "completions/clipped_ratio") >= 0.5)
+    advice =
+        "Most completions are cut off, which a higher rollout.max_completion_length may fix. " +
+        advice;
+  if (const auto& best = history_.best_step;
+      best && !history_.varying.empty() &&
+      share_of_range(best->mean) - share_of_range(reward) > 0.25) {
+    advice = fmt::format("The reward has fallen from {:.3g} in step {} to {:.3g}. {}", best->mean,
+                         best->step, reward, kGoBack);
   }
   warn(kind, fmt::format("since step {} the rewards have not differed within any group, so they "
                          "have zero variance and give no learning signal. {}",
@@ -186,7 +213,7 @@ void Diagnosis::check_entropy(const Json& metrics) {
   const auto entropy = number_in(metrics, "entropy");
   const auto reward = number_in(metrics, "reward");
   if (!entropy || !reward) return;
-  const double first = *(first_entropy_ = first_entropy_.value_or(*entropy));
+  const double first = *(history_.first_entropy = history_.first_entropy.value_or(*entropy));
   // Entropy also falls to 0 as a task is learnt, so it counts only beside a poor reward.
   const bool is_poor = share_of_range(*reward) < 0.5;
   const bool has_collapsed = *entropy < first / 10 && metrics["frac_reward_zero_std"] >= 0.75;
@@ -220,15 +247,15 @@ void Diagnosis::widen_range(const std::vector<ScoredGroup>& scored_groups) {
   for (const ScoredGroup& scored_group : scored_groups) {
     for (const learner::Reward reward : scored_group.rewards) {
       if (!reward) continue;
-      worst_ = std::min(worst_.value_or(*reward), *reward);
-      best_ = std::max(best_, reward);
+      history_.worst = std::min(history_.worst.value_or(*reward), *reward);
+      history_.best = std::max(history_.best, reward);
     }
   }
 }
 
 double Diagnosis::share_of_range(double reward) const {
-  const double range = best_.value_or(0) - worst_.value_or(0);
-  return range > 0 ? (reward - worst_.value_or(0)) / range : 0;
+  const double range = history_.best.value_or(0) - history_.worst.value_or(0);
+  return range > 0 ? (reward - history_.worst.value_or(0)) / range : 0;
 }
 
 }  // namespace cohort::run

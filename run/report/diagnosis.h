@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/json_file.h"
 #include "run/config/config.h"
 #include "run/config/step.h"
 
@@ -22,7 +23,11 @@ struct Warning {
 /// the rules.
 class Diagnosis {
  public:
-  Diagnosis(const Config& config, std::vector<std::string> reward_names);
+  /// `history` is what history() returned in an earlier launch or in the trunk, or null.
+  Diagnosis(const Config& config, std::vector<std::string> reward_names,
+            const nlohmann::json& history);
+
+  [[nodiscard]] nlohmann::json history() const { return history_; }
 
   /// Each returns the warnings that are new.
   std::vector<Warning> add(const Step& step, const nlohmann::ordered_json& metrics);
@@ -34,6 +39,20 @@ class Diagnosis {
     int64_t step = 0;
     double mean = 0;
     double error = 0;
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE(Score, step, mean, error)
+  };
+
+  /// What later steps are judged against.
+  struct History {
+    std::set<size_t> varying;  // the rewards that have differed within a group
+    learner::Reward worst;     // of any completion
+    learner::Reward best;
+    std::optional<double> first_entropy;
+    std::optional<Score> best_step;
+    std::optional<Score> best_evaluation;
+    bool has_changed_weights = false;
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE(History, varying, worst, best, first_entropy, best_step,
+                                   best_evaluation, has_changed_weights)
   };
 
   void check_rewards(const Step& step, const nlohmann::ordered_json& metrics);
@@ -58,12 +77,7 @@ class Diagnosis {
   std::map<std::string, int64_t> streaks_;  // by kind
   std::set<std::string> given_;             // the kinds of all warnings so far
   std::vector<Warning> new_;
-  std::set<size_t> varying_;  // the rewards that have differed within a group
-  learner::Reward worst_;     // of any completion
-  learner::Reward best_;
-  std::optional<double> first_entropy_;
-  std::optional<Score> best_step_;
-  std::optional<Score> best_evaluation_;
+  History history_;
 };
 
 }  // namespace cohort::run

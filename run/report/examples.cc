@@ -29,7 +29,7 @@ std::string columns_text(const comm::Scored& scored) {
   std::vector<std::string> cells;
   const auto columns = nlohmann::ordered_json::parse(scored.columns);
   for (const auto& [name, value] : columns.items())
-    cells.push_back(fmt::format("{}: {}", name, value.get<std::string>()));
+    cells.push_back(fmt::format("{}: {}", name, value.dump()));
   return excerpt(fmt::format("{}", fmt::join(cells, ", ")), kMaxBytes);
 }
 

@@ -9,7 +9,7 @@
 
 namespace cohort::run {
 
-/// The row's columns other than its prompt, on one line, such as `answer: Paris`.
+/// The row's columns other than its prompt, on one line, such as `answer: "Paris"`.
 std::string columns_text(const comm::Scored& scored);
 
 /// Chooses the completions that the terminal shows: one now and then, and two for the same prompt

@@ -1,9 +1,12 @@
 #include "run/store/best_model.h"
 
 #include <fmt/format.h>
+#include <algorithm>
 #include <regex>
+#include <tuple>
 
 #include "base/errors.h"
+#include "run/store/resume.h"
 
 namespace cohort::run {
 
@@ -13,6 +16,23 @@ bool beats(const std::optional<Best>& best, const std::string& metric, double va
       R"(|(time|logprob_gap)/\w+|completions/clipped_ratio|teacher/kl|tools/failure_frequency))");
   if (!best || best->metric != metric) return true;
   return std::regex_match(metric, lower_is_better) ? value < best->value : value > best->value;
+}
+
+bool has_same_scores(const Config& earlier, const Config& now) {
+  const auto evaluation_of = [](const Config& config) {
+    std::vector<std::string> sources;  // by their names, since a project may move
+    for (const comm::DataSource& source : config.data.eval)
+      sources.push_back(std::filesystem::path(source.path).filename().string() +
+                        source.split.value_or(""));
+    return std::tuple(sources, config.data.max_eval_rows, config.rollout.eval_generations,
+                      config.rollout.eval_temperature, config.eval.pass_reward,
+                      config.eval.pass_threshold);
+  };
+  const auto is_of_rewards = [](const SettingChange& change) {
+    return change.key.starts_with("rewards");
+  };
+  return evaluation_of(earlier) == evaluation_of(now) &&
+         std::ranges::none_of(changed_settings(earlier, now), is_of_rewards);
 }
 
 void refuse_foreign_best(const Config& config, const std::filesystem::path& run) {

@@ -25,6 +25,11 @@ Checkpoint open_trunk(const Config& config) {
           "start from its weights alone.",
           change.text(trunk.folder)));
     }
+    if (config.epochs && change.key == "rollout.prompts_per_step") {
+      throw BadInput(
+          fmt::format("{}, so epochs cannot count the branch's steps. Set steps in its place.",
+                      change.text(trunk.folder)));
+    }
     // Groups that were sampled ahead are sampled again, unless they would come out the same.
     const bool are_scored = config.episodes.is_on();
     if (is_in({"rollout."}) || (are_scored && is_in({"rewards"}))) keeps_prefetched = false;
@@ -36,7 +41,8 @@ Checkpoint open_trunk(const Config& config) {
     position.schedule_offset =
         ((position.updates + position.schedule_offset) * after / before) - position.updates;
   }
-  trunk.best.reset();
+  // The branch has no earlier checkpoint than this one.
+  if (trunk.best && trunk.best->step != trunk.position.step) trunk.best.reset();
   return trunk;
 }
 

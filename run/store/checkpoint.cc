@@ -10,17 +10,6 @@
 #include "base/json_file.h"
 #include "learner/state_files.h"
 
-/// An unset value is null. Before 3.12, the library does not convert std::optional.
-template <typename T>
-struct nlohmann::adl_serializer<std::optional<T>> {
-  static void to_json(json& text, const std::optional<T>& value) {
-    text = value ? json(*value) : json();
-  }
-  static void from_json(const json& text, std::optional<T>& value) {
-    value = text.is_null() ? std::nullopt : std::optional(text.get<T>());
-  }
-};
-
 namespace cohort::learner {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScaler, scale, hysteresis, clean_steps)
 }  // namespace cohort::learner
@@ -109,11 +98,9 @@ void seal(const Checkpoint& checkpoint) {
     const std::string name = entry.path().lexically_relative(checkpoint.folder);
     if (entry.is_regular_file() && !checksums.contains(name)) checksums[name] = checksum_of(entry);
   }
-  json manifest = {{"format_version", kFormatVersion},
-                   {"position", checkpoint.position},
-                   {"inputs", checkpoint.inputs},
-                   {"best", checkpoint.best},
-                   {"files", checksums}};
+  json manifest = {{"format_version", kFormatVersion}, {"position", checkpoint.position},
+                   {"inputs", checkpoint.inputs},      {"best", checkpoint.best},
+                   {"history", checkpoint.history},    {"files", checksums}};
   manifest["checksum"] = own_checksum(manifest);
   write_json(checkpoint.folder / "manifest.json", manifest);
 }
@@ -126,6 +113,7 @@ Checkpoint open_checkpoint(const fs::path& folder) {
   Checkpoint checkpoint{folder, load_stored_config(folder), manifest.at("position"),
                         manifest.at("inputs")};
   checkpoint.best = manifest.value("best", json()).get<std::optional<Best>>();
+  checkpoint.history = manifest.value("history", json());
   for (int64_t shard = 0;; ++shard) {
     const auto found = manifest.at("files").find(learner::shard_file("", shard).string());
     if (found == manifest.at("files").end()) break;
@@ -162,8 +150,14 @@ std::optional<Best> read_best(const fs::path& folder) {
 
 fs::path find_checkpoint(const fs::path& source) {
   if (const auto best = read_best(source)) {
-    return find_checkpoint(fs::weakly_canonical(source / "../checkpoints") /
-                           fmt::format("step_{}", best->step));
+    fs::path folder =
+        fs::weakly_canonical(source / "../checkpoints") / fmt::format("step_{}", best->step);
+    if (fs::exists(folder) && read_manifest(folder).value("best", json()) == json(*best))
+      return folder;
+    throw BadInput(
+        fmt::format("{} is only a model, as its checkpoint {} is gone. Give it as model.path, or "
+                    "use it as it is.",
+                    source.string(), folder.string()));
   }
   const auto of_run = list_checkpoints(source / "checkpoints");
   if (!of_run.empty()) return of_run.rbegin()->second;

@@ -42,6 +42,7 @@ struct Checkpoint {
   Inputs inputs;
   std::vector<PrefetchedGroup> prefetched;  // sampled, but not yet trained on
   std::optional<Best> best;
+  nlohmann::json history;  // of RunFolder
   std::vector<std::string> shard_checksums;
 
   /// The model's own files, all but its weights.

@@ -52,7 +52,9 @@ bool holds_run(const fs::path& folder) {
 }
 
 void refuse_names_in_use(const fs::path& folder) {
-  for (const char* name : kOwnNames) {
+  std::vector<std::string> names(kOwnNames.begin(), kOwnNames.end());
+  if (read_best(folder / "best")) names.emplace_back("best");
+  for (const std::string& name : names) {
     if (!fs::exists(folder / name) || fs::is_empty(folder / name)) continue;
     throw BadInput(
         fmt::format("output is {}, which holds no run, but has a {} that a run would replace. Move "
@@ -139,7 +141,10 @@ RunFolder::RunFolder(const Config& config, bool fresh)
     checkpoint_ = open_trunk(config);
     rounding_ = checkpoint_->config.learner.rounding_or_default();
   }
-  if (checkpoint_) best_ = checkpoint_->best;
+  if (checkpoint_ && has_same_scores(checkpoint_->config, config)) {
+    best_ = checkpoint_->best;
+    history_ = checkpoint_->history;
+  }
   if (!config.epochs && !config.updates) refuse_fewer_steps(config);
 }
 
@@ -251,7 +256,10 @@ void RunFolder::begin_branch(const Checkpoint& trunk) {
       {"from", config_.from.string()}, {"checkpoint", trunk.folder.string()}, {"step", step}};
   replace_text(path() / "branch.json", origin.dump(2) + '\n');
   share_shards(trunk, saving_folder(step));
-  commit(trunk.position, trunk.prefetched, trunk.shard_checksums);
+  // Episodes that were played ahead hold their scores, which a reward's new code may change.
+  const bool are_stale = config_.episodes.is_on() && trunk.inputs.rewards != inputs_.rewards;
+  commit(trunk.position, are_stale ? std::vector<PrefetchedGroup>() : trunk.prefetched,
+         trunk.shard_checksums);
 }
 
 fs::path RunFolder::log_file(const std::string& process) const {
@@ -303,9 +311,8 @@ fs::path RunFolder::saving_folder(int64_t step) const {
 
 void RunFolder::commit(const Position& position, std::vector<PrefetchedGroup> prefetched,
                        std::vector<std::string> shard_checksums) {
-  Checkpoint saved{
-      saving_folder(position.step), config_, position, inputs_, std::move(prefetched), best_,
-      std::move(shard_checksums)};
+  Checkpoint saved{saving_folder(position.step), config_, position, inputs_,
+                   std::move(prefetched),        best_,   history_, std::move(shard_checksums)};
   const TemporaryFolder leftovers(saved.folder);  // so that a save that fails can be made again
   write_folder(saved.settings(), settings_);
   seal(saved);

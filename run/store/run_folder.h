@@ -84,6 +84,11 @@ class RunFolder {
   [[nodiscard]] const std::optional<Best>& best() const { return best_; }
   void set_best(const Best& best) { best_ = best; }
 
+  /// What the warnings remember of the steps so far, which the next checkpoint records too. Like
+  /// best(), it starts anew if the rewards or the evaluation are not the checkpoint's.
+  [[nodiscard]] const nlohmann::json& history() const { return history_; }
+  void set_history(nlohmann::json history) { history_ = std::move(history); }
+
   /// Brings best/ up to the newest checkpoint's best step, unless that is after `valid_version`.
   void save_best(int64_t valid_version) const;
 
@@ -114,6 +119,7 @@ class RunFolder {
   std::optional<Checkpoint> checkpoint_;
   bool branches_ = false;
   std::optional<Best> best_;
+  nlohmann::json history_;
   // Set by open().
   Config config_;
   Inputs inputs_;

@@ -22,13 +22,13 @@ class Band:
     high: Floats
 
 
-def band_of(group: Group, metric: str, points: int = 400) -> Band | None:
+def band_of(group: Group, metric: str, points: int = 400, has_trunk: bool = False) -> Band | None:
     """Returns a group's band, or None if no run has the metric. In a long run, each point averages
-    several consecutive steps. A branch begins where it left its trunk."""
+    several consecutive steps. A branch begins where it left its trunk, unless `has_trunk`."""
     runs = [run for run in group.runs if run.curve(metric).finite().steps.size]
     if not runs:
         return None
-    curves = [run.curve(metric).finite().since(run.from_step) for run in runs]
+    curves = [run.curve(metric).finite().since(0 if has_trunk else run.from_step) for run in runs]
     logged = np.unique(np.concatenate([curve.steps for curve in curves]))
     starts = logged[np.linspace(0, logged.size, min(points, logged.size), False).astype(int)]
     values = np.array([bin_means(curve, starts) for curve in curves])

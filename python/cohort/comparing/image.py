@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import replace
 
 from matplotlib import rc_context
 from matplotlib.artist import Artist
@@ -56,7 +55,7 @@ def render(groups: list[Group], comparison: Comparison, axes: Sequence[str], kin
 
 def render_scores(run: Run, step: int) -> bytes:
     """Plots a run's rewards as a PNG, with a mark at `step`."""
-    group = Group([replace(run, from_step=0)])
+    group = Group([run])
     shown = score_panels([group])[:MAX_SCORE_PANELS]
     with rc_context(SETTINGS):
         figure = Figure(figsize=(1 + 3.5 * len(shown), 3), layout="constrained")
@@ -64,7 +63,7 @@ def render_scores(run: Run, step: int) -> bytes:
             axes = figure.add_subplot(1, len(shown), index, xlabel="Step")
             axes.set_title(printable(panel.title))
             for (label, metric), colour in zip(panel.lines.items(), COLOURS, strict=False):
-                if band := band_of(group, metric):
+                if band := band_of(group, metric, has_trunk=True):
                     marker = "o" * (band.mean.size < 10)
                     axes.plot(band.x["step"], band.mean, color=colour, label=label, marker=marker)
             axes.axvline(step, color="grey", ls="dotted", label="this model")

@@ -33,7 +33,7 @@ TEACHER = _panel("teacher/kl", "KL from the teacher", "")
 # In the order of docs/metrics.md's advice.
 HEALTH = [
     _panel("frac_reward_zero_std", "Groups with zero variance", "These give no gradient.", ZERO),
-    _panel("entropy", "Entropy", "Near 0 the model stops exploring, and a jump means noise."),
+    _panel("entropy", "Entropy", "Near 0 nothing is explored. A jump means noise."),
     _panel("grad_norm", "Gradient norm", "At 0 nothing is learnt. Spikes mean too high a rate."),
     _panel("completions/mean_length", "Completion length", "In sampled tokens."),
     _panel(

@@ -23,7 +23,10 @@ def _sparklines(groups: list[Group], comparison: Comparison) -> list[str]:
     """Returns a sparkline for each group, all on one scale and over the compared steps."""
     first, last = comparison.steps.first, comparison.steps.last
     by_name = {group.name: group for group in groups}
-    bands = [band_of(by_name[group.name], comparison.metric) for group in comparison.groups]
+    bands = [
+        band_of(by_name[group.name], comparison.metric, has_trunk=True)
+        for group in comparison.groups
+    ]
     edges = np.linspace(first, last + 1, min(CURVE_WIDTH, last + 1 - first) + 1)
     rows = []
     for band in filter(None, bands):

@@ -24,11 +24,22 @@ class Hub(BaseHTTPRequestHandler):
         elif "/commit/" in self.path and server.is_broken:
             self.close_connection = True
         elif "/commit/" in self.path:
-            files = [line["value"] for line in map(json.loads, body.splitlines()[1:])]
+            lines = list(map(json.loads, body.splitlines()))
+            files = [line["value"] for line in lines if line["key"] == "file"]
+            server.deleted = [
+                line["value"]["path"] for line in lines if line["key"] == "deletedFile"
+            ]
             server.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
             self.answer({"commitUrl": f"{server.url}/me/sums/commit/1", "commitOid": "1"})
         else:
             self.answer({})
+
+    def do_GET(self):
+        earlier = [{"type": "file", "path": "adapter_config.json", "size": 1, "oid": "1"}]
+        if "/tree/" in self.path:
+            self.answer(earlier)
+        else:
+            self.answer({"error": "Invalid credentials"}, 401)
 
     def answer(self, value, status=200):
         body = json.dumps(value).encode()
@@ -70,6 +81,7 @@ def test_push_uploads_the_model_with_a_card(project, hub, baseline, tiny_model):
         hub.files["model.safetensors"]
         == (baseline().folder / "model/model.safetensors").read_bytes()
     )
+    assert hub.deleted == ["adapter_config.json"]
     card = ModelCard(hub.files["README.md"].decode())
     assert "grpo" in card.data.tags and "(training_curve.png)" in card.text
     assert "optimizer.learning_rate</td><td>0.001" in card.text and "<td>spread</td>" in card.text

@@ -25,7 +25,7 @@ def test_each_reward_is_shown_and_pass_at_k_names_its_own(project):
     passes = last["eval/rewards/spread/pass@1"]
     final = [json.loads(line) for line in (run.folder / "eval_samples.jsonl").open()][-4:]
     assert passes == sum(sample["rewards"]["spread"] >= 0.3 for sample in final) / 4
-    assert [sample["columns"] for sample in final] == [{"answer": str(2 * n)} for n in range(4)]
+    assert [sample["columns"] for sample in final] == [{"answer": 2 * n} for n in range(4)]
     assert f"  pass@1  format 1.000  spread {passes:.3f}\n" in run.stderr
     line = "step 2/2  reward {reward:.3f}  format 0.350  spread {rewards/spread/mean:.3f}  length "
     assert line.format_map(last) in run.stderr
@@ -102,7 +102,7 @@ def test_the_report_is_there_during_the_run_and_folds_what_says_nothing(project)
     assert "Step 2 of 2." in page and "The run was going at" not in page
     titles = re.findall("<section><h3>(.*)</h3>", page)
     assert titles[:4] == ["format", "spread", "Weighted sum", "Held-out pass@1 by format"]
-    assert "Log-prob gap" in re.search("Nothing to see: (.*)", page)[1]
+    assert "Log-prob gap" in re.search("Folded away: (.*)", page)[1]
     assert "<th>After step 0</th><th>After step 2</th>" in page and "answer:</span> 6" in page
 
 

@@ -16,6 +16,9 @@ def one_token(completion_ids, trainer_state):
     bonus = 99 * (trainer_state.global_step == 0)  # which no later step can reach
     return [bonus + sum(ids) / 999 for ids in completion_ids]
 
+def fragile(completion_ids):
+    return [sum(ids) if n % 2 else "no number" for n, ids in enumerate(completion_ids)]
+
 def nothing(rewards):
     return [[0.0] * len(group) for group in rewards]
 """
@@ -33,6 +36,7 @@ CASES = {
         "rewards=[{function: rewards.py:spread}, {function: rewards.py:constant}]",
     ],
     "cut off at 3 tokens.*Raise rollout.max_completion_length": ["steps=11", ENDLESS],
+    "keeps failing.*on_error": [only("fragile")],
     "zero variance.*partial credit": [only("constant")],
     "no token has a gradient, as grpo.mask_truncated": [
         "grpo.mask_truncated_completions=true",
@@ -62,6 +66,21 @@ def test_a_run_that_earns_a_warning_gets_it_once_within_ten_steps(project, patte
     run = project.train("steps=4", SMALL, *CASES[pattern])
     [step] = re.findall(rf"Warning: at step (\d+), .*{pattern}", run.stderr)
     assert int(step) <= 10 and "which the report repeats" in run.stdout
+
+
+def test_a_branch_is_judged_against_its_trunk(project):
+    project.write("rewards.py", REWARDS + MORE_REWARDS)
+    settings = SMALL, only("collapsing"), "data.eval=rows.jsonl", "eval.every=1"
+    assert "Warning" not in project.train("steps=1", *settings, output="trunk").stderr
+    branch = project.train("steps=2", *settings, "--from", "trunk")
+    assert "held-out reward has collapsed" in branch.stderr
+
+
+def test_a_short_run_that_changes_no_weight_says_so(project):
+    seldom = "def spread(completions, trainer_state): return [trainer_state.global_step, 0, 0, 0]"
+    project.write("rewards.py", seldom)
+    run = project.train(SMALL, "optimizer={learning_rate: 0}", "steps=3")
+    assert "ends with the weights that it began with" in run.stderr
 
 
 @pytest.mark.parametrize("mode", ["bf16-mixed", "fp16-mixed"])

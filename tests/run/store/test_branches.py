@@ -30,7 +30,7 @@ def test_a_branch_with_the_same_settings_ends_as_its_trunk_and_needs_it_no_more(
     [weights] = (file.read_bytes() for file in trunk.folder.glob("model/*.safetensors"))
     project.train(*TRUNK, *settings, *AT_2, "steps=3")
     shutil.rmtree(trunk.folder)
-    branch = project.train(*TRUNK, *settings, *AT_2)
+    branch = project.train(*TRUNK, *settings, "--from", f"{AT_2[1]}/")
     assert branch.column("step") == [3, 4]
     assert branch.samples == [sample for sample in samples if sample["step"] > 2]
     torch.testing.assert_close(branch.state(4), state, rtol=0, atol=0)
@@ -98,6 +98,9 @@ def test_the_best_step_survives_pruning_and_a_resume_and_starts_a_branch(project
     project.train(BEST, "steps=5")
     assert_best_is(project, run, 2)
     assert project.train("--from", "out/best", "steps=3", output="branch").column("step") == [3]
+    shutil.copytree(run.folder / "best", project.folder / "lone/best")
+    assert "only a model" in project.refusal("--from", "lone/best")
+    assert "has a best that" in project.train(BEST, output="lone", status=2).stderr
     project.train(BEST, "steps=6")
     assert_best_is(project, run, 6)
     assert 2 not in run.checkpoints
@@ -130,6 +133,10 @@ def test_best_follows_an_evaluation_and_refuses_what_it_cannot_follow(project):
     scores = {line["step"]: line["eval/reward"] for line in run.metrics[1:] if "eval/rows" in line}
     best = json.loads((run.folder / "best/best.json").read_text())
     assert best["step"] == max(scores, key=scores.get)
+    project.train(
+        "steps=6", *held_out, "eval.max_rows=2", "checkpoint.best=eval/rewards/spread/mean"
+    )
+    assert json.loads((run.folder / "best/best.json").read_text())["step"] == 6
     lowest = project.train("steps=3", "checkpoint.best=grad_norm", output="lowest")
     best = json.loads((lowest.folder / "best/best.json").read_text())
     assert best["value"] == min(lowest.column("grad_norm"))
