@@ -25,14 +25,25 @@ def precisions() -> list[str]:
     return ["fp32", "bf16"] if cpu_flags() & {"avx512_bf16", "amx_bf16"} else ["fp32"]
 
 
+def active_weights(settings: dict[str, Any]) -> int:
+    """Those of the blocks' matrices that multiply one token."""
+    hidden, heads = settings["hidden_size"], settings["num_attention_heads"]
+    kinds = settings.get("layer_types") or [""] * settings["num_hidden_layers"]
+    recurrent = kinds.count("linear_attention")
+    rows = (3 if recurrent else 2) * heads + 2 * settings["num_key_value_heads"]  # with a gate
+    mixers = (len(kinds) - recurrent) * rows * (settings.get("head_dim") or hidden // heads)
+    if recurrent:
+        keys = settings["linear_num_key_heads"] * settings["linear_key_head_dim"]
+        values = settings["linear_num_value_heads"] * settings["linear_value_head_dim"]
+        mixers += recurrent * (2 * keys + 3 * values)
+    mlp = 3 * settings["intermediate_size"] * settings.get("num_experts_per_tok", 1)
+    return int(hidden * (mixers + len(kinds) * mlp))
+
+
 def flops(settings: dict[str, Any], samples: list[dict[str, Any]], trains_all: bool) -> float:
     """Of the weights' matmuls: one pass to sample, one forward and two backward, of which a frozen
     base needs one. A prompt counts once for its group. Attention and recomputing count nothing."""
-    hidden, heads = settings["hidden_size"], settings["num_attention_heads"]
-    attention = (2 * heads + 2 * settings["num_key_value_heads"]) * hidden // heads
-    blocks = (
-        settings["num_hidden_layers"] * hidden * (attention + 3 * settings["intermediate_size"])
-    )
+    hidden, blocks = settings["hidden_size"], active_weights(settings)
     prompts = sum({s["group"]: len(s["prompt_ids"]) for s in samples}.values())
     completions = sum(len(sample["completion_ids"]) for sample in samples)
     inputs = prompts + completions - len(samples)

@@ -15,7 +15,18 @@ import workload
 from measure import COHORT, HERE, Result, measure, output_of, read_lines, read_rank_log, run_cohort
 
 PHASES = ["prefill", "decode", "forward", "backward", "optimizer"]
-PARTS = ["gsm8k", "llama", "long", "tail", "4k", "tenfold", "avx2", "lora", "qwen"]
+PARTS = [
+    "gsm8k",
+    "llama",
+    "long",
+    "tail",
+    "4k",
+    "tenfold",
+    "avx2",
+    "lora",
+    "qwen",
+    *workload.CUT_SHAPES,
+]
 
 # Keeps freed memory, without which allocation costs TRL up to a third of its step.
 TUNED_MALLOC = {
@@ -75,11 +86,14 @@ class Benchmark:
         length: int,
         micro_batch: int,
         prompts: int = workload.PROMPTS_PER_STEP,
+        model: Path | str = workload.MODEL,
     ) -> str:
         results = {}
         for precision in limit.precisions():
-            output = self.folder / f"trl-{rows.stem}-{precision}"
-            arguments = map(str, (rows, output, steps, precision, length, micro_batch, prompts))
+            output = self.folder / f"trl-{name}-{precision}"
+            arguments = map(
+                str, (rows, output, steps, precision, length, micro_batch, prompts, model)
+            )
             command = [sys.executable, str(HERE / "trl_trainer.py"), *arguments]
             results[precision] = measure(command, output, **TUNED_MALLOC)
         precision, best = max(results.items(), key=lambda item: item[1].speed)
@@ -131,6 +145,12 @@ class Benchmark:
         if "qwen" in parts:
             model = workload.write_qwen(self.folder / "qwen")
             yield self.cohort("Qwen2.5-0.5B's shape", self.short, 1, f"model.path={model}")
+        for shape in (shape for shape in workload.CUT_SHAPES if shape in parts):
+            model = workload.write_cut_model(self.folder / shape, shape)
+            length, prompts = workload.CUT_COMPLETION_LENGTH, workload.CUT_PROMPTS_PER_STEP
+            sizes = f"rollout={{prompts_per_step: {prompts}, max_completion_length: {length}}}"
+            yield self.cohort(shape, self.short, self.steps, f"model.path={model}", sizes)
+            yield self.trl(shape, self.short, self.steps, length, 4, prompts, model)
 
 
 def main() -> None:

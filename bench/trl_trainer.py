@@ -1,6 +1,6 @@
 """Runs the workload in TRL, and writes each step's speed as cohort's metrics.jsonl does.
 
-Usage: trl_trainer.py ROWS OUTPUT STEPS bf16|fp32 COMPLETION_LENGTH MICRO_BATCH PROMPTS
+Usage: trl_trainer.py ROWS OUTPUT STEPS bf16|fp32 COMPLETION_LENGTH MICRO_BATCH PROMPTS MODEL
 """
 
 import json
@@ -40,7 +40,14 @@ class Stopwatch(TrainerCallback):  # type: ignore[misc]
 
 
 def main(
-    rows: str, output: str, steps: str, precision: str, length: str, micro_batch: str, prompts: str
+    rows: str,
+    output: str,
+    steps: str,
+    precision: str,
+    length: str,
+    micro_batch: str,
+    prompts: str,
+    model: str,
 ) -> None:
     completions = int(prompts) * workload.NUM_GENERATIONS
     config = GRPOConfig(
@@ -62,7 +69,7 @@ def main(
     )
     stopwatch = Stopwatch(Path(output) / "metrics.jsonl", completions)
     trainer = GRPOTrainer(
-        workload.MODEL,
+        model,
         reward_funcs=workload.reward,
         args=config,
         train_dataset=Dataset.from_list(list(map(json.loads, Path(rows).read_text().splitlines()))),

@@ -14,6 +14,7 @@ LEARNING_RATE = 1e-6
 LONG_PROMPT_PROBLEMS = 10  # about 512 tokens
 LONG_PROMPT_COMPLETION_LENGTH = 32
 LONG_TAIL_COMPLETION_LENGTH = 256
+CUT_PROMPTS_PER_STEP, CUT_COMPLETION_LENGTH = 4, 64  # for CUT_SHAPES
 HUGE_PROMPT_TOKENS = 4096
 HUGE_PROMPT_COMPLETION_LENGTH = 200
 # MODEL answers most of these in a sentence, and one in paragraphs.
@@ -81,20 +82,43 @@ def model_folder() -> Path:
     return Path(snapshot_download(MODEL, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
-def write_random_model(folder: Path, words: int, **settings: Any) -> Path:
-    """A random Qwen2 with MODEL's tokenizer, whose vocabulary fillers bring to so many `words`."""
+def write_random_model(folder: Path, words: int, family: str = "qwen2", **settings: Any) -> Path:
+    """A random model with MODEL's tokenizer, whose vocabulary fillers bring to so many `words`."""
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     AutoTokenizer.from_pretrained(model_folder()).save_pretrained(folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary |= {f"<filler{token}>": token for token in range(len(vocabulary), words)}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    config = Qwen2Config(**{"vocab_size": words, "tie_word_embeddings": True} | settings)
+    config = AutoConfig.for_model(
+        family, **{"vocab_size": words, "tie_word_embeddings": True} | settings
+    )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return folder
+
+
+# Real shapes, cut to eight layers and to MODEL's vocabulary.
+CUT_SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3_5": {"family": "qwen3_5_text", "intermediate_size": 3584},
+    "granite_moe": {
+        "family": "granitemoe",
+        "intermediate_size": 512,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+        "attention_multiplier": 0.125,
+        "max_position_embeddings": 32768,
+    },
+}
+
+
+def write_cut_model(folder: Path, shape: str) -> Path:
+    settings = {"hidden_size": 1024, "num_hidden_layers": 8} | CUT_SHAPES[shape]
+    return write_random_model(folder, 49_152, **settings)
 
 
 def write_qwen(folder: Path) -> Path:

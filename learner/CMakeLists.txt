@@ -1,6 +1,7 @@
 add_library(cohort_learner STATIC
   advantages.cc
   buffer.cc
+  graph_cuts.cc
   held_prompt.cc
   learner.cc
   loss.cc

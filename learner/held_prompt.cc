@@ -1,73 +1,72 @@
 #include "learner/held_prompt.h"
 
-#include <ATen/ops/cat.h>
-#include <torch/csrc/autograd/autograd.h>
-
+#include <algorithm>
 #include <utility>
 
+#include "learner/graph_cuts.h"
 #include "policy/ops/autograd.h"
 
 namespace cohort::learner {
 
-using policy::Qkv;
+using policy::Stream;
 using policy::UnitWeights;
 
 HeldPrompt::HeldPrompt(const policy::Decoder& decoder, const UnitWeights& root,
                        policy::Batch prompt)
-    : decoder_(decoder), prompt_(std::move(prompt)), layers_(decoder.config().layers.size()) {
-  layers_[0].input = decoder_.embed(root, prompt_).requires_grad_();
-}
-
-at::Tensor HeldPrompt::Shared::followed_by(const at::Tensor& own) {
-  const auto backward = [this](const at::Tensor& both) -> policy::Grads {
-    if (!grad.defined()) grad = both.new_zeros(rows.sizes(), at::kFloat);
-    grad.add_(both.slice(0, 0, rows.size(0)));
-    return {both.slice(0, rows.size(0))};
+    : decoder_(decoder), prompt_(std::move(prompt)) {
+  const auto& layers = decoder.config().layers;
+  const auto shares = [](const policy::LayerConfig& layer) {
+    return layer.attention.kv_layer.has_value();
   };
-  return policy::with_backward(at::cat({rows.detach(), own.detach()}), {own}, backward);
+  layers_.resize(std::ranges::find_if(layers, shares) - layers.begin());
+  layers_[0].input = cut(decoder_.embed(root, prompt_));
 }
 
 void HeldPrompt::forward(size_t layer, const UnitWeights& weights) {
   Layer& held = layers_[layer];
-  const Qkv qkv = decoder_.before_attention(layer, weights, prompt_, held.input);
-  held.keys.rows = qkv.key;
-  held.values.rows = qkv.value.contiguous();  // a view would keep the queries alive too
-  if (layer + 1 == layers_.size()) return;
-  held.output = decoder_.after_attention(
-      layer, weights, held.input,
-      decoder_.attention(layer, prompt_, {qkv.query, held.keys.rows, held.values.rows}));
+  held.output =
+      decoder_.block(layer, weights, prompt_, held.input,
+                     {.kept = &held.memory, .ends_when_kept = layer + 1 == layers_.size()});
 }
 
-at::Tensor HeldPrompt::block(size_t layer, const UnitWeights& weights, const policy::Batch& batch,
-                             const at::Tensor& hidden) {
+Stream HeldPrompt::block(size_t layer, const UnitWeights& weights, const policy::Batch& batch,
+                         const Stream& stream) {
+  if (layer >= layers_.size()) return decoder_.block(layer, weights, batch, stream);
   Layer& held = layers_[layer];
-  if (!held.keys.rows.defined()) {
+  if (!held.memory[0].defined()) {
     forward(layer, weights);
-    if (held.output.defined()) layers_[layer + 1].input = held.output.detach().requires_grad_();
-    if (!has_backward_) held.input = held.output = at::Tensor();
+    if (layer + 1 < layers_.size()) layers_[layer + 1].input = cut(held.output);
+    if (!has_backward_) held.input = held.output = {};
   }
-  const Qkv qkv = decoder_.before_attention(layer, weights, batch, hidden);
-  return decoder_.after_attention(layer, weights, hidden,
-                                  decoder_.attention(layer, batch,
-                                                     {qkv.query, held.keys.followed_by(qkv.key),
-                                                      held.values.followed_by(qkv.value)}));
+  policy::Memory memory;
+  for (size_t i = 0; i < memory.size(); ++i) {
+    const auto add_to_sum = [&sum = held.memory_grads[i]](const at::Tensor& grad) {
+      if (!sum.defined()) sum = grad.new_zeros(grad.sizes(), at::kFloat);
+      sum.add_(grad);
+      return policy::Grads(1);
+    };
+    memory[i] = policy::with_backward(held.memory[i].detach(), {stream.hidden}, add_to_sum);
+  }
+  return decoder_.block(layer, weights, batch, stream, {.held = &memory});
 }
 
 void HeldPrompt::block_backward(size_t layer, const UnitWeights& weights) {
-  if (!layers_[layer].keys.rows.requires_grad()) forward(layer, weights);
-  const auto [input, keys, values, output] = std::exchange(layers_[layer], {});
-  std::vector results = {keys.rows, values.rows};
-  std::vector grads = {keys.grad.to(keys.rows.dtype()), values.grad.to(values.rows.dtype())};
-  if (output.defined()) {
-    results.push_back(output);
-    grads.push_back(hidden_grad_);
+  if (layer >= layers_.size()) return;
+  Layer& held = layers_[layer];
+  if (!held.memory[0].requires_grad()) forward(layer, weights);
+  Roots roots;
+  for (size_t i = 0; i < held.memory.size(); ++i) {
+    roots.tensors.push_back(held.memory[i]);
+    roots.grads.push_back(held.memory_grads[i].to(held.memory[i].dtype()));
   }
-  torch::autograd::backward(results, grads);
-  hidden_grad_ = input.grad();
+  if (layer + 1 < layers_.size())
+    roots.add(held.output, std::exchange(layers_[layer + 1].input, {}));
+  held = {.input = held.input};
+  roots.backward();
 }
 
 void HeldPrompt::embed_backward(const UnitWeights& root) const {
-  decoder_.embed_backward(root, prompt_, hidden_grad_);
+  decoder_.embed_backward(root, prompt_, layers_[0].input);
 }
 
 }  // namespace cohort::learner

@@ -65,6 +65,33 @@ Pass::Input input_of(const MicroBatch& micro_batch, const policy::Decoder& decod
   return input;
 }
 
+/// For the policy, whose tokens take the experts that the sampler chose. Other models choose their
+/// own.
+void replay_experts(Pass::Input& input, const MicroBatch& micro_batch,
+                    const policy::Decoder& decoder) {
+  if (decoder.config().experts_per_token() == 0) return;
+  decoder.replay_experts(input.batch, micro_batch.experts);
+  if (input.prompt_to_hold) decoder.replay_experts(*input.prompt_to_hold, micro_batch.held_experts);
+}
+
+std::vector<std::vector<int64_t>> count_expert_loads(const policy::ModelConfig& model,
+                                                     std::span<const MicroBatch> micro_batches) {
+  std::vector<std::vector<int64_t>> loads;
+  std::vector<size_t> layers;  // of each of a token's experts
+  for (const policy::LayerConfig& layer : model.layers) {
+    if (!layer.experts) continue;
+    layers.insert(layers.end(), layer.experts->active, loads.size());
+    loads.emplace_back(layer.experts->count);
+  }
+  for (const MicroBatch& batch : micro_batches) {
+    for (const comm::ExpertIds* experts : {&batch.experts, &batch.held_experts}) {
+      for (size_t i = 0; i < experts->size(); ++i)
+        ++loads[layers.at(i % layers.size())].at((*experts)[i]);
+    }
+  }
+  return loads;
+}
+
 }  // namespace
 
 Learner::Learner(const policy::Decoder& decoder, const policy::ModelFiles& files,
@@ -95,13 +122,16 @@ int64_t Learner::add_share(const comm::Share& share) {
 
 std::vector<at::Tensor> Learner::logprobs_of(const Model& model, const Minibatch& share,
                                              const ProgressCallback& on_progress,
-                                             std::exception_ptr& failure) {
+                                             std::exception_ptr& failure) const {
   std::vector<at::Tensor> logprobs;
   std::optional<HeldPrompt> held;
   for (size_t index = 0; index < share.passes(); ++index) {
     Pass pass{.on_progress = on_progress, .failure = failure};
-    if (index < share.micro_batches.size())
-      pass.attempt([&] { pass.input = input_of(share.micro_batches[index], model.decoder()); });
+    pass.attempt([&] {
+      if (index >= share.micro_batches.size()) return;
+      pass.input = input_of(share.micro_batches[index], model.decoder());
+      if (&model == &policy_) replay_experts(*pass.input, share.micro_batches[index], decoder_);
+    });
     logprobs.push_back(model.logprobs(pass, held));
   }
   return logprobs;
@@ -158,6 +188,9 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
     });
     const at::Tensor reference =
         reference_ ? reference_->logprobs(pass, held_for_reference) : at::Tensor();
+    pass.attempt([&] {
+      if (pass.input) replay_experts(*pass.input, share.micro_batches[index], decoder_);
+    });
     policy_.accumulate_gradient(
         pass, held, [&](const at::Tensor& logprobs, const at::Tensor& entropies) {
           inputs.logprobs = logprobs.to(at::kDouble);
@@ -187,7 +220,9 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
     if (request.loss_scale != 1) state.buffer.grad.div_(request.loss_scale);
     totals.add_squares(decoder_.ops().sum_of_squares(state.buffer.grad.to(at::kFloat)));
   }
-  return totals.read();
+  comm::Trained trained = totals.read();
+  trained.expert_loads = count_expert_loads(decoder_.config(), share.micro_batches);
+  return trained;
 }
 
 }  // namespace cohort::learner

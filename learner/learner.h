@@ -63,9 +63,9 @@ class Learner {
   };
 
   /// Returns a model's log-probs for each pass over a share. All ranks must call it.
-  static std::vector<at::Tensor> logprobs_of(const Model& model, const Minibatch& share,
-                                             const ProgressCallback& on_progress,
-                                             std::exception_ptr& failure);
+  std::vector<at::Tensor> logprobs_of(const Model& model, const Minibatch& share,
+                                      const ProgressCallback& on_progress,
+                                      std::exception_ptr& failure) const;
 
   policy::Decoder decoder_;
   Options options_;

@@ -4,16 +4,19 @@
 
 #include <numeric>
 
+#include "learner/graph_cuts.h"
+
 namespace cohort::learner {
 namespace {
 
 using policy::Decoder;
+using policy::Stream;
 using policy::UnitWeights;
 
 /// The two ends of one block's autograd graph, which is detached from those of its neighbours.
 struct Activation {
-  at::Tensor input;
-  at::Tensor output;  // undefined with activation checkpointing
+  Stream input;
+  Stream output;  // empty with activation checkpointing
 };
 
 std::deque<size_t> first_to_last(size_t units) {
@@ -70,33 +73,33 @@ std::deque<size_t> Model::training_order() const {
   return order;
 }
 
-at::Tensor Model::embed(const UnitWeights& root, const Pass::Input& input,
-                        std::optional<HeldPrompt>& held) const {
+Stream Model::embed(const UnitWeights& root, const Pass::Input& input,
+                    std::optional<HeldPrompt>& held) const {
   if (input.prompt_to_hold) held.emplace(decoder_, root, *input.prompt_to_hold);
   return decoder_.embed(root, input.batch);
 }
 
-at::Tensor Model::block(size_t unit, const UnitWeights& weights, const Pass::Input& input,
-                        const at::Tensor& hidden, std::optional<HeldPrompt>& held) const {
-  return held ? held->block(unit - 1, weights, input.batch, hidden)
-              : decoder_.block(unit - 1, weights, input.batch, hidden);
+Stream Model::block(size_t unit, const UnitWeights& weights, const Pass::Input& input,
+                    const Stream& stream, std::optional<HeldPrompt>& held) const {
+  return held ? held->block(unit - 1, weights, input.batch, stream)
+              : decoder_.block(unit - 1, weights, input.batch, stream);
 }
 
 at::Tensor Model::logprobs(const Pass& pass, std::optional<HeldPrompt>& held) const {
   const at::NoGradGuard no_grad;
   UnitGatherer gatherer = gather_in_order();
   const UnitWeights root = bind(0, gatherer.next());
-  at::Tensor hidden;
-  pass.compute([&](const Pass::Input& input) { hidden = embed(root, input, held); });
+  Stream stream;
+  pass.compute([&](const Pass::Input& input) { stream = embed(root, input, held); });
   for (size_t unit = 1; unit < units_.size(); ++unit) {
     const UnitWeights weights = bind(unit, gatherer.next());
     pass.compute(
-        [&](const Pass::Input& input) { hidden = block(unit, weights, input, hidden, held); });
+        [&](const Pass::Input& input) { stream = block(unit, weights, input, stream, held); });
     pass.on_progress();
   }
   at::Tensor logprobs;
   pass.compute([&](const Pass::Input& input) {
-    logprobs = decoder_.logprobs(root, input.batch, hidden, input.targets);
+    logprobs = decoder_.logprobs(root, input.batch, stream.hidden, input.targets);
   });
   if (!pass.keeps_prompt()) held.reset();
   return logprobs;
@@ -107,8 +110,8 @@ at::Tensor Model::logprobs(const Pass& pass, std::optional<HeldPrompt>& held) co
 // and the backward pass can be driven one block at a time.
 //
 // The loss's backward() covers only the LM head and the final norm, and leaves the gradient of the
-// last block's output in hidden.grad(). The backward loop then gathers each block again, recomputes
-// it if activations are checkpointed, and backpropagates hidden.grad() to the block's input. The
+// last block's output in the stream's leaves. The backward loop then gathers each block again,
+// recomputes it if activations are checkpointed, and backpropagates that to the block's input. The
 // ops add the weights' gradients to unsharded buffers, whose reduce-scatter overlaps the next
 // block's backward pass. The root is reduced last, since the embedding's gradient comes last.
 //
@@ -119,7 +122,7 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
                                 const Loss& loss) {
   UnitGatherer gatherer(units_, mesh_.shards, training_order());
   std::vector<Activation> activations(units_.size());
-  at::Tensor hidden;
+  Stream stream;
   const auto compute = [&](const std::function<void(const Pass::Input&)>& work) {
     pass.compute(work);
     if (!pass.failure) return;
@@ -128,14 +131,14 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
   };
 
   UnitWeights& root = weights_[0] = bind(0, gatherer.next());
-  compute([&](const Pass::Input& input) { hidden = embed(root, input, held).requires_grad_(); });
+  compute([&](const Pass::Input& input) { stream = cut(embed(root, input, held)); });
   for (size_t unit = 1; unit < units_.size(); ++unit) {
     weights_[unit] = bind(unit, gatherer.next());
     compute([&](const Pass::Input& input) {
       const at::AutoGradMode grad_mode(!options_.activation_checkpointing);
-      const at::Tensor output = block(unit, weights_[unit], input, hidden, held);
-      activations[unit] = {hidden, output.requires_grad() ? output : at::Tensor()};
-      hidden = output.detach().requires_grad_();
+      const Stream output = block(unit, weights_[unit], input, stream, held);
+      activations[unit] = {stream, output.hidden.requires_grad() ? output : Stream()};
+      stream = cut(output);
     });
     if (!stays_for_backward(unit)) weights_[unit] = {};
     pass.on_progress();
@@ -147,9 +150,9 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
   const std::vector<at::Tensor> root_grads = begin_gradient(reducer, units_[0], root);
   compute([&](const Pass::Input& input) {
     const at::Tensor entropies = options_.grpo.entropy_coef != 0
-                                     ? decoder_.entropies(root, input.batch, hidden)
+                                     ? decoder_.entropies(root, input.batch, stream.hidden)
                                      : at::Tensor();
-    loss(decoder_.logprobs(root, input.batch, hidden, input.targets), entropies).backward();
+    loss(decoder_.logprobs(root, input.batch, stream.hidden, input.targets), entropies).backward();
   });
   for (size_t unit = units_.size() - 1; unit > 0; --unit) {
     pass.on_progress();
@@ -158,16 +161,17 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
     const std::vector<at::Tensor> grads = begin_gradient(reducer, units_[unit], weights);
     compute([&](const Pass::Input& input) {
       auto [block_input, output] = std::exchange(activations[unit], {});
-      if (!output.defined()) output = block(unit, weights, input, block_input, held);
-      output.backward(hidden.grad());
-      hidden = block_input;
+      if (!output.hidden.defined()) output = block(unit, weights, input, block_input, held);
+      Roots roots;
+      roots.add(output, std::exchange(stream, block_input));
+      roots.backward();
       if (held && !input.keeps_prompt) held->block_backward(unit - 1, weights);
     });
     weights = {};
     reducer.end(units_[unit], grads);
   }
   compute([&](const Pass::Input& input) {
-    decoder_.embed_backward(root, input.batch, hidden.grad());
+    decoder_.embed_backward(root, input.batch, stream);
     if (held && !input.keeps_prompt) held->embed_backward(root);
   });
   if (!pass.keeps_prompt()) held.reset();

@@ -82,11 +82,11 @@ class Model {
 
  private:
   [[nodiscard]] policy::UnitWeights bind(size_t unit, const std::vector<at::Tensor>& values) const;
-  [[nodiscard]] at::Tensor embed(const policy::UnitWeights& root, const Pass::Input& input,
-                                 std::optional<HeldPrompt>& held) const;
-  [[nodiscard]] at::Tensor block(size_t unit, const policy::UnitWeights& weights,
-                                 const Pass::Input& input, const at::Tensor& hidden,
-                                 std::optional<HeldPrompt>& held) const;
+  [[nodiscard]] policy::Stream embed(const policy::UnitWeights& root, const Pass::Input& input,
+                                     std::optional<HeldPrompt>& held) const;
+  [[nodiscard]] policy::Stream block(size_t unit, const policy::UnitWeights& weights,
+                                     const Pass::Input& input, const policy::Stream& stream,
+                                     std::optional<HeldPrompt>& held) const;
   [[nodiscard]] bool stays_for_backward(size_t unit) const;
   [[nodiscard]] std::deque<size_t> training_order() const;
 

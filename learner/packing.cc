@@ -45,6 +45,22 @@ void append_completion(MicroBatch& batch, const policy::Segment& prompt,
   }
 }
 
+/// Adds the experts of a slice's rows. Ids that follow an episode's last turn were never computed,
+/// and no loss depends on them, so they take expert 0.
+void append_experts(MicroBatch& batch, const comm::Prompt& prompt, bool is_held,
+                    std::span<const comm::Completion> completions) {
+  const int64_t width = std::ssize(prompt.experts) / std::ssize(prompt.ids);
+  const auto first = is_held ? prompt.experts.end() - width : prompt.experts.begin();
+  if (is_held && !batch.prompt_to_hold.empty())
+    batch.held_experts.assign(prompt.experts.begin(), first);
+  batch.experts.insert(batch.experts.end(), first, prompt.experts.end());
+  for (const comm::Completion& completion : completions) {
+    const size_t end = batch.experts.size() + ((completion.ids.size() - 1) * width);
+    batch.experts.insert(batch.experts.end(), completion.experts.begin(), completion.experts.end());
+    batch.experts.resize(end);
+  }
+}
+
 /// Splits each group whose episodes have prompts of their own into one group for each prompt.
 std::vector<comm::Group> split_by_prompt(std::span<comm::Group> groups) {
   std::vector<comm::Group> all;
@@ -54,11 +70,13 @@ std::vector<comm::Group> split_by_prompt(std::span<comm::Group> groups) {
       comm::Completion& completion = group.completions[index];
       comm::Group& same = by_prompt[group.prompt_of(completion)];
       completion.prompt = {};
+      if (same.prompt.experts.empty()) same.prompt.experts = completion.prompt_experts;
+      completion.prompt_experts = {};
       same.completions.push_back(std::move(completion));
       same.advantages.push_back(group.advantages[index]);
     }
     for (auto& [ids, same] : by_prompt) {
-      same.prompt = {group.prompt.group, group.prompt.row, ids};
+      same.prompt = {group.prompt.group, group.prompt.row, ids, same.prompt.experts};
       all.push_back(std::move(same));
     }
   }
@@ -234,6 +252,8 @@ std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_to
       const policy::Segment prompt = is_held ? begin_with_held(batch, ids) : append(batch, ids, {});
       for (size_t member = first; member < end; ++member)
         append_completion(batch, prompt, group->completions[member], group->advantages[member]);
+      append_experts(batch, group->prompt, is_held,
+                     std::span(group->completions).subspan(first, end - first));
     }
   }
   return batches;

@@ -24,6 +24,8 @@ struct MicroBatch {
   std::vector<policy::Segment> segments;
   std::vector<int32_t> prompt_to_hold;  // empty but in the first micro-batch of such a group
   bool keeps_prompt = false;            // the next micro-batch attends to the held prompt too
+  comm::ExpertIds experts;              // the sampler's, for `ids`
+  comm::ExpertIds held_experts;         // and for `prompt_to_hold`
 
   // One entry for each token of the loss.
   std::vector<int32_t> outputs;  // the row that predicts the token

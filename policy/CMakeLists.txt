@@ -1,17 +1,24 @@
 add_library(cohort_policy STATIC
+  block/attention.cc
+  block/block.cc
+  block/delta_net.cc
+  block/experts.cc
   checksum.cc
   decoder.cc
   rounding.cc
   upload.cc
   model/families/family.cc
   model/families/gemma3.cc
+  model/families/gemma4.cc
   model/families/granite.cc
   model/families/llama.cc
   model/families/mistral.cc
   model/families/olmo.cc
   model/families/phi3.cc
   model/families/qwen.cc
+  model/families/qwen3_5.cc
   model/families/smollm3.cc
+  model/expert_layouts.cc
   model/lora.cc
   model/model_config.cc
   model/model_files.cc
@@ -20,13 +27,16 @@ add_library(cohort_policy STATIC
   model/weights.cc
   model/wrapper.cc
   ops/autograd.cc
+  ops/delta_net.cc
   ops/fp8.cc
   ops/host_sampling.cc
   ops/ops.cc
+  ops/recurrences.cc
   ops/reference.cc
   ops/cpu/adamw.cc
   ops/cpu/attention.cc
   ops/cpu/cpu_ops.cc
+  ops/cpu/delta_net.cc
   ops/cpu/instruction_sets.cc
   ops/cpu/matmul.cc
   ops/cpu/parallel.cc
@@ -36,5 +46,5 @@ add_library(cohort_policy STATIC
   ops/gpu/gpu_ops.cc)
 target_link_libraries(cohort_policy PUBLIC cohort_base libtorch PRIVATE hwy::hwy)
 # Highway includes most of these again for every instruction set.
-set_source_files_properties(ops/cpu/adamw.cc ops/cpu/attention.cc ops/cpu/instruction_sets.cc
-  ops/cpu/matmul.cc ops/cpu/rowwise.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(ops/cpu/adamw.cc ops/cpu/attention.cc ops/cpu/delta_net.cc
+  ops/cpu/instruction_sets.cc ops/cpu/matmul.cc ops/cpu/rowwise.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

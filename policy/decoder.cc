@@ -1,10 +1,12 @@
 #include "policy/decoder.h"
 
-#include <ATen/ops/block_diag.h>
-#include <ATen/ops/cat.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <bit>
 #include <utility>
@@ -12,40 +14,54 @@
 #include "policy/upload.h"
 
 namespace cohort::policy {
-namespace {
-
-const Weight kNoBias;
-
-/// Returns values · factor in fp32, or the values themselves if the factor is 1.
-at::Tensor scaled(const at::Tensor& values, double factor) {
-  return factor == 1 ? values : values.to(at::kFloat).mul(factor);
-}
-
-}  // namespace
 
 using enum WeightRole;
 
 Decoder::Decoder(ModelConfig config, std::shared_ptr<const Ops> ops, HeadOptions head)
     : config_(std::move(config)),
       ops_(std::move(ops)),
-      head_{head.vocab_size, head.temperature * config_.logit_divisor},
-      embedding_scale_(at::scalar_tensor(config_.embedding_scale, config_.rounds_embedding_scale
-                                                                      ? ops_->dtype()
-                                                                      : at::kFloat)
-                           .item<double>()) {
-  for (size_t layer = 0; layer < config_.layers.size(); ++layer) {
-    const AttentionConfig& attention = config_.layers[layer].attention;
+      head_{head.vocab_size, head.temperature * config_.logit_divisor, config_.logit_cap},
+      embedding_scale_(embedding_scale(config_.embedding_scale)),
+      layer_embedding_scale_(embedding_scale(std::sqrt(config_.layer_input_size))) {
+  int64_t experts = 0;
+  for (const LayerConfig& layer : config_.layers) {
+    LayerPlan& plan = layers_.emplace_back(LayerPlan{stacks_of(config_, layers_.size())});
+    plan.first_expert = experts;
+    if (layer.experts) experts += layer.experts->active;
+    if (layer.delta_net) {
+      taps_ = layer.delta_net->taps;
+      continue;
+    }
+    const AttentionConfig& attention = layer.attention;
     const ContextKind kind{attention.head_dim, attention.window, attention.rope};
-    const size_t context = std::ranges::find(kinds_, kind) - kinds_.begin();
-    if (context == kinds_.size()) kinds_.push_back(kind);
-    layers_.push_back({stacks_of(config_, layer), context});
+    plan.context = std::ranges::find(kinds_, kind) - kinds_.begin();
+    if (plan.context == kinds_.size()) kinds_.push_back(kind);
+    if (attention.norms_values)
+      plan.ones = {upload(at::ones({attention.head_dim}), ops_->device())};
+    if (attention.kv_layer) layers_.at(*attention.kv_layer).shares_keys = true;
   }
   tables_.resize(kinds_.size());
 }
 
+double Decoder::embedding_scale(double scale) const {
+  return at::scalar_tensor(scale, config_.rounds_embedding_scale ? ops_->dtype() : at::kFloat)
+      .item<double>();
+}
+
+// The shapes of a recurrence's waves change from pass to pass, and on some GPUs LibTorch's grouped
+// matmul reads its groups on the host.
+bool Decoder::supports_cuda_graphs() const {
+  const auto is_flash = [](const ContextKind& kind) {
+    return kind.head_dim <= Ops::kMaxFlashHeadDim;
+  };
+  return ops_->supports_cuda_graphs() && taps_ == 0 && config_.experts_per_token() == 0 &&
+         std::ranges::all_of(kinds_, is_flash);
+}
+
 Batch Decoder::make_batch(std::span<const int32_t> ids, const std::vector<Segment>& segments,
                           std::span<const int32_t> outputs, KeyLocation keys,
-                          const std::vector<Segment>& windowed) const {
+                          const std::vector<Segment>& windowed,
+                          const std::vector<Segment>& recurrent) const {
   std::vector<int32_t> positions(ids.size());
   for (const Segment& segment : segments) {
     if (segment.is_padding()) continue;
@@ -62,7 +78,36 @@ Batch Decoder::make_batch(std::span<const int32_t> ids, const std::vector<Segmen
         {ops_->describe(window > 0 && !windowed.empty() ? windowed : segments, keys, window),
          rotations_at(context, on_device, std::ranges::max(positions))});
   }
+  if (taps_ > 0)
+    batch.recurrences =
+        describe_recurrences(recurrent.empty() ? segments : recurrent, keys, taps_, ops_->device());
   return batch;
+}
+
+void Decoder::replay_experts(Batch& batch, std::span<const uint8_t> experts) const {
+  const int64_t tokens = batch.ids.numel();
+  const auto has_all = [most = std::ranges::max(experts)](const LayerConfig& layer) {
+    return !layer.experts || most < layer.experts->count;
+  };
+  if (std::ssize(experts) != tokens * config_.experts_per_token() ||
+      !std::ranges::all_of(config_.layers, has_all))
+    throw std::runtime_error("The experts that a sampler reported do not fit the model.");
+  batch.experts = upload(at::tensor(at::ArrayRef(experts.data(), experts.size())), ops_->device())
+                      .view({tokens, -1});
+}
+
+Memory Decoder::make_cache(size_t layer, int64_t slots) const {
+  const LayerConfig& config = config_.layers[layer];
+  if (const auto& net = config.delta_net) {
+    const auto options = at::device(ops_->device());
+    return {at::empty({slots / kPageSlots, net->taps - 1, net->channels()},
+                      options.dtype(ops_->dtype())),
+            at::empty({slots / kPageSlots, net->value_heads, net->key_dim, net->value_dim},
+                      options.dtype(at::kFloat))};
+  }
+  const auto [keys, values] =
+      ops_->make_cache(slots, config.attention.kv_heads, config.attention.head_dim);
+  return {keys, values};
 }
 
 Rotations Decoder::rotations_at(size_t context, const at::Tensor& positions, int32_t last) const {
@@ -80,151 +125,73 @@ Rotations Decoder::rotations_at(size_t context, const at::Tensor& positions, int
           key};
 }
 
-at::Tensor Decoder::embed(const UnitWeights& root, const Batch& batch) const {
-  return scaled(root[kEmbedding].value.index_select(0, batch.ids).to(at::kFloat), embedding_scale_);
+Stream Decoder::embed(const UnitWeights& root, const Batch& batch) const {
+  const auto look_up = [&](WeightRole table) {
+    return root[table].value.index_select(0, batch.ids).to(at::kFloat);
+  };
+  Stream stream{scaled(look_up(kEmbedding), embedding_scale_)};
+  if (config_.layer_input_size > 0)
+    stream.layer_inputs = layer_inputs(root, stream.hidden, look_up(kLayerEmbedding)).unbind(1);
+  return stream;
+}
+
+/// Returns [tokens, layers, size]: a projection of the embedding, plus the rows of a second table.
+at::Tensor Decoder::layer_inputs(const UnitWeights& root, const at::Tensor& hidden,
+                                 const at::Tensor& looked_up) const {
+  const auto by_layer = [&](const at::Tensor& rows) {
+    return rows.unflatten(1, {-1, config_.layer_input_size});
+  };
+  const at::Tensor projected = ops_->linear(hidden.to(ops_->dtype()), root[kLayerProjection],
+                                            kNoWeight, ops_->block_operands());
+  const at::Tensor normed =
+      ops_->rms_norm(by_layer(scaled(projected, 1 / std::sqrt(config_.hidden_size))),
+                     root[kLayerProjectionNorm], config_.rms_norm_eps);
+  return scaled(by_layer(scaled(looked_up, layer_embedding_scale_)).add(normed), std::sqrt(0.5))
+      .to(ops_->dtype());
 }
 
 void Decoder::embed_backward(const UnitWeights& root, const Batch& batch,
-                             const at::Tensor& grad) const {
-  if (root[kEmbedding].grad.defined())
-    root[kEmbedding].grad.index_add_(0, batch.ids, scaled(grad, embedding_scale_));
-}
-
-/// Where the block has no such norm, this only rounds to the compute dtype.
-at::Tensor Decoder::norm(const at::Tensor& input, const Weight& weight) const {
-  if (!weight.value.defined()) return input.to(ops_->dtype());
-  return ops_->rms_norm(input, weight, config_.rms_norm_eps);
-}
-
-void Decoder::fuse_adapters(size_t layer, UnitWeights& weights) const {
-  for (const Stack& stack : layers_[layer].stacks.all()) {
-    std::vector<at::Tensor> all_a;
-    std::vector<at::Tensor> all_b;
-    for (size_t part = 0; part < stack.projections.size(); ++part) {
-      const size_t projection = stack.first_projection + part;
-      if (const at::Tensor& a = weights[factor_role(projection, LoraFactor::kA)].value;
-          a.defined()) {
-        all_a.push_back(a);
-        all_b.push_back(weights[factor_role(projection, LoraFactor::kB)].value);
-      } else {  // its rows of B are all zeros
-        all_b.push_back(at::empty({stack.projections[part].outputs, 0},
-                                  at::device(ops_->device()).dtype(ops_->dtype())));
-      }
-    }
-    if (all_a.empty()) continue;
-    weights[fused_factor_role(stack.first_projection, LoraFactor::kA)] = {at::cat(all_a)};
-    weights[fused_factor_role(stack.first_projection, LoraFactor::kB)] = {at::block_diag(all_b)};
+                             const Stream& embedded) const {
+  if (!root[kEmbedding].grad.defined()) return;
+  if (config_.layer_input_size > 0) {  // computed again, which adds to the gradient of `hidden`
+    std::vector<at::Tensor> grads;
+    for (const at::Tensor& input : embedded.layer_inputs)
+      grads.push_back(input.grad().defined() ? input.grad() : at::zeros_like(input));
+    const at::AutoGradMode grad_mode(true);
+    const Weight& table = root[kLayerEmbedding];
+    const at::Tensor looked_up =
+        table.value.index_select(0, batch.ids).to(at::kFloat).requires_grad_();
+    layer_inputs(root, embedded.hidden, looked_up).backward(at::stack(grads, 1));
+    table.grad.index_add_(0, batch.ids, looked_up.grad());
   }
+  root[kEmbedding].grad.index_add_(0, batch.ids, scaled(embedded.hidden.grad(), embedding_scale_));
 }
 
-at::Tensor Decoder::project(const UnitWeights& weights, const Stack& stack, const Weight& bias,
-                            const at::Tensor& input) const {
-  at::Tensor output = ops_->linear(input, weights[stack.weight], bias, ops_->block_operands());
-  if (config_.lora.rank == 0) return output;
-
-  // LoRA's factors are not merged into the matrix, whose rounding would erase their small update.
-  const at::Tensor& fused_a =
-      weights[fused_factor_role(stack.first_projection, LoraFactor::kA)].value;
-  const at::Tensor& fused_b =
-      weights[fused_factor_role(stack.first_projection, LoraFactor::kB)].value;
-  if (fused_a.defined())
-    return output.addmm_(input.mm(fused_a.t()), fused_b.t(), /*beta=*/1, config_.lora.scale());
-  std::vector<int64_t> widths(stack.projections.size());
-  std::ranges::transform(stack.projections, widths.begin(), &Projection::outputs);
-  std::vector<at::Tensor> parts = output.split_with_sizes(widths, 1);
-  for (size_t part = 0; part < parts.size(); ++part) {
-    const size_t projection = stack.first_projection + part;
-    if (!weights[factor_role(projection, LoraFactor::kA)].value.defined()) continue;
-    at::Tensor update = input;
-    for (const LoraFactor factor : {LoraFactor::kA, LoraFactor::kB}) {
-      update = ops_->linear(update, weights[factor_role(projection, factor)], kNoBias,
-                            OperandFormat::kPlain);
-    }
-    // Multiply and add separately. ATen's add(alpha) uses a fused multiply-add for only some
-    // elements, so a token's result would depend on its place in the batch.
-    parts[part] = parts[part].add(update.mul(config_.lora.scale()));
-  }
-  return at::cat(parts, 1);
+Stream Decoder::block(size_t layer, const UnitWeights& weights, const Batch& batch, Stream stream,
+                      const Neighbours& neighbours) const {
+  Block{*ops_, config_, layer, layers_[layer], weights, batch, neighbours}.run(stream);
+  return stream;
 }
 
-std::pair<at::Tensor, QkvSteps> Decoder::project_qkv(size_t layer, const UnitWeights& weights,
-                                                     const Batch& batch,
-                                                     const at::Tensor& hidden) const {
-  const AttentionConfig& config = config_.layers[layer].attention;
-  // A CPU's matmul adds the bias for free. On a GPU it shares a kernel with the later steps.
-  const bool on_cpu = ops_->device().is_cpu();
-  return {project(weights, layers_[layer].stacks.qkv, on_cpu ? weights[kQkvBias] : kNoBias,
-                  norm(hidden, weights[kAttentionNorm])),
-          {on_cpu ? kNoBias : weights[kQkvBias], weights[kQueryNorm], weights[kKeyNorm],
-           config_.rms_norm_eps, batch.contexts[layers_[layer].context].rotations, config.kv_heads,
-           config.head_dim}};
-}
-
-Qkv Decoder::before_attention(size_t layer, const UnitWeights& weights, const Batch& batch,
-                              const at::Tensor& hidden) const {
-  const auto [projected, steps] = project_qkv(layer, weights, batch, hidden);
-  return ops_->qkv_of(projected, steps);
-}
-
-at::Tensor Decoder::attention(size_t layer, const Batch& batch, const Qkv& qkv) const {
-  return ops_->attention(qkv, batch.contexts[layers_[layer].context].segments,
-                         config_.layers[layer].attention.score_divisor);
-}
-
-at::Tensor Decoder::attend(size_t layer, const UnitWeights& weights, const Batch& batch,
-                           const at::Tensor& hidden, const KeyValues* cache) const {
-  if (cache == nullptr)
-    return attention(layer, batch, before_attention(layer, weights, batch, hidden));
-  const auto [projected, steps] = project_qkv(layer, weights, batch, hidden);
-  return ops_->cached_attention(projected, steps, batch.contexts[layers_[layer].context].segments,
-                                config_.layers[layer].attention.score_divisor, *cache);
-}
-
-at::Tensor Decoder::after_attention(size_t layer, const UnitWeights& weights,
-                                    const at::Tensor& hidden, const at::Tensor& attended) const {
-  const LayerConfig& config = config_.layers[layer];
-  const BlockStacks& stacks = layers_[layer].stacks;
-  const auto end_branch = [&](const at::Tensor& output, WeightRole output_norm) {
-    return scaled(norm(output, weights[output_norm]), config.branch_scale);
-  };
-  const auto add_and_norm = [&](const at::Tensor& update, const Weight& weight) -> NormedSum {
-    if (weight.value.defined())
-      return ops_->add_and_norm(hidden, update, weight, config_.rms_norm_eps);
-    const at::Tensor sum = hidden.add(update);
-    return {sum, norm(sum, weight)};
-  };
-
-  const at::Tensor mixed =
-      project(weights, stacks.output, weights[kOutputBias], attended.flatten(1));
-  const auto [sum, normed] =
-      add_and_norm(end_branch(mixed, kAttentionOutputNorm), weights[kMlpNorm]);
-  const at::Tensor inner = ops_->glu(project(weights, stacks.gate_up, weights[kGateUpBias], normed),
-                                     config.mlp.activation);
-  return sum.add(
-      end_branch(project(weights, stacks.down, weights[kDownBias], inner), kMlpOutputNorm));
-}
-
-at::Tensor Decoder::block(size_t layer, const UnitWeights& weights, const Batch& batch,
-                          const at::Tensor& hidden, const KeyValues* cache) const {
-  return after_attention(layer, weights, hidden, attend(layer, weights, batch, hidden, cache));
+at::Tensor Decoder::head_input(const UnitWeights& root, const Batch& batch,
+                               const at::Tensor& hidden) const {
+  return ops_->rms_norm(hidden.index_select(0, batch.outputs), root[kFinalNorm],
+                        config_.rms_norm_eps);
 }
 
 at::Tensor Decoder::logprobs(const UnitWeights& root, const Batch& batch, const at::Tensor& hidden,
                              const at::Tensor& targets) const {
-  return ops_->logprobs(norm(hidden.index_select(0, batch.outputs), root[kFinalNorm]),
-                        root[root.head_role()], head_, targets);
+  return ops_->logprobs(head_input(root, batch, hidden), root[root.head_role()], head_, targets);
 }
 
 at::Tensor Decoder::entropies(const UnitWeights& root, const Batch& batch,
                               const at::Tensor& hidden) const {
-  return ops_->entropies(norm(hidden.index_select(0, batch.outputs), root[kFinalNorm]),
-                         root[root.head_role()], head_);
+  return ops_->entropies(head_input(root, batch, hidden), root[root.head_role()], head_);
 }
 
 Distribution Decoder::next_token(const UnitWeights& root, const Batch& batch,
                                  const at::Tensor& hidden) const {
-  return ops_->distribution(norm(hidden.index_select(0, batch.outputs), root[kFinalNorm]),
-                            root[root.head_role()], head_);
+  return ops_->distribution(head_input(root, batch, hidden), root[root.head_role()], head_);
 }
 
 }  // namespace cohort::policy

@@ -6,24 +6,13 @@
 #include <span>
 #include <vector>
 
+#include "policy/batch.h"
+#include "policy/block/block.h"
 #include "policy/model/model_config.h"
 #include "policy/model/weights.h"
 #include "policy/ops/ops.h"
 
 namespace cohort::policy {
-
-/// The input of one forward pass: the tokens of many sequences, end to end with no padding.
-struct Batch {
-  /// What attention needs in the layers that have one window and one RoPE.
-  struct Context {
-    Segments segments;  // which tokens form a sequence, and which keys each attends to
-    Rotations rotations;
-  };
-
-  at::Tensor ids;  // [tokens], int64
-  std::vector<Context> contexts;
-  at::Tensor outputs;  // int64: the rows at which the LM head predicts the next token
-};
 
 /// The transformer's forward pass, which both the sampler and the learner use. It owns no weights:
 /// the caller runs embed(), block() for each layer, and then logprobs() or next_token(), and passes
@@ -37,35 +26,39 @@ class Decoder {
   [[nodiscard]] const ModelConfig& config() const { return config_; }
   [[nodiscard]] const Ops& ops() const { return *ops_; }
 
+  /// Whether a pass over a cache can be captured as a CUDA graph.
+  [[nodiscard]] bool supports_cuda_graphs() const;
+
   /// Builds a Batch on the device. `keys` says whether the segments attend to the batch's own rows
-  /// (training) or to a KV cache (sampling). Layers with a window may keep their keys in other
-  /// slots of a cache, which `windowed` then gives.
+  /// (training) or to a KV cache (sampling). Layers with a window or a recurrence may have other
+  /// slots of a cache, which `windowed` and `recurrent` then give.
   [[nodiscard]] Batch make_batch(std::span<const int32_t> ids, const std::vector<Segment>& segments,
                                  std::span<const int32_t> outputs, KeyLocation keys,
-                                 const std::vector<Segment>& windowed = {}) const;
+                                 const std::vector<Segment>& windowed = {},
+                                 const std::vector<Segment>& recurrent = {}) const;
 
-  /// Returns the residual stream: [tokens, hidden], fp32.
-  [[nodiscard]] at::Tensor embed(const UnitWeights& root, const Batch& batch) const;
+  /// Makes a batch's tokens take these experts: ModelConfig::experts_per_token() bytes for each.
+  /// Throws if they do not fit the model.
+  void replay_experts(Batch& batch, std::span<const uint8_t> experts) const;
 
-  /// Adds `grad`, the gradient of embed()'s result, to the embedding's gradient if it trains.
-  void embed_backward(const UnitWeights& root, const Batch& batch, const at::Tensor& grad) const;
+  /// Allocates a layer's cache. A recurrence takes a page of slots for each state.
+  [[nodiscard]] Memory make_cache(size_t layer, int64_t slots) const;
 
-  /// Runs one transformer block on the residual stream. With a cache, the batch's keys and values
-  /// are stored in it and earlier ones are read from it.
-  [[nodiscard]] at::Tensor block(size_t layer, const UnitWeights& weights, const Batch& batch,
-                                 const at::Tensor& hidden, const KeyValues* cache = nullptr) const;
+  /// Returns the first block's input, with no autograd graph.
+  [[nodiscard]] Stream embed(const UnitWeights& root, const Batch& batch) const;
 
-  /// The three parts of block(), for a caller that adds keys and values of its own.
-  [[nodiscard]] Qkv before_attention(size_t layer, const UnitWeights& weights, const Batch& batch,
-                                     const at::Tensor& hidden) const;
-  [[nodiscard]] at::Tensor attention(size_t layer, const Batch& batch, const Qkv& qkv) const;
-  [[nodiscard]] at::Tensor after_attention(size_t layer, const UnitWeights& weights,
-                                           const at::Tensor& hidden,
-                                           const at::Tensor& attended) const;
+  /// Adds to the gradients of the root's weights. `embedded` is embed()'s result, with the
+  /// gradients of its tensors.
+  void embed_backward(const UnitWeights& root, const Batch& batch, const Stream& embedded) const;
 
-  /// Joins the LoRA factors of each stack into one A and one block-diagonal B, so that a stack's
-  /// adapters take two matmuls and no other kernel. The weights then serve only the forward pass.
-  void fuse_adapters(size_t layer, UnitWeights& weights) const;
+  /// Runs one transformer block.
+  [[nodiscard]] Stream block(size_t layer, const UnitWeights& weights, const Batch& batch,
+                             Stream stream, const Neighbours& neighbours = {}) const;
+
+  /// See policy::fuse_adapters().
+  void fuse_adapters(size_t layer, UnitWeights& weights) const {
+    policy::fuse_adapters(layers_[layer].stacks, *ops_, weights);
+  }
 
   /// Returns [outputs]: the log-prob that `targets[i]` follows the row `batch.outputs[i]`.
   [[nodiscard]] at::Tensor logprobs(const UnitWeights& root, const Batch& batch,
@@ -88,28 +81,23 @@ class Decoder {
 
     bool operator==(const ContextKind&) const = default;
   };
-  struct Layer {
-    BlockStacks stacks;
-    size_t context;  // an index into kinds_, and into a batch's contexts
-  };
 
   [[nodiscard]] Rotations rotations_at(size_t context, const at::Tensor& positions,
                                        int32_t last) const;
-  [[nodiscard]] at::Tensor norm(const at::Tensor& input, const Weight& weight) const;
-  [[nodiscard]] at::Tensor project(const UnitWeights& weights, const Stack& stack,
-                                   const Weight& bias, const at::Tensor& input) const;
-  [[nodiscard]] std::pair<at::Tensor, QkvSteps> project_qkv(size_t layer,
-                                                            const UnitWeights& weights,
-                                                            const Batch& batch,
-                                                            const at::Tensor& hidden) const;
-  [[nodiscard]] at::Tensor attend(size_t layer, const UnitWeights& weights, const Batch& batch,
-                                  const at::Tensor& hidden, const KeyValues* cache) const;
+  /// The rounded scale of an embedding.
+  [[nodiscard]] double embedding_scale(double scale) const;
+  [[nodiscard]] at::Tensor layer_inputs(const UnitWeights& root, const at::Tensor& hidden,
+                                        const at::Tensor& looked_up) const;
+  [[nodiscard]] at::Tensor head_input(const UnitWeights& root, const Batch& batch,
+                                      const at::Tensor& hidden) const;
 
   ModelConfig config_;
   std::shared_ptr<const Ops> ops_;
   HeadOptions head_;
   double embedding_scale_;
-  std::vector<Layer> layers_;
+  double layer_embedding_scale_;
+  int64_t taps_ = 0;  // of the recurrences' convolution, or 0 without any
+  std::vector<LayerPlan> layers_;
   std::vector<ContextKind> kinds_;
   mutable std::vector<Rotations>
       tables_;  // by kind and position; they grow with the longest sequence

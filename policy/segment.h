@@ -55,4 +55,14 @@ struct Segment {
   }
 };
 
+/// Consecutive tokens of one sequence, as a recurrence sees them: they take one state to another.
+/// States are numbered, in a cache or for one batch.
+struct Recurrence {
+  static constexpr int32_t kNone = -1;
+
+  Span tokens;           // rows of the batch
+  int32_t from = kNone;  // none at the start of a prompt, where the state is 0
+  int32_t to = kNone;    // none if nothing follows these tokens
+};
+
 }  // namespace cohort::policy

@@ -12,8 +12,8 @@ bool can_stay(const CacheLayout::Claim& claim, Pool pool) {
 
 // The pools share what the budget has to spare by their use of it, so one may shrink for the other.
 // A new size costs a GPU its graphs, so a small gain is not worth one.
-void CacheLayout::resize(const ByPool<int64_t>& packed, const CacheWindow& window, int64_t budget) {
-  const double cost = window.cost(packed);
+void CacheLayout::resize(const ByPool<int64_t>& packed, const CacheShape& shape, int64_t budget) {
+  const double cost = shape.cost(packed);
   ByPool<int64_t> sizes{};
   bool is_worth_it = false;
   for (const Pool pool : kPools) {
@@ -30,7 +30,7 @@ void CacheLayout::resize(const ByPool<int64_t>& packed, const CacheWindow& windo
   if (is_worth_it) sizes_ = sizes;
 }
 
-ByPool<PoolChange> CacheLayout::place(std::span<const Claim> claims, const CacheWindow& window,
+ByPool<PoolChange> CacheLayout::place(std::span<const Claim> claims, const CacheShape& shape,
                                       int64_t budget) {
   ByPool<int64_t> packed{};
   bool packs = false;
@@ -45,7 +45,7 @@ ByPool<PoolChange> CacheLayout::place(std::span<const Claim> claims, const Cache
   const ByPool<int64_t> old_sizes = sizes_;
   if (packs) {
     ends_ = {};
-    resize(packed, window, budget);
+    resize(packed, shape, budget);
   }
 
   ByPool<PoolChange> changes;
@@ -55,8 +55,9 @@ ByPool<PoolChange> CacheLayout::place(std::span<const Claim> claims, const Cache
       if (!packs && can_stay(claim, pool)) continue;
       const Range& range = claim.ranges[pool];
       const auto first = static_cast<int32_t>(range.first);
-      const auto kept_end =
-          static_cast<int32_t>(std::min(whole_pages(claim.allocation->filled), range.wanted));
+      const int32_t filled = claim.allocation->filled;
+      const int64_t in_use = pool == kStatePool && filled > 0 ? range.wanted : whole_pages(filled);
+      const auto kept_end = static_cast<int32_t>(std::min(in_use, range.wanted));
       const policy::Span from{claim.allocation->computed(pool).begin + first, kept_end - first};
       const auto to = static_cast<int32_t>(ends_[pool]);
       claim.allocation->places[pool] = {{to, static_cast<int32_t>(range.slots())}, first};

@@ -15,28 +15,31 @@ constexpr int64_t whole_pages(int64_t slots) {
   return (slots + policy::kPageSlots - 1) / policy::kPageSlots * policy::kPageSlots;
 }
 
-/// The KV cache has two pools of slots. Layers that see every token keep their keys in the first.
-/// Layers with a window keep theirs in the second, which drops what the window has passed.
-enum Pool : uint8_t { kFullPool, kWindowedPool };
-constexpr std::array kPools = {kFullPool, kWindowedPool};
+/// The KV cache has three pools of slots. Layers that see every token keep their keys in the first.
+/// Layers with a window keep theirs in the second, which drops what the window has passed. Layers
+/// with a recurrence keep their states in the third, where each state takes a page.
+enum Pool : uint8_t { kFullPool, kWindowedPool, kStatePool };
+constexpr std::array kPools = {kFullPool, kWindowedPool, kStatePool};
 
 template <typename T>
 using ByPool = std::array<T, kPools.size()>;
 
-/// The model's sliding window, as it concerns the cache.
-struct CacheWindow {
-  int32_t tokens = 0;  // 0: there is none, and the windowed pool stays empty
-  double share = 0;    // of a token's keys and values, that layers with the window hold
+/// The model, as it concerns the cache. A pool that it has no layers for stays empty.
+struct CacheShape {
+  int32_t window = 0;         // in tokens; 0 is none
+  double windowed_share = 0;  // of a token's keys and values, that layers with the window hold
+  double state_cost = 0;      // of the recurrences' states after one sequence, as cost() counts
 
   /// The memory that slots take, in tokens with keys in all layers.
   [[nodiscard]] double cost(const ByPool<int64_t>& slots) const {
-    return ((1 - share) * static_cast<double>(slots[kFullPool])) +
-           (share * static_cast<double>(slots[kWindowedPool]));
+    return ((1 - windowed_share) * static_cast<double>(slots[kFullPool])) +
+           (windowed_share * static_cast<double>(slots[kWindowedPool])) +
+           (state_cost * static_cast<double>(slots[kStatePool]) / policy::kPageSlots);
   }
 
   /// The start of the page with the first key that the token at `position` sees.
   [[nodiscard]] int64_t first_seen(int64_t position) const {
-    return std::max<int64_t>(0, position + 1 - tokens) / policy::kPageSlots * policy::kPageSlots;
+    return std::max<int64_t>(0, position + 1 - window) / policy::kPageSlots * policy::kPageSlots;
   }
 };
 
@@ -93,11 +96,10 @@ class CacheLayout {
 
   /// Gives each claim the slots that it needs. All other allocations are void from here on. The
   /// wanted slots must cost `budget` at most, and the pools then do too.
-  ByPool<PoolChange> place(std::span<const Claim> claims, const CacheWindow& window,
-                           int64_t budget);
+  ByPool<PoolChange> place(std::span<const Claim> claims, const CacheShape& shape, int64_t budget);
 
  private:
-  void resize(const ByPool<int64_t>& packed, const CacheWindow& window, int64_t budget);
+  void resize(const ByPool<int64_t>& packed, const CacheShape& shape, int64_t budget);
 
   ByPool<int64_t> sizes_{};
   ByPool<int64_t> ends_{};  // of the last place

@@ -48,14 +48,13 @@ void KvCache::apply(Pool pool, const PoolChange& change, const policy::Decoder& 
   };
 
   for (size_t index = 0; index < layers_.size(); ++index) {
-    const policy::AttentionConfig& attention = decoder.config().layers[index].attention;
-    if (pool != (attention.window > 0 ? kWindowedPool : kFullPool)) continue;
-    policy::KeyValues& layer = layers_[index];
-    const policy::KeyValues old = layer;
-    if (is_resized) layer = ops.make_cache(change.slots, attention.kv_heads, attention.head_dim);
-    if (change.moves.empty()) continue;
-    move_pages(old.keys, layer.keys);
-    move_pages(old.values, layer.values);
+    const policy::LayerConfig& config = decoder.config().layers[index];
+    const Pool of_keys = config.attention.window > 0 ? kWindowedPool : kFullPool;
+    if (pool != (config.delta_net ? kStatePool : of_keys) || config.attention.kv_layer) continue;
+    policy::Memory& layer = layers_[index];
+    const policy::Memory old = layer;
+    if (is_resized) layer = decoder.make_cache(index, change.slots);
+    for (size_t i = 0; i < layer.size() && !change.moves.empty(); ++i) move_pages(old[i], layer[i]);
   }
   slots_[pool] = change.slots;
 }

@@ -12,7 +12,7 @@ namespace cohort::rollout {
 class KvCache {
  public:
   [[nodiscard]] int64_t bytes() const;
-  [[nodiscard]] const policy::KeyValues& layer(size_t index) const { return layers_.at(index); }
+  [[nodiscard]] std::span<const policy::Memory> layers() const { return layers_; }
 
   [[nodiscard]] bool is_resized_by(const ByPool<PoolChange>& changes) const;
 
@@ -23,7 +23,7 @@ class KvCache {
   void apply(Pool pool, const PoolChange& change, const policy::Decoder& decoder);
 
   ByPool<int32_t> slots_{};
-  std::vector<policy::KeyValues> layers_;
+  std::vector<policy::Memory> layers_;  // undefined for a layer that attends to another's
 };
 
 }  // namespace cohort::rollout

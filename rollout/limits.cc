@@ -7,9 +7,10 @@
 
 namespace cohort::rollout {
 
-int64_t Limits::cost_of(int64_t tokens) const {
-  const int64_t in_window = std::min(tokens, whole_pages(window.tokens + headroom));
-  return static_cast<int64_t>(std::ceil(window.cost({tokens, in_window})));
+int64_t Limits::cost_of(int64_t tokens, int64_t states) const {
+  const int64_t in_window = std::min(tokens, whole_pages(shape.window + headroom));
+  return static_cast<int64_t>(
+      std::ceil(shape.cost({tokens, in_window, states * policy::kPageSlots})));
 }
 
 SamplingCosts sampling_costs(const policy::ModelConfig& model, policy::Precision precision,
@@ -18,16 +19,24 @@ SamplingCosts sampling_costs(const policy::ModelConfig& model, policy::Precision
       static_cast<int64_t>(c10::elementSize(policy::compute_dtype(precision)));
   int64_t elements = 0;
   int64_t windowed_elements = 0;
+  int64_t state_bytes = 0;
   for (const policy::LayerConfig& layer : model.layers) {
+    if (const auto& net = layer.delta_net)
+      state_bytes +=
+          (4 * net->key_dim * net->values()) + (element_bytes * (net->taps - 1) * net->channels());
+    if (layer.attention.kv_layer) continue;
     const int64_t own = 2 * layer.attention.kv_heads * layer.attention.head_dim;
     elements += own;
     if (layer.attention.window > 0) windowed_elements += own;
   }
+  elements = std::max<int64_t>(1, elements);  // as costs are counted in tokens
   // A GPU samples from fp32 log-probs alone, and a CPU holds the probabilities too.
-  return {.slot_bytes = elements * element_bytes,
-          .distribution_bytes = model.vocab_size * (on_gpu ? 4 : 8),
-          .window = {model.window(),
-                     static_cast<double>(windowed_elements) / static_cast<double>(elements)}};
+  return {
+      .slot_bytes = elements * element_bytes,
+      .distribution_bytes = model.vocab_size * (on_gpu ? 4 : 8),
+      .shape = {model.window(),
+                static_cast<double>(windowed_elements) / static_cast<double>(elements),
+                static_cast<double>(state_bytes) / static_cast<double>(elements * element_bytes)}};
 }
 
 Limits limits_for(const Resources& resources, const SamplingCosts& costs, double memory_fraction) {
@@ -44,7 +53,7 @@ Limits limits_for(const Resources& resources, const SamplingCosts& costs, double
   return {.slots = slots - (slots % policy::kPageSlots),
           .sequences =
               std::clamp<int64_t>(resources.free_bytes / 16 / costs.distribution_bytes, 1, rows),
-          .window = costs.window};
+          .shape = costs.shape};
 }
 
 }  // namespace cohort::rollout

@@ -8,16 +8,20 @@
 
 namespace cohort::rollout {
 
+/// A prompt keeps its state from before its last token too. A member that comes late gets its first
+/// token by computing that one again, and a state cannot be taken back.
+constexpr int64_t kPromptStates = 2;
+
 /// How much a sampler takes on at once.
 struct Limits {
-  int64_t slots = 0;              // the KV cache's budget, as CacheWindow::cost(); in whole pages
+  int64_t slots = 0;              // the KV cache's budget, as CacheShape::cost(); in whole pages
   int64_t sequences = 0;          // that run at once
   int64_t prefill_tokens = 2048;  // in one pass, which bounds its activations; more are no faster
   int64_t headroom = 128;         // the fewest slots that a sequence gets to grow into
-  CacheWindow window;
+  CacheShape shape;
 
-  /// What a prompt or a sequence that holds this many tokens costs while it is decoded.
-  [[nodiscard]] int64_t cost_of(int64_t tokens) const;
+  /// What a prompt or a sequence that holds this many tokens and states costs while it is decoded.
+  [[nodiscard]] int64_t cost_of(int64_t tokens, int64_t states = 1) const;
 };
 
 /// What a sampler has to work with.
@@ -32,7 +36,7 @@ struct Resources {
 struct SamplingCosts {
   int64_t slot_bytes;
   int64_t distribution_bytes;
-  CacheWindow window;
+  CacheShape shape;
 };
 
 SamplingCosts sampling_costs(const policy::ModelConfig& model, policy::Precision precision,

@@ -24,12 +24,20 @@ struct Plan {
     uint64_t prompt_hash = 0;           // tells apart the prompts of one group
     std::optional<double> temperature;  // in place of the run's
   };
+  /// A prompt, or one of its members.
+  struct Owner {
+    int64_t group;
+    uint64_t prompt_hash;
+    std::optional<int32_t> member;
+  };
   std::vector<int32_t> ids;
   std::vector<policy::Segment> segments;
   std::vector<int32_t> outputs;  // the rows at which the LM head predicts the next token
   std::vector<NextToken> next_tokens;
   std::vector<policy::Segment> windowed_segments;  // the same, in the windowed pool's slots
   ByPool<PoolChange> cache_changes;
+  std::vector<policy::Segment> recurrent_segments;  // the same rows, in the state pool's slots
+  std::vector<Owner> owners;                        // of each of `segments`
 };
 
 /// A sampled token.

@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
 
 #include <fmt/format.h>
 #include <algorithm>
@@ -128,31 +129,37 @@ Sampler::Finished Sampler::run_pass() {
 
 std::vector<Token> Sampler::run(Plan& plan) {
   const policy::Ops& ops = decoder_.ops();
-  const bool uses_cuda_graph = ops.supports_cuda_graphs() && CudaGraphCache::pad(plan);
-  const policy::Batch batch = decoder_.make_batch(
-      plan.ids, plan.segments, plan.outputs, policy::KeyLocation::kInCache, plan.windowed_segments);
+  const bool uses_cuda_graph = decoder_.supports_cuda_graphs() && CudaGraphCache::pad(plan);
+  const policy::Batch batch =
+      decoder_.make_batch(plan.ids, plan.segments, plan.outputs, policy::KeyLocation::kInCache,
+                          plan.windowed_segments, plan.recurrent_segments);
   // The LM head stays outside the CUDA graph: logits are large, and a graph never frees memory.
-  const at::Tensor hidden = uses_cuda_graph
-                                ? graphs_.run(batch, std::bind_front(&Sampler::forward, this))
-                                : forward(batch);
-  if (plan.next_tokens.empty()) return {};
+  const auto hidden_of = [this](const policy::Batch& inputs) { return forward(inputs).hidden; };
+  const policy::Stream stream =
+      uses_cuda_graph ? policy::Stream{graphs_.run(batch, hidden_of)} : forward(batch);
 
-  const int64_t version = loaded_version();
   std::vector<Token> tokens;
-  for (const auto& [id, logprob, entropy] :
-       ops.sample(decoder_.next_token(units_[0], batch, hidden),
-                  sample_requests(plan, options_, seed_), options_.filters)) {
-    if (!std::isfinite(entropy)) throw policy::NonFiniteWeights(version, ops.dtype());
-    tokens.push_back({id, logprob, entropy, version});
+  if (!plan.next_tokens.empty()) {
+    const int64_t version = loaded_version();
+    for (const auto& [id, logprob, entropy] :
+         ops.sample(decoder_.next_token(units_[0], batch, stream.hidden),
+                    sample_requests(plan, options_, seed_), options_.filters)) {
+      if (!std::isfinite(entropy)) throw policy::NonFiniteWeights(version, ops.dtype());
+      tokens.push_back({id, logprob, entropy, version});
+    }
+  }
+  if (!stream.experts.empty()) {
+    const at::Tensor experts = at::cat(stream.experts, 1).to(at::kByte).cpu();
+    scheduler_.record_experts(plan, {experts.const_data_ptr<uint8_t>(), experts.nbytes()});
   }
   return tokens;
 }
 
-at::Tensor Sampler::forward(const policy::Batch& batch) const {
-  at::Tensor hidden = decoder_.embed(units_[0], batch);
+policy::Stream Sampler::forward(const policy::Batch& batch) const {
+  policy::Stream stream = decoder_.embed(units_[0], batch);
   for (size_t unit = 1; unit < units_.size(); ++unit)
-    hidden = decoder_.block(unit - 1, units_[unit], batch, hidden, &cache_.layer(unit - 1));
-  return hidden;
+    stream = decoder_.block(unit - 1, units_[unit], batch, std::move(stream), {cache_.layers()});
+  return stream;
 }
 
 /// The one turn of a whole group's member is its completion.
@@ -166,6 +173,7 @@ Sampler::Finished Sampler::collect(std::vector<Turn> turns) {
     }
     scheduler_.forget(turn.group, turn.member);
     free_unused_cache();
+    if (turn.member > 0) turn.completion.prompt_experts = {};
     open->second.group.completions[turn.member] = std::move(turn.completion);
     if (--open->second.unfinished == 0)
       finished.groups.push_back(std::move(groups_.extract(open).mapped().group));

@@ -78,7 +78,7 @@ class Sampler {
   void update_limits();
   void free_unused_cache();
 
-  [[nodiscard]] at::Tensor forward(const policy::Batch& batch) const;
+  [[nodiscard]] policy::Stream forward(const policy::Batch& batch) const;
   std::vector<Token> run(Plan& plan);
   Finished collect(std::vector<Turn> turns);
 

@@ -12,6 +12,27 @@
 #include "base/checksum.h"
 
 namespace cohort::rollout {
+namespace {
+
+/// Adds the segments in the state pool for `rows`, which are the last that `allocation` has. A
+/// prompt's last token takes it from its first page to its second, from which its members begin.
+void plan_states(policy::Span rows, const Allocation& prefix, const Allocation& allocation,
+                 bool ends_prompt, Plan& plan) {
+  const auto second_page = [](const Allocation& prompt, int32_t length) {
+    return policy::Span{prompt.computed(kStatePool).begin + policy::kPageSlots, length};
+  };
+  policy::Span own = allocation.computed(kStatePool);
+  if (ends_prompt) {
+    --rows.length;
+    --own.length;
+  }
+  if (rows.length > 0)
+    plan.recurrent_segments.push_back({rows, second_page(prefix, prefix.filled), own});
+  if (ends_prompt)
+    plan.recurrent_segments.push_back({{rows.end(), 1}, own, second_page(allocation, 1)});
+}
+
+}  // namespace
 
 /// The sequences that keep their slots in one pass, with their prompts.
 class Scheduler::Claims {
@@ -23,13 +44,15 @@ class Scheduler::Claims {
 
   /// A claim for `needed` tokens, with slots for `wanted` if it has to move. The windowed pool
   /// needs only those that the next pass can see or compute.
-  [[nodiscard]] CacheLayout::Claim claim(Allocation& allocation, int64_t needed,
-                                         int64_t wanted) const {
+  [[nodiscard]] CacheLayout::Claim claim(Allocation& allocation, int64_t needed, int64_t wanted,
+                                         int64_t states = 1) const {
     CacheLayout::Claim result{&allocation};
     result.ranges[kFullPool] = {0, needed, wanted};
-    if (limits_.window.tokens == 0) return result;
+    if (limits_.shape.state_cost > 0)
+      result.ranges[kStatePool] = {0, states * policy::kPageSlots, states * policy::kPageSlots};
+    if (limits_.shape.window == 0) return result;
     const int64_t end = std::min(needed, allocation.filled + 1 + limits_.prefill_tokens);
-    result.ranges[kWindowedPool] = {limits_.window.first_seen(allocation.filled), end,
+    result.ranges[kWindowedPool] = {limits_.shape.first_seen(allocation.filled), end,
                                     std::min(wanted, whole_pages(end + limits_.headroom))};
     return result;
   }
@@ -38,7 +61,7 @@ class Scheduler::Claims {
   bool add(Group& group, const std::optional<CacheLayout::Claim>& sequence, int64_t limit) {
     std::vector<CacheLayout::Claim> added = claims_of(group, sequence);
     const ByPool<int64_t> slots = slots_with(added);
-    if (limits_.window.cost(slots) > static_cast<double>(limit)) return false;
+    if (limits_.shape.cost(slots) > static_cast<double>(limit)) return false;
     groups_.insert(&group);
     claims_.insert(claims_.end(), added.begin(), added.end());
     slots_ = slots;
@@ -55,7 +78,7 @@ class Scheduler::Claims {
         "rollout.memory_fraction, or give the run more memory. A run that has a "
         "checkpoint cannot lower data.max_prompt_tokens or "
         "rollout.max_completion_length, but a new one can start from its export.",
-        limits_.slots, std::ceil(limits_.window.cost(slots_with(claims_of(group, least))))));
+        limits_.slots, std::ceil(limits_.shape.cost(slots_with(claims_of(group, least))))));
   }
 
  private:
@@ -64,7 +87,7 @@ class Scheduler::Claims {
     std::vector<CacheLayout::Claim> claims;
     const int64_t prompt = std::ssize(group.prompt);
     if (!has_prompt_of(group))
-      claims.push_back(claim(group.allocation, prompt, whole_pages(prompt)));
+      claims.push_back(claim(group.allocation, prompt, whole_pages(prompt), kPromptStates));
     if (sequence) claims.push_back(*sequence);
     return claims;
   }
@@ -88,13 +111,13 @@ Scheduler::Scheduler(int64_t max_length, StopRule stop_rule)
 
 void Scheduler::set_limits(const Limits& limits) {
   limits_ = limits;
-  limits_.slots = std::max(limits.slots, std::lround(limits.window.cost(layout_.sizes())));
+  limits_.slots = std::max(limits.slots, std::lround(limits.shape.cost(layout_.sizes())));
 }
 
 /// An allocation that has dropped keys which the token after these would see starts anew.
 void Scheduler::keep_at_most(Allocation& allocation, int64_t tokens) const {
   allocation.filled = static_cast<int32_t>(std::min<int64_t>(allocation.filled, tokens));
-  if (allocation.places[kWindowedPool].first > limits_.window.first_seen(allocation.filled))
+  if (allocation.places[kWindowedPool].first > limits_.shape.first_seen(allocation.filled))
     allocation.filled = 0;
 }
 
@@ -111,14 +134,18 @@ void Scheduler::add(const comm::Prompt& prompt, int32_t member, comm::TokenIds h
   if (!is_new && sequence.state != State::kPaused)
     throw std::invalid_argument("A member cannot be continued before its turn has ended.");
 
-  keep_at_most(sequence.allocation,
-               std::ranges::mismatch(history, sequence.ids).in1 - history.begin());
+  const int32_t computed = sequence.allocation.filled;
+  const int64_t common = std::ranges::mismatch(history, sequence.ids).in1 - history.begin();
+  keep_at_most(sequence.allocation, common);
+  sequence.experts.resize(std::min(std::ssize(sequence.experts), common * experts_per_token_));
   // The next token comes from the last id's pass, so that id is computed even if it has its keys.
   if (history.empty()) {
     keep_at_most(group.allocation, std::ssize(group.prompt) - 1);
   } else {
     keep_at_most(sequence.allocation, std::ssize(history) - 1);
   }
+  if (limits_.shape.state_cost > 0 && sequence.allocation.filled < computed)
+    sequence.allocation.filled = 0;  // a state cannot be taken back
   sequence.ids = std::move(history);
   sequence.options = std::move(options);
   sequence.state =
@@ -167,10 +194,11 @@ int64_t Scheduler::room(int64_t prompt_tokens, int64_t members) const {
       if (sequence.state != State::kPaused)
         wanted += limits_.cost_of(wanted_slots(std::ssize(sequence.ids)));
     }
-    if (wanted > 0) free_slots -= limits_.cost_of(whole_pages(std::ssize(group.prompt))) + wanted;
+    if (wanted > 0)
+      free_slots -= limits_.cost_of(whole_pages(std::ssize(group.prompt)), kPromptStates) + wanted;
   }
-  const int64_t group_slots =
-      limits_.cost_of(whole_pages(prompt_tokens)) + (members * wanted_slots(0));
+  const int64_t group_slots = limits_.cost_of(whole_pages(prompt_tokens), kPromptStates) +
+                              (members * limits_.cost_of(wanted_slots(0)));
   return std::max<int64_t>(
       0, std::min(limits_.sequences - unfinished_, free_slots * members / group_slots));
 }
@@ -223,7 +251,7 @@ ByPool<PoolChange> Scheduler::allocate() {
     if (group.allocation.filled > 0) claims.add(group, {}, watermark());
     if (!claims.has_prompt_of(group)) group.allocation = {};
   }
-  return layout_.place(claims.all(), limits_.window, limits_.slots);
+  return layout_.place(claims.all(), limits_.shape, limits_.slots);
 }
 
 Plan Scheduler::plan() {
@@ -245,22 +273,23 @@ void Scheduler::plan_group(const GroupKey& key, Group& group, Plan& plan) const 
   };
 
   if (group.allocation.filled < std::ssize(group.prompt)) {
-    if (!plan_ids(group.prompt, {}, group.allocation, plan)) return;
+    if (!plan_ids({key.first, key.second}, group.prompt, {}, group.allocation, plan)) return;
     // A first token needs no slot, so the members that wait get theirs too.
     for (const auto& [member, sequence] : group.members) {
       if (sequence.ids.empty()) sample_after_last_row(member, sequence);
     }
   }
   for (auto& [member, sequence] : group.members | std::views::filter(runs)) {
-    if (plan_ids(sequence.ids, group.allocation, sequence.allocation, plan))
+    if (plan_ids({key.first, key.second, member}, sequence.ids, group.allocation,
+                 sequence.allocation, plan))
       sample_after_last_row(member, sequence);
   }
 }
 
 /// Adds the ids that lack their keys to the pass, as far as it has room. Returns whether the last
 /// id is among them.
-bool Scheduler::plan_ids(std::span<const int32_t> ids, const Allocation& prefix,
-                         Allocation& allocation, Plan& plan) const {
+bool Scheduler::plan_ids(const Plan::Owner& owner, std::span<const int32_t> ids,
+                         const Allocation& prefix, Allocation& allocation, Plan& plan) const {
   if (std::ssize(plan.outputs) >= limits_.sequences) return false;
   // A segment's first token is free, so decoding never waits for a prefill.
   const int64_t prefilled = std::ssize(plan.ids) - std::ssize(plan.segments);
@@ -274,15 +303,31 @@ bool Scheduler::plan_ids(std::span<const int32_t> ids, const Allocation& prefix,
   plan.segments.push_back({rows, prefix.computed(kFullPool), allocation.computed(kFullPool)});
   plan.windowed_segments.push_back(
       {rows, prefix.computed(kWindowedPool), allocation.computed(kWindowedPool)});
+  plan.owners.push_back(owner);
+  if (limits_.shape.state_cost > 0)
+    plan_states(rows, prefix, allocation, !owner.member && count == missing, plan);
   return count == missing;
+}
+
+void Scheduler::record_experts(const Plan& plan, std::span<const uint8_t> experts) {
+  const int64_t width = experts_per_token_ = std::ssize(experts) / std::ssize(plan.ids);
+  for (size_t i = 0; i < plan.owners.size(); ++i) {
+    const auto& [number, prompt_hash, member] = plan.owners[i];
+    const auto& [rows, prefix, own] = plan.segments[i];
+    Group& group = groups_.at({number, prompt_hash});
+    comm::ExpertIds& known = member ? group.members.at(*member).experts : group.experts;
+    const int64_t missing = std::max<int64_t>(0, (own.length * width) - std::ssize(known));
+    const auto end = experts.begin() + (rows.end() * width);
+    known.insert(known.end(), end - missing, end);
+  }
 }
 
 std::vector<Turn> Scheduler::record(const Plan& plan, std::span<const Token> tokens) {
   std::vector<Turn> ended;
   for (size_t i = 0; i < tokens.size(); ++i) {
     const TokenPlace& place = plan.next_tokens[i].place;
-    Sequence& sequence =
-        groups_.at({place.group, plan.next_tokens[i].prompt_hash}).members.at(place.member);
+    Group& group = groups_.at({place.group, plan.next_tokens[i].prompt_hash});
+    Sequence& sequence = group.members.at(place.member);
     sequence.ids.push_back(tokens[i].id);
     comm::Completion& turn = sequence.turn;
     turn.ids.push_back(tokens[i].id);
@@ -294,6 +339,8 @@ std::vector<Turn> Scheduler::record(const Plan& plan, std::span<const Token> tok
     const bool has_room = std::ssize(sequence.ids) < max_length_ &&
                           std::ssize(turn.ids) < sequence.options.max_tokens.value_or(max_length_);
     if (!turn.stopped && has_room) continue;
+    turn.experts = sequence.experts;
+    if (turn.ids.size() == sequence.ids.size()) turn.prompt_experts = group.experts;
     ended.push_back({place.group, place.member, std::exchange(turn, {})});
     sequence.state = State::kPaused;
     --unfinished_;

@@ -66,6 +66,10 @@ class Scheduler {
   /// Plans the next pass. Throws if the cache cannot hold even one sequence with its prompt.
   Plan plan();
 
+  /// Takes the experts that the plan's ids were given, which its turns will carry. An id keeps
+  /// those of its first pass, from which the next token was sampled. Call it before record().
+  void record_experts(const Plan& plan, std::span<const uint8_t> experts);
+
   /// Takes one token for each of `plan.next_tokens`, and returns the turns that they end.
   std::vector<Turn> record(const Plan& plan, std::span<const Token> tokens);
 
@@ -77,12 +81,14 @@ class Scheduler {
     State state = State::kWaiting;
     comm::Completion turn;  // the last of the ids: those sampled since add()
     comm::TurnOptions options;
+    comm::ExpertIds experts;
   };
   using GroupKey = std::pair<int64_t, uint64_t>;  // the group's number, and its prompt's hash
   struct Group {
     comm::TokenIds prompt;
     Allocation allocation;  // of the prompt
     std::map<int32_t, Sequence> members;
+    comm::ExpertIds experts;  // of the prompt
   };
   class Claims;
 
@@ -92,8 +98,8 @@ class Scheduler {
   [[nodiscard]] auto sequences_that_are(State state);
   ByPool<PoolChange> allocate();
   void plan_group(const GroupKey& key, Group& group, Plan& plan) const;
-  bool plan_ids(std::span<const int32_t> ids, const Allocation& prefix, Allocation& allocation,
-                Plan& plan) const;
+  bool plan_ids(const Plan::Owner& owner, std::span<const int32_t> ids, const Allocation& prefix,
+                Allocation& allocation, Plan& plan) const;
   void drop_empty_groups();
 
   int64_t max_length_;
@@ -101,7 +107,8 @@ class Scheduler {
   Limits limits_;
   CacheLayout layout_;
   std::map<GroupKey, Group> groups_;  // oldest first
-  int64_t unfinished_ = 0;            // the sequences that wait or run
+  int64_t experts_per_token_ = 0;
+  int64_t unfinished_ = 0;  // the sequences that wait or run
 };
 
 }  // namespace cohort::rollout

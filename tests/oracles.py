@@ -4,12 +4,17 @@ import tempfile
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 import torch
 
+from families import name_in_checkpoint
 from tiny_models import load_model, make_tokenizer
 
 # With these an update is g / (|g| + 1), so the weights show the raw gradient g.
 REVEALING = "optimizer={learning_rate: 1, betas: [0, 0], eps: 1, max_grad_norm: 0}"
+FP32 = "model.path=model", "precision.mode=fp32"
+# Adam's first moment is then the last gradient. The large eps keeps rounding from deciding a step.
+ADAM = "optimizer={learning_rate: 0.01, betas: [0, 0.9], eps: 1.0e-3, max_grad_norm: 0}"
 
 
 def revealed_gradient(before, after):
@@ -30,6 +35,22 @@ def token_logprobs(model, sample, temperature=1.0, vocab_size=None):
     logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
     logprobs = (logits[:, :vocab_size] / temperature).log_softmax(-1)
     return logprobs[range(len(completion)), completion]
+
+
+def assert_logprobs(model, samples, tolerance=1e-4):
+    for sample in samples:
+        expected = token_logprobs(model, sample).tolist()
+        assert sample["logprobs"] == pytest.approx(expected, abs=tolerance)
+
+
+def assert_gradient(run, step, expected, tolerance=1e-4):
+    state = run.state(step)
+    ours = {name[8:]: state[name] for name in state if name.startswith("exp_avg/")}
+    theirs = {name_in_checkpoint(name): grad.flatten() for name, grad in expected.items()}
+    assert ours.keys() == theirs.keys()
+    for name, grad in theirs.items():
+        # A bias of the keys may have no gradient but rounding's.
+        assert (ours[name] - grad).norm() < tolerance * (grad.norm() + 0.01), name
 
 
 def plain_gradient(model, samples):

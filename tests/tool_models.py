@@ -50,10 +50,14 @@ def call_text(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def make_calling_model(folder):
+def make_calling_model(folder, **settings):
     """A random model that often calls `double`: each such call is one token, and many bytes end a
     turn."""
     calls = [call_text("double", number=number) for number in range(60)]
     return make_chat_model(
-        folder, tokens=(CHATML[0], calls), more_eos_ids=range(200, 256), initializer_range=0.05
+        folder,
+        tokens=(CHATML[0], calls),
+        more_eos_ids=range(200, 256),
+        initializer_range=0.05,
+        **settings,
     )

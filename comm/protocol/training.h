@@ -97,7 +97,9 @@ struct Trained {
   double gap_max = 0;
   double grad_squares = 0;  // over the rank's shard of the whole gradient, without the loss scale
   double teacher_kl = 0;    // the old log-prob − the teacher's
-  COHORT_MESSAGE(Trained, tokens, loss, kl, clipped, gap, gap_max, grad_squares, teacher_kl)
+  std::vector<std::vector<int64_t>> expert_loads;  // [layers with experts, experts]: their tokens
+  COHORT_MESSAGE(Trained, tokens, loss, kl, clipped, gap, gap_max, grad_squares, teacher_kl,
+                 expert_loads)
 };
 
 /// Tells a rank to apply the last gradient. All ranks get it or none does, so a Save always finds

@@ -11,6 +11,10 @@ namespace cohort::comm {
 
 using TokenIds = std::vector<int32_t>;
 
+/// The experts that a sampler chose for some tokens: for each token in turn, those of each layer.
+/// It is empty for a model without experts.
+using ExpertIds = std::vector<uint8_t>;
+
 /// The number of an evaluation's first group. Training numbers its groups from 0.
 constexpr int64_t kFirstEvalGroup = -(int64_t{1} << 40);
 
@@ -18,7 +22,8 @@ struct Prompt {
   int64_t group = 0;  // the number of its group, in the order of the data over the whole run
   int64_t row = 0;    // its row in the data set
   TokenIds ids;
-  COHORT_FIELDS(group, row, ids)
+  ExpertIds experts;  // set only on its way to the learner, from a completion's `prompt_experts`
+  COHORT_FIELDS(group, row, ids, experts)
 
   [[nodiscard]] bool is_eval() const { return group < 0; }
 };
@@ -37,7 +42,10 @@ struct Completion {
   bool stopped = false;           // it ended at an EOS token, not at the length limit
   TokenIds prompt;                // an episode's own, in place of its group's; otherwise empty
   int64_t part = 0;               // above 0, it belongs to the member of the completion before it
-  COHORT_FIELDS(ids, logprobs, versions, mask, entropy, stopped, prompt, part)
+  ExpertIds experts;         // of the sequence's ids after its prompt, as far as they were computed
+  ExpertIds prompt_experts;  // at least one completion of each prompt has them
+  COHORT_FIELDS(ids, logprobs, versions, mask, entropy, stopped, prompt, part, experts,
+                prompt_experts)
 
   [[nodiscard]] int64_t loss_tokens() const { return std::count(mask.begin(), mask.end(), true); }
 };

@@ -15,12 +15,29 @@ namespace cohort::policy {
 struct ModelConfig;
 
 /// The names of a block's linear layers, in all families. The first are Llama's.
-constexpr std::array<std::string_view, 11> kProjections = {
-    "q_proj",    "k_proj",   "v_proj",       "o_proj",       "gate_proj",    "up_proj",
-    "down_proj", "qkv_proj", "gate_up_proj", "input_linear", "output_linear"};
+constexpr std::array<std::string_view, 19> kProjections = {"q_proj",
+                                                           "k_proj",
+                                                           "v_proj",
+                                                           "o_proj",
+                                                           "gate_proj",
+                                                           "up_proj",
+                                                           "down_proj",
+                                                           "qkv_proj",
+                                                           "gate_up_proj",
+                                                           "input_linear",
+                                                           "output_linear",
+                                                           "in_proj_qkv",
+                                                           "in_proj_z",
+                                                           "in_proj_b",
+                                                           "in_proj_a",
+                                                           "out_proj",
+                                                           "shared_expert_gate",
+                                                           "per_layer_input_gate",
+                                                           "per_layer_projection"};
+constexpr size_t kLlamaProjections = 7;
 
-/// The most linear layers that one block has, as Llama's does.
-constexpr size_t kMaxProjections = 7;
+/// The places for linear layers in one block.
+constexpr size_t kMaxProjections = 11;
 
 constexpr const char* kAdapterConfig = "adapter_config.json";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
@@ -36,7 +53,7 @@ struct LoraConfig {
   int64_t rank = 0;  // 0: there is no adapter
   double alpha = 32;
   /// In the order of kProjections. All of Llama's stand for all-linear, in any family.
-  std::vector<std::string> targets{kProjections.begin(), kProjections.begin() + kMaxProjections};
+  std::vector<std::string> targets{kProjections.begin(), kProjections.begin() + kLlamaProjections};
   bool rslora = false;
   std::vector<std::string> excluded;  // full names of target modules that the adapter leaves out
 

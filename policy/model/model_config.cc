@@ -21,7 +21,9 @@ struct Family {
 /// By model_type.
 const std::map<std::string, Family> kFamilies = {
     {"gemma3_text", {families::gemma3, "Gemma3ForCausalLM"}},
+    {"gemma4_text", {families::gemma4, "Gemma4ForCausalLM"}},
     {"granite", {families::granite, "GraniteForCausalLM"}},
+    {"granitemoe", {families::granite_moe, "GraniteMoeForCausalLM"}},
     {"granitemoehybrid", {families::granite4, "GraniteMoeHybridForCausalLM"}},
     {"llama", {families::llama, "LlamaForCausalLM"}},
     {"ministral", {families::mistral, "MinistralForCausalLM"}},
@@ -32,11 +34,17 @@ const std::map<std::string, Family> kFamilies = {
     {"phi3", {families::phi3, "Phi3ForCausalLM"}},
     {"qwen2", {families::qwen2, "Qwen2ForCausalLM"}},
     {"qwen3", {families::qwen3, "Qwen3ForCausalLM"}},
+    {"qwen3_5_moe_text", {families::qwen3_5_moe, "Qwen3_5MoeForCausalLM"}},
+    {"qwen3_5_text", {families::qwen3_5, "Qwen3_5ForCausalLM"}},
+    {"qwen3_moe", {families::qwen3_moe, "Qwen3MoeForCausalLM"}},
     {"smollm3", {families::smollm3, "SmolLM3ForCausalLM"}}};
 
 /// The model_types that wrap a text model, each with the one that its text_config has by default.
 const std::map<std::string, std::string> kWrappers = {{"gemma3", "gemma3_text"},
-                                                      {"mistral3", "mistral"}};
+                                                      {"gemma4", "gemma4_text"},
+                                                      {"mistral3", "mistral"},
+                                                      {"qwen3_5", "qwen3_5_text"},
+                                                      {"qwen3_5_moe", "qwen3_5_moe_text"}};
 
 void add_eos_ids(const Settings& settings, std::vector<int32_t>& ids) {
   const std::string key = "eos_token_id";
@@ -73,7 +81,7 @@ ModelConfig text_model_of(const Settings& settings) {
   if (found == kFamilies.end()) {
     settings.refuse("model_type", fmt::format("cohort supports only {}, and the text models in {}",
                                               fmt::join(std::views::keys(kFamilies), ", "),
-                                              fmt::join(std::views::keys(kWrappers), " and ")));
+                                              fmt::join(std::views::keys(kWrappers), ", ")));
   }
   // Without code of its own, a model is what its model_type says, as in transformers.
   if (settings.has("auto_map"))
@@ -93,12 +101,24 @@ ModelConfig model_config_of(const Settings& settings) {
   text.add_defaults({{"model_type", wrapper->second}});
   ModelConfig model = text_model_of(text);
   model.is_wrapped = true;
-  model.tied_head = settings.get<bool>("tie_word_embeddings", true);
+  model.tied_head = settings.get<bool>("tie_word_embeddings", !wrapper->first.starts_with("qwen"));
   add_eos_ids(settings, model.eos_ids);
   return model;
 }
 
 }  // namespace
+
+bool ModelConfig::is_written_beside_original() const {
+  return is_wrapped || std::ranges::any_of(layers, [](const LayerConfig& layer) {
+           return layer.experts || !layer.modules.output_scale.empty();
+         });
+}
+
+int64_t ModelConfig::experts_per_token() const {
+  int64_t sum = 0;
+  for (const LayerConfig& layer : layers) sum += layer.experts ? layer.experts->active : 0;
+  return sum;
+}
 
 int32_t ModelConfig::window() const {
   int32_t widest = 0;

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,10 +29,36 @@ struct AttentionConfig {
   QkNorm qk_norm = QkNorm::kNone;
   bool qkv_bias = false;
   bool output_bias = false;
+  bool is_gated =
+      false;  // each head's query is followed by a gate, whose sigmoid scales its output
+  bool values_are_keys = false;  // there is no projection for the values: they begin as the keys do
+  bool norms_values = false;     // each head, with no weight
+  std::optional<size_t> kv_layer;  // an earlier layer, whose keys and values this one attends to
+};
+
+/// Gated DeltaNet, a recurrence in place of attention. DeltaRule has its formula.
+struct DeltaNetConfig {
+  int64_t key_heads = 0;  // each serves consecutive value heads
+  int64_t key_dim = 0;
+  int64_t value_heads = 0;
+  int64_t value_dim = 0;
+  int64_t taps = 4;  // of the causal convolution
+
+  /// The elements of a token's queries, keys and values, which all pass the convolution.
+  [[nodiscard]] int64_t channels() const { return (2 * key_heads * key_dim) + values(); }
+  [[nodiscard]] int64_t values() const { return value_heads * value_dim; }
+};
+
+/// The experts of a layer: MLPs, of which a router chooses a few for each token.
+struct ExpertsConfig {
+  int64_t count = 0;
+  int64_t active = 0;
+  int64_t size = 0;          // as MlpConfig's
+  bool renormalizes = true;  // the softmax spans the chosen experts, not all
 };
 
 struct MlpConfig {
-  int64_t size = 0;  // of the gate, and of what it multiplies
+  int64_t size = 0;  // of the gate, and of what it multiplies; 0 if there are only experts
   Activation activation = Activation::kSilu;
   bool bias = false;
 };
@@ -49,14 +76,20 @@ struct BlockModules {
   std::vector<std::string> gate_up = {"mlp.gate_proj", "mlp.up_proj"};
   std::string down = "mlp.down_proj";
   std::string mlp_output_norm;
+  std::string router = "mlp.gate";  // this and the next count only with experts
+  std::string experts = "mlp.experts";
+  std::string output_scale;  // a number that multiplies the block's output, and does not train
 };
 
-/// One transformer block. Its two branches, attention and the MLP, each add to the residual stream.
+/// One transformer block. Its two branches, the mixer and the MLP, each add to the residual stream.
+/// The mixer is attention or a recurrence. Beside experts, `mlp` is a shared one behind a gate.
 struct LayerConfig {
   AttentionConfig attention;
   MlpConfig mlp;
   double branch_scale = 1;
   BlockModules modules;
+  std::optional<DeltaNetConfig> delta_net;  // with it, `attention` is empty
+  std::optional<ExpertsConfig> experts;
 };
 
 struct ModelConfig {
@@ -68,12 +101,25 @@ struct ModelConfig {
   double embedding_scale = 1;
   bool rounds_embedding_scale = false;  // to the compute dtype
   double logit_divisor = 1;
-  bool tied_head = false;    // the LM head is the embedding matrix
-  bool has_dropout = false;  // which the decoder omits
-  bool is_wrapped = false;   // it is the text model of a checkpoint that also reads images
+  double logit_cap = 0;          // logits become cap · tanh(logit / cap); 0 is none
+  int64_t layer_input_size = 0;  // of each layer's own embedding of a token; 0 is none
+  int64_t layer_input_rows = 0;  // of the table of those
+  bool tied_head = false;        // the LM head is the embedding matrix
+  bool has_dropout = false;      // which the decoder omits
+  bool is_wrapped = false;       // it is the text model of a checkpoint that also reads images
   int64_t max_positions = 0;
   std::vector<int32_t> eos_ids;  // from config.json and generation_config.json
   LoraConfig lora;               // from an adapter or from the run, not from config.json
+
+  /// How the names of tensors begin that the files may hold, but that the decoder does not use.
+  std::vector<std::string> unused_tensors;
+
+  /// Whether writing the trained model takes the original's files: for tensors that do not train,
+  /// or for the layout of its experts.
+  [[nodiscard]] bool is_written_beside_original() const;
+
+  /// The experts that one token takes, in all layers together.
+  [[nodiscard]] int64_t experts_per_token() const;
 
   /// The widest window of any layer, or 0 if none has one.
   [[nodiscard]] int32_t window() const;

@@ -46,6 +46,11 @@ std::set<fs::path> weight_files(const fs::path& folder) {
 
 using Tensors = std::map<std::string, StoredTensor>;
 
+std::vector<StoredPart> parts_in(const Tensors& tensors, const Parameter& parameter) {
+  if (tensors.contains(parameter.name)) return {{parameter.name, parameter.shape}};
+  return in_original_layout(parameter);
+}
+
 /// Checks either the base's parameters or LoRA's factors.
 void check_parameters(const fs::path& folder, const ModelConfig& config, bool factors,
                       Tensors unused) {
@@ -56,12 +61,12 @@ void check_parameters(const fs::path& folder, const ModelConfig& config, bool fa
     for (const BufferLayout& buffer : unit) {
       if ((buffer.kind == ParameterKind::kFactor) != factors) continue;
       for (const Parameter& parameter : buffer.parameters) {
-        const auto stored = unused.extract(parameter.name);
-        if (stored.empty()) refuse("lack " + parameter.name);
-        if (stored.mapped().shape != parameter.shape) {
-          refuse(c10::str("give ", parameter.name, " the shape ",
-                          at::IntArrayRef(stored.mapped().shape), ", but the settings imply ",
-                          at::IntArrayRef(parameter.shape)));
+        for (const auto& [name, shape] : parts_in(unused, parameter)) {
+          const auto stored = unused.extract(name);
+          if (stored.empty()) refuse("lack " + name);
+          if (stored.mapped().shape == shape) continue;
+          refuse(c10::str("give ", name, " the shape ", at::IntArrayRef(stored.mapped().shape),
+                          ", but the settings imply ", at::IntArrayRef(shape)));
         }
       }
     }
@@ -119,7 +124,9 @@ at::Tensor new_factor(const Parameter& parameter, uint64_t seed) {
 ModelFiles::ModelFiles(const fs::path& folder, const Lora& lora, std::optional<bool> tied_head)
     : config_(read_model_config(folder)), seed_(lora.seed) {
   for (const fs::path& file : weight_files(folder)) tensors_.merge(list_safetensors(file));
-  if (config_.is_wrapped) unwrap();
+  // transformers keeps a wrapper's names when it saves the text model alone.
+  if (config_.is_wrapped || tensors_.contains(wrapped_name(kEmbeddingName))) unwrap();
+  set_unused_tensors_aside();
   config_.tied_head = config_.tied_head && (tied_head ? *tied_head : !has_own_head(tensors_));
   // safetensors keeps one name of a shared tensor, and that may be the head's.
   if (config_.tied_head && tensors_.contains(kHeadName)) {
@@ -148,14 +155,35 @@ void ModelFiles::unwrap() {
   }
 }
 
-std::string ModelFiles::stored_name(const Parameter& parameter) const {
-  return config_.is_wrapped ? stored_names_.at(parameter.name) : parameter.name;
+void ModelFiles::set_unused_tensors_aside() {
+  for (const std::string& start : config_.unused_tensors) {
+    auto each = tensors_.lower_bound(start);
+    for (; each != tensors_.end() && each->first.starts_with(start); each = tensors_.erase(each))
+      others_[stored_name(each->first)] = each->second;
+  }
+}
+
+std::string ModelFiles::stored_name(const std::string& name) const {
+  const auto found = stored_names_.find(name);
+  return found == stored_names_.end() ? name : found->second;
+}
+
+std::vector<StoredPart> ModelFiles::stored_parts(const Parameter& parameter) const {
+  std::vector<StoredPart> parts = parts_in(tensors_, parameter);
+  for (StoredPart& part : parts) part.name = stored_name(part.name);
+  return parts;
 }
 
 std::vector<TensorSource> ModelFiles::other_tensors() const {
+  Tensors all = others_;
+  for (const UnitLayout& unit : unit_layouts(config_)) {
+    if (unit.back().kind != ParameterKind::kConstant) continue;
+    for (const Parameter& constant : unit.back().parameters)
+      all[stored_name(constant.name)] = tensors_.at(constant.name);
+  }
   std::vector<TensorSource> sources;
-  sources.reserve(others_.size());
-  for (const auto& [name, stored] : others_) {
+  sources.reserve(all.size());
+  for (const auto& [name, stored] : all) {
     sources.emplace_back(name, stored.dtype, stored.shape, [own = stored] {
       at::Tensor whole = at::empty(own.shape, own.dtype);
       own.read(0, whole.view(-1));
@@ -166,17 +194,25 @@ std::vector<TensorSource> ModelFiles::other_tensors() const {
 }
 
 void ModelFiles::read(const Parameter& parameter, int64_t first, const at::Tensor& out) const {
-  if (const auto stored = tensors_.find(parameter.name); stored != tensors_.end()) {
-    stored->second.read(first, out);
-  } else {
+  if (parameter.role >= WeightRole::kFirstFactor && !tensors_.contains(parameter.name)) {
     out.copy_(new_factor(parameter, seed_).narrow(0, first, out.numel()));
+    return;
+  }
+  int64_t begin = 0;
+  for (const auto& [name, shape] : parts_in(tensors_, parameter)) {
+    const int64_t end = begin + c10::multiply_integers(shape);
+    const int64_t from = std::max(begin, first);
+    const int64_t to = std::min(end, first + out.numel());
+    if (from < to) tensors_.at(name).read(from - begin, out.narrow(0, from - first, to - from));
+    begin = end;
   }
 }
 
 at::ScalarType ModelFiles::stored_dtype(const BufferLayout& layout) const {
-  at::ScalarType dtype = tensors_.at(layout.parameters.front().name).dtype;
+  at::ScalarType dtype = at::kBool;  // which is promoted to any other
   for (const Parameter& parameter : layout.parameters) {
-    dtype = at::promoteTypes(dtype, tensors_.at(parameter.name).dtype);
+    for (const StoredPart& part : parts_in(tensors_, parameter))
+      dtype = at::promoteTypes(dtype, tensors_.at(part.name).dtype);
   }
   return dtype;
 }

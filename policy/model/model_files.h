@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "policy/model/expert_layouts.h"
 #include "policy/model/model_config.h"
 #include "policy/model/safetensors.h"
 #include "policy/model/weights.h"
@@ -39,14 +40,17 @@ class ModelFiles {
   /// A hash of each tensor's name and first values, which tells one model's weights from another's.
   [[nodiscard]] std::string fingerprint() const;
 
-  /// The name under which the files hold a parameter. It differs only in a wrapped checkpoint.
-  [[nodiscard]] std::string stored_name(const Parameter& parameter) const;
+  /// The tensors in which the files hold a parameter. They differ from it only for experts, and in
+  /// a wrapped checkpoint.
+  [[nodiscard]] std::vector<StoredPart> stored_parts(const Parameter& parameter) const;
 
-  /// The tensors of a wrapped checkpoint that are not the text model's, as they are stored.
+  /// The tensors that no run trains, such as a vision tower's, as they are stored.
   [[nodiscard]] std::vector<TensorSource> other_tensors() const;
 
  private:
   void unwrap();
+  void set_unused_tensors_aside();
+  [[nodiscard]] std::string stored_name(const std::string& name) const;
 
   ModelConfig config_;
   uint64_t seed_;

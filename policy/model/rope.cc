@@ -19,6 +19,7 @@ double stretch(const RopeConfig& config, double width, double pair, double frequ
     case RopeType::kLong:
       return 0;
     case RopeType::kLinear:
+    case RopeType::kProportional:
       return 1;
     case RopeType::kLlama3: {
       const double turns = config.original_positions * frequency / kTurn;
@@ -44,6 +45,7 @@ double stretch(const RopeConfig& config, double width, double pair, double frequ
 double frequency_of(const RopeConfig& config, int64_t pair, int64_t pairs) {
   if (config.type == RopeType::kNone) return 0;
   const auto index = static_cast<double>(pair);
+  if (index >= std::floor(config.turning * static_cast<double>(pairs))) return 0;
   const double base = std::pow(config.theta, -index / static_cast<double>(pairs));
   if (config.type == RopeType::kLong)
     return base / (config.is_long ? config.long_factors : config.short_factors)[pair];
@@ -84,10 +86,16 @@ void read_long_rope(const Settings& rope, int64_t pairs, RopeConfig& config) {
 RopeConfig read_rope(const Settings& settings, int64_t head_dim, int64_t max_positions) {
   RopeConfig config{.theta = settings.positive("rope_theta", 10000),
                     .fraction = settings.positive("partial_rotary_factor", 1)};
-  if (config.fraction > 1 || config.width(head_dim) == 0 || config.width(head_dim) % 2 != 0)
-    settings.refuse("partial_rotary_factor", "it must pick an even number of a head's elements");
   const std::string type_key = settings.has("rope_type") ? "rope_type" : "type";
   const auto type = settings.get<std::string>(type_key, "default");
+  if (type == "proportional" && config.fraction <= 1) {
+    return {.type = RopeType::kProportional,
+            .theta = config.theta,
+            .factor = settings.positive("factor", 1),
+            .turning = config.fraction};
+  }
+  if (config.fraction > 1 || config.width(head_dim) == 0 || config.width(head_dim) % 2 != 0)
+    settings.refuse("partial_rotary_factor", "it must pick an even number of a head's elements");
   if (type == "default") return config;
 
   const auto context = static_cast<double>(max_positions);
@@ -109,7 +117,8 @@ RopeConfig read_rope(const Settings& settings, int64_t head_dim, int64_t max_pos
     config.factor = settings.positive("factor", context / config.original_positions);
     read_long_rope(settings, config.width(head_dim) / 2, config);
   } else {
-    settings.refuse(type_key, "cohort supports only default, linear, llama3, yarn and longrope");
+    settings.refuse(
+        type_key, "cohort supports only default, linear, proportional, llama3, yarn and longrope");
   }
   return config;
 }

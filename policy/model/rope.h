@@ -8,7 +8,7 @@ namespace cohort::policy {
 struct Settings;
 
 /// kNone turns nothing, for a layer without positions.
-enum class RopeType : uint8_t { kNone, kDefault, kLinear, kLlama3, kYarn, kLong };
+enum class RopeType : uint8_t { kNone, kDefault, kLinear, kLlama3, kYarn, kLong, kProportional };
 
 /// The settings of rotary position embeddings. A field's comment names the types that use it.
 struct RopeConfig {
@@ -16,6 +16,7 @@ struct RopeConfig {
   double theta = 10000;
   double fraction = 1;  // of each head, from its start, that is rotated
   double factor = 1;
+  double turning = 1;                 // proportional: the share of the frequencies that are not 0
   double original_positions = 0;      // llama3, yarn and long
   double low_freq_factor = 0;         // llama3
   double high_freq_factor = 0;        // llama3

@@ -12,14 +12,19 @@ UnitLayout empty_unit(const ModelConfig& config) {
   const bool base_trains = config.lora.rank == 0;
   return {{ParameterKind::kMatrix, base_trains},
           {ParameterKind::kVector, base_trains},
-          {ParameterKind::kFactor, true}};
+          {ParameterKind::kFactor, true},
+          {ParameterKind::kConstant, false}};
+}
+
+ParameterKind kind_of(WeightRole role, size_t dimensions) {
+  if (role >= WeightRole::kFirstFactor) return ParameterKind::kFactor;
+  if (role == WeightRole::kOutputScale) return ParameterKind::kConstant;
+  const bool is_vector = dimensions == 1 || role == WeightRole::kConvolution;
+  return is_vector ? ParameterKind::kVector : ParameterKind::kMatrix;
 }
 
 Parameter& add(UnitLayout& unit, std::string name, WeightRole role, std::vector<int64_t> shape) {
-  const ParameterKind kind = role >= WeightRole::kFirstFactor ? ParameterKind::kFactor
-                             : shape.size() == 2              ? ParameterKind::kMatrix
-                                                              : ParameterKind::kVector;
-  BufferLayout& buffer = unit[static_cast<size_t>(kind)];
+  BufferLayout& buffer = unit[static_cast<size_t>(kind_of(role, shape.size()))];
   buffer.parameters.push_back({std::move(name), role, std::move(shape), buffer.size});
   buffer.size += buffer.parameters.back().size();
   return buffer.parameters.back();
@@ -43,8 +48,8 @@ void add_norm(UnitLayout& unit, const ModelConfig& config, const std::string& mo
   add(unit, module + ".weight", role, {size}).adds_one = config.norms_add_one;
 }
 
-void add_stack(UnitLayout& unit, const LoraConfig& lora, const Stack& stack, WeightRole bias_role,
-               bool has_bias) {
+void add_stack(UnitLayout& unit, const LoraConfig& lora, const Stack& stack,
+               WeightRole bias_role = {}, bool has_bias = false) {
   size_t number = stack.first_projection;
   for (const Projection& projection : stack.projections) {
     const auto& [module, outputs] = projection;
@@ -74,7 +79,32 @@ UnitLayout root_layout(const ModelConfig& config) {
   if (!config.tied_head) {
     add(unit, "lm_head.weight", WeightRole::kHead, {config.vocab_size, config.hidden_size});
   }
+  if (const int64_t size = config.layer_input_size; size > 0) {
+    const int64_t all = size * std::ssize(config.layers);
+    add(unit, "model.embed_tokens_per_layer.weight", WeightRole::kLayerEmbedding,
+        {config.layer_input_rows, all});
+    add(unit, "model.per_layer_model_projection.weight", WeightRole::kLayerProjection,
+        {all, config.hidden_size});
+    add_norm(unit, config, "model.per_layer_projection_norm", WeightRole::kLayerProjectionNorm,
+             size);
+  }
   return unit;
+}
+
+void add_delta_net(UnitLayout& unit, const DeltaNetConfig& config, const std::string& module) {
+  using enum WeightRole;
+  add(unit, module + ".conv1d.weight", kConvolution, {config.channels(), 1, config.taps});
+  add(unit, module + ".A_log", kLogRate, {config.value_heads});
+  add(unit, module + ".dt_bias", kStepBias, {config.value_heads});
+  add(unit, module + ".norm.weight", kRecurrenceNorm, {config.value_dim});
+}
+
+void add_experts(UnitLayout& unit, const ExpertsConfig& config, int64_t hidden,
+                 const std::string& router, const std::string& module) {
+  using enum WeightRole;
+  add(unit, router + ".weight", kRouter, {config.count, hidden});
+  add(unit, module + ".gate_up_proj", kExpertsGateUp, {config.count, 2 * config.size, hidden});
+  add(unit, module + ".down_proj", kExpertsDown, {config.count, hidden, config.size});
 }
 
 UnitLayout block_layout(const ModelConfig& config, size_t layer) {
@@ -82,7 +112,7 @@ UnitLayout block_layout(const ModelConfig& config, size_t layer) {
   const auto norm = [&](const std::string& name, WeightRole role, int64_t size) {
     if (!name.empty()) add_norm(unit, config, module_in(layer, name), role, size);
   };
-  const auto& [attention, mlp, branch_scale, modules] = config.layers[layer];
+  const auto& [attention, mlp, branch_scale, modules, delta_net, experts] = config.layers[layer];
   const BlockStacks stacks = stacks_of(config, layer);
 
   using enum WeightRole;
@@ -91,15 +121,40 @@ UnitLayout block_layout(const ModelConfig& config, size_t layer) {
   if (attention.qk_norm != QkNorm::kNone) {
     const bool spans_all = attention.qk_norm == QkNorm::kAllHeads;
     norm(modules.query_norm, kQueryNorm, (spans_all ? attention.heads : 1) * attention.head_dim);
-    norm(modules.key_norm, kKeyNorm, (spans_all ? attention.kv_heads : 1) * attention.head_dim);
+    if (!attention.kv_layer)
+      norm(modules.key_norm, kKeyNorm, (spans_all ? attention.kv_heads : 1) * attention.head_dim);
   }
+  if (delta_net) add_delta_net(unit, *delta_net, module_in(layer, "linear_attn"));
   add_stack(unit, config.lora, stacks.output, kOutputBias, attention.output_bias);
   norm(modules.attention_output_norm, kAttentionOutputNorm, config.hidden_size);
   norm(modules.mlp_norm, kMlpNorm, config.hidden_size);
   add_stack(unit, config.lora, stacks.gate_up, kGateUpBias, mlp.bias);
   add_stack(unit, config.lora, stacks.down, kDownBias, mlp.bias);
+  if (experts) {
+    add_experts(unit, *experts, config.hidden_size, module_in(layer, modules.router),
+                module_in(layer, modules.experts));
+  }
+  add_stack(unit, config.lora, stacks.shared_expert_gate);
   norm(modules.mlp_output_norm, kMlpOutputNorm, config.hidden_size);
+  add_stack(unit, config.lora, stacks.layer_input_gate);
+  add_stack(unit, config.lora, stacks.layer_input_output);
+  if (config.layer_input_size > 0)
+    norm("post_per_layer_input_norm", kLayerInputNorm, config.hidden_size);
+  if (!modules.output_scale.empty())
+    add(unit, module_in(layer, modules.output_scale), kOutputScale, {1});
   return unit;
+}
+
+/// The outputs of the projections that a block's mixer reads.
+std::vector<int64_t> mixer_inputs_of(const LayerConfig& layer) {
+  if (const auto& net = layer.delta_net)
+    return {net->channels(), net->values(), net->value_heads, net->value_heads};
+  const AttentionConfig& attention = layer.attention;
+  const int64_t queries = attention.heads * attention.head_dim * (attention.is_gated ? 2 : 1);
+  const int64_t keys = attention.kv_heads * attention.head_dim;
+  if (attention.kv_layer) return {queries};
+  if (attention.values_are_keys) return {queries, keys};
+  return {queries, keys, keys};
 }
 
 }  // namespace
@@ -114,14 +169,27 @@ BlockStacks stacks_of(const ModelConfig& config, size_t layer) {
       all.push_back({module_in(layer, names[i]), outputs.at(i)});
     return all;
   };
-  const auto& [attention, mlp, branch_scale, modules] = config.layers.at(layer);
+  const LayerConfig& own = config.layers.at(layer);
+  const auto& [attention, mlp, branch_scale, modules, delta_net, experts] = own;
   const int64_t hidden = config.hidden_size;
-  const int64_t queries = attention.heads * attention.head_dim;
-  const int64_t keys = attention.kv_heads * attention.head_dim;
-  return {{WeightRole::kQkv, 0, hidden, projections(modules.qkv, {queries, keys, keys})},
-          {WeightRole::kOutput, 3, queries, projections({modules.output}, {hidden})},
-          {WeightRole::kGateUp, 4, hidden, projections(modules.gate_up, {mlp.size, mlp.size})},
-          {WeightRole::kDown, 6, mlp.size, projections({modules.down}, {hidden})}};
+  const int64_t mixed = delta_net ? delta_net->values() : attention.heads * attention.head_dim;
+  using enum WeightRole;
+  BlockStacks stacks{{kQkv, 0, hidden, projections(modules.qkv, mixer_inputs_of(own))},
+                     {kOutput, 4, mixed, projections({modules.output}, {hidden})}};
+  if (mlp.size > 0) {
+    stacks.gate_up = {kGateUp, 5, hidden, projections(modules.gate_up, {mlp.size, mlp.size})};
+    stacks.down = {kDown, 7, mlp.size, projections({modules.down}, {hidden})};
+    if (experts)
+      stacks.shared_expert_gate = {kSharedExpertGate, 8, hidden,
+                                   projections({"mlp.shared_expert_gate"}, {1})};
+  }
+  if (const int64_t size = config.layer_input_size; size > 0) {
+    stacks.layer_input_gate = {kLayerInputGate, 9, hidden,
+                               projections({"per_layer_input_gate"}, {size})};
+    stacks.layer_input_output = {kLayerInputOutput, 10, size,
+                                 projections({"per_layer_projection"}, {hidden})};
+  }
+  return stacks;
 }
 
 std::vector<UnitLayout> unit_layouts(const ModelConfig& config) {
@@ -153,9 +221,10 @@ void UnitWeights::bind_gradient(const BufferLayout& layout, const at::Tensor& gr
 }
 
 void UnitWeights::pack(const BufferLayout& layout, const Ops& ops) {
-  if (layout.kind == ParameterKind::kVector) return;
+  if (!layout.is_multiplied()) return;
   for (const Parameter& stack : merged_by_role(layout)) {
     if (stack.role == WeightRole::kEmbedding && head_role() != WeightRole::kEmbedding) continue;
+    if (stack.role == WeightRole::kLayerEmbedding) continue;
     Weight& weight = (*this)[stack.role];
     const bool in_block = layout.kind == ParameterKind::kMatrix && stack.role != head_role();
     weight.packed = ops.pack(weight.value, in_block ? ops.block_operands() : OperandFormat::kPlain);

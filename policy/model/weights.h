@@ -18,11 +18,18 @@ enum class WeightRole : uint8_t {
   kEmbedding,
   kFinalNorm,
   kHead,
+  kLayerEmbedding,  // this and the next two make each layer's own input
+  kLayerProjection,
+  kLayerProjectionNorm,
   kAttentionNorm,
   kQkv,
   kQkvBias,
   kQueryNorm,
   kKeyNorm,
+  kConvolution,  // this and the next three are a recurrence's
+  kLogRate,
+  kStepBias,
+  kRecurrenceNorm,
   kOutput,
   kOutputBias,
   kAttentionOutputNorm,
@@ -31,7 +38,15 @@ enum class WeightRole : uint8_t {
   kGateUpBias,
   kDown,
   kDownBias,
+  kRouter,
+  kExpertsGateUp,
+  kExpertsDown,
+  kSharedExpertGate,
   kMlpOutputNorm,
+  kLayerInputGate,
+  kLayerInputOutput,
+  kLayerInputNorm,
+  kOutputScale,
   kFirstFactor,  // LoRA's A and B for each of a block's projections
   kFirstFusedFactor = kFirstFactor + (2 * kMaxProjections),  // see Decoder::fuse_adapters
   kCount = kFirstFusedFactor + (2 * kMaxProjections),
@@ -72,13 +87,19 @@ struct Stack {
   std::vector<Projection> projections;
 };
 
+/// A block's stacks. One that it lacks has no projections.
 struct BlockStacks {
-  Stack qkv;
+  Stack qkv;  // or all that a recurrence reads
   Stack output;
   Stack gate_up;
   Stack down;
+  Stack shared_expert_gate;
+  Stack layer_input_gate;
+  Stack layer_input_output;
 
-  [[nodiscard]] std::array<Stack, 4> all() const { return {qkv, output, gate_up, down}; }
+  [[nodiscard]] std::array<Stack, 7> all() const {
+    return {qkv, output, gate_up, down, shared_expert_gate, layer_input_gate, layer_input_output};
+  }
 };
 
 BlockStacks stacks_of(const ModelConfig& config, size_t layer);
@@ -98,8 +119,9 @@ struct Parameter {
 };
 
 /// The kinds of parameter, each with a buffer of its own. Matrices and LoRA's factors are rounded
-/// to the compute dtype. Vectors (norms and biases) stay fp32.
-enum class ParameterKind : uint8_t { kMatrix, kVector, kFactor };
+/// to the compute dtype. Vectors (norms, biases and convolutions) stay fp32, and so do constants,
+/// which never train.
+enum class ParameterKind : uint8_t { kMatrix, kVector, kFactor, kConstant };
 
 /// The parameters of one kind in one unit, end to end in a flat buffer.
 struct BufferLayout {
@@ -110,7 +132,10 @@ struct BufferLayout {
 
   /// The dtype in which the decoder reads this buffer.
   [[nodiscard]] at::ScalarType dtype(Precision precision) const {
-    return kind == ParameterKind::kVector ? at::kFloat : compute_dtype(precision);
+    return is_multiplied() ? compute_dtype(precision) : at::kFloat;
+  }
+  [[nodiscard]] bool is_multiplied() const {
+    return kind == ParameterKind::kMatrix || kind == ParameterKind::kFactor;
   }
 };
 

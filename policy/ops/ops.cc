@@ -27,8 +27,17 @@ Qkv Ops::qkv_of(const at::Tensor& projected, const QkvSteps& steps) const {
     return rms_norm(heads.view({heads.size(0), -1, norm.value.numel()}), norm, steps.eps)
         .view(heads.sizes());
   };
-  return {rope(normed(parts[0], steps.query_norm), steps.rotations.query),
-          rope(normed(parts[1], steps.key_norm), steps.rotations.key), parts[2]};
+  const auto rotated = [&](const at::Tensor& heads, const at::Tensor& rotations) {
+    return rotations.defined() && heads.numel() > 0 ? rope(heads, rotations) : heads;
+  };
+  return {rotated(normed(parts[0], steps.query_norm), steps.rotations.query),
+          rotated(normed(parts[1], steps.key_norm), steps.rotations.key), parts[2]};
+}
+
+at::Tensor Ops::sum_rows(const at::Tensor& rows, const at::Tensor& places,
+                         const at::Tensor& weights) const {
+  const at::Tensor terms = rows.index_select(0, places.flatten()).unflatten(0, places.sizes());
+  return terms.mul(weights.unsqueeze(2)).sum(1).to(dtype());
 }
 
 // The entropy H changes with a logit by −p (log p + H) / temperature.
@@ -41,7 +50,6 @@ at::Tensor Ops::entropies(const at::Tensor& hidden, const Weight& head,
   for (const at::Tensor& chunk : chunks)
     results.push_back(distribution(chunk, head, options).entropy);
   const auto backward = [=, this, &head](const at::Tensor& grad) -> Grads {
-    const Weight no_bias;
     const std::vector<at::Tensor> grads = grad.div(-options.temperature).unsqueeze(1).split(kRows);
     std::vector<at::Tensor> hidden_grads;
     for (size_t i = 0; i < chunks.size(); ++i) {
@@ -50,9 +58,11 @@ at::Tensor Ops::entropies(const at::Tensor& hidden, const Weight& head,
           next.logprobs.add(next.entropy.unsqueeze(1)).mul_(next.logprobs.exp()).mul_(grads[i]);
       const at::AutoGradMode grad_mode(true);
       const at::Tensor input = chunks[i].detach().requires_grad_();
-      const at::Tensor logits =
-          linear(input, head, no_bias, OperandFormat::kPlain).narrow(1, 0, options.vocab_size);
-      logits.backward(logits_grad.to(logits.scalar_type()));
+      const at::Tensor logits = capped(linear(input, head, kNoWeight, OperandFormat::kPlain)
+                                           .narrow(1, 0, options.vocab_size)
+                                           .to(at::kFloat),
+                                       options);
+      logits.backward(logits_grad);
       hidden_grads.push_back(input.grad());
     }
     return {at::cat(hidden_grads)};
@@ -73,6 +83,17 @@ at::Tensor add_bias(const at::Tensor& rows, const Weight& bias) {
     if (bias.grad.defined()) bias.grad.add_(grad.sum(0, /*keepdim=*/false, at::kFloat));
     return {grad};
   });
+}
+
+at::Tensor tracked(const Weight& weight, const at::Tensor& input) {
+  return with_backward(weight.value.detach(), {input}, [&weight](const at::Tensor& grad) {
+    if (weight.grad.defined()) weight.grad.add_(grad);
+    return Grads(1);
+  });
+}
+
+at::Tensor capped(const at::Tensor& logits, const HeadOptions& options) {
+  return options.cap == 0 ? logits : logits.div(options.cap).tanh().mul(options.cap);
 }
 
 std::shared_ptr<const Ops> make_ops(Kernels kernels, Precision precision, at::Device device) {

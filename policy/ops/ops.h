@@ -8,6 +8,7 @@
 
 #include "policy/activation.h"
 #include "policy/ops/adamw.h"
+#include "policy/ops/recurrences.h"
 #include "policy/precision.h"
 #include "policy/sampling_filters.h"
 #include "policy/segment.h"
@@ -22,6 +23,9 @@ struct Weight {
   at::Tensor grad;    // fp32; undefined when the weight does not train
   at::Tensor packed;  // from Ops::pack, or undefined
 };
+
+/// Stands for a bias or a norm that is absent.
+inline const Weight kNoWeight;
 
 /// The format of a matmul's operands: their own dtype, or FP8 with a scale for each row.
 enum class OperandFormat : uint8_t { kPlain, kFp8 };
@@ -40,7 +44,7 @@ struct Rotations {
 };
 
 /// The steps from the output of a block's first linear to its Qkv, in their order. A weight whose
-/// value is undefined skips its step.
+/// value is undefined skips its step, and so do undefined rotations.
 struct QkvSteps {
   const Weight& bias;
   const Weight& query_norm;  // this and the next span each head, or all of them
@@ -82,6 +86,20 @@ struct Segments {
 struct HeadOptions {
   int64_t vocab_size = 0;  // any further rows of the head are padding, and are masked
   double temperature = 1;
+  double cap = 0;  // before the temperature, logits become cap · tanh(logit / cap); 0 is none
+};
+
+/// The contiguous inputs of the gated delta rule, Gated DeltaNet's recurrence. Each value head has
+/// a state S of [key_dim, value_dim] in fp32, and for each token:
+///
+///   q and k are scaled to length 1, and q also by 1 / √key_dim
+///   β = sigmoid(b),  decay = exp(−rate · softplus(a))
+///   S ← decay · S,  S ← S + k (β (v − Sᵀk))ᵀ,  output = Sᵀq
+struct DeltaRule {
+  at::Tensor qkv;    // [tokens, channels]: all queries, then all keys, then all values
+  at::Tensor gates;  // [tokens, 2 · value_heads], fp32: all b, then all a
+  at::Tensor rates;  // [value_heads], fp32
+  int64_t key_heads = 0;
 };
 
 /// softmax(logits / temperature), in fp32.
@@ -131,20 +149,54 @@ class Ops {
   /// that are padding.
   [[nodiscard]] virtual bool supports_cuda_graphs() const { return false; }
 
+  /// The largest heads that a GPU's flash attention takes. Attention with larger ones cannot be
+  /// captured.
+  static constexpr int64_t kMaxFlashHeadDim = 256;
+
   /// The operand format of the blocks' linears: FP8 in fp8-mixed. The LM head and LoRA's factors
   /// are always plain.
   [[nodiscard]] OperandFormat block_operands() const {
     return precision_ == Precision::kFp8Mixed ? OperandFormat::kFp8 : OperandFormat::kPlain;
   }
 
-  /// Returns a weight matrix in the layout that these ops multiply fastest, or an undefined tensor
-  /// if they have none. The forward pass needs no other copy of its values.
+  /// Returns a weight matrix, or a stack of them, in the layout that these ops multiply fastest, or
+  /// an undefined tensor if they have none. The forward pass needs no other copy of its values.
   [[nodiscard]] virtual at::Tensor pack(const at::Tensor& matrix, OperandFormat operands) const = 0;
 
   /// Returns input · weightᵀ + bias. The bias's value may be undefined.
   [[nodiscard]] virtual at::Tensor linear(const at::Tensor& input,  // [tokens, inputs]
                                           const Weight& weight, const Weight& bias,
                                           OperandFormat operands) const = 0;
+
+  /// As linear(), with a matrix of `weight`, [groups, outputs, inputs], for each group of
+  /// consecutive rows. `ends` is int32, and has the row after each group. A group may be empty.
+  [[nodiscard]] virtual at::Tensor grouped_linear(const at::Tensor& input, const Weight& weight,
+                                                  const at::Tensor& ends) const = 0;
+
+  /// Returns each token's Σⱼ weights[j] · rows[places[j]], summed in that order. Each row has one
+  /// place.
+  [[nodiscard]] virtual at::Tensor sum_rows(const at::Tensor& rows,
+                                            const at::Tensor& places,  // [tokens, terms], int64
+                                            const at::Tensor& weights) const;  // the same, in fp32
+
+  /// Returns each token's SiLU(Σⱼ weight[:, 0, j] · rows[taps[j]]): a depthwise convolution.
+  [[nodiscard]] virtual at::Tensor convolve(const at::Tensor& rows, const at::Tensor& taps,
+                                            const Weight& weight) const;
+
+  /// Returns [tokens, value_heads, value_dim], and updates `states`, which is [states, value_heads,
+  /// key_dim, value_dim]. It is outside autograd.
+  [[nodiscard]] virtual at::Tensor delta_rule(const DeltaRule& inputs,
+                                              const Recurrences& recurrences,
+                                              const at::Tensor& states) const;
+
+  /// Returns the gradients of the three inputs, and adds those of the states that were read to
+  /// `state_grads`, which has those of the states that were written. No state may have been
+  /// replaced.
+  [[nodiscard]] virtual DeltaRule delta_rule_backward(const DeltaRule& inputs,
+                                                      const Recurrences& recurrences,
+                                                      const at::Tensor& states,
+                                                      const at::Tensor& grad,
+                                                      const at::Tensor& state_grads) const;
 
   /// Normalises the last dimension. The input may be fp32.
   [[nodiscard]] virtual at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,
@@ -220,6 +272,13 @@ class Ops {
 
 /// Adds an fp32 bias to each row, and rounds once. An undefined bias changes nothing.
 at::Tensor add_bias(const at::Tensor& rows, const Weight& bias);
+
+/// Returns a vector of weights, attached to `input`'s autograd graph so that its gradient is added
+/// to `weight.grad`.
+at::Tensor tracked(const Weight& weight, const at::Tensor& input);
+
+/// Applies HeadOptions::cap to fp32 logits.
+at::Tensor capped(const at::Tensor& logits, const HeadOptions& options);
 
 std::shared_ptr<const Ops> make_ops(Kernels kernels, Precision precision,
                                     at::Device device = at::kCPU);

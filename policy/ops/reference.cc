@@ -49,15 +49,6 @@ class AutocastGuard {
   at::ScalarType previous_dtype_;
 };
 
-/// Returns a norm's weight or a bias, attached to `input`'s autograd graph so that its gradient is
-/// added to `weight.grad`.
-at::Tensor tracked(const Weight& weight, const at::Tensor& input) {
-  return with_backward(weight.value.detach(), {input}, [&weight](const at::Tensor& grad) {
-    if (weight.grad.defined()) weight.grad.add_(grad);
-    return Grads(1);
-  });
-}
-
 /// Returns left · rightᵀ.
 at::Tensor product(const at::Tensor& left, const at::Tensor& right, OperandFormat operands) {
   if (operands == OperandFormat::kFp8) return fp8::product(left, right);
@@ -96,8 +87,10 @@ at::Tensor widened_head(const Weight& head, const HeadOptions& options) {
 }
 
 /// The LM head's log-probs in fp32. It avoids autocast, which would round the logits.
-at::Tensor log_softmax(const at::Tensor& hidden, const at::Tensor& head, double temperature) {
-  return (at::linear(hidden.to(at::kFloat), head) / temperature).log_softmax(-1);
+at::Tensor log_softmax(const at::Tensor& hidden, const at::Tensor& head,
+                       const HeadOptions& options) {
+  return (capped(at::linear(hidden.to(at::kFloat), head), options) / options.temperature)
+      .log_softmax(-1);
 }
 
 class ReferenceOps final : public Ops {
@@ -122,6 +115,26 @@ class ReferenceOps final : public Ops {
     return bias.value.defined() ? (output + tracked(bias, input)).to(dtype()) : output;
   }
 
+  [[nodiscard]] at::Tensor grouped_linear(const at::Tensor& input, const Weight& weight,
+                                          const at::Tensor& ends) const override {
+    const at::Tensor borders = ends.slice(0, 0, -1).cpu().to(at::kLong);
+    const auto each_times = [borders](const at::Tensor& rows, const at::Tensor& matrices) {
+      std::vector<at::Tensor> groups = rows.tensor_split(borders);
+      for (int64_t i = 0; i < std::ssize(groups); ++i)
+        groups[i] = product(groups[i], matrices[i], OperandFormat::kPlain);
+      return at::cat(groups);
+    };
+    const at::Tensor x = input.detach();
+    return with_backward(
+        each_times(x, weight.value), {input}, [=, &weight](const at::Tensor& grad) {
+          const auto grads = grad.tensor_split(borders);
+          const auto inputs = x.tensor_split(borders);
+          for (int64_t i = 0; weight.grad.defined() && i < std::ssize(grads); ++i)
+            weight.grad[i].add_(product(grads[i].t(), inputs[i].t(), OperandFormat::kPlain));
+          return Grads{each_times(grad, weight.value.mT())};
+        });
+  }
+
   [[nodiscard]] at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,
                                     double eps) const override {
     const at::Tensor wide = input.to(at::kFloat);
@@ -143,6 +156,7 @@ class ReferenceOps final : public Ops {
 
   [[nodiscard]] at::Tensor glu(const at::Tensor& gate_up, Activation activation) const override {
     const auto halves = gate_up.to(at::kFloat).chunk(2, -1);
+    if (activation == Activation::kSigmoid) return (halves[0].sigmoid() * halves[1]).to(dtype());
     const at::Tensor gate =
         activation == Activation::kSilu ? at::silu(halves[0]) : at::gelu(halves[0], "tanh");
     return (gate * halves[1]).to(dtype());
@@ -182,7 +196,7 @@ class ReferenceOps final : public Ops {
     std::vector<at::Tensor> picked;
     picked.reserve(chunks.size());
     for (size_t i = 0; i < chunks.size(); ++i) {
-      picked.push_back(log_softmax(chunks[i], matrix, options.temperature).gather(1, chosen[i]));
+      picked.push_back(log_softmax(chunks[i], matrix, options).gather(1, chosen[i]));
     }
     // Autograd would keep every chunk's logits, so each chunk is recomputed in its turn.
     const auto backward = [=, &head](const at::Tensor& grad) -> Grads {
@@ -192,7 +206,7 @@ class ReferenceOps final : public Ops {
       std::vector<at::Tensor> hidden_grads;
       for (size_t i = 0; i < chunks.size(); ++i) {
         const at::Tensor chunk = chunks[i].detach().requires_grad_();
-        log_softmax(chunk, matrix, options.temperature).gather(1, chosen[i]).backward(grads[i]);
+        log_softmax(chunk, matrix, options).gather(1, chosen[i]).backward(grads[i]);
         hidden_grads.push_back(chunk.grad());
       }
       if (head.grad.defined()) head.grad.narrow(0, 0, options.vocab_size).add_(matrix.grad());
@@ -203,8 +217,7 @@ class ReferenceOps final : public Ops {
 
   [[nodiscard]] Distribution distribution(const at::Tensor& hidden, const Weight& head,
                                           const HeadOptions& options) const override {
-    const at::Tensor logprobs =
-        log_softmax(hidden, widened_head(head, options), options.temperature);
+    const at::Tensor logprobs = log_softmax(hidden, widened_head(head, options), options);
     const at::Tensor probs = logprobs.exp();
     // Not special_entr, which CUDA compiles at run time with a library that may be missing.
     return {logprobs, probs, -(probs * logprobs).masked_fill(probs == 0, 0).sum(-1)};

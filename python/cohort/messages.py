@@ -13,6 +13,7 @@ class Prompt:
     group: int
     row: int
     ids: list[int]
+    experts: bytes = b""
 
 
 @dataclass
@@ -25,6 +26,8 @@ class Completion:
     stopped: bool = False
     prompt: list[int] = field(default_factory=list)
     part: int = 0
+    experts: bytes = b""
+    prompt_experts: bytes = b""
 
 
 @dataclass

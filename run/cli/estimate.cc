@@ -49,14 +49,19 @@ double head_bytes(const Config& config, const policy::ModelConfig& model) {
 
 /// What the largest block keeps of one token for the backward pass: the fp32 input and the output
 /// of each branch's first norm, the input of any other norm, attention's inputs and output, and the
-/// MLP's gate, up and their product.
+/// MLP's gate, up and their product. Each active expert keeps those, its input and its output.
 double block_bytes(const Config& config, const policy::ModelConfig& model) {
   int64_t most = 0;
-  for (const auto& [attention, mlp, branch_scale, modules] : model.layers) {
-    const int64_t heads = (attention.heads + attention.kv_heads) * attention.head_dim;
-    most = std::max(most, (model.hidden_size * (modules.mlp_output_norm.empty() ? 2 : 4)) +
-                              (heads * (attention.qk_norm == policy::QkNorm::kNone ? 2 : 3)) +
-                              (3 * mlp.size));
+  for (const auto& [attention, mlp, branch_scale, modules, delta_net, experts] : model.layers) {
+    const int64_t queries = attention.heads * attention.head_dim;
+    const int64_t heads = queries + (attention.kv_heads * attention.head_dim);
+    int64_t own = (model.hidden_size * (modules.mlp_output_norm.empty() ? 2 : 4)) +
+                  (heads * (attention.qk_norm == policy::QkNorm::kNone ? 2 : 3)) + (3 * mlp.size);
+    if (attention.is_gated) own += 2 * queries;
+    if (delta_net) own += (2 * delta_net->channels()) + (4 * delta_net->values());
+    if (experts) own += experts->active * ((2 * model.hidden_size) + (3 * experts->size));
+    if (model.layer_input_size > 0) own += (4 * model.hidden_size) + (5 * model.layer_input_size);
+    most = std::max(most, own);
   }
   return static_cast<double>((8 * model.hidden_size) + (most * element_bytes(config)));
 }
@@ -104,11 +109,12 @@ double teacher_bytes(const Config& config, const policy::ModelConfig& teacher) {
   return (sizes.trained + sizes.frozen) / static_cast<double>(config.learner.shards());
 }
 
-double batch_bytes(const Config& config) {
-  constexpr double kTokenBytes = 16;  // its id, its log-prob and its version
+double batch_bytes(const Config& config, const policy::ModelConfig& model) {
+  // Its id, its log-prob, its version and its experts.
+  const auto token_bytes = static_cast<double>(16 + model.experts_per_token());
   const rollout::Options& options = config.rollout;
   const int64_t copies = options.max_staleness + 2;  // the coordinator's, and the ranks' shares
-  return kTokenBytes *
+  return token_bytes *
          static_cast<double>(copies * options.prompts_per_step * options.num_generations) *
          static_cast<double>(options.max_completion_length);
 }
@@ -165,12 +171,14 @@ SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& mo
     const int64_t running = divide_up(sequences, members);
     const int64_t prompt_tokens = tokens_of_prompts(lengths, running);
     const int64_t slots =
-        (running * limits.cost_of(divide_up(prompt_tokens, running))) + (sequences * completion);
+        (running * limits.cost_of(divide_up(prompt_tokens, running), rollout::kPromptStates)) +
+        (sequences * completion);
     // A prompt, or a sequence that is computed again, also needs slots for one pass beyond its
     // window.
     rollout::Limits prefilling = limits;
     prefilling.headroom += limits.prefill_tokens;
-    const int64_t least = prefilling.cost_of(rollout::whole_pages(std::ranges::max(lengths))) +
+    const int64_t least = prefilling.cost_of(rollout::whole_pages(std::ranges::max(lengths)),
+                                             rollout::kPromptStates) +
                           prefilling.cost_of(rollout::whole_pages(options.max_completion_length));
     // CacheLayout grows it to a quarter more than is in use.
     const int64_t cache = std::min(std::max(least, slots + (slots / 4)), limits.slots);

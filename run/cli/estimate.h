@@ -38,7 +38,7 @@ ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& mo
 double teacher_bytes(const Config& config, const policy::ModelConfig& teacher);
 
 /// The sampled tokens of the batches in flight, which lie in the host's memory.
-double batch_bytes(const Config& config);
+double batch_bytes(const Config& config, const policy::ModelConfig& model);
 
 /// The most tokens whose activations a rank holds at once.
 int64_t training_tokens(const Config& config, std::span<const int64_t> prompt_lengths);

@@ -75,7 +75,7 @@ RunMemory estimate(const Config& config, const policy::ModelConfig& model,
                 .others = static_cast<double>(measured.supervisor + measured.text_worker +
                                               (config.reward_workers * measured.reward_process)) +
                           (static_cast<double>(config.log.to.size()) * kLoggerBytes),
-                .batches = batch_bytes(config),
+                .batches = batch_bytes(config, model),
                 .resident = resident_bytes(config, model, on_gpu),
                 .training = training_bytes(config, model, prompts.train, on_gpu)};
 

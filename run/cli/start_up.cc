@@ -129,6 +129,11 @@ void inspect_model(Task& task, const Config& config, const std::optional<Checkpo
   }
 }
 
+void refuse_fp8_experts(const Config& config, const policy::ModelConfig& model) {
+  if (config.precision != policy::Precision::kFp8Mixed || model.experts_per_token() == 0) return;
+  throw BadInput("precision.mode is fp8-mixed, but experts have no FP8 matmul. Use bf16-mixed.");
+}
+
 /// Other metrics are known only once a step has logged them.
 void refuse_best_of_unknown_reward(const Config& config, const std::vector<std::string>& names) {
   const std::string metric = config.checkpoint.best.value_or("");
@@ -195,6 +200,7 @@ Task prepare(const AskTextWorker& ask, const Config& config,
   for (const RewardConfig& reward : config.rewards)
     request.rewards.sources.push_back(reward.source);
   const policy::ModelConfig model = policy::read_model_config(request.model.folder);
+  refuse_fp8_experts(config, model);
   request.embedding_rows = model.vocab_size;
   request.eos_ids = model.eos_ids;
   request.refuses_images = model.is_wrapped;
@@ -203,7 +209,12 @@ Task prepare(const AskTextWorker& ask, const Config& config,
   if (const auto* function = std::get_if<std::string>(&config.learner.grpo.advantage))
     request.advantage = *function;
   request.teacher = find_teacher(false);
-  if (request.teacher) fit_to_teacher(request, policy::read_model_config(request.teacher->folder));
+  std::optional<policy::ModelConfig> teacher;
+  if (request.teacher) {
+    teacher = policy::read_model_config(request.teacher->folder);
+    refuse_fp8_experts(config, *teacher);
+    fit_to_teacher(request, *teacher);
+  }
   Task task;  // GCC 15 frees the wrong memory when a call inside its braces throws
   task.prepared = std::get<comm::Prepared>(ask(request));
   task.warnings = task.prepared.warnings;
@@ -214,8 +225,7 @@ Task prepare(const AskTextWorker& ask, const Config& config,
   }
 
   refuse_best_of_unknown_reward(config, task.prepared.reward_names);
-  if (request.teacher &&
-      policy::read_model_config(request.teacher->folder).vocab_size < task.prepared.vocab_size)
+  if (teacher && teacher->vocab_size < task.prepared.vocab_size)
     throw BadInput("teacher.path has no embedding for some of the model's tokens.");
 
   task.teacher = find_teacher(true);

@@ -146,7 +146,8 @@ void Dispatcher::hand_out(double now) {
 }
 
 bool Dispatcher::is_valid(const comm::Completion& completion, int64_t oldest_version) const {
-  const auto& [ids, logprobs, versions, mask, entropy, stopped, prompt, part] = completion;
+  const auto& [ids, logprobs, versions, mask, entropy, stopped, prompt, part, experts,
+               prompt_experts] = completion;
   return prompt.empty() && part == 0 && !ids.empty() &&
          std::ssize(ids) <= options_.max_completion_length && logprobs.size() == ids.size() &&
          versions.size() == ids.size() && mask.size() == ids.size() && std::isfinite(entropy) &&

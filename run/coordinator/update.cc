@@ -23,6 +23,12 @@ double add_up(comm::Trained& sums, std::span<const comm::Trained> by_rank, int64
     sums.clipped += report.clipped;
     sums.gap += report.gap;
     sums.gap_max = std::max(report.gap_max, sums.gap_max);
+    sums.expert_loads.resize(report.expert_loads.size());
+    for (size_t layer = 0; layer < report.expert_loads.size(); ++layer) {
+      std::vector<int64_t>& sum = sums.expert_loads[layer];
+      sum.resize(report.expert_loads[layer].size());
+      std::ranges::transform(sum, report.expert_loads[layer], sum.begin(), std::plus());
+    }
     // Further replicas repeat the first one's gradient.
     if (rank < shards || !std::isfinite(report.grad_squares))
       sums.grad_squares += report.grad_squares;

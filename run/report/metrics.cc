@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 #include <span>
 
 namespace cohort::run {
@@ -62,6 +63,23 @@ void add_turns(Json& line, const ScoredGroups& groups) {
   line["tools/call_frequency"] = static_cast<double>(sums.calls) / episodes;
   line["tools/failure_frequency"] =
       static_cast<double>(sums.failed_calls) / std::max(1.0, static_cast<double>(sums.calls));
+}
+
+/// The busiest expert's tokens over the mean of its layer, and the share of experts that had none.
+void add_expert_loads(Json& line, const std::vector<std::vector<int64_t>>& layers) {
+  if (layers.empty()) return;
+  std::optional<double> busiest;
+  double unused = 0;
+  for (const std::vector<int64_t>& loads : layers) {
+    const auto count = static_cast<double>(loads.size());
+    const auto tokens = static_cast<double>(std::reduce(loads.begin(), loads.end()));
+    if (tokens == 0) continue;
+    busiest = std::max(busiest.value_or(0),
+                       static_cast<double>(std::ranges::max(loads)) * count / tokens);
+    unused += static_cast<double>(std::ranges::count(loads, 0)) / count;
+  }
+  line["experts/max_load"] = or_null(busiest);
+  line["experts/unused"] = busiest ? Json(unused / static_cast<double>(layers.size())) : Json();
 }
 
 /// The failures, and the mean of each metric that rewards logged.
@@ -163,6 +181,7 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& 
       {"tokens_per_second", completions.tokens / step.times.step},
   });
   if (config.learner.teacher.path) line["teacher/kl"] = sums.teacher_kl / token_passes;
+  add_expert_loads(line, sums.expert_loads);
   add_turns(line, concatenate_groups({step.scored_groups}));
   if (grpo.dynamic_sampling > 0) {
     line["dynamic_sampling/replaced"] = step.replaced.size();

@@ -17,7 +17,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScaler, scale, hysteresis, clean_steps)
 namespace cohort::comm {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Prompt, group, row, ids)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Completion, ids, logprobs, versions, mask, entropy,
-                                                stopped, prompt, part)
+                                                stopped, prompt, part, experts, prompt_experts)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RewardFault, reward, first, end, summary, traceback,
                                    lost_process)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LoggedMetric, name, value)

@@ -65,7 +65,8 @@ class Masters {
   }
 
   [[nodiscard]] bool has(const policy::BufferLayout& buffer) const {
-    return base_ ? buffer.kind != policy::ParameterKind::kFactor : buffer.trains;
+    using enum policy::ParameterKind;
+    return base_ ? buffer.kind == kMatrix || buffer.kind == kVector : buffer.trains;
   }
 
   [[nodiscard]] at::Tensor read(const Parameter& parameter) const {
@@ -73,7 +74,7 @@ class Masters {
     at::Tensor whole = at::empty(parameter.shape, at::kFloat);
     base_->read(parameter, 0, whole.view(-1));
     const auto a = factors_.find(policy::factor_name(parameter.name, policy::LoraFactor::kA));
-    if (whole.dim() == 1 || a == factors_.end()) return whole;
+    if (whole.dim() != 2 || a == factors_.end()) return whole;
     const Parameter& b = factors_.at(policy::factor_name(parameter.name, policy::LoraFactor::kB));
     return whole.addmm_(state_.master(b), state_.master(a->second), 1, model_.lora.scale());
   }
@@ -84,6 +85,21 @@ class Masters {
   std::optional<policy::ModelFiles> base_;
   std::map<std::string, Parameter> factors_;
 };
+
+/// Adds a parameter as `parts`, which are written in their order. The whole is made for the first,
+/// and freed with the last.
+void add_parts(std::vector<TensorSource>& tensors, const std::vector<policy::StoredPart>& parts,
+               at::ScalarType dtype, const std::function<at::Tensor()>& make_whole) {
+  const auto rest = std::make_shared<at::Tensor>();
+  for (const policy::StoredPart& part : parts) {
+    tensors.emplace_back(part.name, dtype, part.shape,
+                         [=, size = c10::multiply_integers(part.shape)] {
+                           const at::Tensor flat = rest->defined() ? *rest : make_whole().view(-1);
+                           *rest = size < flat.numel() ? flat.slice(0, size) : at::Tensor();
+                           return flat.slice(0, 0, size);
+                         });
+  }
+}
 
 at::ScalarType written_dtype(const policy::BufferLayout& buffer, const Checkpoint& checkpoint,
                              const ExportOptions& options) {
@@ -100,7 +116,8 @@ bool has_adapter(const Checkpoint& checkpoint) {
 }
 
 bool needs_base(const Checkpoint& checkpoint, const ExportOptions& options) {
-  return has_adapter(checkpoint) ? options.merge : model_of(checkpoint).is_wrapped;
+  return has_adapter(checkpoint) ? options.merge
+                                 : model_of(checkpoint).is_written_beside_original();
 }
 
 policy::ModelConfig model_of(const Checkpoint& checkpoint) {
@@ -132,16 +149,14 @@ void write_policy(const Checkpoint& checkpoint, const fs::path& folder,
     if (!masters.has(buffer)) continue;
     const at::ScalarType dtype = written_dtype(buffer, checkpoint, options);
     for (const Parameter& parameter : buffer.parameters) {
-      tensors.emplace_back(base ? base->stored_name(parameter) : parameter.name, dtype,
-                           parameter.shape, [=, &masters] {
-                             at::Tensor weights = masters.read(parameter);
-                             if (weights.scalar_type() == dtype) return weights;
-                             at::Tensor values = at::empty(weights.sizes(), dtype);
-                             policy::round_masters(
-                                 weights, policy::dither_for(rounding, dtype, parameter.name),
-                                 values);
-                             return values;
-                           });
+      const std::vector<policy::StoredPart> whole = {{parameter.name, parameter.shape}};
+      add_parts(tensors, base ? base->stored_parts(parameter) : whole, dtype, [=, &masters] {
+        at::Tensor weights = masters.read(parameter);
+        if (weights.scalar_type() == dtype) return weights;
+        at::Tensor values = at::empty(weights.sizes(), dtype);
+        policy::round_masters(weights, policy::dither_for(rounding, dtype, parameter.name), values);
+        return values;
+      });
     }
   }
   if (base) std::ranges::move(base->other_tensors(), std::back_inserter(tensors));

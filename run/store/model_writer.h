@@ -17,8 +17,8 @@ struct ExportOptions {
 /// Whether the checkpoint is of a LoRA run, and so leaves the base model's weights out.
 bool has_adapter(const Checkpoint& checkpoint);
 
-/// Whether writing it takes the model that the run began with: to merge an adapter into, or for the
-/// tensors of a wrapped checkpoint that are not the text model's.
+/// Whether writing it takes the model that the run began with: to merge an adapter into, or as
+/// ModelConfig::is_written_beside_original() says.
 bool needs_base(const Checkpoint& checkpoint, const ExportOptions& options);
 
 policy::ModelConfig model_of(const Checkpoint& checkpoint);

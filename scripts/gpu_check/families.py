@@ -35,6 +35,37 @@ MINISTRAL3 = {
     "model_type": "ministral3",
     "rope_parameters": YARN | {"rope_theta": 100.0, "llama_4_scaling_beta": 0.3},
 }
+# Of so many experts, some get no token.
+EXPERTS = {"num_experts": 24, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
+QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 12,
+}
+QWEN3_5_MOE = (
+    QWEN3_5 | EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 24}
+)
+GEMMA4 = WINDOW | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 5,
+    "layer_types": [
+        "sliding_attention",
+        "full_attention",
+        "sliding_attention",
+        "sliding_attention",
+        "full_attention",
+    ],
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 128,
+    "final_logit_softcapping": 3.0,
+}
 VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -42,6 +73,15 @@ VISION = {
     "num_attention_heads": 2,
     "image_size": 8,
     "patch_size": 4,
+}
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 2,
+    "num_position_embeddings": 4,
 }
 
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -54,6 +94,22 @@ FAMILIES: dict[str, dict[str, Any]] = {
     | {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1},
     "qwen3": MIXED_WINDOWS | {"model_type": "qwen3", "use_sliding_window": True},
     "gemma3": GEMMA3,
+    "gemma4": GEMMA4,
+    "gemma4 with values from keys": MIXED_WINDOWS
+    | {
+        "model_type": "gemma4_text",
+        "global_head_dim": 264,  # more than flash attention takes
+        "attention_k_eq_v": True,
+        "attention_bias": True,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 0,
+    },
+    "qwen3_5": QWEN3_5 | {"attention_bias": True},
+    "qwen3_moe": EXPERTS
+    | {"model_type": "qwen3_moe", "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "qwen3_5_moe": QWEN3_5_MOE,
+    "granite_moe": MULTIPLIERS
+    | {"model_type": "granitemoe", "num_local_experts": 6, "intermediate_size": 24},
     "granite": MULTIPLIERS | {"model_type": "granite"},
     "granite4": MULTIPLIERS
     | {
@@ -86,6 +142,23 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "smollm3": WINDOW
     | {"model_type": "smollm3", "no_rope_layer_interval": 2, "use_sliding_window": True},
     "wrapped gemma3": {"model_type": "gemma3", "text_config": GEMMA3, "mm_tokens_per_image": 4},
+    "wrapped gemma4": {
+        "model_type": "gemma4",
+        "text_config": GEMMA4 | {"pad_token_id": 5},
+        "vision_config": VISION
+        | {"head_dim": 8, "num_key_value_heads": 2, "position_embedding_size": 4},
+    },
+    "wrapped qwen3_5": {
+        "model_type": "qwen3_5",
+        "text_config": QWEN3_5,
+        "vision_config": QWEN_VISION,
+        "tie_word_embeddings": True,
+    },
+    "wrapped qwen3_5_moe": {
+        "model_type": "qwen3_5_moe",
+        "text_config": QWEN3_5_MOE | {"tie_word_embeddings": False},
+        "vision_config": QWEN_VISION,
+    },
     "wrapped ministral3": {
         "model_type": "mistral3",
         "text_config": MINISTRAL3 | {"tie_word_embeddings": False},
@@ -102,14 +175,21 @@ def make(family: str, settings: Mapping[str, Any]) -> Any:
     own = copy.deepcopy(FAMILIES[family])  # transformers fills in the nested ones
     common = {"max_position_embeddings": 512, "tie_word_embeddings": True, "pad_token_id": None}
     text = common | SHAPE | dict(settings) | own.get("text_config", own)
+    if "vocab_size_per_layer_input" in text:
+        text["vocab_size_per_layer_input"] = text["vocab_size"]
     if "text_config" in own:
-        own |= {"text_config": text, "vision_config": dict(VISION)}
+        own = {"vision_config": dict(VISION)} | own | {"text_config": text}
     config = AutoConfig.for_model(**(own if "text_config" in own else text))
     torch.manual_seed(0)
     model = _class_for(config).from_config(config)
-    for parameter in model.parameters():
+    scales = {name: value for name, value in model.named_buffers() if "layer_scalar" in name}
+    for name, parameter in (dict(model.named_parameters()) | scales).items():
         if parameter.dim() == 1:  # ones and zeros would hide a norm or a bias that is left out
             parameter.data += 0.2 * torch.randn_like(parameter)
+        if name.endswith("q_norm.weight") and "gemma4" in config.model_type:
+            parameter.data /= len(parameter) ** 0.5  # its scores have no other scale
+        if name.endswith("A_log"):  # so that some heads remember far back
+            parameter.data = torch.linspace(-5, 1, len(parameter))
     return model
 
 

@@ -22,10 +22,14 @@ std::string packed(const json& value) {
 Sampled sampled() { return {{{3, 4, {1, 2}}, {{{9}, {-0.25}, {7}, {true}, 1.5, true}}, {0.5}}}; }
 
 TEST(Codec, WritesWhatAnotherMsgpackLibraryReads) {
-  const json expected = json::parse(R"(["Sampled", {"group": {
+  json expected = json::parse(R"(["Sampled", {"group": {
       "prompt": {"group": 3, "row": 4, "ids": [1, 2]}, "advantages": [0.5],
       "completions": [{"ids": [9], "logprobs": [-0.25], "versions": [7], "mask": [true],
                        "entropy": 1.5, "stopped": true, "part": 0, "prompt": []}]}}])");
+  json& group = expected[1]["group"];
+  group["prompt"]["experts"] = json::binary({});
+  for (const char* name : {"experts", "prompt_experts"})
+    group["completions"][0][name] = json::binary({});
   EXPECT_EQ(json::from_msgpack(encode(sampled())), expected);
   EXPECT_EQ(encode(decode(packed(expected))), encode(sampled()));
 }

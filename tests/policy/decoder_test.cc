@@ -22,21 +22,19 @@ class DecoderTest : public TunedTest {
     }
   }
 
-  at::Tensor blocks(const Batch& batch, const std::vector<KeyValues>& cache = {}) {
-    at::Tensor hidden = decoder.embed(units[0], batch);
-    for (size_t layer = 0; layer < config.layers.size(); ++layer) {
-      hidden = decoder.block(layer, units[layer + 1], batch, hidden,
-                             cache.empty() ? nullptr : &cache[layer]);
-    }
-    return hidden;
+  at::Tensor blocks(const Batch& batch, const std::vector<Memory>& cache = {}) {
+    Stream stream = decoder.embed(units[0], batch);
+    for (size_t layer = 0; layer < config.layers.size(); ++layer)
+      stream = decoder.block(layer, units[layer + 1], batch, stream, {cache});
+    return stream.hidden;
   }
 
   /// The log-probs of a sequence's tokens after the prompt, decoded one by one at an odd slot.
   at::Tensor decode(std::span<const int32_t> ids, int32_t prompt_length) {
-    std::vector<KeyValues> cache;
+    std::vector<Memory> cache;
     cache.reserve(config.layers.size());
-    for (const LayerConfig& layer : config.layers)
-      cache.push_back(tuned->make_cache(200, layer.attention.kv_heads, layer.attention.head_dim));
+    for (size_t layer = 0; layer < config.layers.size(); ++layer)
+      cache.push_back(decoder.make_cache(layer, 224));
     const Span prompt{between(100, 130), prompt_length};
     const int32_t own = between(0, 30);
     Batch batch = decoder.make_batch(ids.first(prompt_length), {{{0, prompt_length}, {}, prompt}},
@@ -52,25 +50,33 @@ class DecoderTest : public TunedTest {
     return at::cat(logprobs);
   }
 
-  ModelConfig config{.vocab_size = 77,
-                     .hidden_size = 38,
-                     .layers = {{.attention = {.heads = 6,
-                                               .kv_heads = 2,
-                                               .head_dim = 10,
-                                               .qk_norm = QkNorm::kEachHead,
-                                               .qkv_bias = true},
-                                 .mlp = {51}},
-                                {.attention = {.heads = 4,
-                                               .kv_heads = 2,
-                                               .head_dim = 12,
-                                               .score_divisor = 2.5,
-                                               .window = 21,
-                                               .rope = {.fraction = 0.5},
-                                               .qk_norm = QkNorm::kAllHeads},
-                                 .mlp = {45, Activation::kGeluTanh},
-                                 .branch_scale = 0.7,
-                                 .modules = {.attention_norm = "", .mlp_output_norm = "last"}}},
-                     .lora = {.rank = 3, .alpha = 1, .targets = {"v_proj", "down_proj"}}};
+  ModelConfig config{
+      .vocab_size = 77,
+      .hidden_size = 38,
+      .layers = {{.attention = {.heads = 6,
+                                .kv_heads = 2,
+                                .head_dim = 10,
+                                .qk_norm = QkNorm::kEachHead,
+                                .qkv_bias = true},
+                  .mlp = {51}},
+                 {.attention = {.heads = 4,
+                                .kv_heads = 2,
+                                .head_dim = 12,
+                                .score_divisor = 2.5,
+                                .window = 21,
+                                .rope = {.fraction = 0.5},
+                                .qk_norm = QkNorm::kAllHeads},
+                  .mlp = {45, Activation::kGeluTanh},
+                  .branch_scale = 0.7,
+                  .modules = {.attention_norm = "", .mlp_output_norm = "last"}},
+                 {.mlp = {19},
+                  .modules = {.qkv = {"qkv", "z", "b", "a"}},
+                  .delta_net = DeltaNetConfig{2, 7, 4, 69},
+                  .experts = ExpertsConfig{19, 3, 13}},
+                 {.attention = {.heads = 2, .kv_heads = 1, .head_dim = 6, .is_gated = true},
+                  .experts = ExpertsConfig{5, 2, 9, /*renormalizes=*/false}}},
+      .logit_cap = 9,
+      .lora = {.rank = 3, .alpha = 1, .targets = {"v_proj", "down_proj"}}};
   Decoder decoder{config, tuned, {75, 0.8}};
   std::vector<UnitWeights> units;
 };
@@ -108,8 +114,9 @@ TEST_P(DecoderTest, AnEmbeddingsScaleIsRoundedOnlyIfTheFamilySaysSo) {
   const auto scale = [&](bool rounds) {
     config.embedding_scale = 33.95;
     config.rounds_embedding_scale = rounds;
-    const at::Tensor embedded =
-        Decoder(config, tuned, {75}).embed(units[0], {index_tensor(std::vector{3}, at::kCPU)});
+    const at::Tensor embedded = Decoder(config, tuned, {75})
+                                    .embed(units[0], {index_tensor(std::vector{3}, at::kCPU)})
+                                    .hidden;
     return embedded.div(units[0][WeightRole::kEmbedding].value[3]).nanmedian().item<float>();
   };
   EXPECT_FLOAT_EQ(scale(false), 33.95F);

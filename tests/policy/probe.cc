@@ -34,10 +34,10 @@ std::vector<TensorSource> probe_decoder(Kernels kernels, std::span<const std::st
   std::iota(outputs.begin(), outputs.end(), 0);
   const Span all{0, static_cast<int32_t>(ids.size())};
   const Batch batch = decoder.make_batch(ids, {{all, {}, all}}, outputs, KeyLocation::kInBatch);
-  at::Tensor hidden = decoder.embed(units[0], batch);
+  Stream stream = decoder.embed(units[0], batch);
   for (size_t unit = 1; unit < units.size(); ++unit)
-    hidden = decoder.block(unit - 1, units[unit], batch, hidden);
-  const Distribution next = decoder.next_token(units[0], batch, hidden);
+    stream = decoder.block(unit - 1, units[unit], batch, stream);
+  const Distribution next = decoder.next_token(units[0], batch, stream.hidden);
   return {{"logprobs", next.logprobs}, {"entropy", next.entropy}};
 }
 

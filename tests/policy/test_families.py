@@ -1,6 +1,7 @@
 """Every family of the table in scripts/gpu_check/families.py, against transformers and PEFT."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -8,35 +9,27 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import families
-from families import FAMILIES, name_in_checkpoint
-from oracles import assert_close, of_step, plain_gradient, token_logprobs
+from families import FAMILIES
+from oracles import (
+    ADAM,
+    FP32,
+    assert_close,
+    assert_gradient,
+    assert_logprobs,
+    of_step,
+    plain_gradient,
+)
 from runs import BUILD, sample_of
 from tiny_models import edit_json, make_family
 
-FP32 = "model.path=model", "precision.mode=fp32"
-# Adam's first moment is then the last gradient. The large eps keeps rounding from deciding a step.
-ADAM = "optimizer={learning_rate: 0.01, betas: [0, 0.9], eps: 1.0e-3, max_grad_norm: 0}"
+NOT_ADAPTED = re.compile(
+    r"vision|visual|projector|\.experts\.|mlp\.gate\.|per_layer_model_projection"
+)
 
 
 def families_with(*quick):
     grid = [(family,) for family in FAMILIES]
     return pytest.mark.parametrize("family", sample_of(grid, 0, always=[(f,) for f in quick]))
-
-
-def assert_logprobs(model, samples, tolerance=1e-4):
-    for sample in samples:
-        expected = token_logprobs(model, sample).tolist()
-        assert sample["logprobs"] == pytest.approx(expected, abs=tolerance)
-
-
-def assert_gradient(run, step, expected, tolerance=1e-4):
-    state = run.state(step)
-    ours = {name[8:]: state[name] for name in state if name.startswith("exp_avg/")}
-    theirs = {name_in_checkpoint(name): grad.flatten() for name, grad in expected.items()}
-    assert ours.keys() == theirs.keys()
-    for name, grad in theirs.items():
-        # A bias of the keys may have no gradient but rounding's.
-        assert (ours[name] - grad).norm() < tolerance * (grad.norm() + 0.01), name
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -54,7 +47,7 @@ def test_five_steps_are_those_of_transformers_and_it_loads_the_result(project, f
     assert_close(families.load(run.folder / "model").state_dict(), model.state_dict(), atol=2e-4)
 
 
-@families_with("gemma3")
+@families_with("gemma3", "gemma4", "qwen3_5_moe")
 def test_the_gradient_with_a_held_prompt_in_the_tuned_and_the_reference_ops(project, family):
     model = families.load(make_family(project.folder / "model", family))
     held = "learner={micro_batch_tokens: 24, activation_checkpointing: true}"
@@ -65,7 +58,7 @@ def test_the_gradient_with_a_held_prompt_in_the_tuned_and_the_reference_ops(proj
         assert_gradient(run, 1, plain_gradient(model, run.samples))
 
 
-@families_with("olmo3")
+@families_with("olmo3", "qwen3_5_moe")
 def test_in_bf16_two_shards_with_a_worker_match_one_rank_and_a_resume_repeats(project, family):
     make_family(project.folder / "model", family, torch.bfloat16)
     alone = project.train("model.path=model", ADAM, "steps=1", output="alone")
@@ -81,9 +74,16 @@ def test_in_bf16_two_shards_with_a_worker_match_one_rank_and_a_resume_repeats(pr
 
 
 @pytest.mark.cuda_build
-@families_with("olmo3")
+@families_with("olmo3", "qwen3_5", "granite_moe", "gemma4 with values from keys")
 def test_the_stand_in_agrees_with_transformers(project, family):
-    model = families.load(make_family(project.folder / "model", family, torch.float16))
+    folder = make_family(project.folder / "model", family, torch.float16)
+    # In 16 bits a router may choose other experts than the oracle's does, so here it takes all.
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    text["num_experts_per_tok"] = text.get("num_experts") or text.get("num_local_experts")
+    if text["num_experts_per_tok"]:
+        edit_json(folder / "config.json", **config)
+    model = families.load(folder)
     project.program = BUILD / "cohort_stand_in"
     fp16 = "precision={mode: fp16-mixed, initial_scale_power: 8}"
     run = project.train("model.path=model", ADAM, "steps=1", fp16, "grpo.correction=none")
@@ -91,7 +91,7 @@ def test_the_stand_in_agrees_with_transformers(project, family):
     assert_gradient(run, 1, plain_gradient(model, run.samples), 0.03)
 
 
-@families_with("phi3", "granite4", "wrapped gemma3")
+@families_with("phi3", "granite4", "wrapped gemma3", "qwen3_5_moe")
 def test_lora_goes_to_peft_and_back(project, family):
     base = make_family(project.folder / "model", family)
     run = project.train(*FP32, ADAM, "model.lora={rank: 3, alpha: 5, targets: all-linear}")
@@ -101,7 +101,7 @@ def test_lora_goes_to_peft_and_back(project, family):
     assert_close(loaded, written, atol=0)
     all_linear = get_peft_model(families.load(base), LoraConfig(target_modules="all-linear"))
     names = (n.replace(".default", "") for n, _ in all_linear.named_parameters() if "lora_" in n)
-    assert written.keys() == {n for n in names if "vision" not in n and "projector" not in n}
+    assert written.keys() == {n for n in names if not NOT_ADAPTED.search(n)}
 
     model.save_pretrained(project.folder / "adapter")
     options = "model={path: adapter, base: model}", "precision.mode=fp32", "steps=1"
@@ -120,7 +120,7 @@ def test_a_target_that_the_family_lacks_is_refused(project):
     assert "has q_proj, but this model's projections are o_proj, down_proj, qkv_proj" in refusal
 
 
-@pytest.mark.parametrize("family", ["wrapped gemma3", "wrapped ministral3"])
+@pytest.mark.parametrize("family", ["wrapped gemma3", "wrapped ministral3", "wrapped gemma4"])
 def test_a_wrapper_keeps_its_other_tensors_and_files_and_refuses_images(project, family):
     folder = make_family(project.folder / "model", family, torch.bfloat16)
     for name in ("preprocessor_config.json", "processor_config.json"):
@@ -128,7 +128,7 @@ def test_a_wrapper_keeps_its_other_tensors_and_files_and_refuses_images(project,
     run = project.train("model.path=model", "steps=1")
     project.run("export", "out", "exported")
     before = load_file(folder / "model.safetensors")
-    others = {name for name in before if "vision" in name or "projector" in name}
+    others = {name for name in before if re.search("vision|projector|layer_scalar", name)}
     for written in (run.folder / "model", project.folder / "exported"):
         after = load_file(written / "model.safetensors")
         assert after.keys() == before.keys() and others

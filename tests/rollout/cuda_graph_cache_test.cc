@@ -35,13 +35,12 @@ TEST(GpuReplays, DecodeAsAnEagerPassDoesWhileTokensPositionsAndSlotsChange) {
     }
   }
   const auto pass_over_new_cache = [&] {
-    const std::array caches = {decoder.ops().make_cache(1900, 2, 16),
-                               decoder.ops().make_cache(1900, 2, 16)};
+    const std::array caches = {decoder.make_cache(0, 1900), decoder.make_cache(1, 1900)};
     return [&, caches](const Batch& batch) {
-      at::Tensor hidden = decoder.embed(units[0], batch);
+      Stream stream = decoder.embed(units[0], batch);
       for (size_t layer = 0; layer < 2; ++layer)
-        hidden = decoder.block(layer, units[layer + 1], batch, hidden, &caches.at(layer));
-      return hidden;
+        stream = decoder.block(layer, units[layer + 1], batch, stream, {caches});
+      return stream.hidden;
     };
   };
   const auto batch_of = [&](const Plan& plan) {

@@ -52,11 +52,11 @@ class SamplerTest : public TunedTest {
     std::vector<int32_t> outputs(turn.ids.size());
     std::iota(outputs.begin(), outputs.end(), rows.length - std::ssize(outputs) - 1);
     const Batch batch = decoder.make_batch(ids, {{rows, {}, rows}}, outputs, KeyLocation::kInBatch);
-    at::Tensor hidden = decoder.embed(units[0], batch);
+    Stream stream = decoder.embed(units[0], batch);
     for (size_t unit = 1; unit < units.size(); ++unit)
-      hidden = decoder.block(unit - 1, units[unit], batch, hidden);
+      stream = decoder.block(unit - 1, units[unit], batch, stream);
     const at::Tensor expected =
-        decoder.logprobs(units[0], batch, hidden, index_tensor(turn.ids, device)).cpu();
+        decoder.logprobs(units[0], batch, stream.hidden, index_tensor(turn.ids, device)).cpu();
     for (int64_t i = 0; i < std::ssize(outputs); ++i)
       EXPECT_NEAR(turn.logprobs[i], expected[i].item<float>(), on_gpu ? 0.02 : 0);
   }
@@ -118,6 +118,34 @@ TEST_P(SamplerTest, AContinuedMemberKeepsItsKeysWhileTheCacheGrows) {
 TEST_P(SamplerTest, OneThatLostItsKeysComputesThemAgain) {
   Sampler sampler = make_sampler(600);
   EXPECT_GT(run_episodes(sampler), 0);
+}
+
+TEST_P(SamplerTest, ARecurrenceIsContinuedFromItsStateOrComputedAgain) {
+  config.layers[1] = {.mlp = {32},
+                      .modules = {.qkv = {"qkv", "z", "b", "a"}},
+                      .delta_net = DeltaNetConfig{1, 8, 2, 8}};
+  if (!on_gpu)
+    config.layers[0].experts = ExpertsConfig{4, 2, 8};  // a GPU's rounding may choose others
+  decoder = {config, tuned, {50}};
+  draw_weights();
+  Sampler roomy = make_sampler(100'000);
+  EXPECT_EQ(run_episodes(roomy), 0);
+  Sampler tight = make_sampler(650);
+  EXPECT_GT(run_episodes(tight), 0);
+
+  // A late member computes only the prompt's last token again, and one that goes back its own ids.
+  const auto tokens_for = [&](int32_t member, comm::TokenIds history) {
+    const int64_t before = roomy.computed_tokens();
+    roomy.add(comm::SampleTurn{prompt, member, history, {.max_tokens = 1}});
+    const comm::Completion turn = roomy.run_pass().turns.at(0).completion;
+    EXPECT_EQ(std::ssize(turn.experts), std::ssize(history) * config.experts_per_token());
+    history.push_back(turn.ids.at(0));
+    expect_logprobs(history, turn);
+    return roomy.computed_tokens() - before;
+  };
+  EXPECT_EQ(tokens_for(0, {30, 31, 32, 33}), 3 + 4);
+  EXPECT_EQ(tokens_for(1, {}), 1);
+  EXPECT_EQ(tokens_for(0, {30, 31, 32, 40, 41}), 5);
 }
 
 TEST_P(SamplerTest, AKeptCacheAndItsGraphsServeNewWeights) {

@@ -126,7 +126,7 @@ class Episodes {
                .sequences = between(1, 12),
                .prefill_tokens = between(0, 100),
                .headroom = between(1, 40)};
-    if (seed % 2 == 1) limits_.window = {between(2, 70), between(1, 6) / 6.0};
+    if (seed % 2 == 1) limits_.shape = {between(2, 70), between(1, 6) / 6.0};
     scheduler_.set_limits(limits_);
   }
 
@@ -190,13 +190,13 @@ class Episodes {
     const Plan plan = scheduler_.plan();
     ASSERT_FALSE(plan.ids.empty()) << "it has stalled";
     ASSERT_LT(++passes_, 100'000) << "it goes in circles";
-    const auto& [full, windowed] = plan.cache_changes;
-    ASSERT_LE(limits_.window.cost({full.slots, windowed.slots}),
+    const auto& [full, windowed, states] = plan.cache_changes;
+    ASSERT_LE(limits_.shape.cost({full.slots, windowed.slots, states.slots}),
               static_cast<double>(limits_.slots) + 1e-6);
     ASSERT_LE(std::ssize(plan.outputs), limits_.sequences);
     ASSERT_LE(std::ssize(plan.ids), std::ssize(plan.segments) + limits_.prefill_tokens);
     for (const auto& [group, member, turn] :
-         scheduler_.record(plan, model.run(plan, limits_.window.tokens))) {
+         scheduler_.record(plan, model.run(plan, limits_.shape.window))) {
       TokenIds& history = episodes_.at({group, member});
       ASSERT_EQ(turn.ids, turn_after(prompts_.at(group).ids, history, member, max_length_));
       ASSERT_EQ(turn.stopped, turn.ids.back() == kEos);
@@ -267,7 +267,7 @@ TEST(Scheduler, TheCacheFollowsTheTokensAndNotTheirLimit) {
 TEST(Scheduler, TheWindowedPoolFollowsTheWindowAndTheBudgetCountsOnThat) {
   // With keys in all layers, eight sequences of 8,000 tokens would cost four times this budget.
   Scheduler scheduler =
-      with_one_group(8000, {.slots = 16'000, .sequences = 8, .window = {512, 5.0 / 6}}, 8);
+      with_one_group(8000, {.slots = 16'000, .sequences = 8, .shape = {512, 5.0 / 6}}, 8);
   for (int64_t length = 0; length < 7000; ++length) {
     const Plan plan = advance(scheduler);
     ASSERT_EQ(plan.next_tokens.size(), 8) << length;

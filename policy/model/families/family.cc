@@ -60,6 +60,20 @@ void read_attention_bias(const Settings& settings, ModelConfig& model) {
   }
 }
 
+ExpertsConfig read_experts(const Settings& settings, int64_t count, int64_t active, int64_t size) {
+  constexpr int64_t kMaxExperts = 256;  // a token's choice of one travels as a byte
+  count = settings.size(settings.has("num_experts") ? "num_experts" : "num_local_experts",
+                        kMaxExperts, count);
+  return {count, settings.size("num_experts_per_tok", count, active), size};
+}
+
+void use_sandwich_norms(LayerConfig& layer) {
+  layer.attention.qk_norm = QkNorm::kEachHead;
+  layer.modules.attention_output_norm = "post_attention_layernorm";
+  layer.modules.mlp_norm = "pre_feedforward_layernorm";
+  layer.modules.mlp_output_norm = "post_feedforward_layernorm";
+}
+
 void read_windows(const Settings& settings, ModelConfig& model,
                   const std::function<bool(int64_t)>& by_default) {
   if (!settings.has("sliding_window")) return;

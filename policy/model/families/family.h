@@ -16,7 +16,9 @@ constexpr int64_t kMaxPositions = 1 << 24;  // fp32 tells no larger positions ap
 namespace families {
 
 ModelConfig gemma3(Settings settings);
+ModelConfig gemma4(Settings settings);
 ModelConfig granite(Settings settings);
+ModelConfig granite_moe(const Settings& settings);
 ModelConfig granite4(Settings settings);
 ModelConfig llama(const Settings& settings);
 ModelConfig ministral3(Settings settings);
@@ -26,6 +28,9 @@ ModelConfig olmo3(Settings settings);
 ModelConfig phi3(Settings settings);
 ModelConfig qwen2(Settings settings);
 ModelConfig qwen3(Settings settings);
+ModelConfig qwen3_5(Settings settings);
+ModelConfig qwen3_5_moe(Settings settings);
+ModelConfig qwen3_moe(Settings settings);
 ModelConfig smollm3(Settings settings);
 
 enum class RopeOn : uint8_t { kWholeHeads, kPartsOfHeads };
@@ -38,6 +43,10 @@ Settings rope_section(const Settings& settings);
 
 /// Gives attention's four projections a bias if attention_bias is set.
 void read_attention_bias(const Settings& settings, ModelConfig& model);
+
+/// Reads how many experts a layer has, and how many of them a token takes. transformers takes the
+/// first as num_experts or num_local_experts.
+ExpertsConfig read_experts(const Settings& settings, int64_t count, int64_t active, int64_t size);
 
 /// Returns a list that has an entry for each layer.
 template <typename Entry>
@@ -53,6 +62,9 @@ std::vector<Entry> read_by_layer(const Settings& settings, const std::string& ke
 /// them by their number. A null window is none.
 void read_windows(const Settings& settings, ModelConfig& model,
                   const std::function<bool(int64_t)>& by_default);
+
+/// Gives a layer Gemma's norms: on both sides of each branch, and on each head's query and key.
+void use_sandwich_norms(LayerConfig& layer);
 
 /// For a family whose windowed layers have a RoPE of their own. Call it after read_windows().
 /// `windowed_theta` is for a file that gives only the full layers' settings.

@@ -32,10 +32,7 @@ ModelConfig gemma3(Settings settings) {
   read_rope_by_layer_type(settings, model, settings.positive("rope_local_base_freq", 10000));
   for (LayerConfig& layer : model.layers) {
     layer.attention.score_divisor = std::sqrt(settings.positive("query_pre_attn_scalar", 256));
-    layer.attention.qk_norm = QkNorm::kEachHead;
-    layer.modules.attention_output_norm = "post_attention_layernorm";
-    layer.modules.mlp_norm = "pre_feedforward_layernorm";
-    layer.modules.mlp_output_norm = "post_feedforward_layernorm";
+    use_sandwich_norms(layer);
   }
   return model;
 }

@@ -1,4 +1,5 @@
-// Granite 3 is Llama with four multipliers. Granite 4 fuses its MLP, and may have no RoPE.
+// Granite 3 is Llama with four multipliers. Granite MoE has experts in place of the MLP. Granite 4
+// fuses its MLP, and may have no RoPE.
 #include "policy/model/families/family.h"
 
 namespace cohort::policy::families {
@@ -14,6 +15,17 @@ ModelConfig granite(Settings settings) {
   for (LayerConfig& layer : model.layers) {
     layer.attention.score_divisor = 1 / settings.positive("attention_multiplier");
     layer.branch_scale = settings.positive("residual_multiplier");
+  }
+  return model;
+}
+
+ModelConfig granite_moe(const Settings& settings) {
+  ModelConfig model = granite(settings);
+  for (LayerConfig& layer : model.layers) {
+    layer.experts = read_experts(settings, 8, 2, layer.mlp.size);
+    layer.mlp = {.activation = layer.mlp.activation};
+    layer.modules.router = "block_sparse_moe.router";
+    layer.modules.experts = "block_sparse_moe.experts";
   }
   return model;
 }

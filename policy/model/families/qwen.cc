@@ -1,4 +1,5 @@
 // Qwen2 and Qwen2.5 have a bias on the queries, keys and values. Qwen3 normalises the first two.
+// Qwen3-MoE has experts in place of the MLP, in all layers or in some.
 #include "policy/model/families/family.h"
 
 namespace cohort::policy::families {
@@ -29,6 +30,26 @@ ModelConfig qwen3(Settings settings) {
   ModelConfig model = read_qwen(settings);
   read_attention_bias(settings, model);
   for (LayerConfig& layer : model.layers) layer.attention.qk_norm = QkNorm::kEachHead;
+  return model;
+}
+
+ModelConfig qwen3_moe(Settings settings) {
+  settings.add_defaults({{"num_key_value_heads", 4}, {"intermediate_size", 6144}});
+  const int64_t heads = settings.size("num_attention_heads", kMaxCount);
+  settings.add_defaults({{"head_dim", settings.size("hidden_size", kMaxWidth) / heads}});
+  settings.values.erase("layer_types");  // its window, if it has one, is in every layer
+  settings.values["max_window_layers"] = 0;
+  ModelConfig model = qwen3(settings);
+  ExpertsConfig experts =
+      read_experts(settings, 128, 8, settings.size("moe_intermediate_size", kMaxWidth, 768));
+  experts.renormalizes = settings.get<bool>("norm_topk_prob", false);
+  const auto dense = settings.get<std::vector<int32_t>>("mlp_only_layers", std::vector<int32_t>());
+  const int64_t period = settings.size("decoder_sparse_step", kMaxCount, 1);
+  for (int64_t i = 0; i < std::ssize(model.layers); ++i) {
+    if (std::ranges::count(dense, i) > 0 || (i + 1) % period != 0) continue;
+    model.layers[i].experts = experts;
+    model.layers[i].mlp.size = 0;
+  }
   return model;
 }
 

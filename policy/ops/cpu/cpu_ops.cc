@@ -5,6 +5,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +13,7 @@
 #include "policy/ops/autograd.h"
 #include "policy/ops/cpu/adamw.h"
 #include "policy/ops/cpu/attention.h"
+#include "policy/ops/cpu/delta_net.h"
 #include "policy/ops/cpu/matmul.h"
 #include "policy/ops/cpu/parallel.h"
 #include "policy/ops/cpu/rowwise.h"
@@ -84,6 +86,45 @@ void linear_backward(const at::Tensor& grad, const at::Tensor& input, const Weig
   }
 }
 
+/// Calls body(group, rows) for each group that has rows. A group's matmuls are small, so each
+/// thread takes whole groups if there are enough.
+void for_each_group(const at::Tensor& ends, const std::function<void(int64_t, Span)>& body) {
+  std::vector<std::pair<int64_t, Span>> groups;
+  for (int32_t group = 0, begin = 0; group < ends.numel(); ++group) {
+    const int32_t end = ends.const_data_ptr<int32_t>()[group];
+    if (end > begin) groups.emplace_back(group, Span{begin, end - begin});
+    begin = end;
+  }
+  const int64_t count = std::ssize(groups);
+  cpu::parallel(count, count >= 4L * cpu::thread_count() ? 1 : count,
+                [&](int64_t begin, int64_t end) {
+                  for (int64_t i = begin; i < end; ++i) body(groups[i].first, groups[i].second);
+                });
+}
+
+/// One matrix of a stack.
+Weight member_of(const Weight& stack, int64_t index) {
+  const auto select = [&](const at::Tensor& all) { return all.defined() ? all[index] : all; };
+  return {select(stack.value), select(stack.grad), select(stack.packed)};
+}
+
+at::Tensor rows_in(const at::Tensor& all, Span rows) {
+  return all.narrow(0, rows.begin, rows.length);
+}
+
+cpu::DeltaTask task_of(const DeltaRule& inputs, const Recurrences& recurrences,
+                       const at::Tensor& states) {
+  return {matrix(inputs.qkv), matrix(inputs.gates), floats(inputs.rates),
+          inputs.key_heads,   states.size(1),       states.size(2),
+          states.size(3),     recurrences.list,     floats(states)};
+}
+
+void compute_logits(const at::Tensor& hidden, const at::Tensor& packed_head,
+                    const HeadOptions& options, const at::Tensor& logits) {
+  MatmulSide(hidden, 1).times(packed_head, {matrix(logits)});
+  if (options.cap != 0) rowwise().cap_logits(matrix(logits), static_cast<float>(options.cap));
+}
+
 struct Softmax {
   Distribution distribution;
   at::Tensor log_sums;  // [rows]
@@ -99,7 +140,7 @@ Softmax head_softmax(const at::Tensor& hidden, const at::Tensor& packed_head,
   const at::Tensor logits = at::empty({rows, options.vocab_size}, at::kFloat);
   const Softmax result{{logits, at::empty_like(logits), at::empty({rows}, at::kFloat)},
                        at::empty({rows}, at::kFloat)};
-  MatmulSide(hidden, 1).times(packed_head, {matrix(logits)});
+  compute_logits(hidden, packed_head, options, logits);
   rowwise().log_softmax(matrix(logits), logit_scale(options), matrix(result.distribution.probs),
                         floats(result.log_sums), floats(result.distribution.entropy));
   return result;
@@ -116,10 +157,10 @@ at::Tensor head_backward(const at::Tensor& grad, const at::Tensor& hidden, const
                        head.grad.defined() ? head.grad.narrow(0, first, count) : at::Tensor()};
     const at::Tensor logits = at::empty({hidden.size(0), count}, at::kFloat);
     const at::Tensor logits_grad = at::empty(logits.sizes(), hidden.options());
-    MatmulSide(hidden, 1).times(packed(range), {matrix(logits)});
-    rowwise().logits_backward(matrix(logits), logit_scale(options), floats(log_sums),
-                              targets.sub(first).data_ptr<int64_t>(), floats(grad),
-                              matrix(logits_grad));
+    compute_logits(hidden, packed(range), options, logits);
+    rowwise().logits_backward(matrix(logits), static_cast<float>(options.cap), logit_scale(options),
+                              floats(log_sums), targets.sub(first).data_ptr<int64_t>(),
+                              floats(grad), matrix(logits_grad));
     linear_backward(logits_grad, hidden, range, {.out = matrix(hidden_grad), .accumulate = true});
   }
   return hidden_grad;
@@ -161,7 +202,11 @@ class CpuOps final : public Ops {
   using Ops::Ops;
 
   [[nodiscard]] at::Tensor pack(const at::Tensor& values, OperandFormat operands) const override {
-    return packed(Weight{values}, operands);
+    if (values.dim() == 2) return packed(Weight{values}, operands);
+    const auto side = [&](int64_t index) { return cpu::rows_of(matrix(values[index])); };
+    at::Tensor words = at::empty({values.size(0), cpu::packed_size(side(0))}, at::kUInt32);
+    for (int64_t i = 0; i < values.size(0); ++i) cpu::pack(side(i), words[i].data_ptr<uint32_t>());
+    return words;
   }
 
   [[nodiscard]] at::Tensor linear(const at::Tensor& input, const Weight& weight, const Weight& bias,
@@ -178,6 +223,77 @@ class CpuOps final : public Ops {
       if (bias.grad.defined()) rowwise().add_column_sums(matrix(dy), floats(bias.grad));
       return {dx};
     });
+  }
+
+  [[nodiscard]] at::Tensor grouped_linear(const at::Tensor& input, const Weight& weight,
+                                          const at::Tensor& ends) const override {
+    const at::Tensor x = plain(input);
+    const at::Tensor output = at::empty({x.size(0), weight.value.size(1)}, dtype());
+    for_each_group(ends, [&](int64_t group, Span rows) {
+      MatmulSide(rows_in(x, rows), 1)
+          .times(packed(member_of(weight, group)), {matrix(rows_in(output, rows))});
+    });
+    return with_backward(output, {input}, [x, ends, &weight](const at::Tensor& grad) -> Grads {
+      const at::Tensor dy = plain(grad);
+      const at::Tensor dx = at::empty_like(x);
+      for_each_group(ends, [&](int64_t group, Span rows) {
+        linear_backward(rows_in(dy, rows), rows_in(x, rows), member_of(weight, group),
+                        {matrix(rows_in(dx, rows))});
+      });
+      return {dx};
+    });
+  }
+
+  [[nodiscard]] at::Tensor sum_rows(const at::Tensor& rows, const at::Tensor& places,
+                                    const at::Tensor& weights) const override {
+    const at::Tensor x = plain(rows);
+    const at::Tensor w = plain(weights);
+    const at::Tensor output = at::empty({w.size(0), x.size(1)}, dtype());
+    rowwise().sum_rows(matrix(x), places.const_data_ptr<int64_t>(), matrix(w), matrix(output));
+    return with_backward(output, {rows, weights}, [x, w, places](const at::Tensor& grad) {
+      Grads grads = {at::empty_like(x), at::empty_like(w)};
+      rowwise().sum_rows_backward(matrix(x), places.const_data_ptr<int64_t>(), matrix(w),
+                                  matrix(plain(grad)), matrix(grads[0]), matrix(grads[1]));
+      return grads;
+    });
+  }
+
+  [[nodiscard]] at::Tensor convolve(const at::Tensor& rows, const at::Tensor& taps,
+                                    const Weight& weight) const override {
+    const at::Tensor x = plain(rows);
+    const at::Tensor by_tap = weight.value.squeeze(1).t().contiguous();
+    const auto task = [=] {
+      return cpu::Convolution{matrix(x), taps.const_data_ptr<int64_t>(), matrix(by_tap)};
+    };
+    const at::Tensor output = at::empty({taps.size(0), x.size(1)}, dtype());
+    cpu::delta_net().convolve(task(), matrix(output));
+    return with_backward(output, {rows}, [=, &weight](const at::Tensor& grad) -> Grads {
+      const at::Tensor dx = at::zeros(x.sizes(), at::kFloat);
+      const at::Tensor by_tap_grad = at::zeros_like(by_tap);
+      cpu::delta_net().convolve_backward(task(), matrix(plain(grad)), matrix(dx),
+                                         matrix(by_tap_grad));
+      if (weight.grad.defined()) weight.grad.add_(by_tap_grad.t().unsqueeze(1));
+      return {dx};
+    });
+  }
+
+  [[nodiscard]] at::Tensor delta_rule(const DeltaRule& inputs, const Recurrences& recurrences,
+                                      const at::Tensor& states) const override {
+    at::Tensor output = at::empty({inputs.qkv.size(0), states.size(1), states.size(3)}, dtype());
+    cpu::delta_net().delta_rule(task_of(inputs, recurrences, states), matrix(output.flatten(1)));
+    return output;
+  }
+
+  [[nodiscard]] DeltaRule delta_rule_backward(const DeltaRule& inputs,
+                                              const Recurrences& recurrences,
+                                              const at::Tensor& states, const at::Tensor& grad,
+                                              const at::Tensor& state_grads) const override {
+    DeltaRule grads{at::empty_like(inputs.qkv), at::empty_like(inputs.gates),
+                    at::zeros_like(inputs.rates)};
+    cpu::delta_net().delta_rule_backward(
+        task_of(inputs, recurrences, states), matrix(plain(grad).flatten(1)),
+        {matrix(grads.qkv), matrix(grads.gates), floats(grads.rates), floats(state_grads)});
+    return grads;
   }
 
   [[nodiscard]] at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,

@@ -91,19 +91,17 @@ void rope(const Matrix& input, const Matrix& rotations, float direction, const M
   });
 }
 
-HWY_INLINE Vector sigmoid(Vector x) {
-  const Vector small = exp_nonpositive(hn::Neg(hn::Abs(x)));
-  return hn::Div(hn::IfThenElse(hn::Lt(x, zeros()), small, splat(1)), hn::Add(splat(1), small));
-}
-
 /// Returns kGeluLinear + cubic · x².
 HWY_INLINE Vector gelu_factor(Vector x, float cubic) {
   return hn::MulAdd(hn::Mul(x, x), splat(cubic), splat(kGeluLinear));
 }
 
-/// The activation is its input times this.
 HWY_INLINE Vector sigmoid_of(Activation activation, Vector x) {
-  return sigmoid(activation == Activation::kSilu ? x : hn::Mul(x, gelu_factor(x, kGeluCubic)));
+  return sigmoid(activation == Activation::kGeluTanh ? hn::Mul(x, gelu_factor(x, kGeluCubic)) : x);
+}
+
+HWY_INLINE Vector activate(Activation activation, Vector x, Vector its_sigmoid) {
+  return activation == Activation::kSigmoid ? its_sigmoid : hn::Mul(x, its_sigmoid);
 }
 
 void glu(const Matrix& gate_up, Activation activation, const Matrix& out) {
@@ -113,7 +111,8 @@ void glu(const Matrix& gate_up, Activation activation, const Matrix& out) {
     T* y = out.row<T>(row);
     for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
       const Vector gate = load(x + at, count);
-      store(hn::Mul(hn::Mul(gate, sigmoid_of(activation, gate)), load(x + size + at, count)),
+      store(hn::Mul(activate(activation, gate, sigmoid_of(activation, gate)),
+                    load(x + size + at, count)),
             y + at, count);
     });
   });
@@ -129,14 +128,55 @@ void glu_backward(const Matrix& gate_up, Activation activation, const Matrix& gr
     for_each_vector(size, [&](int64_t at, int64_t count) HWY_ATTR {
       const Vector gate = load(x + at, count);
       const Vector gate_sigmoid = sigmoid_of(activation, gate);
-      const Vector activated = hn::Mul(gate, gate_sigmoid);
-      const Vector chained = activation == Activation::kSilu
-                                 ? activated
-                                 : hn::Mul(activated, gelu_factor(gate, 3 * kGeluCubic));
-      const Vector slope = hn::MulAdd(chained, hn::Sub(splat(1), gate_sigmoid), gate_sigmoid);
+      const Vector activated = activate(activation, gate, gate_sigmoid);
+      const Vector chained = activation == Activation::kGeluTanh
+                                 ? hn::Mul(activated, gelu_factor(gate, 3 * kGeluCubic))
+                                 : activated;
+      const Vector slope = hn::MulAdd(chained, hn::Sub(splat(1), gate_sigmoid),
+                                      activation == Activation::kSigmoid ? zeros() : gate_sigmoid);
       const Vector incoming = load(dy + at, count);
       store(hn::Mul(hn::Mul(incoming, load(x + size + at, count)), slope), dx + at, count);
       store(hn::Mul(incoming, activated), dx + size + at, count);
+    });
+  });
+}
+
+void sum_rows(const Matrix& rows, const int64_t* places, const Matrix& weights, const Matrix& out) {
+  for_each_row(out, [&]<typename T>(int64_t token, T) HWY_ATTR {
+    const int64_t* own = places + (token * weights.columns);
+    for_each_vector(out.columns, [&](int64_t at, int64_t count) HWY_ATTR {
+      Vector sum = zeros();
+      for (int64_t j = 0; j < weights.columns; ++j)
+        sum = hn::MulAdd(splat(weights.row<float>(token)[j]), load(rows.row<T>(own[j]) + at, count),
+                         sum);
+      store(sum, out.row<T>(token) + at, count);
+    });
+  });
+}
+
+void sum_rows_backward(const Matrix& rows, const int64_t* places, const Matrix& weights,
+                       const Matrix& grad, const Matrix& rows_grad, const Matrix& weights_grad) {
+  for_each_row(grad, [&]<typename T>(int64_t token, T) HWY_ATTR {
+    const T* dy = grad.row<T>(token);
+    for (int64_t j = 0; j < weights.columns; ++j) {
+      const int64_t row = places[(token * weights.columns) + j];
+      weights_grad.row<float>(token)[j] = dot(dy, rows.row<T>(row), grad.columns);
+      const Vector weight = splat(weights.row<float>(token)[j]);
+      for_each_vector(grad.columns, [&](int64_t at, int64_t count) HWY_ATTR {
+        store(hn::Mul(weight, load(dy + at, count)), rows_grad.row<T>(row) + at, count);
+      });
+    }
+  });
+}
+
+// tanh(x) is 2 sigmoid(2x) − 1.
+void cap_logits(const Matrix& logits, float cap) {
+  for_each_row(logits, [&](int64_t row, auto /*type*/) HWY_ATTR {
+    auto* x = logits.row<float>(row);
+    for_each_vector(logits.columns, [&](int64_t at, int64_t count) HWY_ATTR {
+      const Vector half_tanh =
+          hn::Sub(sigmoid(hn::Mul(load(x + at, count), splat(2 / cap))), splat(0.5));
+      store(hn::Mul(half_tanh, splat(2 * cap)), x + at, count);
     });
   });
 }
@@ -158,7 +198,7 @@ void log_softmax(const Matrix& logits, float scale, const Matrix& probs, float* 
   });
 }
 
-void logits_backward(const Matrix& logits, float scale, const float* log_sums,
+void logits_backward(const Matrix& logits, float cap, float scale, const float* log_sums,
                      const int64_t* targets, const float* grad, const Matrix& logits_grad) {
   for_each_row(logits_grad, [&]<typename T>(int64_t row, T) HWY_ATTR {
     const float* x = logits.row<float>(row);
@@ -169,7 +209,9 @@ void logits_backward(const Matrix& logits, float scale, const float* log_sums,
     for_each_vector(logits.columns, [&](int64_t at, int64_t count) HWY_ATTR {
       const Vector probs = exp_nonpositive(logprob(load(x + at, count), scale, log_sum));
       const Vector chosen = hn::IfThenElseZero(hn::Eq(hn::Iota(kFloats, at), target), splat(1));
-      store(hn::Mul(hn::Sub(chosen, probs), gain), dx + at, count);
+      const Vector tanh = cap == 0 ? zeros() : hn::Mul(load(x + at, count), splat(1 / cap));
+      const Vector slope = hn::NegMulAdd(tanh, tanh, splat(1));
+      store(hn::Mul(hn::Mul(hn::Sub(chosen, probs), gain), slope), dx + at, count);
     });
   });
 }
@@ -203,8 +245,9 @@ double sum_of_squares(const float* values, int64_t size) {
 
 const RowwiseKernels& rowwise() {
   static constexpr RowwiseKernels kKernels{
-      rms_norm,        rms_norm_backward, rope,          glu, glu_backward, log_softmax,
-      logits_backward, add_column_sums,   sum_of_squares};
+      rms_norm,        rms_norm_backward, rope,       glu,         glu_backward,
+      sum_rows,        sum_rows_backward, cap_logits, log_softmax, logits_backward,
+      add_column_sums, sum_of_squares};
   return kKernels;
 }
 

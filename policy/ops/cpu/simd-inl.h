@@ -136,6 +136,11 @@ HWY_INLINE Vector exp_nonpositive(Vector x) {
   return hn::IfThenElse(hn::IsNaN(x), x, result);
 }
 
+HWY_INLINE Vector sigmoid(Vector x) {
+  const Vector small = exp_nonpositive(hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfThenElse(hn::Lt(x, zeros()), small, splat(1)), hn::Add(splat(1), small));
+}
+
 /// Writes softmax(scale · row) to `probs`, which may be `row`. Returns log Σ exp(scale · row).
 HWY_INLINE float softmax(const float* row, int64_t size, float scale, float* probs) {
   Vector highest = splat(-std::numeric_limits<float>::infinity());

@@ -1,6 +1,7 @@
 #include "policy/ops/gpu/attention.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
@@ -213,9 +214,34 @@ at::Tensor attention(const Qkv& qkv, const Segments& segments, double score_divi
                        });
 }
 
+at::Tensor wide_attention(const Qkv& qkv, const Segments& segments, double score_divisor) {
+  const int64_t heads = qkv.query.size(1);
+  std::vector<at::Tensor> outputs;
+  for (const Segment& segment : segments.list) {
+    const auto rows_in = [](const at::Tensor& all, Span span) {  // [1, heads, rows, head_dim]
+      return all.narrow(0, span.begin, span.length).transpose(0, 1).unsqueeze(0);
+    };
+    const auto seen = [&](const at::Tensor& slots) {
+      const at::Tensor both =
+          at::cat({rows_in(slots, segment.prefix), rows_in(slots, segment.own)}, 2);
+      return both.unsqueeze(2).expand({-1, -1, heads / both.size(1), -1, -1}).flatten(1, 2);
+    };
+    const int32_t first = segment.first_position();
+    const int32_t count = segment.tokens.length;
+    at::Tensor mask = qkv.query.new_ones({count, first + count}, at::kBool).tril(first);
+    if (segments.window > 0) mask = mask.triu(first + 1 - segments.window);
+    const at::Tensor output = at::scaled_dot_product_attention(
+        rows_in(qkv.query, segment.tokens), seen(qkv.key), seen(qkv.value), mask, /*dropout_p=*/0,
+        /*is_causal=*/false, 1 / score_divisor);
+    outputs.push_back(output.squeeze(0).transpose(0, 1));
+  }
+  return joined(outputs);
+}
+
 bool can_fuse(const QkvSteps& steps) {
   const at::Tensor& norm = steps.query_norm.value;
-  return steps.rotations.key.size(1) == steps.head_dim &&
+  const at::Tensor& rotations = steps.rotations.key;
+  return (!rotations.defined() || rotations.size(1) == steps.head_dim) &&
          (!norm.defined() || norm.numel() == steps.head_dim);
 }
 

@@ -15,6 +15,10 @@ Segments describe(Segments segments, KeyLocation keys, at::Device device);
 /// batch is cut into parts, and a part's copies last for its one call.
 at::Tensor attention(const Qkv& qkv, const Segments& segments, double score_divisor);
 
+/// Attention for heads that are too large for flash attention, with one call of LibTorch's
+/// memory-efficient kernel for each segment. The keys and values are by slot.
+at::Tensor wide_attention(const Qkv& qkv, const Segments& segments, double score_divisor);
+
 /// Whether one kernel can take these steps: its norms and rotations span exactly one head.
 bool can_fuse(const QkvSteps& steps);
 

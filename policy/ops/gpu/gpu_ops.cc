@@ -1,5 +1,6 @@
 #include "policy/ops/gpu/gpu_ops.h"
 
+#include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
@@ -85,9 +86,9 @@ Backward norm_backward(const at::Tensor& x, const Weight& weight, double eps) {
 }
 
 /// Returns fp32 logits. They include the head's padding rows, since cuBLAS is slow on odd sizes.
-at::Tensor logits_of(const at::Tensor& hidden, const at::Tensor& head) {
+at::Tensor logits_of(const at::Tensor& hidden, const at::Tensor& head, const HeadOptions& options) {
   TORCH_INTERNAL_ASSERT(hidden.scalar_type() == head.scalar_type());
-  return at::mm(hidden, head.t(), at::kFloat);
+  return capped(at::mm(hidden, head.t(), at::kFloat), options);
 }
 
 Logits logits_view(const at::Tensor& logits, const HeadOptions& options, int64_t first_id = 0) {
@@ -104,12 +105,13 @@ at::Tensor head_backward(const at::Tensor& grad, const at::Tensor& hidden, const
     const auto range = [&](const at::Tensor& all) {
       return all.slice(0, first, first + kHeadVocabulary);
     };
-    const at::Tensor logits = logits_of(hidden, range(head.value));
+    const at::Tensor logits = logits_of(hidden, range(head.value), options);
     const at::Tensor logits_grad = hidden.new_empty(logits.sizes());
     launch(
         LogitsBackward{logits_view(logits, options, first), first, pointer_to<int64_t>(targets),
                        pointer_to<float>(log_sums), pointer_to<float>(grad), rows_of(logits_grad)},
         logits.size(0), logits.size(1));
+    if (options.cap != 0) logits_grad.mul_(logits.div(options.cap).square_().neg_().add_(1));
     add_product(hidden_grad, logits_grad, range(head.value));
     if (head.grad.defined()) add_product(range(head.grad), logits_grad.t(), hidden);
   }
@@ -140,6 +142,21 @@ class GpuOps final : public Ops {
     };
     const at::Tensor output = product(x, weight.value, operands, weight.packed);
     return add_bias(with_backward(output, {input}, backward), bias);  // cuBLAS would round the bias
+  }
+
+  [[nodiscard]] at::Tensor grouped_linear(const at::Tensor& input, const Weight& weight,
+                                          const at::Tensor& ends) const override {
+    // LibTorch's kernel needs rows of whole 16 bytes.
+    if (weight.value.size(1) % 8 != 0 || weight.value.size(2) % 8 != 0)
+      return reference_->grouped_linear(input, weight, ends);
+    const at::Tensor x = plain(input);
+    return with_backward(at::_grouped_mm(x, weight.value.mT(), ends), {input},
+                         [=, &weight](const at::Tensor& grad) -> Grads {
+                           const at::Tensor dy = plain(grad);
+                           if (weight.grad.defined())
+                             weight.grad.add_(at::_grouped_mm(dy.t(), x, ends));
+                           return {at::_grouped_mm(dy, weight.value, ends)};
+                         });
   }
 
   [[nodiscard]] at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,
@@ -195,6 +212,7 @@ class GpuOps final : public Ops {
 
   [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
                                      double score_divisor) const override {
+    if (qkv.query.size(2) > kMaxFlashHeadDim) return wide_attention(qkv, segments, score_divisor);
     return has_flash() ? gpu::attention(qkv, segments, score_divisor)
                        : reference_->attention(qkv, segments, score_divisor);
   }
@@ -207,15 +225,24 @@ class GpuOps final : public Ops {
   [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
                                             const Segments& segments, double score_divisor,
                                             const KeyValues& cache) const override {
+    if (steps.head_dim > kMaxFlashHeadDim) {
+      const Qkv qkv = qkv_of(projected, steps);
+      for (const Segment& segment : segments.list) {
+        const auto& [row, count] = segment.tokens;
+        cache.keys.narrow(0, segment.first_slot(), count).copy_(qkv.key.narrow(0, row, count));
+        cache.values.narrow(0, segment.first_slot(), count).copy_(qkv.value.narrow(0, row, count));
+      }
+      return wide_attention({qkv.query, cache.keys, cache.values}, segments, score_divisor);
+    }
     if (!has_flash())
       return reference_->cached_attention(projected, steps, segments, score_divisor, cache);
     if (can_fuse(steps))
       return gpu::cached_attention(projected, steps, segments, score_divisor, cache);
     const auto [query, key, value] = qkv_of(projected, steps);
-    const Weight none;
-    return gpu::cached_attention(at::cat({query, key, value}, 1).flatten(1),
-                                 {none, none, none, 0, {}, steps.kv_heads, steps.head_dim},
-                                 segments, score_divisor, cache);
+    return gpu::cached_attention(
+        at::cat({query, key, value}, 1).flatten(1),
+        {kNoWeight, kNoWeight, kNoWeight, 0, {}, steps.kv_heads, steps.head_dim}, segments,
+        score_divisor, cache);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,
@@ -225,7 +252,8 @@ class GpuOps final : public Ops {
     const at::Tensor output = x.new_empty({x.size(0)}, at::kFloat);
     const at::Tensor log_sums = output.new_empty(output.sizes());
     for (int64_t first = 0; first < x.size(0); first += kHeadRows) {
-      const at::Tensor logits = logits_of(x.slice(0, first, first + kHeadRows), head.value);
+      const at::Tensor logits =
+          logits_of(x.slice(0, first, first + kHeadRows), head.value, options);
       launch(PickLogprobs{logits_view(logits, options), pointer_to<int64_t>(targets) + first,
                           pointer_to<float>(output) + first, pointer_to<float>(log_sums) + first},
              logits.size(0), logits.size(1));
@@ -237,7 +265,7 @@ class GpuOps final : public Ops {
 
   [[nodiscard]] Distribution distribution(const at::Tensor& hidden, const Weight& head,
                                           const HeadOptions& options) const override {
-    const at::Tensor logits = logits_of(plain(hidden), head.value);
+    const at::Tensor logits = logits_of(plain(hidden), head.value, options);
     const at::Tensor entropy = logits.new_empty({logits.size(0)});
     launch(LogSoftmax{logits_view(logits, options), pointer_to<float>(entropy)}, logits.size(0),
            logits.size(1));

@@ -43,6 +43,7 @@ HEALTH = [
     _panel("turns/mean", "Turns", "The model's, in an episode."),
     _panel("tools/call_frequency", "Tool calls", "In an episode."),
     _panel("tools/failure_frequency", "Failed share of calls", "See the transcripts.", ZERO),
+    _panel("experts/max_load", "Load of the busiest expert", "Over the mean of its layer."),
     _panel("kl", "KL", "From the initial model."),
     _panel("dropped_rows", "Dropped rows", "Too long or unusable; see logs/text-worker.log.", ZERO),
     _panel("lost_updates", "Lost updates", "Near 1, rounding undoes the updates.", (0, 0.25)),

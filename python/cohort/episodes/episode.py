@@ -171,5 +171,8 @@ def _extend(tokens: Completion, more: Completion) -> None:
     tokens.logprobs += more.logprobs
     tokens.versions += more.versions
     tokens.mask += more.mask
+    # A turn has those of the whole sequence, whose start may have been computed anew.
+    tokens.experts += more.experts[len(tokens.experts) :]
+    tokens.prompt_experts = tokens.prompt_experts or more.prompt_experts
     tokens.entropy += more.entropy
     tokens.stopped = more.stopped

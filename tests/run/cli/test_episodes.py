@@ -9,7 +9,17 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from oracles import REVEALING, assert_close, plain_gradient, replay_in_trl, revealed_gradient
+import families
+from oracles import (
+    ADAM,
+    FP32,
+    REVEALING,
+    assert_close,
+    assert_gradient,
+    plain_gradient,
+    replay_in_trl,
+    revealed_gradient,
+)
 from runs import Run, children_of, finish, read_lines, read_so_far, wait_until
 from tiny_models import load_model
 from tool_models import make_calling_model
@@ -114,6 +124,17 @@ def test_masked_rows_train_as_in_trl_and_pass_the_sampler_once(project, calling_
     tokens = sum(len(sample["completion_ids"]) - 1 for sample in run.samples)
     tokens += sum(len(sample["prompt_ids"]) for sample in run.samples[::4])
     assert tokens - 12 <= run.sampled_tokens <= tokens + 9  # a late member repeats one prompt token
+
+
+@pytest.mark.parametrize("episodes", [[DOUBLER], AGENT])
+def test_a_recurrence_and_experts_go_through_turns(project, episodes):
+    settings = families.QWEN3_5_MOE | {"head_dim": 16}
+    folder = make_calling_model(
+        project.folder / "model", family=settings.pop("model_type"), **settings
+    )
+    run = project.train(*episodes, *FP32, ADAM, "steps=1", "rollout.workers=1")
+    assert run.metrics[0]["logprob_gap/max"] == 0 and run.metrics[0]["turns/mean"] > 1.5
+    assert_gradient(run, 1, plain_gradient(load_model(folder), run.samples))
 
 
 def test_the_rows_of_an_agent_share_its_advantage(project, calling_model):

@@ -102,11 +102,11 @@ struct Rope {
   }
 };
 
-/// The activation is its input times this.
+/// The activation is this, times its input unless it is kSigmoid.
 C10_HOST_DEVICE inline float sigmoid_of(Activation activation, float x) {
   return 1 /
-         (1 +
-          expf(activation == Activation::kSilu ? -x : -x * (kGeluLinear + (kGeluCubic * x * x))));
+         (1 + expf(activation == Activation::kGeluTanh ? -x * (kGeluLinear + (kGeluCubic * x * x))
+                                                       : -x));
 }
 
 struct Glu {
@@ -118,7 +118,9 @@ struct Glu {
   C10_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
     const Rows gates = gate_up.columns(0, out.width);
     const Rows ups = gate_up.columns(out.width, out.width);
-    const auto glu = [&](float gate, float up) { return gate * sigmoid_of(activation, gate) * up; };
+    const auto glu = [&](float gate, float up) {
+      return (activation == Activation::kSigmoid ? 1 : gate) * sigmoid_of(activation, gate) * up;
+    };
     team.each(count_packs(out.width), [&](int64_t i) {
       out.store(row, i, map(glu, gates.load(row, i), ups.load(row, i)));
     });
@@ -140,8 +142,10 @@ struct GluBackward {
       const float inner_slope =
           activation == Activation::kSilu ? 1 : kGeluLinear + (3 * kGeluCubic * gate * gate);
       const float scaled_grad = grad.get(row, i) * sigmoid;
-      out.set(row, i, scaled_grad * up * (1 + (gate * (1 - sigmoid) * inner_slope)));
-      out.set(row, grad.width + i, scaled_grad * gate);
+      const bool is_sigmoid = activation == Activation::kSigmoid;
+      const float slope = is_sigmoid ? 1 - sigmoid : 1 + (gate * (1 - sigmoid) * inner_slope);
+      out.set(row, i, scaled_grad * up * slope);
+      out.set(row, grad.width + i, is_sigmoid ? scaled_grad : scaled_grad * gate);
     });
   }
 };

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "policy/ops/ops.h"
+
+/// What a forward pass is given, and what it carries from block to block.
+namespace cohort::policy {
+
+/// The input of one forward pass: the tokens of many sequences, end to end with no padding.
+struct Batch {
+  /// What attention needs in the layers that have one window and one RoPE.
+  struct Context {
+    Segments segments;  // which tokens form a sequence, and which keys each attends to
+    Rotations rotations;
+  };
+
+  at::Tensor ids;  // [tokens], int64
+  std::vector<Context> contexts;
+  at::Tensor outputs;       // int64: the rows at which the LM head predicts the next token
+  Recurrences recurrences;  // empty unless a layer has one
+  /// The experts that each token is to take, as [tokens, ModelConfig::experts_per_token()] bytes.
+  /// If it is undefined, the routers choose.
+  at::Tensor experts;
+};
+
+/// What passes from block to block. In most models that is the residual stream alone.
+struct Stream {
+  at::Tensor hidden;                     // [tokens, hidden], fp32
+  std::vector<at::Tensor> layer_inputs;  // each layer's own embedding of the tokens
+  std::map<size_t, KeyValues> shared;    // by layer: keys and values that later layers attend to
+  std::vector<at::Tensor> experts;       // [tokens, active], int64: those of each layer so far
+
+  /// The tensors that have gradients, in a fixed order.
+  [[nodiscard]] std::vector<at::Tensor*> tensors() {
+    std::vector<at::Tensor*> all = {&hidden};
+    for (at::Tensor& input : layer_inputs) all.push_back(&input);
+    for (auto& [layer, pair] : shared) all.insert(all.end(), {&pair.keys, &pair.values});
+    return all;
+  }
+};
+
+/// All that later tokens need of earlier ones in one layer. For attention that is the keys and the
+/// values, and for a recurrence the convolution's tails and the delta rule's states.
+using Memory = std::array<at::Tensor, 2>;
+
+/// How a block's mixer reaches the tokens that are not in its batch.
+struct Neighbours {
+  std::span<const Memory> cache;  // by layer, when sampling; the batch is added to it
+  const Memory* held = nullptr;   // of a prompt that comes before the batch's first token
+  Memory* kept = nullptr;         // gets that of the batch, which is one prompt
+  bool ends_when_kept = false;    // nothing else of the block is needed
+};
+
+}  // namespace cohort::policy

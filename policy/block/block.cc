@@ -1,0 +1,120 @@
+#include "policy/block/block.h"
+
+#include <ATen/ops/block_diag.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+
+namespace cohort::policy {
+
+using enum WeightRole;
+
+void Block::run(Stream& stream) const {
+  const BlockStacks& stacks = plan.stacks;
+  const auto end_branch = [&](const at::Tensor& output, WeightRole output_norm) {
+    return scaled(norm(output, output_norm), config.branch_scale);
+  };
+  const auto add_and_norm = [&](const at::Tensor& update, WeightRole role) -> NormedSum {
+    if (weights[role].value.defined())
+      return ops.add_and_norm(stream.hidden, update, weights[role], model.rms_norm_eps);
+    const at::Tensor sum = stream.hidden.add(update);
+    return {sum, norm(sum, role)};
+  };
+
+  const at::Tensor input = norm(stream.hidden, kAttentionNorm);
+  const at::Tensor mixed =
+      config.delta_net ? delta_net(input, *config.delta_net) : attention(input, stream);
+  if (neighbours.ends_when_kept) return;
+  const auto [sum, normed] = add_and_norm(
+      end_branch(project(stacks.output, mixed, weights[kOutputBias]), kAttentionOutputNorm),
+      kMlpNorm);
+  at::Tensor hidden = sum.add(end_branch(mlp(normed, stream), kMlpOutputNorm));
+
+  if (!stream.layer_inputs.empty()) {
+    const at::Tensor gate = project(stacks.layer_input_gate, hidden.to(ops.dtype()));
+    const at::Tensor inner = gated(stream.layer_inputs[layer], gate, config.mlp.activation);
+    hidden = hidden.add(end_branch(project(stacks.layer_input_output, inner), kLayerInputNorm));
+  }
+  const at::Tensor& scale = weights[kOutputScale].value;
+  stream.hidden = scale.defined() ? hidden.mul(scale) : hidden;
+}
+
+at::Tensor Block::mlp(const at::Tensor& normed, Stream& stream) const {
+  const BlockStacks& stacks = plan.stacks;
+  const auto dense = [&] {
+    const at::Tensor inner =
+        ops.glu(project(stacks.gate_up, normed, weights[kGateUpBias]), config.mlp.activation);
+    return project(stacks.down, inner, weights[kDownBias]);
+  };
+  if (!config.experts) return dense();
+  at::Tensor routed = experts(normed, *config.experts, stream);
+  if (config.mlp.size == 0) return routed;
+  const at::Tensor gate = project(stacks.shared_expert_gate, normed).expand_as(routed);
+  return routed.add(gated(dense(), gate, Activation::kSigmoid));
+}
+
+at::Tensor Block::norm(const at::Tensor& input, WeightRole role) const {
+  if (!weights[role].value.defined()) return input.to(ops.dtype());
+  return ops.rms_norm(input, weights[role], model.rms_norm_eps);
+}
+
+// ATen's own activations round an element by its place in the tensor.
+at::Tensor Block::gated(const at::Tensor& input, const at::Tensor& gate,
+                        Activation activation) const {
+  return ops.glu(at::cat({gate, input}, 1), activation);
+}
+
+at::Tensor Block::project(const Stack& stack, const at::Tensor& input, const Weight& bias) const {
+  at::Tensor output = ops.linear(input, weights[stack.weight], bias, ops.block_operands());
+  if (model.lora.rank == 0) return output;
+
+  // LoRA's factors are not merged into the matrix, whose rounding would erase their small update.
+  const at::Tensor& fused_a =
+      weights[fused_factor_role(stack.first_projection, LoraFactor::kA)].value;
+  const at::Tensor& fused_b =
+      weights[fused_factor_role(stack.first_projection, LoraFactor::kB)].value;
+  if (fused_a.defined())
+    return output.addmm_(input.mm(fused_a.t()), fused_b.t(), /*beta=*/1, model.lora.scale());
+  std::vector<int64_t> widths(stack.projections.size());
+  std::ranges::transform(stack.projections, widths.begin(), &Projection::outputs);
+  std::vector<at::Tensor> parts = output.split_with_sizes(widths, 1);
+  for (size_t part = 0; part < parts.size(); ++part) {
+    const size_t projection = stack.first_projection + part;
+    if (!weights[factor_role(projection, LoraFactor::kA)].value.defined()) continue;
+    at::Tensor update = input;
+    for (const LoraFactor factor : {LoraFactor::kA, LoraFactor::kB}) {
+      update = ops.linear(update, weights[factor_role(projection, factor)], kNoWeight,
+                          OperandFormat::kPlain);
+    }
+    // Multiply and add separately. ATen's add(alpha) uses a fused multiply-add for only some
+    // elements, so a token's result would depend on its place in the batch.
+    parts[part] = parts[part].add(update.mul(model.lora.scale()));
+  }
+  return at::cat(parts, 1);
+}
+
+at::Tensor scaled(const at::Tensor& values, double factor) {
+  return factor == 1 ? values : values.to(at::kFloat).mul(factor);
+}
+
+void fuse_adapters(const BlockStacks& stacks, const Ops& ops, UnitWeights& weights) {
+  for (const Stack& stack : stacks.all()) {
+    std::vector<at::Tensor> all_a;
+    std::vector<at::Tensor> all_b;
+    for (size_t part = 0; part < stack.projections.size(); ++part) {
+      const size_t projection = stack.first_projection + part;
+      if (const at::Tensor& a = weights[factor_role(projection, LoraFactor::kA)].value;
+          a.defined()) {
+        all_a.push_back(a);
+        all_b.push_back(weights[factor_role(projection, LoraFactor::kB)].value);
+      } else {  // its rows of B are all zeros
+        all_b.push_back(at::empty({stack.projections[part].outputs, 0},
+                                  at::device(ops.device()).dtype(ops.dtype())));
+      }
+    }
+    if (all_a.empty()) continue;
+    weights[fused_factor_role(stack.first_projection, LoraFactor::kA)] = {at::cat(all_a)};
+    weights[fused_factor_role(stack.first_projection, LoraFactor::kB)] = {at::block_diag(all_b)};
+  }
+}
+
+}  // namespace cohort::policy
