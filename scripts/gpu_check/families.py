@@ -37,7 +37,10 @@ MINISTRAL3 = {
 }
 # Of so many experts, some get no token.
 EXPERTS = {"num_experts": 24, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
-QWEN3_5 = {
+# With the usual eps, norms of small vectors make these two families chaotic: transformers itself
+# then strays by 0.01 in five steps, from weights that differ by one rounding.
+LARGE_EPS = {"rms_norm_eps": 0.02}
+QWEN3_5 = LARGE_EPS | {
     "model_type": "qwen3_5_text",
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -49,23 +52,27 @@ QWEN3_5 = {
 QWEN3_5_MOE = (
     QWEN3_5 | EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 24}
 )
-GEMMA4 = WINDOW | {
-    "model_type": "gemma4_text",
-    "num_hidden_layers": 5,
-    "layer_types": [
-        "sliding_attention",
-        "full_attention",
-        "sliding_attention",
-        "sliding_attention",
-        "full_attention",
-    ],
-    "global_head_dim": 32,
-    "num_kv_shared_layers": 3,
-    "use_double_wide_mlp": True,
-    "hidden_size_per_layer_input": 8,
-    "vocab_size_per_layer_input": 128,
-    "final_logit_softcapping": 3.0,
-}
+GEMMA4 = (
+    LARGE_EPS
+    | WINDOW
+    | {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 5,
+        "layer_types": [
+            "sliding_attention",
+            "full_attention",
+            "sliding_attention",
+            "sliding_attention",
+            "full_attention",
+        ],
+        "global_head_dim": 32,
+        "num_kv_shared_layers": 3,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 128,
+        "final_logit_softcapping": 3.0,
+    }
+)
 VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -105,8 +112,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "hidden_size_per_layer_input": 0,
     },
     "qwen3_5": QWEN3_5 | {"attention_bias": True},
-    "qwen3_moe": EXPERTS
-    | {"model_type": "qwen3_moe", "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "qwen3_moe": EXPERTS | {"model_type": "qwen3_moe"},
     "qwen3_5_moe": QWEN3_5_MOE,
     "granite_moe": MULTIPLIERS
     | {"model_type": "granitemoe", "num_local_experts": 6, "intermediate_size": 24},
@@ -144,7 +150,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "wrapped gemma3": {"model_type": "gemma3", "text_config": GEMMA3, "mm_tokens_per_image": 4},
     "wrapped gemma4": {
         "model_type": "gemma4",
-        "text_config": GEMMA4 | {"pad_token_id": 5},
+        "text_config": GEMMA4 | {"pad_token_id": 1},
         "vision_config": VISION
         | {"head_dim": 8, "num_key_value_heads": 2, "position_embedding_size": 4},
     },

@@ -104,6 +104,8 @@ MODELS = {
     "llama in several bf16 files": {"dtype": torch.bfloat16, "shard_size": "10KB"},
     "mistral": {"tie_word_embeddings": False, "sliding_window": 300},
     "qwen2": {"num_key_value_heads": 1},
+    "qwen3_moe with a dense layer": families.EXPERTS | {"mlp_only_layers": [1]},
+    "qwen3_moe with experts in every other layer": families.EXPERTS | {"decoder_sparse_step": 2},
     "qwen3": {"head_dim": 12, "tie_word_embeddings": False, "dtype": torch.float16},
 }
 

@@ -7,6 +7,7 @@
 
 #include "peak_memory.h"
 #include "policy/dither_oracle.h"
+#include "policy/ops/autograd.h"
 #include "policy/ops/ops_fixture.h"
 #include "policy/rounding.h"
 
@@ -74,6 +75,49 @@ class OpsTest : public TunedTest {
 
 INSTANTIATE_TEST_SUITE_P(Cpu, OpsTest, TunedTest::on(cpu::instruction_sets()), TunedTest::name);
 INSTANTIATE_TEST_SUITE_P(Gpu, OpsTest, TunedTest::on({kGpu}), TunedTest::name);
+
+TEST_P(OpsTest, GroupedLinearWithEmptyGroups) {
+  const at::Tensor ends =
+      at::tensor({0, 5, 5, 6, 90, 91, 93, 94, 95, 96, 97, 99, 100, 103, 110, 110}, at::kInt);
+  const Op op = [&](const Ops& ops, const Tensors& x, const Weights& w) {
+    return ops.grouped_linear(x[0], w[0], ends.to(ops.device()));
+  };
+  expect_agreement(op, {operand({110, head_size(37)})},
+                   {operand({16, head_size(71), head_size(37)})});
+}
+
+TEST_P(OpsTest, SumRows) {
+  const at::Tensor places = normal({3 * 300}).argsort().view({300, 3});
+  const Op op = [&](const Ops& ops, const Tensors& x, const Weights& /*weights*/) {
+    return ops.sum_rows(x[0], places.to(ops.device()), x[1]);
+  };
+  expect_agreement(op, {operand({900, 77}), normal({300, 3})});
+}
+
+TEST_P(OpsTest, ConvolutionAndDeltaRuleOverPromptsAndTheirCompletions) {
+  const std::vector<Segment> segments = groups(2, 150);
+  const int64_t tokens = segments.back().tokens.end();
+  const auto describe = [&](const Ops& ops) {
+    return describe_recurrences(segments, KeyLocation::kInBatch, 4, ops.device());
+  };
+  const Op convolve = [&](const Ops& ops, const Tensors& x, const Weights& w) {
+    return ops.convolve(x[0], describe(ops).taps, w[0]);
+  };
+  expect_agreement(convolve, {operand({1 + tokens, 531})}, {normal({531, 1, 4})});
+
+  const Op delta_rule = [&](const Ops& ops, const Tensors& x, const Weights& /*weights*/) {
+    const Recurrences all = describe(ops);
+    const DeltaRule inputs{plain(x[0]), plain(x[1]), plain(x[2]), 2};
+    const at::Tensor states = inputs.gates.new_zeros({all.states, 4, 19, 83});
+    return with_backward(ops.delta_rule(inputs, all, states), x, [=, &ops](const at::Tensor& grad) {
+      const DeltaRule grads = ops.delta_rule_backward(inputs, all, states, grad, states.mul(0));
+      return Grads{grads.qkv, grads.gates, grads.rates};
+    });
+  };
+  const at::Tensor rates = at::tensor({0.001F, 0.03F, 0.2F, 1.0F});
+  expect_agreement(delta_rule,
+                   {operand({tokens, (4 * 19) + (4 * 83)}), normal({tokens, 8}), rates});
+}
 
 TEST_P(OpsTest, AdamW) {
   const at::Tensor initial = normal({70'001});
