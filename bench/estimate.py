@@ -38,6 +38,13 @@ def cases(rows: Path) -> Iterator[tuple[str, int, list[str]]]:
     yield "vocabulary", 2, large
     yield "workers", 2, [*large, "learner.ranks=2", "rollout.workers=2"]
 
+    for shape in workload.CUT_SHAPES:
+        model = workload.write_cut_model(rows.parent / shape, shape)
+        one = "rollout={prompts_per_step: 1, num_generations: 2, max_completion_length: 8}"
+        for length in (2, 4, 8):
+            workload.write_rows_of_lengths(rows, [1024 * length])
+            yield f"{shape}-{length}k", 1, [f"model.path={model}", one]
+
 
 def main() -> None:
     """Arguments pick cases by name."""

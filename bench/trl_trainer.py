@@ -56,6 +56,7 @@ def main(
         model_init_kwargs={"dtype": "float32"},
         bf16=precision == "bf16",
         gradient_checkpointing=False,
+        router_aux_loss_coef=0.0,  # cohort has no such loss
         per_device_train_batch_size=int(micro_batch),
         gradient_accumulation_steps=completions // int(micro_batch),
         num_generations=workload.NUM_GENERATIONS,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <stdexcept>
 #include <utility>
 
 #include "learner/loss_type.h"
@@ -55,6 +56,11 @@ void append_experts(MicroBatch& batch, const comm::Prompt& prompt, bool is_held,
     batch.held_experts.assign(prompt.experts.begin(), first);
   batch.experts.insert(batch.experts.end(), first, prompt.experts.end());
   for (const comm::Completion& completion : completions) {
+    const int64_t last_sampled =
+        std::find(completion.mask.rbegin(), completion.mask.rend(), true).base() -
+        completion.mask.begin() - 1;
+    if (std::ssize(completion.experts) < last_sampled * width)
+      throw std::runtime_error("A sampler left out the experts of some tokens.");
     const size_t end = batch.experts.size() + ((completion.ids.size() - 1) * width);
     batch.experts.insert(batch.experts.end(), completion.experts.begin(), completion.experts.end());
     batch.experts.resize(end);

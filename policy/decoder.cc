@@ -86,9 +86,10 @@ Batch Decoder::make_batch(std::span<const int32_t> ids, const std::vector<Segmen
 
 void Decoder::replay_experts(Batch& batch, std::span<const uint8_t> experts) const {
   const int64_t tokens = batch.ids.numel();
-  const auto has_all = [most = std::ranges::max(experts)](const LayerConfig& layer) {
-    return !layer.experts || most < layer.experts->count;
-  };
+  const auto has_all =
+      [most = experts.empty() ? 0 : std::ranges::max(experts)](const LayerConfig& layer) {
+        return !layer.experts || most < layer.experts->count;
+      };
   if (std::ssize(experts) != tokens * config_.experts_per_token() ||
       !std::ranges::all_of(config_.layers, has_all))
     throw std::runtime_error("The experts that a sampler reported do not fit the model.");

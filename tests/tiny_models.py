@@ -56,11 +56,11 @@ def make_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", **
     return folder
 
 
-def make_family(folder, family, dtype=torch.float32):
+def make_family(folder, family, dtype=torch.float32, **options):
     """One of the table that gpu-check uses too."""
     settings = {"vocab_size": len(TOKENS), "initializer_range": 0.1}
     settings |= {"bos_token_id": BOS, "eos_token_id": [EOS, 6, 7, 8]}
-    families.make(family, settings).to(dtype).save_pretrained(folder)
+    families.make(family, settings, **options).to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 

@@ -1,5 +1,5 @@
 // A block's routed experts. The tokens are sorted by expert, so that each expert's weights take one
-// matmul with just its tokens, and nothing here makes the host wait for a GPU.
+// matmul with just its tokens. The groups' sizes stay on the device.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/searchsorted.h>

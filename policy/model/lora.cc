@@ -70,9 +70,12 @@ LoraConfig resolve_targets(LoraConfig config, const ModelConfig& model) {
   for (const std::string_view name : kProjections) {
     if (!modules_named(name, model).empty()) all.emplace_back(name);
   }
-  if (config.targets == LoraConfig().targets) config.targets = all;
+  const auto has = [&](const std::string& target) { return std::ranges::count(all, target) > 0; };
+  const bool lacks_llamas =
+      config.targets == LoraConfig().targets && !std::ranges::all_of(config.targets, has);
+  if (lacks_llamas || config.adapts(kAllLinear)) config.targets = all;
   for (const std::string& target : config.targets) {
-    if (std::ranges::count(all, target) > 0) continue;
+    if (has(target)) continue;
     throw BadInput(fmt::format("model.lora.targets has {}, but this model's projections are {}.",
                                target, fmt::join(all, ", ")));
   }

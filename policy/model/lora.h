@@ -35,6 +35,7 @@ constexpr std::array<std::string_view, 19> kProjections = {"q_proj",
                                                            "per_layer_input_gate",
                                                            "per_layer_projection"};
 constexpr size_t kLlamaProjections = 7;
+constexpr const char* kAllLinear = "all-linear";
 
 /// The places for linear layers in one block.
 constexpr size_t kMaxProjections = 11;
@@ -52,7 +53,8 @@ constexpr const char* kMergeRemedy =
 struct LoraConfig {
   int64_t rank = 0;  // 0: there is no adapter
   double alpha = 32;
-  /// In the order of kProjections. All of Llama's stand for all-linear, in any family.
+  /// In the order of kProjections, or just kAllLinear. All of Llama's stand for that too, in a
+  /// family that lacks some of them.
   std::vector<std::string> targets{kProjections.begin(), kProjections.begin() + kLlamaProjections};
   bool rslora = false;
   std::vector<std::string> excluded;  // full names of target modules that the adapter leaves out

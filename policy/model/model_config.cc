@@ -22,6 +22,7 @@ struct Family {
 const std::map<std::string, Family> kFamilies = {
     {"gemma3_text", {families::gemma3, "Gemma3ForCausalLM"}},
     {"gemma4_text", {families::gemma4, "Gemma4ForCausalLM"}},
+    {"gemma4_unified_text", {families::gemma4_unified, "Gemma4UnifiedForCausalLM"}},
     {"granite", {families::granite, "GraniteForCausalLM"}},
     {"granitemoe", {families::granite_moe, "GraniteMoeForCausalLM"}},
     {"granitemoehybrid", {families::granite4, "GraniteMoeHybridForCausalLM"}},
@@ -42,6 +43,7 @@ const std::map<std::string, Family> kFamilies = {
 /// The model_types that wrap a text model, each with the one that its text_config has by default.
 const std::map<std::string, std::string> kWrappers = {{"gemma3", "gemma3_text"},
                                                       {"gemma4", "gemma4_text"},
+                                                      {"gemma4_unified", "gemma4_unified_text"},
                                                       {"mistral3", "mistral"},
                                                       {"qwen3_5", "qwen3_5_text"},
                                                       {"qwen3_5_moe", "qwen3_5_moe_text"}};

@@ -164,6 +164,11 @@ SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& mo
   const int64_t samplers = options.workers > 0 ? options.workers : config.learner.ranks;
   const int64_t completion = limits.cost_of(rollout::whole_pages(options.max_completion_length));
   const rollout::SamplingCosts costs = rollout::sampling_costs(model, config.precision, on_gpu);
+  int64_t state_copies = 0;  // of a layer's recurrent state, which a GPU's plain ops make
+  for (const policy::LayerConfig& layer : model.layers) {
+    if (on_gpu && layer.delta_net)
+      state_copies = 16 * layer.delta_net->key_dim * layer.delta_net->values();
+  }
   SamplingBytes most;
   const auto count = [&](std::span<const int64_t> lengths, int64_t groups, int64_t members) {
     if (lengths.empty()) return;
@@ -189,7 +194,7 @@ SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& mo
     most = {std::max(most.cache, bytes(cache, costs.slot_bytes)),
             std::max(most.least_cache, bytes(least, costs.slot_bytes)),
             std::max(most.pass, bytes(rows, block_bytes(config, model)) +
-                                    bytes(sequences, costs.distribution_bytes))};
+                                    bytes(sequences, costs.distribution_bytes + state_copies))};
   };
   count(prompts.train, options.prompts_per_step * (options.max_staleness >= 2 ? 2 : 1),
         options.num_generations);

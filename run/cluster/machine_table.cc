@@ -24,12 +24,15 @@ MachineTable::MachineTable(const Config& config, const Launch& launch,
 }
 
 comm::ListenOptions MachineTable::listening(const std::string& path) const {
-  constexpr int64_t kBytesPerToken = 32;  // the largest message that comes in is one group
+  // The largest message that comes in is one group. The model is not known yet, so this allows for
+  // the experts of the largest, and for those of a long prompt.
+  constexpr int64_t kBytesPerToken = 1024;
+  const int64_t prompt = config_.data.max_prompt_tokens.value_or(1 << 16);
   const int64_t tokens =
       std::max(config_.rollout.num_generations, config_.rollout.eval_generations) *
       config_.rollout.max_completion_length;
   return {path, tcp_, Seconds(config_.heartbeat_timeout_s),
-          std::min((16 << 20) + (kBytesPerToken * tokens), comm::kMaxMessageBytes)};
+          std::min((16 << 20) + (kBytesPerToken * (prompt + tokens)), comm::kMaxMessageBytes)};
 }
 
 std::optional<comm::TcpEndpoint> MachineTable::tcp(int64_t port) const {

@@ -232,7 +232,9 @@ struct Betas : Rule {
 /// order gives the same run.
 struct Projections : Rule {
   static std::vector<std::string> read(const Setting& setting) {
-    if (setting.text == "all-linear") return policy::LoraConfig().targets;
+    // config.yaml has it as a list of one.
+    const Setting& only = setting.children.size() == 1 ? setting.children[0] : setting;
+    if (only.text == policy::kAllLinear) return {policy::kAllLinear};
     std::vector<std::string> names;
     for (const std::string_view name : policy::kProjections) {
       if (std::ranges::count(setting.children, name, &Setting::text) > 0) names.emplace_back(name);

@@ -89,10 +89,8 @@ void seal(const Checkpoint& checkpoint) {
           shard, file.string()));
     }
   }
-  std::string prefetched;
   for (const PrefetchedGroup& group : checkpoint.prefetched)
-    prefetched += json(group).dump() + '\n';
-  if (!prefetched.empty()) append_text(checkpoint.folder / kPrefetchedFile, prefetched);
+    append_text(checkpoint.folder / kPrefetchedFile, json(group).dump() + '\n');
   append_text(checkpoint.folder / "config.yaml", to_yaml(checkpoint.config));
   for (const auto& entry : fs::recursive_directory_iterator(checkpoint.folder)) {
     const std::string name = entry.path().lexically_relative(checkpoint.folder);

@@ -73,6 +73,9 @@ GEMMA4 = (
         "final_logit_softcapping": 3.0,
     }
 )
+GEMMA4_UNIFIED = (
+    LARGE_EPS | MIXED_WINDOWS | {"model_type": "gemma4_unified_text", "global_head_dim": 32}
+)
 VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -102,6 +105,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3": MIXED_WINDOWS | {"model_type": "qwen3", "use_sliding_window": True},
     "gemma3": GEMMA3,
     "gemma4": GEMMA4,
+    "gemma4_unified": GEMMA4_UNIFIED,
     "gemma4 with values from keys": MIXED_WINDOWS
     | {
         "model_type": "gemma4_text",
@@ -154,6 +158,16 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "vision_config": VISION
         | {"head_dim": 8, "num_key_value_heads": 2, "position_embedding_size": 4},
     },
+    "wrapped gemma4_unified": {
+        "model_type": "gemma4_unified",
+        "text_config": GEMMA4_UNIFIED | {"pad_token_id": 1},
+        "vision_config": {
+            "patch_size": 2,
+            "mm_embed_dim": 8,
+            "mm_posemb_size": 4,
+            "output_proj_dims": 8,
+        },
+    },
     "wrapped qwen3_5": {
         "model_type": "qwen3_5",
         "text_config": QWEN3_5,
@@ -173,14 +187,17 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def make(family: str, settings: Mapping[str, Any]) -> Any:
-    """Returns a random model in fp32. The family's own settings replace `settings`."""
+def make(family: str, settings: Mapping[str, Any], takes_all_experts: bool = False) -> Any:
+    """Returns a random model in fp32. The family's own settings replace `settings`. In 16 bits a
+    router may choose other experts than it does in fp32, unless it `takes_all_experts`."""
     import torch  # not at the top, since the rewards' processes may load this file
     from transformers import AutoConfig
 
     own = copy.deepcopy(FAMILIES[family])  # transformers fills in the nested ones
     common = {"max_position_embeddings": 512, "tie_word_embeddings": True, "pad_token_id": None}
     text = common | SHAPE | dict(settings) | own.get("text_config", own)
+    if takes_all_experts and (experts := text.get("num_experts") or text.get("num_local_experts")):
+        text["num_experts_per_tok"] = experts
     if "vocab_size_per_layer_input" in text:
         text["vocab_size_per_layer_input"] = text["vocab_size"]
     if "text_config" in own:

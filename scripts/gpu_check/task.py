@@ -47,7 +47,9 @@ def make_model(family: str, shape: Mapping[str, float], device: str) -> Any:
     import torch  # not at the top, since the rewards' processes load this file
 
     with torch.device(device):
-        model = families.make(family, {**shape, "bos_token_id": None, "eos_token_id": 0})
+        model = families.make(
+            family, {**shape, "bos_token_id": None, "eos_token_id": 0}, takes_all_experts=True
+        )
     for parameter in model.parameters():  # but not RoPE's frequencies
         parameter.data = parameter.data.bfloat16().float()
     return model

@@ -76,13 +76,7 @@ def test_in_bf16_two_shards_with_a_worker_match_one_rank_and_a_resume_repeats(pr
 @pytest.mark.cuda_build
 @families_with("olmo3", "qwen3_5", "granite_moe", "gemma4 with values from keys")
 def test_the_stand_in_agrees_with_transformers(project, family):
-    folder = make_family(project.folder / "model", family, torch.float16)
-    # In 16 bits a router may choose other experts than the oracle's does, so here it takes all.
-    config = json.loads((folder / "config.json").read_text())
-    text = config.get("text_config", config)
-    text["num_experts_per_tok"] = text.get("num_experts") or text.get("num_local_experts")
-    if text["num_experts_per_tok"]:
-        edit_json(folder / "config.json", **config)
+    folder = make_family(project.folder / "model", family, torch.float16, takes_all_experts=True)
     model = families.load(folder)
     project.program = BUILD / "cohort_stand_in"
     fp16 = "precision={mode: fp16-mixed, initial_scale_power: 8}"
@@ -112,6 +106,13 @@ def test_lora_goes_to_peft_and_back(project, family):
     assert_gradient(again, 1, plain)
     project.run("export", "out", "merged", "--merge")
     assert_logprobs(families.load(project.folder / "merged"), again.samples)
+
+
+def test_llamas_targets_mean_just_those_in_a_family_that_has_more(project):
+    make_family(project.folder / "model", "qwen3_5")
+    run = project.train("model={path: model, lora: {rank: 2}}", "steps=1")
+    names = load_file(run.folder / "model/adapter_model.safetensors")
+    assert len({name.split(".")[-3] for name in names}) == 7 and "linear_attn" not in str([*names])
 
 
 def test_a_target_that_the_family_lacks_is_refused(project):

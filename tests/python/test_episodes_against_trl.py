@@ -182,3 +182,17 @@ def test_ids_mask_and_rewards(make_task, tmp_path, name, tokens, call, thinking,
     failures = sum(transcript.failed_calls for transcript in ours.scored.transcripts) - malformed
     assert [calls / len(scripts)] == pytest.approx(metrics["tools/call_frequency"])
     assert [failures / calls] == pytest.approx(metrics["tools/failure_frequency"])
+
+
+def test_gemma_4_goes_on_within_its_turn_after_a_result(make_task, tmp_path):
+    special = ["<|tool_response>", "<bos>", "<turn|>", "<|turn>", "<tool_response|>"]
+    tokens = special, ["<|tool_call>", "<tool_call|>", '<|"|>']
+    folder = make_chat_model(tmp_path / "model", template_of_trl("gemma4"), tokens)
+    limits = {"max_completion_length": LIMIT, "max_prompt_tokens": 4000}
+    code = CODE.partition("class Counter")[0] + "def reward(completions): return [0]"
+    task = make_task([ROW], code, model=model_in(folder), episodes={"tools": ["add"]}, **limits)
+    ours = play(task, [["<|tool_call>call:add{a:1,b:2}<tool_call|>", "It is 3."]])
+    [messages] = ours.messages
+    assert [message["content"] for message in messages] == ["", "3", "It is 3."]
+    whole = task.tokenizer.apply_chat_template(ROW["prompt"] + messages, tokenize=False)
+    assert whole.endswith(task.tokenizer.decode(ours.completions[0].ids[:-1]) + "<turn|>\n")

@@ -115,4 +115,10 @@ ModelConfig gemma4(Settings settings) {
   return model;
 }
 
+ModelConfig gemma4_unified(Settings settings) {
+  settings.add_defaults({{"max_position_embeddings", 262144}, {"sliding_window", 1024}});
+  settings.values["hidden_size_per_layer_input"] = 0;
+  return gemma4(std::move(settings));
+}
+
 }  // namespace cohort::policy::families

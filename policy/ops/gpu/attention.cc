@@ -1,5 +1,6 @@
 #include "policy/ops/gpu/attention.h"
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/tensor.h>
@@ -170,6 +171,34 @@ at::Tensor joined(const std::vector<at::Tensor>& parts) {
   return parts.size() == 1 ? parts[0] : at::cat(parts);
 }
 
+at::Tensor rows_at(const at::Tensor& all, Span span) {
+  return all.narrow(0, span.begin, span.length);
+}
+
+/// A segment's queries, and a copy of the keys and values up to its last.
+Qkv seen_by(const Segment& segment, const Qkv& all) {
+  const auto context = [&](const at::Tensor& slots) {
+    return at::cat({rows_at(slots, segment.prefix), rows_at(slots, segment.own)});
+  };
+  return {rows_at(all.query, segment.tokens).detach(), context(all.key), context(all.value)};
+}
+
+/// Causal attention of one sequence's last tokens. The heads that share keys count as further
+/// queries, so that those are not copied for each.
+at::Tensor attend_masked(const Qkv& qkv, int32_t window, double score_divisor) {
+  const int64_t tokens = qkv.query.size(0);
+  const int64_t first = qkv.key.size(0) - tokens;
+  const int64_t sharing = qkv.query.size(1) / qkv.key.size(1);
+  at::Tensor mask = qkv.query.new_ones({tokens, first + tokens}, at::kBool).tril(first);
+  if (window > 0) mask = mask.triu(first + 1 - window);
+  const auto by_head = [](const at::Tensor& rows) { return rows.transpose(0, 1).unsqueeze(0); };
+  const at::Tensor output = at::scaled_dot_product_attention(
+      by_head(qkv.query).reshape({1, qkv.key.size(1), sharing * tokens, -1}), by_head(qkv.key),
+      by_head(qkv.value), mask.repeat({sharing, 1}), /*dropout_p=*/0, /*is_causal=*/false,
+      1 / score_divisor);
+  return output.reshape({qkv.query.size(1), tokens, -1}).transpose(0, 1);
+}
+
 }  // namespace
 
 Segments describe(Segments segments, KeyLocation keys, at::Device device) {
@@ -214,28 +243,39 @@ at::Tensor attention(const Qkv& qkv, const Segments& segments, double score_divi
                        });
 }
 
+// Like flash attention, the backward pass computes each part again, so no mask or copy is kept.
 at::Tensor wide_attention(const Qkv& qkv, const Segments& segments, double score_divisor) {
-  const int64_t heads = qkv.query.size(1);
-  std::vector<at::Tensor> outputs;
+  constexpr int32_t kMaxQueries = 512;  // of one call, which bounds its mask
+  std::vector<Segment> parts;
   for (const Segment& segment : segments.list) {
-    const auto rows_in = [](const at::Tensor& all, Span span) {  // [1, heads, rows, head_dim]
-      return all.narrow(0, span.begin, span.length).transpose(0, 1).unsqueeze(0);
-    };
-    const auto seen = [&](const at::Tensor& slots) {
-      const at::Tensor both =
-          at::cat({rows_in(slots, segment.prefix), rows_in(slots, segment.own)}, 2);
-      return both.unsqueeze(2).expand({-1, -1, heads / both.size(1), -1, -1}).flatten(1, 2);
-    };
-    const int32_t first = segment.first_position();
-    const int32_t count = segment.tokens.length;
-    at::Tensor mask = qkv.query.new_ones({count, first + count}, at::kBool).tril(first);
-    if (segments.window > 0) mask = mask.triu(first + 1 - segments.window);
-    const at::Tensor output = at::scaled_dot_product_attention(
-        rows_in(qkv.query, segment.tokens), seen(qkv.key), seen(qkv.value), mask, /*dropout_p=*/0,
-        /*is_causal=*/false, 1 / score_divisor);
-    outputs.push_back(output.squeeze(0).transpose(0, 1));
+    for (int32_t row = segment.tokens.begin; row < segment.tokens.end(); row += kMaxQueries)
+      parts.push_back(segment.part({row, std::min(kMaxQueries, segment.tokens.end() - row)}));
   }
-  return joined(outputs);
+  const Qkv x{qkv.query.detach(), qkv.key.detach(), qkv.value.detach()};
+  const int32_t window = segments.window;
+  std::vector<at::Tensor> outputs;
+  outputs.reserve(parts.size());
+  for (const Segment& part : parts)
+    outputs.push_back(attend_masked(seen_by(part, x), window, score_divisor));
+  return with_backward(
+      joined(outputs), {qkv.query, qkv.key, qkv.value}, [=](const at::Tensor& grad) {
+        Grads sums;
+        for (const at::Tensor& input : {x.query, x.key, x.value})
+          sums.push_back(input.new_zeros(input.sizes(), at::kFloat));
+        for (const Segment& part : parts) {
+          const at::AutoGradMode grad_mode(true);
+          const auto [query, key, value] = seen_by(part, x);
+          attend_masked({query.requires_grad_(), key.requires_grad_(), value.requires_grad_()},
+                        window, score_divisor)
+              .backward(rows_at(grad, part.tokens));
+          rows_at(sums[0], part.tokens).copy_(query.grad());
+          for (const auto& [sum, own] : {std::pair(sums[1], key.grad()), {sums[2], value.grad()}}) {
+            rows_at(sum, part.prefix).add_(own.slice(0, 0, part.prefix.length));
+            rows_at(sum, part.own).add_(own.slice(0, part.prefix.length));
+          }
+        }
+        return sums;
+      });
 }
 
 bool can_fuse(const QkvSteps& steps) {

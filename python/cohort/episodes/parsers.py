@@ -34,6 +34,12 @@ def call_formats(end_of_turn: str) -> dict[str, Template]:
         "llama3_json": field(
             r'\{"name":\s*"(?P<name>[^"]+)",\s*"parameters":', rf"\}}(?:{end_of_turn})"
         ),
+        # <|tool_call>call:stock{item:<|"|>pens<|"|>}<tool_call|>
+        "gemma4": field(
+            r"<\|tool_call>call:(?P<name>[^{\s]+)",
+            r"<tool_call\|>",
+            content_args={"string_delims": [['<|"|>'] * 2], "unquoted_keys": True},
+        ),
         # [TOOL_CALLS]stock[ARGS]{"item": "pens"}
         "mistral": field(
             r"\[TOOL_CALLS\](?P<name>[^\[]+)\[ARGS\]", rf"(?=\[TOOL_CALLS\])|{end_of_turn}"

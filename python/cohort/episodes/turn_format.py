@@ -48,6 +48,7 @@ class TurnFormat:
         `messages` in between. Raises ValueError if the template cannot show that."""
         turn: Message = {"role": "assistant", "content": ANSWER}
         if messages[0]["role"] == "tool":
+            turn["content"] = ""  # which Gemma 4's template would write after the results
             turn["tool_calls"] = [_call(messages[0].get("name", "tool"), {"text": ANSWER})]
         rest = self._after_question([turn, *messages], []).partition(ANSWER)[2]
         if end := re.search(self._end_of_turn, rest):

@@ -252,7 +252,8 @@ TEST_P(OpsTest, Rope) {
 }
 
 TEST_P(OpsTest, Glu) {
-  for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+  for (const Activation activation :
+       {Activation::kSilu, Activation::kGeluTanh, Activation::kSigmoid}) {
     const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
       return ops.glu(x[0], activation);
     };

@@ -192,7 +192,7 @@ TEST_F(ConfigTest, TheResolvedFileGivesTheSameConfig) {
 TEST_F(ConfigTest, TheDefaultOutputFollowsOnlyWhatDefinesTheRun) {
   EXPECT_EQ(load("").output, load("steps: 5\nseed: 0\nkernels: reference").output);
   EXPECT_EQ(load("").output, load("precision.rounding: dither").output);
-  EXPECT_EQ(load("model.lora.rank: 2").output,
+  EXPECT_EQ(load("model.lora: {rank: 2, targets: [all-linear]}").output,  // as config.yaml has it
             load("model.lora: {rank: 2, targets: all-linear}").output);
   EXPECT_NE(load("").output, load("precision.rounding: nearest").output);
   EXPECT_NE(load("").output, load("seed: 1").output);
