@@ -194,8 +194,8 @@ at::Tensor attend_masked(const Qkv& qkv, int32_t window, double score_divisor) {
   const auto by_head = [](const at::Tensor& rows) { return rows.transpose(0, 1).unsqueeze(0); };
   const at::Tensor output = at::scaled_dot_product_attention(
       by_head(qkv.query).reshape({1, qkv.key.size(1), sharing * tokens, -1}), by_head(qkv.key),
-      by_head(qkv.value), mask.repeat({sharing, 1}), /*dropout_p=*/0, /*is_causal=*/false,
-      1 / score_divisor);
+      by_head(qkv.value), mask.expand({sharing, -1, -1}).flatten(0, 1), /*dropout_p=*/0,
+      /*is_causal=*/false, 1 / score_divisor);
   return output.reshape({qkv.query.size(1), tokens, -1}).transpose(0, 1);
 }
 

@@ -120,7 +120,7 @@ def test_bad_messages_are_refused_and_harm_nobody_else(gated):
         socket.send(HELLO)
         receive(socket)
         assert not wait_for_log(run, "joiner-5 has gone", timeout_s=5)  # it is mute, but not dead
-        socket.send(bytes(17 << 20))
+        socket.send(bytes(81 << 20))
         assert wait_for_log(run, "joiner-5 has gone", timeout_s=30)
 
 
