@@ -117,7 +117,7 @@ CUT_SHAPES: dict[str, dict[str, Any]] = {
 
 
 def write_cut_model(folder: Path, shape: str) -> Path:
-    settings = {"hidden_size": 1024, "num_hidden_layers": 8} | CUT_SHAPES[shape]
+    settings: dict[str, Any] = {"hidden_size": 1024, "num_hidden_layers": 8} | CUT_SHAPES[shape]
     return write_random_model(folder, 49_152, **settings)
 
 

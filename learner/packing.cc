@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <stdexcept>
 #include <utility>
 
@@ -56,10 +57,9 @@ void append_experts(MicroBatch& batch, const comm::Prompt& prompt, bool is_held,
     batch.held_experts.assign(prompt.experts.begin(), first);
   batch.experts.insert(batch.experts.end(), first, prompt.experts.end());
   for (const comm::Completion& completion : completions) {
-    const int64_t last_sampled =
-        std::find(completion.mask.rbegin(), completion.mask.rend(), true).base() -
-        completion.mask.begin() - 1;
-    if (std::ssize(completion.experts) < last_sampled * width)
+    const int64_t known = width == 0 ? 0 : std::ssize(completion.experts) / width;
+    // The token after the last known one is predicted from that, so it may be sampled too.
+    if (width > 0 && std::ranges::count(std::views::drop(completion.mask, known + 1), true) > 0)
       throw std::runtime_error("A sampler left out the experts of some tokens.");
     const size_t end = batch.experts.size() + ((completion.ids.size() - 1) * width);
     batch.experts.insert(batch.experts.end(), completion.experts.begin(), completion.experts.end());

@@ -156,6 +156,7 @@ void Decoder::embed_backward(const UnitWeights& root, const Batch& batch,
   if (!root[kEmbedding].grad.defined()) return;
   if (config_.layer_input_size > 0) {  // computed again, which adds to the gradient of `hidden`
     std::vector<at::Tensor> grads;
+    grads.reserve(embedded.layer_inputs.size());
     for (const at::Tensor& input : embedded.layer_inputs)
       grads.push_back(input.grad().defined() ? input.grad() : at::zeros_like(input));
     const at::AutoGradMode grad_mode(true);

@@ -27,9 +27,10 @@ fs::path find_base(const Checkpoint& checkpoint) {
         .folder;
   } catch (const ExitError& error) {
     if (error.status != kBadInput) throw;
-    throw BadInput(fmt::format(
-        "This export needs the model that the run began with, where the run found it. {}",
-        error.what()));
+    throw BadInput(
+        fmt::format("Writing this checkpoint as a model needs the model that the run began with. "
+                    "Put that back where the run found it: its {}",
+                    error.what()));
   }
 }
 

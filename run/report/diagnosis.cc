@@ -21,6 +21,7 @@ constexpr std::string_view kGoBack =
 
 bool varies(const ScoredGroup& scored_group, size_t function) {
   std::vector<learner::Reward> scores;
+  scores.reserve(scored_group.scored.rewards.size());
   for (const auto& of_member : scored_group.scored.rewards) scores.push_back(of_member[function]);
   return learner::moments(scores).std.value_or(0) > 0;
 }

@@ -21,6 +21,7 @@ bool beats(const std::optional<Best>& best, const std::string& metric, double va
 bool has_same_scores(const Config& earlier, const Config& now) {
   const auto evaluation_of = [](const Config& config) {
     std::vector<std::string> sources;  // by their names, since a project may move
+    sources.reserve(config.data.eval.size());
     for (const comm::DataSource& source : config.data.eval)
       sources.push_back(std::filesystem::path(source.path).filename().string() +
                         source.split.value_or(""));

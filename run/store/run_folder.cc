@@ -239,7 +239,7 @@ std::optional<fs::path> RunFolder::open(const Config& resolved, Inputs inputs, F
   replace_text(folder / "config.yaml", to_yaml(config_));
   fs::create_directory(folder / "logs");
   scratch_.emplace(link() / kScratch);
-  if (branches_) {
+  if (branches_ && checkpoint_) {
     begin_branch(Checkpoint(*checkpoint_));
   } else if (step == 0) {  // a kill may have come before a branch's first checkpoint
     for (const char* file : {"branch.json", kTrunkMetrics}) fs::remove(folder / file);

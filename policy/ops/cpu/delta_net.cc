@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <vector>
 
 #include "policy/ops/cpu/parallel.h"
@@ -425,8 +426,8 @@ void delta_rule_backward(const DeltaTask& task, const Matrix& grad, const DeltaG
     with_type(grad.dtype, [&]<typename T>(T) HWY_ATTR {
       KeyHeadBackward<T> backward(task, grad, grads);
       // In reverse, so that a prompt comes after the completions that add to its state's gradient.
-      for (auto each = task.recurrences.rbegin(); each != task.recurrences.rend(); ++each)
-        backward.run(*each, key_head);
+      for (const Recurrence& each : std::views::reverse(task.recurrences))
+        backward.run(each, key_head);
     });
   });
 }

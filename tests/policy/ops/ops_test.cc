@@ -87,7 +87,7 @@ TEST_P(OpsTest, GroupedLinearWithEmptyGroups) {
 }
 
 TEST_P(OpsTest, SumRows) {
-  const at::Tensor places = normal({3 * 300}).argsort().view({300, 3});
+  const at::Tensor places = normal({900}).argsort().view({300, 3});
   const Op op = [&](const Ops& ops, const Tensors& x, const Weights& /*weights*/) {
     return ops.sum_rows(x[0], places.to(ops.device()), x[1]);
   };
