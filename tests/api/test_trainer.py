@@ -19,10 +19,11 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoTokenizer, EarlyStoppingCallback, TrainerCallback
 
 import cohort
+import families
 from cohort import GRPOConfig, GRPOTrainer
 from cohort.api.inputs import fingerprint_of
 from runs import PROGRAM, TIMEOUT_S, Run, finish, wait_until
-from tiny_models import load_model, make_tokenizer
+from tiny_models import load_model, make_family, make_tokenizer
 from tool_models import make_calling_model
 
 ROWS = Dataset.from_dict({"prompt": [f"{n}+{n}=" for n in range(12)], "answer": range(12)})
@@ -116,6 +117,20 @@ def test_lora(tiny_model, form):
     saved = PeftModel.from_pretrained(load_model(tiny_model), "saved")
     assert_same_weights(trainer.model, saved)
     assert all(weight.any() for name, weight in saved.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize(
+    "lora", [None, LoraConfig(target_modules="all-linear")], ids=["whole", "lora"]
+)
+def test_a_wrapped_model_comes_back_in_its_wrapper(tmp_path, lora):
+    base = make_family(tmp_path / "model", "wrapped qwen3_5")
+    trainer = make_trainer(base, settings={"max_steps": 1}, peft_config=lora)
+    trainer.train()
+    written = trainer.run.model_path
+    saved = (
+        PeftModel.from_pretrained(families.load(base), written) if lora else families.load(written)
+    )
+    assert_same_weights(trainer.model, saved)
 
 
 def test_callbacks_log_evaluate_save_and_stop_and_a_resume_repeats(tiny_model):

@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from cohort.api import program
 from cohort.api.inputs import Inputs
@@ -40,13 +45,14 @@ class Weights:
             return self._object
         source = self._folder() or self.name
         if Path(source, ADAPTER_CONFIG).exists():
-            from peft import AutoPeftModelForCausalLM
+            from peft import PeftConfig, PeftModel
 
-            model = AutoPeftModelForCausalLM.from_pretrained(source, dtype="float32")
+            adapter = PeftConfig.from_pretrained(source)
+            base = _load_whole(adapter.base_model_name_or_path, adapter.revision)
+            model = PeftModel.from_pretrained(base, source)
             self._name_the_base_of(model)
         else:
-            revision = self._revision if source is self.name else None
-            model = AutoModelForCausalLM.from_pretrained(source, revision=revision, dtype="float32")
+            model = _load_whole(source, self._revision if source is self.name else None)
         if self.training_step is None:
             self._object = model
         return model
@@ -150,3 +156,10 @@ class Weights:
     def _name_the_base_of(self, model: Any) -> None:
         config = model.active_peft_config
         config.base_model_name_or_path = self._base_name(config.base_model_name_or_path)
+
+
+def _load_whole(source: str | Path, revision: str | None) -> Any:
+    """A wrapped text model keeps its wrapper, since an adapter's names include it."""
+    is_wrapped = hasattr(AutoConfig.from_pretrained(source, revision=revision), "vision_config")
+    loader = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
+    return loader.from_pretrained(source, revision=revision, dtype="float32")

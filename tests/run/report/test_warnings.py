@@ -2,11 +2,12 @@
 
 import html
 import re
+import shutil
 
 import pytest
 
 from runs import REWARDS
-from tiny_models import make_endless_model
+from tiny_models import load_model, make_endless_model
 
 MORE_REWARDS = """
 def collapsing(completion_ids, trainer_state):
@@ -66,6 +67,18 @@ def test_a_run_that_earns_a_warning_gets_it_once_within_ten_steps(project, patte
     run = project.train("steps=4", SMALL, *CASES[pattern])
     [step] = re.findall(rf"Warning: at step (\d+), .*{pattern}", run.stderr)
     assert int(step) <= 10 and "which the report repeats" in run.stdout
+
+
+def test_a_sure_model_that_turns_to_noise_gets_a_warning(project, tiny_model):
+    """A weight decay this strong shrinks all logits to 0."""
+    model = load_model(tiny_model)
+    model.model.norm.weight.data *= 8
+    shutil.copytree(tiny_model, project.folder / "sure")
+    model.save_pretrained(project.folder / "sure")
+    project.write("rewards.py", REWARDS + MORE_REWARDS)
+    decay = "optimizer={learning_rate: 0.01, weight_decay: 90}"
+    run = project.train("steps=8", SMALL, "model.path=sure", only("one_token"), decay)
+    assert len(re.findall("Warning: .*entropy has jumped.*--from", run.stderr)) == 1
 
 
 def test_a_branch_is_judged_against_its_trunk(project):
