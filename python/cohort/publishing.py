@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from cohort.errors import describe, without_controls
+from cohort.hub import ADAPTER_CONFIG
 
 # The settings on a card. They hold no path, prompt or reward's arguments, which may be private.
 CARD_SETTINGS = re.compile(
@@ -19,7 +20,7 @@ CARD_SETTINGS = re.compile(
     r"|rollout\.(prompts_per_step|num_generations|max_\w+|temperature|top_\w|min_p)"
 )
 # An earlier push's weights in another form, which transformers might load in place of these.
-REPLACED_FILES = ["model*.safetensors*", "adapter_config.json", "adapter_model.safetensors"]
+REPLACED_FILES = ["model*.safetensors*", ADAPTER_CONFIG, "adapter_model.safetensors"]
 CURVE_FILE = "training_curve.png"
 SLOWEST_BYTES_PER_SECOND = 100_000  # which gives an upload its deadline, after MIN_SECONDS
 MIN_SECONDS = 600
@@ -99,7 +100,7 @@ def write_card(folder: Path, checkpoint: Path, name: str) -> None:
         elif CARD_SETTINGS.fullmatch(key) and value is not None:
             shown[key] = text_of(value)
     card = model_card(name.rpartition("/")[2], settings["model.path"], None, [])
-    if (folder / "adapter_config.json").exists():
+    if (folder / ADAPTER_CONFIG).exists():
         card = card.replace('library_name: "transformers"', 'library_name: "peft"', 1)
     card += _write_curve(folder, checkpoint.resolve().parent.parent, step)
     (folder / "README.md").write_text(f"{card}\n## Settings\n\n{_table(shown)}")
