@@ -9,6 +9,7 @@ add_library(cohort_learner STATIC
   model.cc
   optimizer.cc
   packing.cc
+  pass_input.cc
   schedule.cc
   state_files.cc
   unit_collectives.cc)

@@ -52,28 +52,6 @@ class Totals {
   double tokens_ = 0;
 };
 
-Pass::Input input_of(const MicroBatch& micro_batch, const policy::Decoder& decoder) {
-  using enum policy::KeyLocation;
-  Pass::Input input{.batch = decoder.make_batch(micro_batch.ids, micro_batch.segments,
-                                                micro_batch.outputs, kInBatch),
-                    .targets = policy::index_tensor(micro_batch.targets, decoder.ops().device()),
-                    .keeps_prompt = micro_batch.keeps_prompt};
-  if (const std::vector<int32_t>& ids = micro_batch.prompt_to_hold; !ids.empty()) {
-    const policy::Span rows{0, static_cast<int32_t>(ids.size())};
-    input.prompt_to_hold = decoder.make_batch(ids, {{rows, {}, rows}}, {}, kInBatch);
-  }
-  return input;
-}
-
-/// For the policy, whose tokens take the experts that the sampler chose. Other models choose their
-/// own.
-void replay_experts(Pass::Input& input, const MicroBatch& micro_batch,
-                    const policy::Decoder& decoder) {
-  if (decoder.config().experts_per_token() == 0) return;
-  decoder.replay_experts(input.batch, micro_batch.experts);
-  if (input.prompt_to_hold) decoder.replay_experts(*input.prompt_to_hold, micro_batch.held_experts);
-}
-
 std::vector<std::vector<int64_t>> count_expert_loads(const policy::ModelConfig& model,
                                                      std::span<const MicroBatch> micro_batches) {
   std::vector<std::vector<int64_t>> loads;
@@ -94,11 +72,11 @@ std::vector<std::vector<int64_t>> count_expert_loads(const policy::ModelConfig& 
 
 }  // namespace
 
-Learner::Learner(const policy::Decoder& decoder, const policy::ModelFiles& files,
-                 const comm::Mesh& mesh, const Options& options)
+Learner::Learner(const policy::Decoder& decoder, std::vector<Unit> units, const comm::Mesh& mesh,
+                 const Options& options)
     : decoder_(decoder),
       options_(options),
-      policy_(decoder, load_units(files, decoder.ops(), mesh.shards, options), mesh, options),
+      policy_(decoder, std::move(units), mesh, options),
       optimizer_(decoder_.ops(), policy_.units(), options.optimizer) {
   if (options.grpo.beta != 0)
     reference_.emplace(decoder, frozen_copy(policy_.units()), mesh, options);
@@ -114,10 +92,27 @@ int64_t Learner::add_share(const comm::Share& share) {
   Minibatch& minibatch = minibatches_[share.minibatch];
   minibatch = {pack(share.groups, options_.micro_batch_tokens),
                std::vector<at::Tensor>(share.passes), share.token_weight, share.loss_tokens};
+  if (share.minibatch == 0) needs_check_ = true;
+  if (store_ != nullptr && !share.groups.empty())
+    minibatch.reuse.emplace(*store_, share.groups, std::exchange(needs_check_, false));
   int64_t tokens = 0;
-  for (const MicroBatch& micro_batch : minibatch.micro_batches)
+  for (const MicroBatch& micro_batch : minibatch.micro_batches) {
     tokens += std::ssize(micro_batch.prompt_to_hold) + std::ssize(micro_batch.ids);
+    minibatch.checked_tokens += std::ssize(micro_batch.predictions) -
+                                (minibatch.reuse ? minibatch.reuse->known_tokens(micro_batch) : 0);
+  }
   return tokens;
+}
+
+std::optional<PassInput> Learner::input_for(const Model& model, const Minibatch& share,
+                                            size_t pass) const {
+  if (pass >= share.micro_batches.size()) return {};
+  const MicroBatch& micro_batch = share.micro_batches[pass];
+  PassInput input = input_of(micro_batch, model.decoder());
+  if (&model != &policy_) return input;
+  replay_experts(input, micro_batch, decoder_);
+  if (share.reuse) share.reuse->add_to(input, micro_batch);
+  return input;
 }
 
 std::vector<at::Tensor> Learner::logprobs_of(const Model& model, const Minibatch& share,
@@ -127,11 +122,7 @@ std::vector<at::Tensor> Learner::logprobs_of(const Model& model, const Minibatch
   std::optional<HeldPrompt> held;
   for (size_t index = 0; index < share.passes(); ++index) {
     Pass pass{.on_progress = on_progress, .failure = failure};
-    pass.attempt([&] {
-      if (index >= share.micro_batches.size()) return;
-      pass.input = input_of(share.micro_batches[index], model.decoder());
-      if (&model == &policy_) replay_experts(*pass.input, share.micro_batches[index], decoder_);
-    });
+    pass.attempt([&] { pass.input = input_for(model, share, index); });
     logprobs.push_back(model.logprobs(pass, held));
   }
   return logprobs;
@@ -140,7 +131,13 @@ std::vector<at::Tensor> Learner::logprobs_of(const Model& model, const Minibatch
 void Learner::compute_old_logprobs(int64_t minibatch, const ProgressCallback& on_progress) {
   Minibatch& share = minibatches_.at(minibatch);
   std::exception_ptr failure;
-  share.old_logprobs = logprobs_of(policy_, share, on_progress, failure);
+  if (share.checked_tokens > 0) {
+    share.old_logprobs = logprobs_of(policy_, share, on_progress, failure);
+  } else {  // they are the sampler's, so this rank takes part in the passes without tokens
+    logprobs_of(policy_, {.old_logprobs = share.old_logprobs}, on_progress, failure);
+    for (size_t index = 0; index < share.micro_batches.size(); ++index)
+      share.old_logprobs[index] = at::tensor(share.micro_batches[index].sampler_logprobs);
+  }
   if (failure) std::rethrow_exception(failure);
 }
 
@@ -171,25 +168,21 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
   Stopwatch stopwatch;
   std::exception_ptr failure;
   std::optional<HeldPrompt> held;
-  std::optional<HeldPrompt> held_for_reference;
   if (teacher_ && share.teacher_logprobs.empty())
     share.teacher_logprobs = logprobs_of(*teacher_, share, on_progress, failure);
+  if (reference_ && share.reference_logprobs.empty())
+    share.reference_logprobs = logprobs_of(*reference_, share, on_progress, failure);
   for (size_t index = 0; index < share.passes(); ++index) {
     Pass pass{
         .is_last = index + 1 == share.passes(), .on_progress = on_progress, .failure = failure};
     LossInputs inputs;
     pass.attempt([&] {
-      if (index >= share.micro_batches.size()) return;
+      pass.input = input_for(policy_, share, index);
+      if (!pass.input) return;
       const MicroBatch& micro_batch = share.micro_batches[index];
-      pass.input = input_of(micro_batch, decoder_);
       inputs.sampler_logprobs = policy::upload(at::tensor(micro_batch.sampler_logprobs), device);
       inputs.advantages = policy::upload(at::tensor(micro_batch.advantages), device);
       inputs.completions = policy::index_tensor(micro_batch.completions, device);
-    });
-    const at::Tensor reference =
-        reference_ ? reference_->logprobs(pass, held_for_reference) : at::Tensor();
-    pass.attempt([&] {
-      if (pass.input) replay_experts(*pass.input, share.micro_batches[index], decoder_);
     });
     policy_.accumulate_gradient(
         pass, held, [&](const at::Tensor& logprobs, const at::Tensor& entropies) {
@@ -197,7 +190,8 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
           at::Tensor& old = share.old_logprobs[index];
           if (request.is_first) old = logprobs.detach();
           inputs.old_logprobs = old.to(at::kDouble);
-          if (reference_) inputs.reference_logprobs = reference.to(at::kDouble);
+          if (reference_)
+            inputs.reference_logprobs = share.reference_logprobs[index].to(at::kDouble);
           if (teacher_) {
             inputs.teacher_logprobs = share.teacher_logprobs[index].to(at::kDouble);
             inputs.teacher_weight = options_.teacher.weight;
@@ -221,6 +215,7 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
     totals.add_squares(decoder_.ops().sum_of_squares(state.buffer.grad.to(at::kFloat)));
   }
   comm::Trained trained = totals.read();
+  trained.gap_tokens = static_cast<double>(share.checked_tokens);
   trained.expert_loads = count_expert_loads(decoder_.config(), share.micro_batches);
   return trained;
 }

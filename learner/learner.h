@@ -21,12 +21,15 @@ class Learner {
     double backward = 0;
   };
 
-  Learner(const policy::Decoder& decoder, const policy::ModelFiles& files, const comm::Mesh& mesh,
+  Learner(const policy::Decoder& decoder, std::vector<Unit> units, const comm::Mesh& mesh,
           const Options& options);
 
   /// Loads this rank's shard of the teacher, which is frozen.
   void load_teacher(const policy::Decoder& decoder, const policy::ModelFiles& files,
                     const comm::Mesh& mesh);
+
+  /// From now on, looks up what this rank's sampler has kept. The store must outlive the learner.
+  void reuse_from(policy::ActivationStore& store) { store_ = &store; }
 
   /// Packs this rank's share of a minibatch into micro-batches, replacing that of the last step.
   /// Returns the number of tokens that one forward pass over them all computes.
@@ -54,13 +57,20 @@ class Learner {
   /// This rank's share of one minibatch.
   struct Minibatch {
     std::vector<MicroBatch> micro_batches;
-    std::vector<at::Tensor> old_logprobs;      // by pass; passes may outnumber the micro-batches
-    double token_weight = 0;                   // the weight of one token in the minibatch's loss
-    int64_t loss_tokens = 0;                   // of all ranks
-    std::vector<at::Tensor> teacher_logprobs;  // by pass; empty until its first gradient
+    std::vector<at::Tensor> old_logprobs;        // by pass; passes may outnumber the micro-batches
+    double token_weight = 0;                     // the weight of one token in the minibatch's loss
+    int64_t loss_tokens = 0;                     // of all ranks
+    std::vector<at::Tensor> teacher_logprobs;    // by pass; empty until its first gradient
+    std::vector<at::Tensor> reference_logprobs;  // likewise
+    std::optional<ShareReuse> reuse;
+    int64_t checked_tokens = 0;  // of the loss: those whose old log-probs the learner computes
 
     [[nodiscard]] size_t passes() const { return old_logprobs.size(); }
   };
+
+  /// Returns a model's input for one pass over a share, unless the micro-batches have run out.
+  [[nodiscard]] std::optional<PassInput> input_for(const Model& model, const Minibatch& share,
+                                                   size_t pass) const;
 
   /// Returns a model's log-probs for each pass over a share. All ranks must call it.
   std::vector<at::Tensor> logprobs_of(const Model& model, const Minibatch& share,
@@ -74,6 +84,8 @@ class Learner {
   std::optional<Model> teacher_;
   AdamW optimizer_;
   std::map<int64_t, Minibatch> minibatches_;  // of the current step, by index
+  policy::ActivationStore* store_ = nullptr;
+  bool needs_check_ = false;  // no share of this step has a completion that is computed afresh
   Timings seconds_;
 };
 

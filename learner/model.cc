@@ -73,16 +73,22 @@ std::deque<size_t> Model::training_order() const {
   return order;
 }
 
-Stream Model::embed(const UnitWeights& root, const Pass::Input& input,
+Stream Model::embed(const UnitWeights& root, const PassInput& input,
                     std::optional<HeldPrompt>& held) const {
   if (input.prompt_to_hold) held.emplace(decoder_, root, *input.prompt_to_hold);
   return decoder_.embed(root, input.batch);
 }
 
-Stream Model::block(size_t unit, const UnitWeights& weights, const Pass::Input& input,
+Stream Model::block(size_t unit, const UnitWeights& weights, const PassInput& input,
                     const Stream& stream, std::optional<HeldPrompt>& held) const {
   return held ? held->block(unit - 1, weights, input.batch, stream)
               : decoder_.block(unit - 1, weights, input.batch, stream);
+}
+
+at::Tensor Model::loss_logprobs(const UnitWeights& root, const PassInput& input,
+                                const Stream& stream) const {
+  return decoder_.logprobs(root, input.batch, stream.hidden, input.targets, input.known)
+      .index_select(0, input.predictions);
 }
 
 at::Tensor Model::logprobs(const Pass& pass, std::optional<HeldPrompt>& held) const {
@@ -90,17 +96,15 @@ at::Tensor Model::logprobs(const Pass& pass, std::optional<HeldPrompt>& held) co
   UnitGatherer gatherer = gather_in_order();
   const UnitWeights root = bind(0, gatherer.next());
   Stream stream;
-  pass.compute([&](const Pass::Input& input) { stream = embed(root, input, held); });
+  pass.compute([&](const PassInput& input) { stream = embed(root, input, held); });
   for (size_t unit = 1; unit < units_.size(); ++unit) {
     const UnitWeights weights = bind(unit, gatherer.next());
     pass.compute(
-        [&](const Pass::Input& input) { stream = block(unit, weights, input, stream, held); });
+        [&](const PassInput& input) { stream = block(unit, weights, input, stream, held); });
     pass.on_progress();
   }
   at::Tensor logprobs;
-  pass.compute([&](const Pass::Input& input) {
-    logprobs = decoder_.logprobs(root, input.batch, stream.hidden, input.targets);
-  });
+  pass.compute([&](const PassInput& input) { logprobs = loss_logprobs(root, input, stream); });
   if (!pass.keeps_prompt()) held.reset();
   return logprobs;
 }
@@ -123,7 +127,7 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
   UnitGatherer gatherer(units_, mesh_.shards, training_order());
   std::vector<Activation> activations(units_.size());
   Stream stream;
-  const auto compute = [&](const std::function<void(const Pass::Input&)>& work) {
+  const auto compute = [&](const std::function<void(const PassInput&)>& work) {
     pass.compute(work);
     if (!pass.failure) return;
     activations.clear();  // the collective calls may need their memory
@@ -131,10 +135,10 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
   };
 
   UnitWeights& root = weights_[0] = bind(0, gatherer.next());
-  compute([&](const Pass::Input& input) { stream = cut(embed(root, input, held)); });
+  compute([&](const PassInput& input) { stream = cut(embed(root, input, held)); });
   for (size_t unit = 1; unit < units_.size(); ++unit) {
     weights_[unit] = bind(unit, gatherer.next());
-    compute([&](const Pass::Input& input) {
+    compute([&](const PassInput& input) {
       const at::AutoGradMode grad_mode(!options_.activation_checkpointing);
       const Stream output = block(unit, weights_[unit], input, stream, held);
       activations[unit] = {stream, output.hidden.requires_grad() ? output : Stream()};
@@ -148,18 +152,19 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
                           options_.reduce_dtype == ReduceDtype::kFp32 ? at::kFloat : at::kBFloat16,
                           pass.is_last);
   const std::vector<at::Tensor> root_grads = begin_gradient(reducer, units_[0], root);
-  compute([&](const Pass::Input& input) {
+  compute([&](const PassInput& input) {
     const at::Tensor entropies = options_.grpo.entropy_coef != 0
                                      ? decoder_.entropies(root, input.batch, stream.hidden)
+                                           .index_select(0, input.predictions)
                                      : at::Tensor();
-    loss(decoder_.logprobs(root, input.batch, stream.hidden, input.targets), entropies).backward();
+    loss(loss_logprobs(root, input, stream), entropies).backward();
   });
   for (size_t unit = units_.size() - 1; unit > 0; --unit) {
     pass.on_progress();
     UnitWeights& weights = weights_[unit];
     if (!stays_for_backward(unit)) weights = bind(unit, gatherer.next());
     const std::vector<at::Tensor> grads = begin_gradient(reducer, units_[unit], weights);
-    compute([&](const Pass::Input& input) {
+    compute([&](const PassInput& input) {
       auto [block_input, output] = std::exchange(activations[unit], {});
       if (!output.hidden.defined()) output = block(unit, weights, input, block_input, held);
       Roots roots;
@@ -170,7 +175,7 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
     weights = {};
     reducer.end(units_[unit], grads);
   }
-  compute([&](const Pass::Input& input) {
+  compute([&](const PassInput& input) {
     decoder_.embed_backward(root, input.batch, stream);
     if (held && !input.keeps_prompt) held->embed_backward(root);
   });

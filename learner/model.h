@@ -11,6 +11,7 @@
 #include "learner/buffer.h"
 #include "learner/held_prompt.h"
 #include "learner/options.h"
+#include "learner/pass_input.h"
 #include "learner/unit_collectives.h"
 #include "policy/decoder.h"
 
@@ -21,14 +22,8 @@ using ProgressCallback = std::function<void()>;
 
 /// One rank's pass through the model with one micro-batch.
 struct Pass {
-  struct Input {
-    policy::Batch batch;
-    at::Tensor targets;
-    std::optional<policy::Batch> prompt_to_hold;  // from MicroBatch::prompt_to_hold
-    bool keeps_prompt = false;                    // the next pass attends to the held prompt too
-  };
-  std::optional<Input> input;  // a rank with no tokens left still makes every collective call
-  bool is_last = false;        // whether it is the last pass before an update
+  std::optional<PassInput> input;  // a rank with no tokens left still makes every collective call
+  bool is_last = false;            // whether it is the last pass before an update
   ProgressCallback on_progress;
 
   /// The error of this pass or an earlier one. A rank that fails goes on as one without tokens, so
@@ -45,7 +40,7 @@ struct Pass {
   }
 
   /// Attempts `work` on the input, if there is one.
-  void compute(const std::function<void(const Input&)>& work) const {
+  void compute(const std::function<void(const PassInput&)>& work) const {
     if (input) attempt([&] { work(*input); });
   }
 
@@ -71,10 +66,10 @@ class Model {
   [[nodiscard]] UnitGatherer gather_in_order(
       UnitGatherer::Buffers which = UnitGatherer::Buffers::kAll) const;
 
-  /// Returns the log-probs of the targets, without a gradient.
+  /// Returns the log-probs of the loss's tokens, without a gradient.
   [[nodiscard]] at::Tensor logprobs(const Pass& pass, std::optional<HeldPrompt>& held) const;
 
-  /// A scalar, from the targets' log-probs and, if the loss has a bonus for them, their entropies.
+  /// A scalar, from the tokens' log-probs and, if the loss has a bonus for them, their entropies.
   using Loss = std::function<at::Tensor(const at::Tensor& logprobs, const at::Tensor& entropies)>;
 
   /// Adds the gradient of the loss to the shards.
@@ -82,11 +77,13 @@ class Model {
 
  private:
   [[nodiscard]] policy::UnitWeights bind(size_t unit, const std::vector<at::Tensor>& values) const;
-  [[nodiscard]] policy::Stream embed(const policy::UnitWeights& root, const Pass::Input& input,
+  [[nodiscard]] policy::Stream embed(const policy::UnitWeights& root, const PassInput& input,
                                      std::optional<HeldPrompt>& held) const;
   [[nodiscard]] policy::Stream block(size_t unit, const policy::UnitWeights& weights,
-                                     const Pass::Input& input, const policy::Stream& stream,
+                                     const PassInput& input, const policy::Stream& stream,
                                      std::optional<HeldPrompt>& held) const;
+  [[nodiscard]] at::Tensor loss_logprobs(const policy::UnitWeights& root, const PassInput& input,
+                                         const policy::Stream& stream) const;
   [[nodiscard]] bool stays_for_backward(size_t unit) const;
   [[nodiscard]] std::deque<size_t> training_order() const;
 

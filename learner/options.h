@@ -102,6 +102,7 @@ struct Options {
   std::optional<int64_t> shard_size;  // for hybrid_shard; unset: one machine's ranks
   int64_t micro_batch_tokens = 2048;
   bool activation_checkpointing = false;
+  bool reuse_activations = true;   // where Config::reuses_activations() allows it
   bool offload_optimizer = false;  // a GPU's master weights and Adam's moments lie on the host
   bool is_frozen = false;          // for an evaluation, which needs no masters
   TeacherOptions teacher;

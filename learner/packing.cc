@@ -13,59 +13,90 @@ namespace {
 
 using policy::Span;
 
-/// Appends ids in the next rows and the next slots, and returns their segment.
-policy::Segment append(MicroBatch& batch, std::span<const int32_t> ids, Span prefix) {
-  const auto length = static_cast<int32_t>(ids.size());
-  const policy::Segment segment{{static_cast<int32_t>(batch.ids.size()), length},
-                                prefix,
-                                {batch.ids.empty() ? 0 : batch.segments.back().own.end(), length}};
-  batch.ids.insert(batch.ids.end(), ids.begin(), ids.end());
-  if (length > 0) batch.segments.push_back(segment);
-  return segment;
-}
-
-/// Begins a micro-batch with the last token of a held prompt, and returns its segment.
-policy::Segment begin_with_held(MicroBatch& batch, const comm::TokenIds& prompt) {
-  batch.ids = {prompt.back()};
-  batch.segments = {{{0, 1}, {}, {0, static_cast<int32_t>(prompt.size())}}};
-  return batch.segments.back();
-}
-
-void append_completion(MicroBatch& batch, const policy::Segment& prompt,
-                       const comm::Completion& completion, double advantage) {
-  // The last token predicts nothing, so it is not an input.
-  const Span rows =
-      append(batch, std::span(completion.ids).first(completion.ids.size() - 1), prompt.own).tokens;
-  const auto first = static_cast<int32_t>(batch.targets.size());
-  for (int32_t token = 0; token <= rows.length; ++token) {
-    if (!completion.mask[token]) continue;
-    batch.outputs.push_back(token == 0 ? prompt.tokens.end() - 1 : rows.begin + token - 1);
-    batch.targets.push_back(completion.ids[token]);
-    batch.completions.push_back(first);
-    batch.advantages.push_back(advantage);
-    batch.sampler_logprobs.push_back(completion.logprobs[token]);
+/// Adds one group's prompt to a micro-batch, and then some of its completions.
+class GroupPacker {
+ public:
+  /// Of a held prompt, only the last token gets a row.
+  GroupPacker(MicroBatch& batch, const comm::Group& group, size_t index, bool is_held)
+      : batch_(batch),
+        group_(group),
+        index_(index),
+        width_(std::ssize(group.prompt.experts) / std::ssize(group.prompt.ids)) {
+    const comm::Prompt& prompt = group.prompt;
+    const auto held = static_cast<int32_t>(is_held ? prompt.ids.size() - 1 : 0);
+    prompt_ = append(std::span(prompt.ids).subspan(held), {}, {}, held);
+    const auto first = prompt.experts.begin() + (held * width_);
+    if (is_held && !batch.prompt_to_hold.empty())
+      batch.held_experts.assign(prompt.experts.begin(), first);
+    batch.experts.insert(batch.experts.end(), first, prompt.experts.end());
   }
-}
 
-/// Adds the experts of a slice's rows. Ids that follow an episode's last turn were never computed,
-/// and no loss depends on them, so they take expert 0.
-void append_experts(MicroBatch& batch, const comm::Prompt& prompt, bool is_held,
-                    std::span<const comm::Completion> completions) {
-  const int64_t width = std::ssize(prompt.experts) / std::ssize(prompt.ids);
-  const auto first = is_held ? prompt.experts.end() - width : prompt.experts.begin();
-  if (is_held && !batch.prompt_to_hold.empty())
-    batch.held_experts.assign(prompt.experts.begin(), first);
-  batch.experts.insert(batch.experts.end(), first, prompt.experts.end());
-  for (const comm::Completion& completion : completions) {
-    const int64_t known = width == 0 ? 0 : std::ssize(completion.experts) / width;
+  void add(size_t member) {
+    const comm::Completion& completion = group_.completions[member];
+    const auto [found, is_new] = rows_.try_emplace({completion.ids, completion.experts});
+    Span& rows = found->second;
+    if (is_new) {  // the last token predicts nothing, so it is not an input
+      rows = append(std::span(completion.ids).first(completion.ids.size() - 1), prompt_.own, member)
+                 .tokens;
+      append_experts(completion);
+    }
+    const auto first = static_cast<int32_t>(batch_.predictions.size());
+    for (int32_t token = 0; token <= rows.length; ++token) {
+      if (!completion.mask[token]) continue;
+      const int32_t row = token == 0 ? prompt_.tokens.end() - 1 : rows.begin + token - 1;
+      batch_.predictions.push_back(prediction(row, completion.ids[token]));
+      batch_.completions.push_back(first);
+      batch_.advantages.push_back(group_.advantages[member]);
+      batch_.sampler_logprobs.push_back(completion.logprobs[token]);
+    }
+  }
+
+ private:
+  /// Appends ids in the next rows, and in the slots that follow any held ones.
+  policy::Segment append(std::span<const int32_t> ids, Span prefix, std::optional<size_t> member,
+                         int32_t held = 0) {
+    const auto length = static_cast<int32_t>(ids.size());
+    const policy::Segment segment{
+        {static_cast<int32_t>(batch_.ids.size()), length},
+        prefix,
+        {batch_.ids.empty() ? 0 : batch_.segments.back().own.end(), held + length}};
+    if (length == 0) return segment;
+    batch_.ids.insert(batch_.ids.end(), ids.begin(), ids.end());
+    batch_.segments.push_back(segment);
+    batch_.owners.push_back({index_, member});
+    return segment;
+  }
+
+  /// Ids that follow an episode's last turn were never computed, and no loss depends on them, so
+  /// they take expert 0.
+  void append_experts(const comm::Completion& completion) {
+    if (width_ == 0) return;
     // The token after the last known one is predicted from that, so it may be sampled too.
-    if (width > 0 && std::ranges::count(std::views::drop(completion.mask, known + 1), true) > 0)
+    const int64_t known = std::ssize(completion.experts) / width_;
+    if (std::ranges::count(std::views::drop(completion.mask, known + 1), true) > 0)
       throw std::runtime_error("A sampler left out the experts of some tokens.");
-    const size_t end = batch.experts.size() + ((completion.ids.size() - 1) * width);
-    batch.experts.insert(batch.experts.end(), completion.experts.begin(), completion.experts.end());
-    batch.experts.resize(end);
+    batch_.experts.insert(batch_.experts.end(), completion.experts.begin(),
+                          completion.experts.end());
+    batch_.experts.resize(batch_.ids.size() * width_);
   }
-}
+
+  int32_t prediction(int32_t row, int32_t target) {
+    const auto [found, is_new] = predictions_.try_emplace({row, target}, batch_.targets.size());
+    if (is_new) {
+      batch_.outputs.push_back(row);
+      batch_.targets.push_back(target);
+    }
+    return found->second;
+  }
+
+  MicroBatch& batch_;
+  const comm::Group& group_;
+  size_t index_;   // of the group in its share
+  int64_t width_;  // the experts of one token
+  policy::Segment prompt_;
+  std::map<std::pair<comm::TokenIds, comm::ExpertIds>, Span> rows_;  // of each distinct completion
+  std::map<std::pair<int32_t, int32_t>, int32_t> predictions_;
+};
 
 /// Splits each group whose episodes have prompts of their own into one group for each prompt.
 std::vector<comm::Group> split_by_prompt(std::span<comm::Group> groups) {
@@ -255,11 +286,8 @@ std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_to
         if (first == 0) batch.prompt_to_hold.assign(ids.begin(), ids.end() - 1);
         batch.keeps_prompt = end < group->completions.size();
       }
-      const policy::Segment prompt = is_held ? begin_with_held(batch, ids) : append(batch, ids, {});
-      for (size_t member = first; member < end; ++member)
-        append_completion(batch, prompt, group->completions[member], group->advantages[member]);
-      append_experts(batch, group->prompt, is_held,
-                     std::span(group->completions).subspan(first, end - first));
+      GroupPacker packer(batch, *group, group - groups.data(), is_held);
+      for (size_t member = first; member < end; ++member) packer.add(member);
     }
   }
   return batches;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -13,23 +14,33 @@
 namespace cohort::learner {
 
 /// The tokens of one forward pass, with no padding. Each prompt is followed by whole completions
-/// that all attend to it.
+/// that all attend to it. Identical completions of one prompt share their rows.
 ///
 /// If a group with a long prompt takes several micro-batches, it comes first in each, and its
 /// prompt is *held*: all but its last token are computed once, with the first of them. Those keys
 /// take the first slots of each micro-batch. Row 0 is that last token, which predicts each
 /// completion's first.
 struct MicroBatch {
+  /// The prompt of one of the share's groups, or one of its completions.
+  struct Owner {
+    size_t group;
+    std::optional<size_t> member;
+  };
+
   std::vector<int32_t> ids;
   std::vector<policy::Segment> segments;
+  std::vector<Owner> owners;            // of each segment
   std::vector<int32_t> prompt_to_hold;  // empty but in the first micro-batch of such a group
   bool keeps_prompt = false;            // the next micro-batch attends to the held prompt too
   comm::ExpertIds experts;              // the sampler's, for `ids`
   comm::ExpertIds held_experts;         // and for `prompt_to_hold`
 
-  // One entry for each token of the loss.
-  std::vector<int32_t> outputs;  // the row that predicts the token
+  // One entry for each prediction: a row, and an id that follows it. No two are the same.
+  std::vector<int32_t> outputs;
   std::vector<int32_t> targets;
+
+  // One entry for each token of the loss.
+  std::vector<int32_t> predictions;  // the index of the token's prediction
   std::vector<int32_t> completions;  // the index of the first entry of the token's completion
   std::vector<double> advantages;
   std::vector<double> sampler_logprobs;

@@ -1,4 +1,5 @@
 add_library(cohort_policy STATIC
+  activation_store.cc
   block/attention.cc
   block/block.cc
   block/delta_net.cc
@@ -34,6 +35,7 @@ add_library(cohort_policy STATIC
   ops/recurrences.cc
   ops/reference.cc
   ops/cpu/adamw.cc
+  ops/cpu/amx.cc
   ops/cpu/attention.cc
   ops/cpu/cpu_ops.cc
   ops/cpu/delta_net.cc
@@ -46,5 +48,5 @@ add_library(cohort_policy STATIC
   ops/gpu/gpu_ops.cc)
 target_link_libraries(cohort_policy PUBLIC cohort_base libtorch PRIVATE hwy::hwy)
 # Highway includes most of these again for every instruction set.
-set_source_files_properties(ops/cpu/adamw.cc ops/cpu/attention.cc ops/cpu/delta_net.cc
+set_source_files_properties(ops/cpu/adamw.cc ops/cpu/amx.cc ops/cpu/attention.cc ops/cpu/delta_net.cc
   ops/cpu/instruction_sets.cc ops/cpu/matmul.cc ops/cpu/rowwise.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -4,9 +4,11 @@
 
 #include <array>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "policy/activation_store.h"
 #include "policy/ops/ops.h"
 
 /// What a forward pass is given, and what it carries from block to block.
@@ -27,6 +29,7 @@ struct Batch {
   /// The experts that each token is to take, as [tokens, ModelConfig::experts_per_token()] bytes.
   /// If it is undefined, the routers choose.
   at::Tensor experts;
+  std::optional<Reuse> reuse;  // without it, every row is computed
 };
 
 /// What passes from block to block. In most models that is the residual stream alone.

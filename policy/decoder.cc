@@ -182,8 +182,9 @@ at::Tensor Decoder::head_input(const UnitWeights& root, const Batch& batch,
 }
 
 at::Tensor Decoder::logprobs(const UnitWeights& root, const Batch& batch, const at::Tensor& hidden,
-                             const at::Tensor& targets) const {
-  return ops_->logprobs(head_input(root, batch, hidden), root[root.head_role()], head_, targets);
+                             const at::Tensor& targets, const KnownLogprobs& known) const {
+  return ops_->as_logprobs(known, head_input(root, batch, hidden), root[root.head_role()], head_,
+                           targets);
 }
 
 at::Tensor Decoder::entropies(const UnitWeights& root, const Batch& batch,

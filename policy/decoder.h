@@ -62,7 +62,8 @@ class Decoder {
 
   /// Returns [outputs]: the log-prob that `targets[i]` follows the row `batch.outputs[i]`.
   [[nodiscard]] at::Tensor logprobs(const UnitWeights& root, const Batch& batch,
-                                    const at::Tensor& hidden, const at::Tensor& targets) const;
+                                    const at::Tensor& hidden, const at::Tensor& targets,
+                                    const KnownLogprobs& known = {}) const;
 
   /// Returns [outputs]: the entropy of the next token at each row of `batch.outputs`.
   [[nodiscard]] at::Tensor entropies(const UnitWeights& root, const Batch& batch,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 
 namespace cohort::policy {
 
@@ -53,6 +54,12 @@ struct Segment {
     const int32_t of_prefix = std::min(unseen, prefix.length);
     return {tokens, prefix.without_first(of_prefix), own.without_first(unseen - of_prefix)};
   }
+};
+
+/// The ids of the sequence that a segment is part of.
+struct SequenceIds {
+  std::span<const int32_t> prompt;
+  std::span<const int32_t> completion;
 };
 
 /// Consecutive tokens of one sequence, as a recurrence sees them: they take one state to another.

@@ -45,6 +45,7 @@ void Sampler::load(int64_t version, size_t unit, std::span<const at::Tensor> buf
     weights = captured;
   }
   versions_[unit] = version;
+  if (store_ != nullptr) store_->reset(version);
   scheduler_.invalidate_cache();
   free_unused_cache();
 }
@@ -127,12 +128,23 @@ Sampler::Finished Sampler::run_pass() {
   return finished;
 }
 
+/// Nothing trains on an evaluation's tokens, so they are left out of the store.
+std::optional<policy::Reuse> Sampler::reuse_for(const Plan& plan) const {
+  const auto is_eval = [](const Plan::Owner& owner) { return owner.group < 0; };
+  if (store_ == nullptr || std::ranges::any_of(plan.owners, is_eval)) return {};
+  std::vector<policy::SequenceIds> sequences(plan.owners.size());
+  std::ranges::transform(plan.owners, sequences.begin(),
+                         [&](const Plan::Owner& owner) { return scheduler_.ids_of(owner); });
+  return policy::Reuse(*store_, plan.segments, sequences, policy::Reuse::Access::kReadAndKeep);
+}
+
 std::vector<Token> Sampler::run(Plan& plan) {
   const policy::Ops& ops = decoder_.ops();
   const bool uses_cuda_graph = decoder_.supports_cuda_graphs() && CudaGraphCache::pad(plan);
-  const policy::Batch batch =
+  policy::Batch batch =
       decoder_.make_batch(plan.ids, plan.segments, plan.outputs, policy::KeyLocation::kInCache,
                           plan.windowed_segments, plan.recurrent_segments);
+  batch.reuse = reuse_for(plan);
   // The LM head stays outside the CUDA graph: logits are large, and a graph never frees memory.
   const auto hidden_of = [this](const policy::Batch& inputs) { return forward(inputs).hidden; };
   const policy::Stream stream =
@@ -141,9 +153,10 @@ std::vector<Token> Sampler::run(Plan& plan) {
   std::vector<Token> tokens;
   if (!plan.next_tokens.empty()) {
     const int64_t version = loaded_version();
+    const policy::Distribution next = decoder_.next_token(units_[0], batch, stream.hidden);
+    if (batch.reuse) batch.reuse->keep_log_sums(plan.outputs, next.log_sums);
     for (const auto& [id, logprob, entropy] :
-         ops.sample(decoder_.next_token(units_[0], batch, stream.hidden),
-                    sample_requests(plan, options_, seed_), options_.filters)) {
+         ops.sample(next, sample_requests(plan, options_, seed_), options_.filters)) {
       if (!std::isfinite(entropy)) throw policy::NonFiniteWeights(version, ops.dtype());
       tokens.push_back({id, logprob, entropy, version});
     }

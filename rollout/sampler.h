@@ -39,6 +39,10 @@ class Sampler {
   /// its GPU to itself.
   void keep_cache() { keeps_cache_ = true; }
 
+  /// From now on, keeps what it computes for training in the store, which must outlive it. Call it
+  /// before load().
+  void keep_activations_in(policy::ActivationStore& store) { store_ = &store; }
+
   /// Replaces the weights of one unit. Unit 0 is the embedding, final norm and LM head, and the
   /// blocks follow. The KV cache of unfinished sequences is then recomputed. The buffers are flat,
   /// and undefined where they are unchanged. A later call may overwrite them.
@@ -79,6 +83,7 @@ class Sampler {
   void free_unused_cache();
 
   [[nodiscard]] policy::Stream forward(const policy::Batch& batch) const;
+  [[nodiscard]] std::optional<policy::Reuse> reuse_for(const Plan& plan) const;
   std::vector<Token> run(Plan& plan);
   Finished collect(std::vector<Turn> turns);
 
@@ -95,6 +100,7 @@ class Sampler {
   KvCache cache_;
   bool keeps_cache_ = false;
   CudaGraphCache graphs_;
+  policy::ActivationStore* store_ = nullptr;
   Timings seconds_;
   int64_t computed_tokens_ = 0;
 };

@@ -309,6 +309,12 @@ bool Scheduler::plan_ids(const Plan::Owner& owner, std::span<const int32_t> ids,
   return count == missing;
 }
 
+policy::SequenceIds Scheduler::ids_of(const Plan::Owner& owner) const {
+  const Group& group = groups_.at({owner.group, owner.prompt_hash});
+  if (!owner.member) return {group.prompt};
+  return {group.prompt, group.members.at(*owner.member).ids};
+}
+
 void Scheduler::record_experts(const Plan& plan, std::span<const uint8_t> experts) {
   const int64_t width = experts_per_token_ = std::ssize(experts) / std::ssize(plan.ids);
   for (size_t i = 0; i < plan.owners.size(); ++i) {

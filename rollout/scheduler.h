@@ -66,6 +66,9 @@ class Scheduler {
   /// Plans the next pass. Throws if the cache cannot hold even one sequence with its prompt.
   Plan plan();
 
+  /// The ids of the owner of one of a plan's segments. Call it before record().
+  [[nodiscard]] policy::SequenceIds ids_of(const Plan::Owner& owner) const;
+
   /// Takes the experts that the plan's ids were given, which its turns will carry. An id keeps
   /// those of its first pass, from which the next token was sampled. Call it before record().
   void record_experts(const Plan& plan, std::span<const uint8_t> experts);

@@ -54,6 +54,7 @@ add_executable(cohort_tests
   learner/loss_test.cc
   learner/optimizer_test.cc
   learner/packing_test.cc
+  learner/reuse_test.cc
   learner/sharding_test.cc
   policy/decoder_test.cc
   policy/model/safetensors_test.cc

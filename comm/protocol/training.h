@@ -26,17 +26,20 @@ struct InitSampler {
                  token_bytes)
 };
 
-/// Tells a rank to load its shard of the model.
+/// Tells a rank to load its shard of the model, which it can do before there is a tokenizer. An
+/// InitSampler follows, and the rank answers that with Loaded.
 struct Load {
-  InitSampler sampling;
+  std::string config;  // as in InitSampler, but for the number of steps
+  bool tied_head = false;
+  MachineInfo machine_info;
   ModelFound model;
   std::string fingerprint;                // of the weights, as the first machine sees them
   std::optional<std::string> checkpoint;  // the folder to resume from
   bool is_frozen = false;                 // the rank will only sample, so it needs no masters
   std::optional<ModelFound> teacher;
   std::string teacher_fingerprint;
-  COHORT_MESSAGE(Load, sampling, model, fingerprint, checkpoint, is_frozen, teacher,
-                 teacher_fingerprint)
+  COHORT_MESSAGE(Load, config, tied_head, machine_info, model, fingerprint, checkpoint, is_frozen,
+                 teacher, teacher_fingerprint)
 };
 
 struct Loaded {
@@ -98,8 +101,9 @@ struct Trained {
   double grad_squares = 0;  // over the rank's shard of the whole gradient, without the loss scale
   double teacher_kl = 0;    // the old log-prob − the teacher's
   std::vector<std::vector<int64_t>> expert_loads;  // [layers with experts, experts]: their tokens
+  double gap_tokens = 0;  // those whose old log-prob the learner computed, and did not look up
   COHORT_MESSAGE(Trained, tokens, loss, kl, clipped, gap, gap_max, grad_squares, teacher_kl,
-                 expert_loads)
+                 expert_loads, gap_tokens)
 };
 
 /// Tells a rank to apply the last gradient. All ranks get it or none does, so a Save always finds

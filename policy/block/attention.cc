@@ -36,24 +36,36 @@ Qkv qkv_in(const Block& block, const at::Tensor& projected, const QkvSteps& step
   return qkv;
 }
 
-at::Tensor attend_in(const Block& block, const at::Tensor& projected, const QkvSteps& steps,
-                     Stream& stream) {
-  const AttentionConfig& config = block.config.attention;
+at::Tensor attend_in_batch(const Block& block, const at::Tensor& projected, const QkvSteps& steps,
+                           Stream& stream) {
+  const Qkv qkv = qkv_in(block, projected, steps, stream);
+  if (block.neighbours.ends_when_kept) return qkv.query;
   const Segments& segments = block.batch.contexts[block.plan.context].segments;
-  if (block.neighbours.cache.empty()) {
-    const Qkv qkv = qkv_in(block, projected, steps, stream);
-    if (block.neighbours.ends_when_kept) return qkv.query;
-    return block.ops.attention(qkv, segments, config.score_divisor);
+  const double divisor = block.config.attention.score_divisor;
+  const auto& reuse = block.batch.reuse;
+  if (!reuse) return block.ops.attention(qkv, segments, divisor);
+  const auto compute = [&] {
+    const Segments missing{reuse->missing(segments.list), segments.window};
+    return reuse->missing(block.ops.attention(qkv, missing, divisor));
+  };
+  return block.ops.as_attention(reuse->output({block.layer}, compute), qkv, segments, divisor);
+}
+
+at::Tensor attend_in_cache(const Block& block, at::Tensor projected, const QkvSteps& steps,
+                           Stream& stream) {
+  const AttentionConfig& config = block.config.attention;
+  const bool takes_steps_here = config.kv_layer || config.norms_values || block.plan.shares_keys;
+  if (takes_steps_here) {  // a layer that attends to another's keys stores the batch's again
+    const auto [query, key, value] = qkv_in(block, projected, steps, stream);
+    projected = at::cat({query, key, value}, 1).flatten(1);
   }
-  const auto& [keys, values] = block.neighbours.cache[config.kv_layer.value_or(block.layer)];
-  if (!config.kv_layer && !config.norms_values && !block.plan.shares_keys)
-    return block.ops.cached_attention(projected, steps, segments, config.score_divisor,
-                                      {keys, values});
-  // A layer that attends to another's keys stores the batch's again, in the same slots.
-  const auto [query, key, value] = qkv_in(block, projected, steps, stream);
   const QkvSteps none{kNoWeight, kNoWeight, kNoWeight, 0, {}, config.kv_heads, config.head_dim};
-  return block.ops.cached_attention(at::cat({query, key, value}, 1).flatten(1), none, segments,
-                                    config.score_divisor, {keys, values});
+  const auto& [keys, values] = block.neighbours.cache[config.kv_layer.value_or(block.layer)];
+  at::Tensor output = block.ops.cached_attention(projected, takes_steps_here ? none : steps,
+                                                 block.batch.contexts[block.plan.context].segments,
+                                                 config.score_divisor, {keys, values});
+  if (const auto& reuse = block.batch.reuse) reuse->keep({block.layer}, reuse->missing(output));
+  return output;
 }
 
 }  // namespace
@@ -75,7 +87,8 @@ at::Tensor Block::attention(const at::Tensor& normed, Stream& stream) const {
                        batch.contexts[plan.context].rotations,
                        own.kv_layer ? 0 : own.kv_heads,
                        own.head_dim};
-  const at::Tensor attended = attend_in(*this, projected, steps, stream).flatten(1);
+  const auto attend = neighbours.cache.empty() ? attend_in_batch : attend_in_cache;
+  const at::Tensor attended = attend(*this, projected, steps, stream).flatten(1);
   return own.is_gated ? gated(attended, gates, Activation::kSigmoid) : attended;
 }
 

@@ -63,8 +63,17 @@ at::Tensor Block::gated(const at::Tensor& input, const at::Tensor& gate,
   return ops.glu(at::cat({gate, input}, 1), activation);
 }
 
+at::Tensor Block::linear(WeightRole role, const at::Tensor& input, const Weight& bias) const {
+  const Weight& weight = weights[role];
+  const OperandFormat operands = ops.block_operands();
+  const auto& reuse = batch.reuse;
+  if (!reuse) return ops.linear(input, weight, bias, operands);
+  const auto compute = [&] { return ops.linear(reuse->missing(input), weight, bias, operands); };
+  return ops.as_linear(reuse->output({layer, role}, compute), input, weight, bias, operands);
+}
+
 at::Tensor Block::project(const Stack& stack, const at::Tensor& input, const Weight& bias) const {
-  at::Tensor output = ops.linear(input, weights[stack.weight], bias, ops.block_operands());
+  at::Tensor output = linear(stack.weight, input, bias);
   if (model.lora.rank == 0) return output;
 
   // LoRA's factors are not merged into the matrix, whose rounding would erase their small update.

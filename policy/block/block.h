@@ -43,6 +43,9 @@ struct Block {
 
   /// Where the block has no such norm, this only rounds to the compute dtype.
   [[nodiscard]] at::Tensor norm(const at::Tensor& input, WeightRole role) const;
+  /// Applies one of the block's matrices, to the rows whose output the batch cannot reuse.
+  [[nodiscard]] at::Tensor linear(WeightRole role, const at::Tensor& input,
+                                  const Weight& bias) const;
   /// Applies a stack of projections, with their adapters.
   [[nodiscard]] at::Tensor project(const Stack& stack, const at::Tensor& input,
                                    const Weight& bias = kNoWeight) const;

@@ -152,7 +152,7 @@ class StillWorking:
 @dataclass
 class Hello:
     name: str
-    protocol: int = 8
+    protocol: int = 9
 
 
 @dataclass

@@ -107,7 +107,8 @@ void check(const Config& config, const std::vector<std::string>& completions) {
   if (completions.size() > kMaxCompletions)
     throw BadInput(fmt::format("--completion may be given up to {} times.", kMaxCompletions));
   TextWorkerClient text_worker(config.timeout_s);
-  const Task task = prepare(std::bind_front(&TextWorkerClient::ask, &text_worker), config, {});
+  const Task task = prepare(std::bind_front(&TextWorkerClient::ask, &text_worker), config, {},
+                            [](const Task&) {});
   auto [prompt, given] =
       std::get<comm::ExampleFetched>(text_worker.ask(comm::FetchExample{completions}));
 

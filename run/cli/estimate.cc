@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "learner/packing.h"
+#include "policy/activation_store.h"
 #include "policy/model/weights.h"
 #include "rollout/cache_layout.h"
 
@@ -155,6 +156,19 @@ double training_bytes(const Config& config, const policy::ModelConfig& model,
   const auto vocabulary = static_cast<double>(model.vocab_size);
   return activations +
          (on_gpu ? 512 * 4 * vocabulary : head_bytes(config, model) + (72 * 8 * vocabulary));
+}
+
+double kept_bytes(const Config& config, const policy::ModelConfig& model,
+                  std::span<const int64_t> prompt_lengths, int64_t free_bytes) {
+  if (!config.reuses_activations()) return 0;
+  const rollout::Options& options = config.rollout;
+  const int64_t group =
+      std::ranges::max(prompt_lengths) + (options.num_generations * options.max_completion_length);
+  const int64_t token = policy::ActivationStore::token_bytes(model, config.precision);
+  const int64_t budget =
+      policy::ActivationStore::tokens_within(free_bytes, token, config.learner.micro_batch_tokens);
+  return static_cast<double>(
+      token * std::min(budget, group * options.prompts_per_step / config.learner.ranks));
 }
 
 SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& model,

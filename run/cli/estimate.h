@@ -47,6 +47,10 @@ int64_t training_tokens(const Config& config, std::span<const int64_t> prompt_le
 double training_bytes(const Config& config, const policy::ModelConfig& model,
                       std::span<const int64_t> prompt_lengths, bool on_gpu);
 
+/// What a rank on a CPU keeps of its sampler's activations, if so much memory is free for it.
+double kept_bytes(const Config& config, const policy::ModelConfig& model,
+                  std::span<const int64_t> prompt_lengths, int64_t free_bytes);
+
 SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& model,
                              const PromptLengths& prompts, const rollout::Limits& limits,
                              bool on_gpu);

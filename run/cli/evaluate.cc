@@ -38,8 +38,8 @@ void evaluate(const Config& requested, const std::filesystem::path& samples) {
   progress.status("Loading the model, the data and the rewards");
   Peers peers(config, Launch(), /*key=*/{});
   peers.start();
-  const Task task = prepare(std::bind_front(&Peers::ask_text_worker, &peers), config, {});
-  load_ranks(peers, config, task, {});
+  const Task task = prepare(peers, config, {});
+  start_ranks(peers, config, task);
   for (const std::string& warning : task.prepared.warnings) progress.say(warning);
 
   Coordinator coordinator(without_steps(config), {.vocab_size = task.prepared.vocab_size,

@@ -45,12 +45,13 @@ struct RunMemory {
   ResidentBytes resident;
   double training;
   SamplingBytes sampling;
+  double kept = 0;  // the sampler's activations, which a rank keeps for its learner
 
   [[nodiscard]] double libraries() const { return (on_gpu ? 2 : 0.17) * kGiB; }
   [[nodiscard]] double sampler_work() const { return sampling.cache + sampling.pass; }
   /// A rank that samples does not train meanwhile, so the two use the same memory.
   [[nodiscard]] double rank_work() const {
-    return has_workers ? training : std::max(training, sampler_work());
+    return has_workers ? training : std::max(training, sampler_work()) + kept;
   }
 
   /// What the processes on a device hold whatever the lengths and the batch size.
@@ -91,6 +92,8 @@ RunMemory estimate(const Config& config, const policy::ModelConfig& model,
       rollout::limits_for(resources, rollout::sampling_costs(model, config.precision, on_gpu),
                           config.rollout.memory_fraction / static_cast<double>(processes));
   run.sampling = sampling_bytes(config, model, prompts, limits, on_gpu);
+  if (!on_gpu)
+    run.kept = kept_bytes(config, model, prompts.train, resources.free_bytes / processes);
   return run;
 }
 
@@ -129,7 +132,7 @@ std::vector<std::string> work_remedies(const Config& config, const PromptLengths
                          ? "lower learner.micro_batch_tokens"
                          : "lower data.max_prompt_tokens or rollout.max_completion_length");
   }
-  if (device.workers > 0 || run.rank_work() > run.training)
+  if (device.workers > 0 || run.sampler_work() > run.training)
     all.emplace_back("lower rollout.memory_fraction");
   return all;
 }
@@ -185,8 +188,7 @@ std::string report_memory(const Config& config, const policy::ModelConfig& model
   }
   text += fmt::format(
       "Memory of the other processes: about {} GiB, with {} for the batches, {} for the text "
-      "worker and {} for each "
-      "reward process ({})\n",
+      "worker and {} for each reward process ({})\n",
       gib(run.others + run.batches), gib(run.batches),
       gib(static_cast<double>(measured.text_worker)),
       gib(static_cast<double>(measured.reward_process)), config.reward_workers);
@@ -211,9 +213,8 @@ std::string report_memory(const Config& config, const policy::ModelConfig& model
         rollout::sampling_costs(model, config.precision, run.on_gpu).slot_bytes);
     text += fmt::format(
         "Warning: the longest sequence of training or evaluation needs {:.0f} tokens of KV cache, "
-        "but there is room for {:.0f}. Raise "
-        "rollout.memory_fraction, or lower data.max_prompt_tokens or "
-        "rollout.max_completion_length.\n",
+        "but there is room for {:.0f}. Raise rollout.memory_fraction, or lower "
+        "data.max_prompt_tokens or rollout.max_completion_length.\n",
         run.sampling.least_cache / slot, run.sampling.cache / slot);
   }
   return text;

@@ -38,8 +38,8 @@ void serve_model(const Config& requested, const comm::Serve& request) {
   peers.start();
   const AskTextWorker ask = std::bind_front(&Peers::ask_text_worker, &peers);
   const Config config = for_serving(on_one_frozen_rank(requested), ask);
-  const Task task = prepare(ask, config, {}, /*serves=*/true);
-  load_ranks(peers, config, task, {});
+  const Task task = prepare(peers, config, {}, /*serves=*/true);
+  start_ranks(peers, config, task);
   for (const std::string& warning : task.prepared.warnings) progress.say(warning);
 
   const std::string rank = comm::rank_name(0);

@@ -83,16 +83,14 @@ Inputs inputs_of(const Task& task, const std::optional<Checkpoint>& checkpoint) 
     if (checkpoint && checkpoint->inputs.settings == digest_of_settings(task, digest))
       settings = checkpoint->inputs.settings;
   }
-  return {policy::ModelFiles(source.folder, {}, task.model.tied_head).fingerprint(),
+  return {task.inputs.model,
           source.revision,
           source.adapter ? checksum_of(fs::path(*source.adapter) / policy::kAdapterWeights) : "",
           settings,
           task.prepared.data_digest,
           task.prepared.reward_digests,
           passes_window(checkpoint),
-          task.teacher
-              ? policy::ModelFiles(task.teacher->folder, {task.teacher->adapter}).fingerprint()
-              : ""};
+          task.inputs.teacher};
 }
 
 /// Reads the model's config and checks it against the weights. A resume keeps its run's choice of a
@@ -115,6 +113,9 @@ void inspect_model(Task& task, const Config& config, const std::optional<Checkpo
   if (policy::read_model_config(folder).tied_head != task.model.tied_head)
     settings["tie_word_embeddings"] = false;
   task.config_json = settings.dump();
+  task.inputs.model = policy::ModelFiles(folder, {}, task.model.tied_head).fingerprint();
+  if (const auto& teacher = task.teacher)
+    task.inputs.teacher = policy::ModelFiles(teacher->folder, {teacher->adapter}).fingerprint();
   if (task.model.has_dropout) {
     task.warnings.emplace_back(
         "Warning: the model's dropout is left out, so that the learner computes what "
@@ -144,8 +145,7 @@ void refuse_best_of_unknown_reward(const Config& config, const std::vector<std::
   if (std::ranges::any_of(names, is_of)) return;
   throw BadInput(
       fmt::format("checkpoint.best is {}, but it must be a metric such as eval/rewards/NAME/mean, "
-                  "and the rewards "
-                  "are named {}.",
+                  "and the rewards are named {}.",
                   metric, nlohmann::json(names).dump()));
 }
 
@@ -170,10 +170,41 @@ nlohmann::json generation_config_of(const Task& task) {
   return settings;
 }
 
+bool has_weights(const comm::ModelFound& model) {
+  return std::ranges::any_of(fs::directory_iterator(model.folder), [](const fs::path& file) {
+    return file.extension() == ".safetensors";
+  });
+}
+
+void send_loads(Peers& peers, Config config, const Task& task,
+                const std::optional<Checkpoint>& checkpoint) {
+  config.lora = task.model.lora;  // which may be an adapter's
+  comm::Load load{.config = to_yaml(config),
+                  .tied_head = task.model.tied_head,
+                  .model = task.source,
+                  .fingerprint = task.inputs.model,
+                  .is_frozen = config.learner.is_frozen,
+                  .teacher = task.teacher,
+                  .teacher_fingerprint = task.inputs.teacher};
+  if (checkpoint) load.checkpoint = checkpoint->folder;
+  for (int64_t rank = 0; rank < config.learner.ranks; ++rank) {
+    load.machine_info = peers.machine_info_of(comm::rank_name(rank));
+    peers.send({comm::rank_name(rank), load});
+  }
+}
+
 }  // namespace
 
+Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>& checkpoint,
+             bool serves) {
+  return prepare(
+      std::bind_front(&Peers::ask_text_worker, &peers), config, checkpoint,
+      [&](const Task& task) { send_loads(peers, config, task, checkpoint); }, serves);
+}
+
 Task prepare(const AskTextWorker& ask, const Config& config,
-             const std::optional<Checkpoint>& checkpoint, bool serves) {
+             const std::optional<Checkpoint>& checkpoint,
+             const std::function<void(const Task&)>& on_weights, bool serves) {
   const auto find_model = [&](bool weights) {
     const comm::FindModel request{config.model_path, weights, config.model_revision,
                                   config.model_base, checkpoint ? checkpoint->inputs.revision : ""};
@@ -216,8 +247,18 @@ Task prepare(const AskTextWorker& ask, const Config& config,
     fit_to_teacher(request, *teacher);
   }
   Task task;  // GCC 15 frees the wrong memory when a call inside its braces throws
+  const auto find_weights = [&] {
+    task.teacher = find_teacher(true);
+    task.source = find_model(true);
+    inspect_model(task, config, checkpoint);
+    on_weights(task);
+  };
+  const bool are_on_disk =
+      has_weights(request.model) && has_weights(request.teacher.value_or(request.model));
+  if (are_on_disk) find_weights();
   task.prepared = std::get<comm::Prepared>(ask(request));
-  task.warnings = task.prepared.warnings;
+  const std::vector<std::string>& warnings = task.prepared.warnings;
+  task.warnings.insert(task.warnings.begin(), warnings.begin(), warnings.end());
   if (const auto& pass_reward = config.eval.pass_reward;
       pass_reward && std::ranges::count(task.prepared.reward_names, *pass_reward) == 0) {
     throw BadInput(fmt::format("eval.pass_reward is {}, but the rewards are named {}.",
@@ -228,9 +269,7 @@ Task prepare(const AskTextWorker& ask, const Config& config,
   if (teacher && teacher->vocab_size < task.prepared.vocab_size)
     throw BadInput("teacher.path has no embedding for some of the model's tokens.");
 
-  task.teacher = find_teacher(true);
-  task.source = find_model(true);
-  inspect_model(task, config, checkpoint);
+  if (!are_on_disk) find_weights();
   task.inputs = inputs_of(task, checkpoint);
   return task;
 }
@@ -253,18 +292,12 @@ comm::InitSampler make_init_sampler(Config config, const Task& task,
           machine_info,    config.lora.excluded, task.prepared.token_bytes};
 }
 
-void load_ranks(Peers& peers, const Config& config, const Task& task,
-                const std::optional<Checkpoint>& checkpoint) {
-  comm::Load load{make_init_sampler(config, task, {}), task.source, task.inputs.model};
-  load.is_frozen = config.learner.is_frozen;
-  load.teacher = task.teacher;
-  load.teacher_fingerprint = task.inputs.teacher;
-  if (checkpoint) load.checkpoint = checkpoint->folder;
+void start_ranks(Peers& peers, const Config& config, const Task& task) {
   std::set<std::string> loading;
   for (int64_t rank = 0; rank < config.learner.ranks; ++rank) {
-    load.sampling.machine_info = peers.machine_info_of(comm::rank_name(rank));
-    peers.send({comm::rank_name(rank), load});
-    loading.insert(comm::rank_name(rank));
+    const std::string name = comm::rank_name(rank);
+    peers.send({name, make_init_sampler(config, task, peers.machine_info_of(name))});
+    loading.insert(name);
   }
   peers.hear_from(loading);
 }

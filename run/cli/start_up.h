@@ -30,10 +30,15 @@ struct Task {
 using AskTextWorker = std::function<comm::Message(comm::Message)>;
 
 /// Has the text worker find the model and load the data and the rewards. The cheap checks come
-/// first, so that a mistake is refused before the weights are fetched. `serves` is for `cohort
-/// serve`.
+/// first, so that a mistake is refused before the weights are fetched. `on_weights` gets the task
+/// as soon as those are on disk, and so perhaps without `prepared`. `serves` is for `cohort serve`.
 Task prepare(const AskTextWorker& ask, const Config& config,
-             const std::optional<Checkpoint>& checkpoint, bool serves = false);
+             const std::optional<Checkpoint>& checkpoint,
+             const std::function<void(const Task&)>& on_weights, bool serves = false);
+
+/// The same, while the ranks load their shards.
+Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>& checkpoint,
+             bool serves = false);
 
 /// The config of a command that only samples: one rank with frozen weights, and no workers.
 Config on_one_frozen_rank(Config config);
@@ -42,9 +47,8 @@ Config on_one_frozen_rank(Config config);
 comm::InitSampler make_init_sampler(Config config, const Task& task,
                                     const comm::MachineInfo& machine_info);
 
-/// Has each rank load its shard.
-void load_ranks(Peers& peers, const Config& config, const Task& task,
-                const std::optional<Checkpoint>& checkpoint);
+/// Waits until each rank is ready for its work.
+void start_ranks(Peers& peers, const Config& config, const Task& task);
 
 /// All files of the trained model but its weights.
 FileTexts collect_settings(Peers& peers, const Task& task);

@@ -116,7 +116,7 @@ class Run {
       std::ranges::copy(compare_inputs(*checkpoint, task_.inputs, folder_.branches()),
                         std::back_inserter(notices));
     }
-    load_ranks(peers_, config_, task_, checkpoint);
+    start_ranks(peers_, config_, task_);
 
     if (const auto earlier = folder_.open(config_, task_.inputs, collect_settings(peers_, task_),
                                           task_.source.folder)) {
@@ -276,11 +276,11 @@ Task load_task(const Config& config, const RunFolder& folder, Peers& peers) {
   Progress progress;
   progress.status("Loading the model, the data and the rewards");
   peers.start();
-  return prepare(std::bind_front(&Peers::ask_text_worker, &peers), config, folder.checkpoint());
+  return prepare(peers, config, folder.checkpoint());
 }
 
-/// Fills in the settings that depend on the machines, on the run being resumed and on the data.
-Config resolve(Config config, const Launch& launch, const RunFolder& folder, const Task& task) {
+/// Fills in the settings that depend on the machines and on the run being resumed.
+Config resolve_learner(Config config, const Launch& launch, const RunFolder& folder) {
   learner::Options& learner = config.learner;
   if (launch.machines > 1 && learner.sharding == learner::Sharding::kHybridShard &&
       !learner.shard_size) {
@@ -288,11 +288,15 @@ Config resolve(Config config, const Launch& launch, const RunFolder& folder, con
         Placement(learner.ranks, config.rollout.workers, launch.machines).local_shard_size();
   }
   learner.rounding = folder.rounding();
+  return config;
+}
+
+Config resolve_steps(Config config, const RunFolder& folder, const Task& task) {
   config.steps = task.prepared.steps;
   if (const auto& checkpoint = folder.checkpoint(); checkpoint && config.updates) {
     const Position& position = checkpoint->position;
-    config.updates_left_out = (position.step * learner.grpo.updates_per_step()) - position.updates -
-                              position.skipped_updates;
+    config.updates_left_out = (position.step * config.learner.grpo.updates_per_step()) -
+                              position.updates - position.skipped_updates;
     config.steps = config.steps_for_updates();
   }
   return config;
@@ -300,8 +304,9 @@ Config resolve(Config config, const Launch& launch, const RunFolder& folder, con
 
 void run_on_first_machine(const Config& requested, const Launch& launch, RunFolder& folder,
                           Peers& peers, const CallerLink& caller) {
-  Task task = load_task(requested, folder, peers);
-  const Config config = resolve(requested, launch, folder, task);
+  Config config = resolve_learner(requested, launch, folder);
+  Task task = load_task(config, folder, peers);
+  config = resolve_steps(config, folder, task);
   Run run(config, launch, std::move(task), folder, peers, caller);
   try {
     run.take_steps();

@@ -97,6 +97,13 @@ struct Config {
 
   [[nodiscard]] bool takes_workers() const { return rollout.workers > 0 || listen; }
 
+  /// Whether a rank on a CPU keeps what its sampler computes, for its learner.
+  [[nodiscard]] bool reuses_activations() const {
+    return learner.reuse_activations && rollout.workers == 0 &&
+           kernels == policy::Kernels::kTuned && !learner.activation_checkpointing &&
+           !learner.is_frozen;
+  }
+
   /// Whether the limits that the user has set ask for sequences of more tokens than this.
   [[nodiscard]] bool reaches_past(int64_t tokens) const {
     return data.max_prompt_tokens.value_or(1) + rollout.max_completion_length > tokens;

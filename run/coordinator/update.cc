@@ -22,6 +22,7 @@ double add_up(comm::Trained& sums, std::span<const comm::Trained> by_rank, int64
     sums.teacher_kl += report.teacher_kl;
     sums.clipped += report.clipped;
     sums.gap += report.gap;
+    sums.gap_tokens += report.gap_tokens;
     sums.gap_max = std::max(report.gap_max, sums.gap_max);
     sums.expert_loads.resize(report.expert_loads.size());
     for (size_t layer = 0; layer < report.expert_loads.size(); ++layer) {

@@ -42,19 +42,22 @@ void leave_signals_to_the_supervisor() {
   for (const int number : {SIGINT, SIGTERM}) std::ignore = std::signal(number, SIG_IGN);
 }
 
-ProcessContext::ProcessContext(const comm::InitSampler& request)
-    : config(from_yaml(request.config)), device_info(open_device(config, request.machine_info)) {
+ProcessContext::ProcessContext(const std::string& config_yaml,
+                               const comm::MachineInfo& machine_info)
+    : config(from_yaml(config_yaml)), device_info(open_device(config, machine_info)) {
   at::set_num_threads(
-      std::max(1, at::get_num_threads() / static_cast<int>(request.machine_info.busy_processes)));
+      std::max(1, at::get_num_threads() / static_cast<int>(machine_info.busy_processes)));
   config.rollout.memory_fraction /= static_cast<double>(device_info.processes);
+}
+
+std::shared_ptr<const policy::Ops> ProcessContext::make_ops() const {
+  return policy::make_ops(config.kernels, config.precision, device_info.device);
 }
 
 policy::Decoder ProcessContext::make_decoder(policy::ModelConfig model, int64_t vocab_size) const {
   if (model.short_context() > 0 && config.reaches_past(model.short_context()))
     model.use_long_rope();
-  return {std::move(model),
-          policy::make_ops(config.kernels, config.precision, device_info.device),
-          {vocab_size, config.rollout.temperature}};
+  return {std::move(model), make_ops(), {vocab_size, config.rollout.temperature}};
 }
 
 rollout::Sampler ProcessContext::make_sampler(policy::Decoder decoder,
@@ -84,8 +87,7 @@ comm::Failure current_failure() {
             "{} is out of memory; `cohort check` estimates the need. For sampling, lower "
             "rollout.memory_fraction. For training, lower learner.micro_batch_tokens or set "
             "learner.activation_checkpointing. If the weights do not fit, raise learner.ranks, set "
-            "learner.offload_optimizer on a GPU, or "
-            "start a new run with model.lora.rank.",
+            "learner.offload_optimizer on a GPU, or start a new run with model.lora.rank.",
             what)};
   };
   try {

@@ -27,7 +27,9 @@ struct ProcessContext {
   DeviceInfo device_info;
 
   /// Takes this process's device, and its share of the machine's cores.
-  explicit ProcessContext(const comm::InitSampler& request);
+  ProcessContext(const std::string& config_yaml, const comm::MachineInfo& machine_info);
+
+  [[nodiscard]] std::shared_ptr<const policy::Ops> make_ops() const;
 
   [[nodiscard]] policy::Decoder make_decoder(policy::ModelConfig model, int64_t vocab_size) const;
   [[nodiscard]] rollout::Sampler make_sampler(policy::Decoder decoder,

@@ -11,7 +11,9 @@
 #include "comm/weight_source.h"
 #include "learner/learner.h"
 #include "learner/state_files.h"
+#include "policy/activation_store.h"
 #include "policy/non_finite_weights.h"
+#include "rollout/memory.h"
 #include "run/roles/process_context.h"
 
 namespace cohort::run {
@@ -25,22 +27,21 @@ void require_shared(bool is_shared, const comm::Load& load, const std::string& f
   throw BadInput(
       fmt::format("{} does not see {} as the first machine does. Put it on storage that the "
                   "learner's machines share.",
-                  comm::machine_name(load.sampling.machine_info.machine), folder));
+                  comm::machine_name(load.machine_info.machine), folder));
 }
 
 policy::ModelFiles open_files(const Config& config, const comm::Load& load) {
-  const bool tied_head = policy::parse_model_config(load.sampling.config_json).tied_head;
-  if (load.sampling.machine_info.machine != 0) {
+  if (load.machine_info.machine != 0) {
     const std::string& base = load.model.folder;
     for (const auto& folder : {std::optional(base), load.model.adapter, load.checkpoint}) {
       if (folder) require_shared(fs::is_directory(*folder), load, *folder);
     }
-    require_shared(policy::ModelFiles(base, {}, tied_head).fingerprint() == load.fingerprint, load,
-                   base);
+    require_shared(policy::ModelFiles(base, {}, load.tied_head).fingerprint() == load.fingerprint,
+                   load, base);
   }
   return policy::ModelFiles(load.model.folder,
                             {load.model.adapter, config.lora, static_cast<uint64_t>(config.seed)},
-                            tied_head);
+                            load.tied_head);
 }
 
 policy::ModelFiles open_teacher(const comm::ModelFound& teacher, const comm::Load& load) {
@@ -73,29 +74,53 @@ void report_failure(comm::Dealer& socket, bool cannot_save) {
   socket.send(failure);
 }
 
+/// What a rank has before the tokenizer is known.
+struct Shard {
+  Shard(comm::Load request, int index)
+      : load(std::move(request)),
+        context(load.config, load.machine_info),
+        files(open_files(context.config, load)),
+        mesh(join_mesh(context.config, load.machine_info, index, context.device_info.device)) {
+    context.config.learner.is_frozen = load.is_frozen;
+    units = learner::load_units(files, *context.make_ops(), mesh.shards, context.config.learner);
+  }
+
+  comm::Load load;
+  ProcessContext context;
+  policy::ModelFiles files;
+  comm::Mesh mesh;
+  std::vector<learner::Unit> units;
+};
+
 class Rank {
  public:
-  Rank(comm::Dealer& socket, ProcessContext context, const comm::Load& load, int index)
+  Rank(comm::Dealer& socket, Shard shard, const comm::InitSampler& sampling, int index)
       : socket_(socket),
         report_progress_(socket),
-        context_(std::move(context)),
-        files_(open_files(context_.config, load)),
-        mesh_(join_mesh(context_.config, load.sampling.machine_info, index,
-                        context_.device_info.device)),
-        decoder_(context_.make_decoder(files_.config(), load.sampling.vocab_size)),
-        learner_(decoder_, files_, mesh_, context_.config.learner) {
+        context_(std::move(shard.context)),
+        mesh_(std::move(shard.mesh)),
+        decoder_(context_.make_decoder(shard.files.config(), sampling.vocab_size)),
+        learner_(decoder_, std::move(shard.units), mesh_, context_.config.learner) {
+    const comm::Load& load = shard.load;
     const Config& config = context_.config;
     if (load.teacher) {
       const policy::ModelFiles files = open_teacher(*load.teacher, load);
-      learner_.load_teacher(context_.make_decoder(files.config(), load.sampling.vocab_size), files,
+      learner_.load_teacher(context_.make_decoder(files.config(), sampling.vocab_size), files,
                             mesh_);
     }
     if (load.checkpoint)
       learner::StateFiles(*load.checkpoint).restore(learner_.optimizer().states());
-    if (config.rollout.workers == 0)
-      sampler_.emplace(context_.make_sampler(decoder_, load.sampling));
+    if (config.rollout.workers == 0) sampler_.emplace(context_.make_sampler(decoder_, sampling));
+    if (config.reuses_activations() && context_.device_info.device.is_cpu()) {
+      store_.emplace(policy::ActivationStore::tokens_within(
+          rollout::free_memory(at::kCPU) / context_.device_info.processes,
+          policy::ActivationStore::token_bytes(decoder_.config(), config.precision),
+          config.learner.micro_batch_tokens));
+      sampler().keep_activations_in(*store_);
+      learner_.reuse_from(*store_);
+    }
     if (config.takes_workers() && index < config.learner.shards()) {
-      source_.emplace(load.sampling.machine_info, comm::rank_name(index),
+      source_.emplace(load.machine_info, comm::rank_name(index),
                       values_of(learner_.model().units()));
     }
   }
@@ -174,7 +199,7 @@ class Rank {
 
   void on(const comm::Train& request) {
     const comm::Trained report = learner_.train(request, [&] { report_progress_and_save(); });
-    spdlog::info("trained on {} tokens", report.tokens);
+    spdlog::info("trained on {} tokens, and took the gap of {}", report.tokens, report.gap_tokens);
     socket_.send(report);
   }
 
@@ -184,6 +209,7 @@ class Rank {
 
   void on(const comm::Update& request) {
     Stopwatch stopwatch;
+    if (store_) store_->reset();
     const comm::Updated sums = learner_.optimizer().step(request);
     optimizer_seconds_ += stopwatch.lap();
     const auto [prefill, decode] = sampler_ ? sampler_->seconds() : rollout::Sampler::Timings();
@@ -251,9 +277,9 @@ class Rank {
   comm::Dealer& socket_;
   ProgressReporter report_progress_;
   ProcessContext context_;
-  policy::ModelFiles files_;
   comm::Mesh mesh_;
   policy::Decoder decoder_;
+  std::optional<policy::ActivationStore> store_;
   learner::Learner learner_;
   std::optional<rollout::Sampler> sampler_;
   std::optional<comm::WeightSource> source_;
@@ -270,6 +296,8 @@ void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
   leave_signals_to_the_supervisor();
   comm::Dealer socket(coordinator);
   socket.send(comm::Hello{name});
+  const auto index = static_cast<int>(comm::index_in(name));
+  std::optional<Shard> shard;
   std::optional<Rank> rank;
   while (true) {
     std::optional<comm::Message> message;
@@ -279,11 +307,11 @@ void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
       if (std::holds_alternative<comm::Stop>(*message)) return;
       if (rank) {
         std::visit([&](const auto& request) { rank->on(request); }, *message);
-      } else {
-        const auto& load = std::get<comm::Load>(*message);
-        ProcessContext context(load.sampling);
-        context.config.learner.is_frozen = load.is_frozen;
-        rank.emplace(socket, std::move(context), load, static_cast<int>(comm::index_in(name)));
+      } else if (const auto* load = std::get_if<comm::Load>(&*message)) {
+        shard.emplace(*load, index);
+      } else if (shard) {  // or else its failure has been reported
+        rank.emplace(socket, *std::exchange(shard, std::nullopt),
+                     std::get<comm::InitSampler>(*message), index);
         socket.send(comm::Loaded{});
       }
     } catch (const comm::Disconnected&) {

@@ -33,7 +33,7 @@ class Worker {
       : socket_(socket),
         groups_(groups),
         report_progress_(socket),
-        context_(request),
+        context_(request.config, request.machine_info),
         mirror_(request.machine_info, context_.device_info.device),
         sampler_(context_.make_sampler(make_decoder(context_, request), request)) {
     const DeviceInfo& own = context_.device_info;

@@ -75,7 +75,9 @@ class Cluster {
       meshes[rank] =
           comm::make_mesh({.store = store_.address()}, rank, static_cast<int>(options.ranks),
                           static_cast<int>(options.shards()), {std::chrono::seconds(60)});
-      ranks[rank] = std::make_unique<Learner>(decoder, files, meshes[rank], options);
+      ranks[rank] = std::make_unique<Learner>(
+          decoder, load_units(files, decoder.ops(), meshes[rank].shards, options), meshes[rank],
+          options);
     });
   }
 

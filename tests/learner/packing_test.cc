@@ -29,6 +29,15 @@ TEST(Pack, SharesThePromptAndTrainsTheClosingEos) {
   EXPECT_THAT(batches[0].advantages, ElementsAre(1, 1, 1, 2, 3, 3));
 }
 
+TEST(Pack, ComputesIdenticalCompletionsOnceAndTrainsOnEach) {
+  const MicroBatch batch = pack(std::vector{group({{5, 6}, {5, 7}, {5, 6}}, {1, 2, 3})}, 100).at(0);
+  EXPECT_THAT(batch.ids, ElementsAre(1, 2, 5, 5));
+  EXPECT_THAT(batch.outputs, ElementsAre(1, 2, 3));
+  EXPECT_THAT(batch.targets, ElementsAre(5, 6, 7));
+  EXPECT_THAT(batch.predictions, ElementsAre(0, 1, 0, 2, 0, 1));
+  EXPECT_THAT(batch.advantages, ElementsAre(1, 1, 2, 2, 3, 3));
+}
+
 TEST(Pack, TheTokenMeanIsTheSameHoweverTheBatchIsCut) {
   const std::vector groups = {group({{5}, {5, 5, 5}}, {4, 1})};
   for (const int64_t limit : {1, 2, 3, 4, 100}) {
@@ -45,7 +54,11 @@ TEST(Pack, TheTokenMeanIsTheSameHoweverTheBatchIsCut) {
 TEST(Pack, CutsAGroupThatWouldFitOnlyWhereItsPromptIsCheapToRepeat) {
   const auto sizes = [](size_t prompt) {
     std::vector groups(2, group(std::vector(4, comm::TokenIds(11)), {1, 1, 1, 1}));
-    for (comm::Group& each : groups) each.prompt.ids.resize(prompt);
+    for (comm::Group& each : groups) {
+      each.prompt.ids.resize(prompt);
+      for (int32_t member = 0; member < std::ssize(each.completions); ++member)
+        each.completions[member].ids[0] = member;
+    }
     std::vector<size_t> all;
     for (const MicroBatch& batch : pack(groups, 80)) all.push_back(batch.ids.size());
     return all;
@@ -62,7 +75,8 @@ std::vector<comm::TokenIds> contexts_of_targets(const std::vector<MicroBatch>& b
     if (!batch.prompt_to_hold.empty()) held = batch.prompt_to_hold;
     comm::TokenIds slots = held;
     slots.insert(slots.end(), batch.ids.begin(), batch.ids.end());
-    for (const int32_t row : batch.outputs) {
+    for (const int32_t prediction : batch.predictions) {
+      const int32_t row = batch.outputs[prediction];
       const policy::Segment& segment = *std::ranges::find_if(
           batch.segments, [&](const policy::Segment& each) { return row < each.tokens.end(); });
       comm::TokenIds& context = contexts.emplace_back(slots.begin() + segment.prefix.begin,
@@ -121,7 +135,11 @@ TEST(ShareOut, SplitsAGroupOnlyWhereASecondCopyOfItsPromptPaysOff) {
     std::vector groups = {group(std::vector(4, comm::TokenIds(30)), {1, 1, 1, 1}),
                           group(std::vector(4, comm::TokenIds(5)), {1, 1, 1, 1})};
     groups[1].prompt.group = 1;
-    for (comm::Group& each : groups) each.prompt.ids.resize(prompt);
+    for (comm::Group& each : groups) {
+      each.prompt.ids.resize(prompt);
+      for (int32_t member = 0; member < std::ssize(each.completions); ++member)
+        each.completions[member].ids[0] = member;
+    }
     const auto shares = split_batch(groups, {.ranks = 2}, 0).minibatches[0];
     return std::vector{shares[0].groups.size(), shares[1].groups.size()};
   };
@@ -153,7 +171,7 @@ TEST(ShareOut, GivesEachCompletionToOneRankAndNoRankMuchMoreThanItsPart) {
     for (const comm::Share& share : shares.minibatches[0]) {
       const auto pieces = pack(share.groups, 60);
       int64_t tokens = 0;
-      for (const MicroBatch& piece : pieces) tokens += std::ssize(piece.targets);
+      for (const MicroBatch& piece : pieces) tokens += std::ssize(piece.predictions);
       EXPECT_LE(tokens - (total / ranks), 52);  // one completion
       EXPECT_LE(std::ssize(pieces), share.passes);
       shared += tokens;

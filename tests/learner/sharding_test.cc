@@ -100,9 +100,10 @@ TEST_F(ShardingTest, MoreCompletionsOfALongPromptTakeNoMoreMemory) {
   const auto peak = [&](size_t completions, int64_t passes) {
     const comm::Completion completion{
         comm::TokenIds(50, 2), std::vector<float>(50, -3), {}, std::vector(50, true)};
-    const comm::Group group{{.ids = comm::TokenIds(150, 1)},
-                            std::vector(completions, completion),
-                            std::vector(completions, 1.0)};
+    comm::Group group{{.ids = comm::TokenIds(150, 1)},
+                      std::vector(completions, completion),
+                      std::vector(completions, 1.0)};
+    for (size_t i = 0; i < completions; ++i) group.completions[i].ids[0] = static_cast<int32_t>(i);
     return peak_memory([&] { cluster.train_rank(0, {{group}, passes, 1}); });
   };
   const auto one_pass = static_cast<double>(peak(1, 1));

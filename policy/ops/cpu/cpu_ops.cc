@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
@@ -125,24 +126,19 @@ void compute_logits(const at::Tensor& hidden, const at::Tensor& packed_head,
   if (options.cap != 0) rowwise().cap_logits(matrix(logits), static_cast<float>(options.cap));
 }
 
-struct Softmax {
-  Distribution distribution;
-  at::Tensor log_sums;  // [rows]
-};
-
 float logit_scale(const HeadOptions& options) {
   return static_cast<float>(1 / options.temperature);
 }
 
-Softmax head_softmax(const at::Tensor& hidden, const at::Tensor& packed_head,
-                     const HeadOptions& options) {
+Distribution head_softmax(const at::Tensor& hidden, const at::Tensor& packed_head,
+                          const HeadOptions& options) {
   const int64_t rows = hidden.size(0);
   const at::Tensor logits = at::empty({rows, options.vocab_size}, at::kFloat);
-  const Softmax result{{logits, at::empty_like(logits), at::empty({rows}, at::kFloat)},
-                       at::empty({rows}, at::kFloat)};
+  Distribution result{logits, at::empty_like(logits), at::empty({rows}, at::kFloat),
+                      at::empty({rows}, at::kFloat)};
   compute_logits(hidden, packed_head, options, logits);
-  rowwise().log_softmax(matrix(logits), logit_scale(options), matrix(result.distribution.probs),
-                        floats(result.log_sums), floats(result.distribution.entropy));
+  rowwise().log_softmax(matrix(logits), logit_scale(options), matrix(result.probs),
+                        floats(result.log_sums), floats(result.entropy));
   return result;
 }
 
@@ -165,6 +161,9 @@ at::Tensor head_backward(const at::Tensor& grad, const at::Tensor& hidden, const
   }
   return hidden_grad;
 }
+
+using policy::plain;
+Qkv plain(const Qkv& qkv) { return {plain(qkv.query), plain(qkv.key), plain(qkv.value)}; }
 
 cpu::Attention task_of(const Qkv& qkv, const Segments& segments, double score_divisor) {
   return {matrix(qkv.query.flatten(1)),
@@ -212,10 +211,16 @@ class CpuOps final : public Ops {
   [[nodiscard]] at::Tensor linear(const at::Tensor& input, const Weight& weight, const Weight& bias,
                                   OperandFormat operands) const override {
     TORCH_INTERNAL_ASSERT(input.scalar_type() == dtype() && weight.value.scalar_type() == dtype());
-    const at::Tensor x = plain(input);
-    const at::Tensor output = at::empty({x.size(0), weight.value.size(0)}, dtype());
-    MatmulSide(x, 1, operands)
+    const at::Tensor output = at::empty({input.size(0), weight.value.size(0)}, dtype());
+    MatmulSide(plain(input), 1, operands)
         .times(packed(weight, operands), {matrix(output), floats(bias.value)});
+    return as_linear(output, input, weight, bias, operands);
+  }
+
+  [[nodiscard]] at::Tensor as_linear(const at::Tensor& output, const at::Tensor& input,
+                                     const Weight& weight, const Weight& bias,
+                                     OperandFormat operands) const override {
+    const at::Tensor x = plain(input);
     return with_backward(output, {input}, [=, &weight, &bias](const at::Tensor& grad) -> Grads {
       const at::Tensor dy = plain(grad);
       const at::Tensor dx = at::empty_like(x);
@@ -233,6 +238,13 @@ class CpuOps final : public Ops {
       MatmulSide(rows_in(x, rows), 1)
           .times(packed(member_of(weight, group)), {matrix(rows_in(output, rows))});
     });
+    return as_grouped_linear(output, input, weight, ends);
+  }
+
+  [[nodiscard]] at::Tensor as_grouped_linear(const at::Tensor& output, const at::Tensor& input,
+                                             const Weight& weight,
+                                             const at::Tensor& ends) const override {
+    const at::Tensor x = plain(input);
     return with_backward(output, {input}, [x, ends, &weight](const at::Tensor& grad) -> Grads {
       const at::Tensor dy = plain(grad);
       const at::Tensor dx = at::empty_like(x);
@@ -336,9 +348,16 @@ class CpuOps final : public Ops {
 
   [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
                                      double score_divisor) const override {
-    const Qkv x{plain(qkv.query), plain(qkv.key), plain(qkv.value)};
-    return with_backward(attend(x, task_of(x, segments, score_divisor), cache_for(x), all_keys(x)),
-                         {qkv.query, qkv.key, qkv.value},
+    const Qkv x = plain(qkv);
+    return as_attention(attend(x, task_of(x, segments, score_divisor), cache_for(x), all_keys(x)),
+                        qkv, segments, score_divisor);
+  }
+
+  [[nodiscard]] at::Tensor as_attention(const at::Tensor& output, const Qkv& qkv,
+                                        const Segments& segments,
+                                        double score_divisor) const override {
+    const Qkv x = plain(qkv);
+    return with_backward(output, {qkv.query, qkv.key, qkv.value},
                          [this, x, segments, score_divisor](const at::Tensor& grad) {
                            return attention_backward(plain(grad), x,
                                                      task_of(x, segments, score_divisor));
@@ -354,26 +373,33 @@ class CpuOps final : public Ops {
   [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
                                             const Segments& segments, double score_divisor,
                                             const KeyValues& cache) const override {
-    const Qkv qkv = qkv_of(projected, steps);
-    const Qkv x{plain(qkv.query), plain(qkv.key), plain(qkv.value)};
+    const Qkv x = plain(qkv_of(projected, steps));
     return attend(x, task_of(x, segments, score_divisor), cache, segments.list);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,
                                     const HeadOptions& options,
                                     const at::Tensor& targets) const override {
+    return as_logprobs({}, hidden, head, options, targets);
+  }
+
+  [[nodiscard]] at::Tensor as_logprobs(const KnownLogprobs& known, const at::Tensor& hidden,
+                                       const Weight& head, const HeadOptions& options,
+                                       const at::Tensor& targets) const override {
     const at::Tensor x = plain(hidden);
-    const at::Tensor packed_head = packed(head);
-    const at::Tensor output = at::empty({x.size(0)}, at::kFloat);
-    const at::Tensor log_sums = at::empty_like(output);
-    for (int64_t first = 0; first < x.size(0); first += kHeadRows) {
-      const auto chunk = [&](const at::Tensor& all) {
-        return all.slice(0, first, first + kHeadRows);
-      };
-      const Softmax softmax = head_softmax(chunk(x), packed_head, options);
-      chunk(output).copy_(
-          softmax.distribution.logprobs.gather(1, chunk(targets).unsqueeze(1)).squeeze(1));
-      chunk(log_sums).copy_(softmax.log_sums);
+    const auto copy_of = [&](const at::Tensor& given) {
+      return given.defined() ? given.clone() : at::full({x.size(0)}, NAN, at::kFloat);
+    };
+    const at::Tensor output = copy_of(known.logprobs);
+    const at::Tensor log_sums = copy_of(known.log_sums);
+    if (const at::Tensor missing = log_sums.isnan().nonzero().flatten(); missing.numel() > 0) {
+      const at::Tensor packed_head = packed(head);
+      for (const at::Tensor& rows : missing.split(kHeadRows)) {
+        const Distribution next = head_softmax(x.index_select(0, rows), packed_head, options);
+        output.index_copy_(
+            0, rows, next.logprobs.gather(1, targets.index_select(0, rows).unsqueeze(1)).flatten());
+        log_sums.index_copy_(0, rows, next.log_sums);
+      }
     }
     return with_backward(output, {hidden}, [=, &head](const at::Tensor& grad) -> Grads {
       return {head_backward(plain(grad), x, head, options, targets, log_sums)};
@@ -382,7 +408,7 @@ class CpuOps final : public Ops {
 
   [[nodiscard]] Distribution distribution(const at::Tensor& hidden, const Weight& head,
                                           const HeadOptions& options) const override {
-    return head_softmax(plain(hidden), packed(head), options).distribution;
+    return head_softmax(plain(hidden), packed(head), options);
   }
 
   [[nodiscard]] std::vector<SampledToken> sample(const Distribution& next,

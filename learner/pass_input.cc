@@ -1,0 +1,102 @@
+#include "learner/pass_input.h"
+
+#include <ATen/ops/tensor.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "policy/upload.h"
+
+namespace cohort::learner {
+namespace {
+
+policy::Segment whole(const comm::TokenIds& prompt) {
+  const policy::Span rows{0, static_cast<int32_t>(prompt.size())};
+  return {rows, {}, rows};
+}
+
+std::optional<int64_t> only_version(const comm::Group& group) {
+  std::optional<int64_t> version;
+  for (const comm::Completion& completion : group.completions) {
+    for (size_t i = 0; i < completion.versions.size(); ++i) {
+      if (!completion.mask[i]) continue;
+      if (version.value_or(completion.versions[i]) != completion.versions[i]) return {};
+      version = completion.versions[i];
+    }
+  }
+  return version;
+}
+
+}  // namespace
+
+PassInput input_of(const MicroBatch& micro_batch, const policy::Decoder& decoder) {
+  using enum policy::KeyLocation;
+  const at::Device device = decoder.ops().device();
+  PassInput input{.batch = decoder.make_batch(micro_batch.ids, micro_batch.segments,
+                                              micro_batch.outputs, kInBatch),
+                  .targets = policy::index_tensor(micro_batch.targets, device),
+                  .predictions = policy::index_tensor(micro_batch.predictions, device),
+                  .keeps_prompt = micro_batch.keeps_prompt};
+  if (const std::vector<int32_t>& ids = micro_batch.prompt_to_hold; !ids.empty())
+    input.prompt_to_hold = decoder.make_batch(ids, {whole(ids)}, {}, kInBatch);
+  return input;
+}
+
+void replay_experts(PassInput& input, const MicroBatch& micro_batch,
+                    const policy::Decoder& decoder) {
+  if (decoder.config().experts_per_token() == 0) return;
+  decoder.replay_experts(input.batch, micro_batch.experts);
+  if (input.prompt_to_hold) decoder.replay_experts(*input.prompt_to_hold, micro_batch.held_experts);
+}
+
+ShareReuse::ShareReuse(policy::ActivationStore& store, std::vector<comm::Group> groups, bool checks)
+    : store_(&store), groups_(std::move(groups)), versions_(groups_.size()) {
+  std::ranges::transform(groups_, versions_.begin(), only_version);
+  if (!checks) return;
+  // It takes turns, since a sampler's fault may lie in some places of its batch and not in others.
+  const auto turn = static_cast<size_t>(store.version().value_or(0));
+  checked_group_ = turn % groups_.size();
+  const std::vector<comm::Completion>& members = groups_[turn % groups_.size()].completions;
+  checked_ids_ = members[((turn / groups_.size()) + *checked_group_) % members.size()].ids;
+}
+
+// Completions with the checked one's ids may share its rows, so they are computed too.
+policy::SequenceIds ShareReuse::ids_of(const MicroBatch::Owner& owner) const {
+  const comm::Group& group = groups_[owner.group];
+  const bool is_checked = checked_group_ == owner.group &&
+                          (!owner.member || group.completions[*owner.member].ids == checked_ids_);
+  if (is_checked || !store_->version() || versions_[owner.group] != store_->version()) return {};
+  if (!owner.member) return {group.prompt.ids};
+  return {group.prompt.ids, group.completions[*owner.member].ids};
+}
+
+policy::Reuse ShareReuse::look_up(std::span<const policy::Segment> segments,
+                                  std::span<const MicroBatch::Owner> owners) const {
+  std::vector<policy::SequenceIds> sequences(owners.size());
+  std::ranges::transform(owners, sequences.begin(), std::bind_front(&ShareReuse::ids_of, this));
+  return {*store_, segments, sequences, policy::Reuse::Access::kRead};
+}
+
+int64_t ShareReuse::known_tokens(const MicroBatch& micro_batch) const {
+  const std::vector<float> log_sums =
+      look_up(micro_batch.segments, micro_batch.owners).log_sums(micro_batch.outputs);
+  return std::ranges::count_if(micro_batch.predictions,
+                               [&](int32_t index) { return !std::isnan(log_sums[index]); });
+}
+
+void ShareReuse::add_to(PassInput& input, const MicroBatch& micro_batch) const {
+  const policy::Reuse& reuse =
+      input.batch.reuse.emplace(look_up(micro_batch.segments, micro_batch.owners));
+  if (input.prompt_to_hold) {
+    input.prompt_to_hold->reuse = look_up(std::array{whole(micro_batch.prompt_to_hold)},
+                                          std::span(micro_batch.owners).first(1));
+  }
+  std::vector<float> logprobs(micro_batch.targets.size());
+  for (size_t token = 0; token < micro_batch.predictions.size(); ++token) {
+    logprobs[micro_batch.predictions[token]] =
+        static_cast<float>(micro_batch.sampler_logprobs[token]);
+  }
+  input.known = {at::tensor(logprobs), at::tensor(reuse.log_sums(micro_batch.outputs))};
+}
+
+}  // namespace cohort::learner

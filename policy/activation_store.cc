@@ -1,0 +1,157 @@
+#include "policy/activation_store.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/tensor.h>
+
+#include <algorithm>
+#include <cstring>
+#include <unordered_map>
+
+namespace cohort::policy {
+namespace {
+
+at::Tensor empty_with_rows(const at::Tensor& like, int64_t rows) {
+  std::vector<int64_t> shape = like.sizes().vec();
+  shape[0] = rows;
+  return like.new_empty(shape);
+}
+
+}  // namespace
+
+int64_t ActivationStore::token_bytes(const ModelConfig& model, Precision precision) {
+  int64_t elements = 0;
+  for (size_t index = 0; index < model.layers.size(); ++index) {
+    const LayerConfig& layer = model.layers[index];
+    for (const Stack& stack : stacks_of(model, index).all()) {
+      for (const Projection& projection : stack.projections) elements += projection.outputs;
+    }
+    if (!layer.delta_net) elements += layer.attention.heads * layer.attention.head_dim;
+    if (const auto& experts = layer.experts)
+      elements += experts->active * ((2 * experts->size) + model.hidden_size);
+  }
+  return elements * static_cast<int64_t>(at::elementSize(compute_dtype(precision)));
+}
+
+// A token in training takes about twice what is kept of it.
+int64_t ActivationStore::tokens_within(int64_t free_bytes, int64_t token_bytes,
+                                       int64_t micro_batch_tokens) {
+  return std::clamp<int64_t>(((free_bytes / token_bytes) - (2 * micro_batch_tokens)) / 4, 0,
+                             2 * micro_batch_tokens);
+}
+
+void ActivationStore::reset(std::optional<int64_t> version) {
+  version_ = version;
+  tokens_.assign(1, {});
+  rows_ = 0;
+}
+
+int32_t ActivationStore::child(int32_t parent, int32_t id) {
+  const int32_t first = tokens_[parent].first_child;
+  for (int32_t each = first; each != kNone; each = tokens_[each].next_sibling) {
+    if (tokens_[each].id == id) return each;
+  }
+  tokens_.push_back({.id = id, .next_sibling = first});
+  return tokens_[parent].first_child = static_cast<int32_t>(tokens_.size() - 1);
+}
+
+Reuse::Reuse(ActivationStore& store, std::span<const Segment> segments,
+             std::span<const SequenceIds> sequences, Access access)
+    : store_(&store), tokens_(segments.back().tokens.end(), ActivationStore::kNone) {
+  for (size_t i = 0; i < segments.size(); ++i) {
+    const auto& [prompt, completion] = sequences[i];
+    if (prompt.empty()) continue;
+    const Span rows = segments[i].tokens;
+    const int32_t first = segments[i].first_position();
+    for (int32_t at = 0, token = 0; at < first + rows.length; ++at) {
+      token =
+          store.child(token, at < std::ssize(prompt) ? prompt[at] : completion[at - prompt.size()]);
+      if (at >= first) tokens_[rows.begin + at - first] = token;
+    }
+  }
+
+  std::unordered_map<int32_t, int32_t> computed;  // each token's place among the missing rows
+  for (const int32_t token : tokens_) {
+    const auto next = static_cast<int32_t>(missing_.size());
+    Source source{false, next};
+    if (token != ActivationStore::kNone) {
+      const int32_t row = store.tokens_[token].row;
+      source = row != ActivationStore::kNone
+                   ? Source{true, row}
+                   : Source{false, computed.try_emplace(token, next).first->second};
+    }
+    if (!source.is_kept && source.row == next) missing_.push_back(std::ssize(sources_));
+    sources_.push_back(source);
+  }
+
+  if (access == Access::kRead) return;
+  kept_ = {store.rows_,
+           static_cast<int32_t>(std::min(std::ssize(missing_), store.max_tokens_ - store.rows_))};
+  for (const auto& [token, place] : computed) {
+    if (place < kept_.length) store.tokens_[token].row = kept_.begin + place;
+  }
+  store.rows_ = kept_.end();
+}
+
+void Reuse::keep(const Site& site, const at::Tensor& computed) const {
+  if (kept_.length == 0) return;
+  at::Tensor& all = store_->outputs_[site];
+  if (!all.defined()) all = empty_with_rows(computed, store_->max_tokens_);
+  all.narrow(0, kept_.begin, kept_.length).copy_(computed.narrow(0, 0, kept_.length));
+}
+
+at::Tensor Reuse::output(const Site& site, const std::function<at::Tensor()>& compute) const {
+  const at::NoGradGuard no_grad;
+  at::Tensor computed = missing_.empty() ? at::Tensor() : compute().contiguous();
+  keep(site, computed);
+  if (misses_all()) return computed;
+
+  const at::Tensor& kept = store_->outputs_[site];
+  at::Tensor all = empty_with_rows(computed.defined() ? computed : kept, std::ssize(sources_));
+  const int64_t bytes = static_cast<int64_t>(all.nbytes()) / all.size(0);
+  const auto row_of = [bytes](const at::Tensor& rows, int64_t row) {
+    return static_cast<std::byte*>(rows.data_ptr()) + (row * bytes);
+  };
+  at::parallel_for(0, all.size(0), 64, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const Source& source = sources_[row];
+      std::memcpy(row_of(all, row), row_of(source.is_kept ? kept : computed, source.row), bytes);
+    }
+  });
+  return all;
+}
+
+at::Tensor Reuse::missing(const at::Tensor& all) const {
+  return misses_all() ? all : all.index_select(0, at::tensor(missing_));
+}
+
+std::vector<Segment> Reuse::missing(std::span<const Segment> all) const {
+  std::vector<Segment> parts;
+  auto next = missing_.begin();
+  for (const Segment& segment : all) {
+    while (next != missing_.end() && *next < segment.tokens.end()) {
+      Span run{static_cast<int32_t>(*next), 0};
+      for (; next != missing_.end() && *next == run.end() && *next < segment.tokens.end(); ++next)
+        ++run.length;
+      parts.push_back(segment.part(run));
+    }
+  }
+  return parts;
+}
+
+void Reuse::keep_log_sums(std::span<const int32_t> rows, const at::Tensor& log_sums) const {
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (const int32_t token = tokens_[rows[i]]; token != ActivationStore::kNone)
+      store_->tokens_[token].log_sum = log_sums.const_data_ptr<float>()[i];
+  }
+}
+
+std::vector<float> Reuse::log_sums(std::span<const int32_t> rows) const {
+  std::vector<float> found(rows.size());
+  std::ranges::transform(rows, found.begin(), [&](int32_t row) {
+    return tokens_[row] == ActivationStore::kNone ? NAN : store_->tokens_[tokens_[row]].log_sum;
+  });
+  return found;
+}
+
+}  // namespace cohort::policy

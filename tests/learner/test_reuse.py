@@ -1,0 +1,54 @@
+"""A run that reuses the sampler's activations is, bit for bit, the run that computes them again."""
+
+import re
+
+import pytest
+
+from families import FAMILIES
+from runs import sample_of
+from tiny_models import make_family
+
+PARTLY = "learner.micro_batch_tokens=24"  # twice that is kept, and long prompts are held
+SETTINGS = [
+    (),
+    (PARTLY, "model.lora.rank=3", "grpo.beta=0.1"),
+    ("grpo={num_iterations: 2, minibatches: 3}",),
+    ("learner.ranks=2",),
+    ("precision.mode=fp8-mixed", "rollout.temperature=0.3"),  # which repeats completions
+    ("precision.mode=fp16-mixed", "grpo.entropy_coef=0.01", "rollout.top_k=3"),
+]
+
+
+def assert_reuse_changes_nothing(project, *overrides):
+    on, off = (
+        project.train(*overrides, f"learner.reuse_activations={flag}", output=flag)
+        for flag in ("true", "false")
+    )
+    on.assert_repeats(off)
+    assert on.column("logprob_gap/max") == [0, 0]
+    assert 0 < checked_tokens(on) < checked_tokens(off)
+
+
+def checked_tokens(run):
+    logs = "".join(file.read_text() for file in run.folder.glob("logs/*.log"))
+    return sum(map(int, re.findall(r"took the gap of (\d+)", logs)))
+
+
+@pytest.mark.parametrize("overrides", SETTINGS, ids=" ".join)
+def test_with_any_settings(project, overrides):
+    assert_reuse_changes_nothing(project, *overrides)
+
+
+@pytest.mark.parametrize(
+    ("family", "tokens"),
+    sample_of(
+        [(family, tokens) for family in FAMILIES for tokens in (24, 2048)],
+        0,
+        always=[("gemma4", 2048), ("qwen3_5_moe", 24)],
+    ),
+)
+def test_with_any_family(project, family, tokens):
+    make_family(project.folder / "model", family)
+    assert_reuse_changes_nothing(
+        project, "model.path=model", f"learner.micro_batch_tokens={tokens}"
+    )
