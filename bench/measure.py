@@ -22,6 +22,16 @@ HERE = Path(__file__).resolve().parent
 COHORT = HERE.parent / ".build" / "cpu" / "cohort"
 TIMEOUT_S = 4 * 3600
 
+# For all trainers alike: the model is cached, and the heap asks for huge pages, as cohort's does.
+SHARED_VARIABLES = {"HF_HUB_OFFLINE": "1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+# Keeps freed memory, without which allocation costs TRL up to a third of its step.
+TUNED_MALLOC = {
+    "MALLOC_TRIM_THRESHOLD_": "17179869184",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TOP_PAD_": "268435456",
+}
+
 
 @dataclass
 class Result:
@@ -69,6 +79,10 @@ def peak_bytes(process: psutil.Process) -> int:
     return 1024 * int(status.split("VmHWM:")[1].split()[0])
 
 
+def line(*cells: object) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
 def output_of(*command: str | Path) -> str:
     return subprocess.check_output(command, text=True, timeout=TIMEOUT_S)
 
@@ -80,7 +94,7 @@ def read_lines(file: Path) -> list[dict[str, Any]]:
 def read_rank_log(run: Path) -> tuple[float, dict[str, float]]:
     """Returns when the first tokens were drawn, and the run's seconds in each phase."""
     log = (run / "logs/rank-0.log").read_text()
-    [stamp] = re.findall(r"(.*) info sampled its first tokens", log)
+    [stamp] = re.findall(r"(.*) info \w+ its first tokens", log)
     phases = re.findall(r"(\w+) ([\d.]+)", re.findall(r"seconds so far: (.*)", log)[-1])
     return datetime.fromisoformat(stamp).timestamp(), {name: float(s) for name, s in phases}
 

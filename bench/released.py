@@ -9,10 +9,11 @@ from pathlib import Path
 COMMIT = "4846df3"
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / ".build" / COMMIT
+PROGRAM = FOLDER / "build/cohort"
 
 
-def build() -> Path:
-    """Returns its program. It needs the clone's history."""
+def build() -> None:
+    """It needs the clone's history."""
     tools, archive = Path(sys.prefix, "bin"), FOLDER / "source.tar"
     variables = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
 
@@ -30,4 +31,3 @@ def build() -> Path:
             f"-DPython3_EXECUTABLE={sys.executable}",
         )
     run("ninja", "-C", FOLDER / "build", f"-j{len(os.sched_getaffinity(0))}", "cohort")
-    return FOLDER / "build/cohort"

@@ -1,8 +1,9 @@
-"""cohort beside a tuned TRL, llama.cpp and the machine's matmul limit, one after the other."""
+"""cohort beside its last release, a tuned TRL, llama.cpp and the matmul limit, in turn."""
 
 import argparse
 import json
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -12,9 +13,25 @@ from pathlib import Path
 import limit
 import llama
 import workload
-from measure import COHORT, HERE, Result, measure, output_of, read_lines, read_rank_log, run_cohort
+from measure import (
+    COHORT,
+    HERE,
+    SHARED_VARIABLES,
+    TUNED_MALLOC,
+    Result,
+    cohort_command,
+    line,
+    measure,
+    output_of,
+    read_lines,
+    read_rank_log,
+    run_cohort,
+)
+
+import released
 
 PHASES = ["prefill", "decode", "forward", "backward", "optimizer"]
+LORA = "model.lora.rank=16"
 PARTS = [
     "gsm8k",
     "llama",
@@ -22,22 +39,11 @@ PARTS = [
     "tail",
     "4k",
     "tenfold",
-    "avx2",
+    "sets",
     "lora",
     "qwen",
     *workload.CUT_SHAPES,
 ]
-
-# Keeps freed memory, without which allocation costs TRL up to a third of its step.
-TUNED_MALLOC = {
-    "MALLOC_TRIM_THRESHOLD_": "17179869184",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TOP_PAD_": "268435456",
-}
-
-
-def line(*cells: object) -> str:
-    return "| " + " | ".join(map(str, cells)) + " |"
 
 
 class Benchmark:
@@ -47,10 +53,10 @@ class Benchmark:
         workload.write_rows(self.short, max(steps, 10) * workload.PROMPTS_PER_STEP, questions)
         workload.write_long_rows(self.long, steps * workload.PROMPTS_PER_STEP)
         self.model = workload.model_folder()
-        # For all alike: the model is cached, and the heap asks for huge pages, as cohort's does.
-        os.environ |= {"HF_HUB_OFFLINE": "1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        os.environ |= SHARED_VARIABLES
         self.splits = [line("Seconds of a step", *PHASES, "the rest"), "|---" * 7 + "|"]
         self.notes: list[str] = []
+        self.speed = 0.0  # cohort's on the last workload
         self.decode_speed = 0.0  # cohort's on the first workload
 
     def cohort(self, name: str, rows: Path, steps: int, *overrides: str, **variables: str) -> str:
@@ -75,8 +81,15 @@ class Benchmark:
             f"{name}: {rate / 1e9:.0f} GFLOP/s at best; log-prob gap {gap}; completions of "
             f"{statistics.median(lengths):.0f} tokens at the median, and up to {max(lengths)}."
         )
+        self.speed = result.speed
         share = f"{result.speed / most:.0%} of {most:.1f}"
         return self.row(f"{name}, cohort", result, first_token, share)
+
+    def release(self, name: str, steps: int, *overrides: str, **variables: str) -> str:
+        _, *arguments = cohort_command(self.short, steps, "log.to=[]", *overrides)
+        result = measure([released.PROGRAM, *arguments], self.folder / "cohort", **variables)
+        first_token, _ = read_rank_log(self.folder / "cohort")
+        return self.row(f"{name}, {released.COMMIT}", result, first_token, "")
 
     def trl(
         self,
@@ -87,61 +100,75 @@ class Benchmark:
         micro_batch: int,
         prompts: int = workload.PROMPTS_PER_STEP,
         model: Path | str = workload.MODEL,
-    ) -> str:
-        results = {}
+        lora_rank: int = 0,
+    ) -> Iterator[str]:
         for precision in limit.precisions():
             output = self.folder / f"trl-{name}-{precision}"
             arguments = map(
-                str, (rows, output, steps, precision, length, micro_batch, prompts, model)
+                str,
+                (rows, output, steps, precision, length, micro_batch, prompts, model, lora_rank),
             )
             command = [sys.executable, str(HERE / "trl_trainer.py"), *arguments]
-            results[precision] = measure(command, output, **TUNED_MALLOC)
-        precision, best = max(results.items(), key=lambda item: item[1].speed)
-        return self.row(f"{name}, TRL in {precision}", best, best.metrics[0]["first_token"], "")
+            result = measure(command, output, **TUNED_MALLOC)
+            yield self.row(
+                f"{name}, TRL in {precision}", result, result.metrics[0]["first_token"], ""
+            )
 
-    @staticmethod
-    def row(name: str, result: Result, first_token: float, share: str) -> str:
+    def row(self, name: str, result: Result, first_token: float, share: str) -> str:
         by_step = ", ".join(f"{speed:.1f}" for speed in result.speeds)
         start = first_token - result.began
         return line(
-            name, f"{result.speed:.1f}", by_step, share, f"{result.memory:.2f}", f"{start:.1f}"
+            name,
+            f"{result.speed:.1f}",
+            f"{self.speed / result.speed:.2f}",
+            by_step,
+            share,
+            f"{result.memory:.2f}",
+            f"{start:.1f}",
         )
 
     def rows(self, parts: list[str]) -> Iterator[str]:
         if "gsm8k" in parts:
             yield self.cohort("GSM8K", self.short, self.steps)
-            yield self.trl("GSM8K", self.short, self.steps, workload.MAX_COMPLETION_LENGTH, 8)
-            yield line("Decoding alone, cohort", f"{self.decode_speed:.1f}", *[""] * 4)
+            yield self.release("GSM8K", self.steps)
+            yield from self.trl("GSM8K", self.short, self.steps, workload.MAX_COMPLETION_LENGTH, 8)
+            yield line("Decoding alone, cohort", f"{self.decode_speed:.1f}", *[""] * 5)
         if "llama" in parts:
             variant, speed = llama.best_decoding(self.model, self.folder)
-            yield line(f"Decoding alone, llama.cpp ({variant})", f"{speed:.1f}", *[""] * 4)
+            yield line(f"Decoding alone, llama.cpp ({variant})", f"{speed:.1f}", *[""] * 5)
         if "long" in parts:
             length = workload.LONG_PROMPT_COMPLETION_LENGTH
             shorter = f"rollout.max_completion_length={length}"
             yield self.cohort("Long prompts", self.long, self.steps, shorter)
-            yield self.trl("Long prompts", self.long, self.steps, length, 4)
+            yield from self.trl("Long prompts", self.long, self.steps, length, 4)
         if "tail" in parts:
             workload.write_questions(
                 rows := self.folder / "tail.jsonl", workload.LONG_TAIL_QUESTIONS
             )
             length = workload.LONG_TAIL_COMPLETION_LENGTH
             yield self.cohort("Long tail", rows, 1, f"rollout.max_completion_length={length}")
-            yield self.trl("Long tail", rows, 1, length, 4)
+            yield from self.trl("Long tail", rows, 1, length, 4)
         if "4k" in parts:
             rows, length = self.folder / "4k.jsonl", workload.HUGE_PROMPT_COMPLETION_LENGTH
             workload.write_rows_of_lengths(rows, [workload.HUGE_PROMPT_TOKENS])
             one = f"rollout={{prompts_per_step: 1, max_completion_length: {length}}}"
             yield self.cohort("A 4k prompt", rows, 1, one)
-            yield self.trl("A 4k prompt", rows, 1, length, 1, prompts=1)
+            yield from self.trl("A 4k prompt", rows, 1, length, 1, prompts=1)
         if "tenfold" in parts:
             more = f"rollout.prompts_per_step={10 * workload.PROMPTS_PER_STEP}"
             yield self.cohort("Ten times the prompts", self.short, 1, more)
-        if "avx2" in parts and "Instruction sets: AVX2" in output_of(COHORT, "--version"):
-            self.notes.append("AVX2 is this CPU's best instruction set, so all rows use it.")
-        elif "avx2" in parts:
-            yield self.cohort("AVX2, forced", self.short, 1, COHORT_INSTRUCTION_SET="AVX2")
         if "lora" in parts:
-            yield self.cohort("LoRA of rank 16", self.short, 1, "model.lora.rank=16")
+            name, length = "LoRA of rank 16", workload.MAX_COMPLETION_LENGTH
+            yield self.cohort(name, self.short, self.steps, LORA)
+            yield self.release(name, self.steps, LORA)
+            yield from self.trl(name, self.short, self.steps, length, 8, lora_rank=16)
+        if "sets" in parts:
+            [listed] = re.findall("Instruction sets: (.*)", output_of(COHORT, "--version"))
+            for lesser in (name for name in listed.split(", ")[1:] if name in ("AVX3", "AVX2")):
+                for name, overrides in {lesser: [], f"{lesser} with LoRA": [LORA]}.items():
+                    forced = {"COHORT_INSTRUCTION_SET": lesser}
+                    yield self.cohort(name, self.short, self.steps, *overrides, **forced)
+                    yield self.release(name, self.steps, *overrides, **forced)
         if "qwen" in parts:
             model = workload.write_qwen(self.folder / "qwen")
             yield self.cohort("Qwen2.5-0.5B's shape", self.short, 1, f"model.path={model}")
@@ -150,7 +177,7 @@ class Benchmark:
             length, prompts = workload.CUT_COMPLETION_LENGTH, workload.CUT_PROMPTS_PER_STEP
             sizes = f"rollout={{prompts_per_step: {prompts}, max_completion_length: {length}}}"
             yield self.cohort(shape, self.short, self.steps, f"model.path={model}", sizes)
-            yield self.trl(shape, self.short, self.steps, length, 4, prompts, model)
+            yield from self.trl(shape, self.short, self.steps, length, 4, prompts, model)
 
 
 def main() -> None:
@@ -161,10 +188,19 @@ def main() -> None:
     arguments = parser.parse_args()
     if "llama" in arguments.only:
         llama.install()
+    if {"gsm8k", "lora", "sets"} & set(arguments.only):
+        released.build()
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(Path(scratch), arguments.questions, arguments.steps)
-        header = ["Tokens per second", "By step", "Of the limit", "Peak GiB", "First token, s"]
-        print(limit.cpu_name(), "", line("", *header), "|---" * 6 + "|", sep="\n", flush=True)
+        header = [
+            "Tokens per second",
+            "cohort's lead",
+            "By step",
+            "Of the limit",
+            "Peak GiB",
+            "First token, s",
+        ]
+        print(limit.cpu_name(), "", line("", *header), "|---" * 7 + "|", sep="\n", flush=True)
         try:
             for row in benchmark.rows(arguments.only):
                 print(row, flush=True)

@@ -1,6 +1,6 @@
 """Runs the workload in TRL, and writes each step's speed as cohort's metrics.jsonl does.
 
-Usage: trl_trainer.py ROWS OUTPUT STEPS bf16|fp32 COMPLETION_LENGTH MICRO_BATCH PROMPTS MODEL
+Usage: trl_trainer.py ROWS OUTPUT STEPS bf16|fp32 COMPLETION_LENGTH MICRO_BATCH PROMPTS MODEL RANK
 """
 
 import json
@@ -11,6 +11,7 @@ from typing import Any
 
 import workload
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -39,6 +40,31 @@ class Stopwatch(TrainerCallback):  # type: ignore[misc]
                 )
 
 
+def tuned_config(
+    output: Path,
+    precision: str,
+    micro_batch: int = 8,
+    prompts: int = workload.PROMPTS_PER_STEP,
+    **settings: Any,
+) -> GRPOConfig:
+    return GRPOConfig(
+        output_dir=str(output),
+        model_init_kwargs={"dtype": "float32"},
+        bf16=precision == "bf16",
+        gradient_checkpointing=False,
+        router_aux_loss_coef=0.0,  # cohort has no such loss
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=prompts * workload.NUM_GENERATIONS // micro_batch,
+        num_generations=workload.NUM_GENERATIONS,
+        shuffle_dataset=False,
+        use_cpu=True,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        **settings,
+    )
+
+
 def main(
     rows: str,
     output: str,
@@ -48,26 +74,19 @@ def main(
     micro_batch: str,
     prompts: str,
     model: str,
+    lora_rank: str,
 ) -> None:
     completions = int(prompts) * workload.NUM_GENERATIONS
-    config = GRPOConfig(
-        output_dir=output,
+    config = tuned_config(
+        Path(output),
+        precision,
+        int(micro_batch),
+        int(prompts),
         max_steps=int(steps),
-        model_init_kwargs={"dtype": "float32"},
-        bf16=precision == "bf16",
-        gradient_checkpointing=False,
-        router_aux_loss_coef=0.0,  # cohort has no such loss
-        per_device_train_batch_size=int(micro_batch),
-        gradient_accumulation_steps=completions // int(micro_batch),
-        num_generations=workload.NUM_GENERATIONS,
         max_completion_length=int(length),
         learning_rate=workload.LEARNING_RATE,
-        shuffle_dataset=False,
-        use_cpu=True,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
     )
+    adapter = LoraConfig(r=int(lora_rank), target_modules="all-linear") if int(lora_rank) else None
     stopwatch = Stopwatch(Path(output) / "metrics.jsonl", completions)
     trainer = GRPOTrainer(
         model,
@@ -75,8 +94,9 @@ def main(
         args=config,
         train_dataset=Dataset.from_list(list(map(json.loads, Path(rows).read_text().splitlines()))),
         callbacks=[stopwatch],
+        peft_config=adapter,
     )
-    trainer.model.register_forward_hook(stopwatch.on_forward)
+    trainer.model.get_output_embeddings().register_forward_hook(stopwatch.on_forward)
     trainer.train()
 
 

@@ -76,10 +76,12 @@ def word_problem(seed: int) -> str:
 
 
 def model_folder() -> Path:
-    from huggingface_hub import snapshot_download  # here, since the rewards load this file
+    from huggingface_hub import hf_hub_download  # here, since the rewards load this file
 
-    patterns = ["*.json", "merges.txt", "model.safetensors"]
-    return Path(snapshot_download(MODEL, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    names = ["config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config"]
+    for name in (*(f"{name}.json" for name in names), "model.safetensors"):
+        file = hf_hub_download(MODEL, name)
+    return Path(file).parent
 
 
 def write_random_model(folder: Path, words: int, family: str = "qwen2", **settings: Any) -> Path:

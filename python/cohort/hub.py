@@ -1,5 +1,6 @@
 """Finds a model's files, on disk or on the Hugging Face hub."""
 
+import contextlib
 import functools
 import json
 import sys
@@ -89,10 +90,14 @@ def _download(
     hub_id: str, key: str, patterns: list[str], revision: str | None, show_progress: bool
 ) -> str:
     # Imported here, as a local model need not wait for it.
-    from huggingface_hub import constants, snapshot_download, utils
+    from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, utils
 
     (utils.enable_progress_bars if show_progress else utils.disable_progress_bars)()
     try:
+        # The commit is that of config.json, as in transformers: a mirror may list a newer one than
+        # it has. An adapter has no such file.
+        with contextlib.suppress(errors.EntryNotFoundError):
+            revision = Path(hf_hub_download(hub_id, "config.json", revision=revision)).parent.name
         return str(
             snapshot_download(
                 hub_id,

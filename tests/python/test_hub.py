@@ -16,6 +16,11 @@ class FailingHub(http.server.BaseHTTPRequestHandler):
     """A repository is named after the status and the code with which the hub refuses it."""
 
     def do_GET(self):
+        if self.path.split("?")[0].endswith(("-Behind", "-Behind/revision/main")):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"id": "org/404-Behind", "sha": "b" * 40}).encode())
+            return
         status, code = next(part for part in self.path.split("/") if part[:3].isdigit()).split("-")
         self.send_response(int(status))
         self.send_header("X-Error-Code", code)
@@ -52,6 +57,15 @@ def test_hub_errors_are_input_errors_or_service_errors(cache, name, kind, words)
 
 def test_a_broken_connection_is_a_service_error(cache):
     assert isinstance(error_of_fetch("", ConnectionResetError()), ServiceError)
+
+
+def test_a_mirror_may_list_a_commit_that_it_lacks(cache):
+    repository = cache / "models--org--404-Behind"
+    (folder := repository / "snapshots" / ("a" * 40)).mkdir(parents=True)
+    (folder / "config.json").write_text("{}")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    assert find_model(FindModel("org/404-Behind", weights=False)).folder == str(folder)
 
 
 def test_revisions_and_another_base_offline(cache, monkeypatch):
