@@ -17,6 +17,18 @@ at::Tensor empty_with_rows(const at::Tensor& like, int64_t rows) {
   return like.new_empty(shape);
 }
 
+std::byte* row_of(const at::Tensor& rows, int64_t row) {
+  return static_cast<std::byte*>(rows.data_ptr()) + (row * rows.stride(0) * rows.element_size());
+}
+
+/// Fills some rows of a contiguous tensor. `source` gets a row's index among them.
+void copy_rows(const at::Tensor& to, Span rows, const std::function<const void*(int64_t)>& source) {
+  const size_t bytes = to.nbytes() / to.size(0);
+  at::parallel_for(0, rows.length, 4, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) std::memcpy(row_of(to, rows.begin + i), source(i), bytes);
+  });
+}
+
 }  // namespace
 
 int64_t ActivationStore::token_bytes(const ModelConfig& model, Precision precision) {
@@ -97,7 +109,7 @@ void Reuse::keep(const Site& site, const at::Tensor& computed) const {
   if (kept_.length == 0) return;
   at::Tensor& all = store_->outputs_[site];
   if (!all.defined()) all = empty_with_rows(computed, store_->max_tokens_);
-  all.narrow(0, kept_.begin, kept_.length).copy_(computed.narrow(0, 0, kept_.length));
+  copy_rows(all, kept_, [rows = computed.contiguous()](int64_t row) { return row_of(rows, row); });
 }
 
 at::Tensor Reuse::output(const Site& site, const std::function<at::Tensor()>& compute) const {
@@ -108,15 +120,8 @@ at::Tensor Reuse::output(const Site& site, const std::function<at::Tensor()>& co
 
   const at::Tensor& kept = store_->outputs_[site];
   at::Tensor all = empty_with_rows(computed.defined() ? computed : kept, std::ssize(sources_));
-  const int64_t bytes = static_cast<int64_t>(all.nbytes()) / all.size(0);
-  const auto row_of = [bytes](const at::Tensor& rows, int64_t row) {
-    return static_cast<std::byte*>(rows.data_ptr()) + (row * bytes);
-  };
-  at::parallel_for(0, all.size(0), 64, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const Source& source = sources_[row];
-      std::memcpy(row_of(all, row), row_of(source.is_kept ? kept : computed, source.row), bytes);
-    }
+  copy_rows(all, {0, static_cast<int32_t>(sources_.size())}, [&](int64_t row) {
+    return row_of(sources_[row].is_kept ? kept : computed, sources_[row].row);
   });
   return all;
 }

@@ -87,8 +87,10 @@ at::Tensor Block::attention(const at::Tensor& normed, Stream& stream) const {
                        batch.contexts[plan.context].rotations,
                        own.kv_layer ? 0 : own.kv_heads,
                        own.head_dim};
-  const auto attend = neighbours.cache.empty() ? attend_in_batch : attend_in_cache;
-  const at::Tensor attended = attend(*this, projected, steps, stream).flatten(1);
+  const at::Tensor attended =
+      (neighbours.cache.empty() ? attend_in_batch(*this, projected, steps, stream)
+                                : attend_in_cache(*this, projected, steps, stream))
+          .flatten(1);
   return own.is_gated ? gated(attended, gates, Activation::kSigmoid) : attended;
 }
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <numeric>
 
 #include "policy/ops/cpu/parallel.h"
 
@@ -28,7 +29,7 @@ constexpr int64_t kSide = 16;
 constexpr int64_t kPanelLines = 2 * kSide;
 constexpr int64_t kStepDepth = 2 * kSide;
 constexpr int64_t kRowBytes = 64;
-constexpr int64_t kBlockSteps = 256;  // of left panels, which stay in L2 while right ones pass
+constexpr int64_t kBlockSteps = 256;  // the left panels of a block, which take 512 KiB
 
 struct alignas(kRowBytes) Tile {
   __m512i rows[kSide];
@@ -77,22 +78,75 @@ COHORT_AMX inline Tile read_tile(const Operand& source, int64_t line, int64_t de
   return tile;
 }
 
-/// Each thread reads whole rows of memory, whichever way the operand lies.
-void pack_panels(const Operand& source, bool is_right, Step* packed) {
-  const int64_t panels = ceil_div(source.lines, kPanelLines);
-  const int64_t steps = ceil_div(source.depth, kStepDepth);
-  parallel(panels * steps, 128, [&](int64_t begin, int64_t end) COHORT_AMX {
-    for (int64_t index = begin; index < end; ++index) {
-      const int64_t panel = source.transposed ? index % panels : index / steps;
-      const int64_t step = source.transposed ? index / panels : index % steps;
-      for (int64_t half = 0; half < 2; ++half) {
-        const Tile tile =
-            read_tile(source, (panel * kPanelLines) + (half * kSide), step * kStepDepth);
-        packed[(panel * steps) + step][half] =
-            source.transposed == is_right ? tile : transposed(tile);
-      }
+/// A range of panels.
+struct Range {
+  int64_t begin;
+  int64_t end;
+
+  [[nodiscard]] int64_t size() const { return end - begin; }
+};
+
+/// One of `parts` even parts of `count`.
+Range part_of(int64_t count, int64_t part, int64_t parts) {
+  return {part * count / parts, (part + 1) * count / parts};
+}
+
+/// Brings one panel into the L2 cache while another is used. It reads eight parts of it in turn,
+/// since memory serves those almost twice as fast as one.
+class Prefetcher {
+ public:
+  static constexpr int64_t kParts = 8;
+  static constexpr int64_t kRoundsPerStep = sizeof(Step) / kRowBytes / kParts;
+
+  Prefetcher(const void* panel, int64_t steps)
+      : next_(static_cast<const char*>(panel)),
+        part_bytes_(steps * kRoundsPerStep * kRowBytes),
+        end_(next_ + part_bytes_) {}
+
+  void advance(int64_t rounds) {
+    for (; rounds > 0 && next_ < end_; --rounds, next_ += kRowBytes) {
+      for (int64_t part = 0; part < kParts; ++part)
+        _mm_prefetch(next_ + (part * part_bytes_), _MM_HINT_T1);
     }
-  });
+  }
+
+ private:
+  const char* next_;
+  int64_t part_bytes_;
+  const char* end_;
+};
+
+/// Packs some panels, the first of them at `packed`. It reads along the rows of memory, whichever
+/// way the operand lies.
+COHORT_AMX void pack_panels(Operand source, Range panels, bool is_right, Step* packed) {
+  const auto* data = static_cast<const uint16_t*>(source.data);
+  const int64_t steps = ceil_div(source.depth, kStepDepth);
+  const auto pack_step = [&](int64_t panel, int64_t step) COHORT_AMX {
+    for (int64_t half = 0; half < 2; ++half) {
+      const Tile tile =
+          read_tile(source, (panel * kPanelLines) + (half * kSide), step * kStepDepth);
+      packed[((panel - panels.begin) * steps) + step][half] =
+          source.transposed == is_right ? tile : transposed(tile);
+    }
+  };
+  if (source.transposed) {
+    for (int64_t step = 0; step < steps; ++step) {
+      for (int64_t k = (step + 1) * kStepDepth; k < (step + 2) * kStepDepth; ++k) {
+        for (int64_t panel = panels.begin; panel < panels.end; ++panel)
+          _mm_prefetch(data + (k * source.lines) + (panel * kPanelLines), _MM_HINT_T1);
+      }
+      for (int64_t panel = panels.begin; panel < panels.end; ++panel) pack_step(panel, step);
+    }
+    return;
+  }
+  for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+    Prefetcher next(data + ((panel + 1) * kPanelLines * source.depth),
+                    panel + 1 < panels.end ? steps : 0);
+    for (int64_t step = 0; step < steps; ++step) {
+      next.advance(Prefetcher::kRoundsPerStep);
+      pack_step(panel, step);
+    }
+  }
 }
 
 /// Gives this thread's tile registers their shape, which other libraries may change.
@@ -107,9 +161,8 @@ COHORT_AMX void configure_tiles() {
 
 using Sums = float[kPanelLines][kPanelLines];
 
-/// At each step, it also prefetches `ahead_bytes` more of what begins at `ahead`.
-COHORT_AMX void multiply_panels(const Step* left, const Step* right, int64_t steps,
-                                const char* ahead, int64_t ahead_bytes, Sums& sums) {
+COHORT_AMX inline void multiply_panels(const Step* left, const Step* right, int64_t steps,
+                                       Prefetcher& next_right, int64_t pace, Sums& sums) {
   _tile_zero(0);
   _tile_zero(1);
   _tile_zero(2);
@@ -123,8 +176,7 @@ COHORT_AMX void multiply_panels(const Step* left, const Step* right, int64_t ste
     _tile_stream_loadd(5, &left[step][1], kRowBytes);
     _tile_dpbf16ps(2, 5, 6);
     _tile_dpbf16ps(3, 5, 7);
-    for (const char* end = ahead + ahead_bytes; ahead < end; ahead += kRowBytes)
-      _mm_prefetch(ahead, _MM_HINT_T1);
+    next_right.advance(pace);
   }
   _tile_stored(0, &sums[0][0], sizeof(sums[0]));
   _tile_stored(1, &sums[0][kSide], sizeof(sums[0]));
@@ -168,6 +220,28 @@ COHORT_AMX void write_sums(const Sums& sums, int64_t first_row, int64_t first_co
   }
 }
 
+/// Packs some left panels, which stay in this thread's L2 cache while some right ones pass.
+COHORT_AMX void multiply_block(const Operand& left, const Step* right, Range rows, Range columns,
+                               const Product& product) {
+  const int64_t steps = ceil_div(left.depth, kStepDepth);
+  const auto packed = std::make_unique_for_overwrite<Step[]>(rows.size() * steps);
+  Prefetcher(right + (columns.begin * steps), steps).advance(steps * Prefetcher::kRoundsPerStep);
+  pack_panels(left, rows, /*is_right=*/false, packed.get());
+  const int64_t pace = ceil_div(Prefetcher::kRoundsPerStep, rows.size());
+  configure_tiles();
+  for (int64_t column = columns.begin; column < columns.end; ++column) {
+    Prefetcher next_right(right + ((column + 1) * steps), column + 1 < columns.end ? steps : 0);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      alignas(kRowBytes) Sums sums;
+      prefetch_output(product.out, row * kPanelLines, column * kPanelLines);
+      multiply_panels(&packed[(row - rows.begin) * steps], right + (column * steps), steps,
+                      next_right, pace, sums);
+      write_sums(sums, row * kPanelLines, column * kPanelLines, product);
+    }
+  }
+  _tile_release();
+}
+
 }  // namespace
 
 bool is_available() {
@@ -184,38 +258,28 @@ int64_t packed_size(const Operand& right) {
 }
 
 void pack(const Operand& right, uint32_t* packed) {
-  pack_panels(right, /*is_right=*/true, reinterpret_cast<Step*>(packed));
+  const int64_t steps = ceil_div(right.depth, kStepDepth);
+  const int64_t panels = ceil_div(right.lines, kPanelLines);
+  parallel(panels, std::min<int64_t>(16, ceil_div(panels, thread_count())),
+           [&](int64_t begin, int64_t end) {
+             pack_panels(right, {begin, end}, /*is_right=*/true,
+                         reinterpret_cast<Step*>(packed) + (begin * steps));
+           });
 }
 
 void matmul(const Operand& left, const uint32_t* packed_right, const Product& product) {
   const int64_t steps = ceil_div(left.depth, kStepDepth);
   const int64_t down = ceil_div(left.lines, kPanelLines);
   const int64_t across = ceil_div(product.out.columns, kPanelLines);
-  const auto packed_left = std::make_unique_for_overwrite<Step[]>(down * steps);
-  pack_panels(left, /*is_right=*/false, packed_left.get());
-
-  // A thread takes some left panels and some right ones. Every thread has several such blocks.
   const int64_t blocks_down = ceil_div(down, std::max<int64_t>(4, kBlockSteps / (steps + 1)));
-  const int64_t blocks_across = std::min(across, ceil_div(4L * thread_count(), blocks_down));
-  parallel(blocks_down * blocks_across, 1, [&](int64_t block, int64_t /*end*/) COHORT_AMX {
-    const int64_t top = block / blocks_across * down / blocks_down;
-    const int64_t bottom = ((block / blocks_across) + 1) * down / blocks_down;
-    const int64_t share = ceil_div(sizeof(Step) / kRowBytes, bottom - top) * kRowBytes;
-    configure_tiles();
-    for (int64_t column = block % blocks_across * across / blocks_across;
-         column < ((block % blocks_across) + 1) * across / blocks_across; ++column) {
-      const Step* right = reinterpret_cast<const Step*>(packed_right) + (column * steps);
-      for (int64_t row = top; row < bottom; ++row) {
-        // Each product prefetches its share of the next right panel.
-        const char* ahead =
-            reinterpret_cast<const char*>(right + steps) + ((row - top) * steps * share);
-        alignas(kRowBytes) Sums sums;
-        prefetch_output(product.out, row * kPanelLines, column * kPanelLines);
-        multiply_panels(&packed_left[row * steps], right, steps, ahead, share, sums);
-        write_sums(sums, row * kPanelLines, column * kPanelLines, product);
-      }
-    }
-    _tile_release();
+  // Few blocks are cut into columns too, to have as many for each thread.
+  const int64_t threads = thread_count();
+  const int64_t blocks_across =
+      blocks_down >= 4 * threads ? 1 : std::min(across, threads / std::gcd(blocks_down, threads));
+  parallel(blocks_down * blocks_across, 1, [&](int64_t block, int64_t /*end*/) {
+    multiply_block(left, reinterpret_cast<const Step*>(packed_right),
+                   part_of(down, block / blocks_across, blocks_down),
+                   part_of(across, block % blocks_across, blocks_across), product);
   });
 }
 

@@ -12,6 +12,8 @@
 #define HWY_TARGET_INCLUDE "policy/ops/cpu/attention.cc"
 #include <hwy/foreach_target.h>
 
+#include <hwy/cache_control.h>
+
 #include "policy/ops/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -176,6 +178,20 @@ class QueryBlock {
     }
   }
 
+  /// A sequence's own slots are read once in decoding, so they come from memory. This fetches the
+  /// values of some, and the keys that follow them.
+  void prefetch_for(int64_t slot, int64_t count) const {
+    const Strided<T> values = rows_from<T>(attention_, attention_.values, slot, kv_head_);
+    const T* keys = tile_of<T>(attention_, attention_.keys, slot + kTile, kv_head_).data;
+    const bool is_last = slot + count == key_spans_[1].end();
+    for (int64_t row = 0; row < count; ++row) {
+      for (int64_t at = 0; at < width_; at += 64 / sizeof(T)) {
+        hwy::Prefetch(values.at(row, at));
+        if (!is_last) hwy::Prefetch(keys + (row * width_) + at);
+      }
+    }
+  }
+
   /// Returns [rows, context]: the dot product of each row with each slot that is seen.
   [[nodiscard]] Scratch dots(const Scratch& rows, const Slots& slots) const {
     Scratch out(rows_, context_);
@@ -184,11 +200,15 @@ class QueryBlock {
     for (const Span span : key_spans_) {
       for (int64_t slot = span.begin; slot < span.end();) {
         const int64_t count = std::min(kTile - (slot % kTile), span.end() - slot);
-        std::fill_n(whole.data, rows_ * kTile, 0.0F);
-        add_product(rows, tile_of<T>(attention_, slots, slot, kv_head_), whole, rows_,
-                    attention_.head_dim, kTile);
-        for (int64_t row = 0; row < rows_; ++row) {
-          convert(whole.at(row, slot % kTile), count, out.at(row, position));
+        const Strided<T> tile = tile_of<T>(attention_, slots, slot, kv_head_);
+        if (tokens_.length == 1 && span.begin == key_spans_[1].begin) prefetch_for(slot, count);
+        if (count == kTile) {
+          add_product(rows, tile, out.from(0, position), rows_, attention_.head_dim, kTile);
+        } else {
+          std::fill_n(whole.data, rows_ * kTile, 0.0F);
+          add_product(rows, tile, whole, rows_, attention_.head_dim, kTile);
+          for (int64_t row = 0; row < rows_; ++row)
+            convert(whole.at(row, slot % kTile), count, out.at(row, position));
         }
         slot += count;
         position += count;
@@ -272,27 +292,32 @@ void write_slot(const Attention& attention, const T* input, const Slots& slots, 
 
 void write_slots(const Attention& attention, std::span<const Segment> written, const Matrix& input,
                  const Slots& slots) {
-  with_type(input.dtype, [&]<typename T>(T) HWY_ATTR {
-    for (const Segment& segment : written) {
-      for (int32_t token = 0; token < segment.tokens.length; ++token) {
-        write_slot(attention, input.row<T>(segment.tokens.begin + token), slots,
-                   segment.first_slot() + token);
+  parallel(std::ssize(written), 4, [&](int64_t begin, int64_t end) HWY_ATTR {
+    with_type(input.dtype, [&]<typename T>(T) HWY_ATTR {
+      for (const Segment& segment : written.subspan(begin, end - begin)) {
+        for (int32_t token = 0; token < segment.tokens.length; ++token) {
+          write_slot(attention, input.row<T>(segment.tokens.begin + token), slots,
+                     segment.first_slot() + token);
+        }
       }
-    }
+    });
   });
 }
 
 void forward(const Attention& attention, const Matrix& out) {
   const auto group = static_cast<int32_t>(attention.heads() / attention.kv_heads);
   const std::vector<Segment> token_blocks = split_segments(attention, ceil_div(kQueryRows, group));
-  parallel(std::ssize(token_blocks) * attention.kv_heads, 1,
-           [&](int64_t task, int64_t /*end*/) HWY_ATTR {
-             const Segment& block = token_blocks[task % std::ssize(token_blocks)];
-             const Span heads{static_cast<int32_t>(task / std::ssize(token_blocks)) * group, group};
-             with_type(out.dtype, [&]<typename T>(T) HWY_ATTR {
-               QueryBlock<T>(attention, block, heads).forward(out);
-             });
-           });
+  // A slot's heads lie together, so one thread takes them all if there are enough blocks.
+  const int64_t blocks = std::ssize(token_blocks);
+  const int64_t grain = blocks >= 8L * thread_count() ? attention.kv_heads : 1;
+  parallel(blocks * attention.kv_heads, grain, [&](int64_t begin, int64_t end) HWY_ATTR {
+    with_type(out.dtype, [&]<typename T>(T) HWY_ATTR {
+      for (int64_t task = begin; task < end; ++task) {
+        const Span heads{static_cast<int32_t>(task % attention.kv_heads) * group, group};
+        QueryBlock<T>(attention, token_blocks[task / attention.kv_heads], heads).forward(out);
+      }
+    });
+  });
 }
 
 void backward(const Attention& attention, const Matrix& grad, const Matrix& query_grad,

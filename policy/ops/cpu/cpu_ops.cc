@@ -9,7 +9,6 @@
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
-#include <array>
 
 #include "policy/ops/autograd.h"
 #include "policy/ops/cpu/adamw.h"
@@ -174,10 +173,15 @@ cpu::Attention task_of(const Qkv& qkv, const Segments& segments, double score_di
           1 / static_cast<float>(score_divisor)};
 }
 
-/// One segment that gives each row of the keys the slot of the same number.
-std::array<Segment, 1> all_keys(const Qkv& qkv) {
-  const Span rows{0, static_cast<int32_t>(qkv.key.size(0))};
-  return {Segment{rows, {}, rows}};
+/// Segments that give each row of the keys the slot of the same number.
+std::vector<Segment> all_keys(const Qkv& qkv) {
+  const auto count = static_cast<int32_t>(qkv.key.size(0));
+  std::vector<Segment> tiles;
+  for (int32_t first = 0; first < count; first += kTile) {
+    const Span rows{first, std::min<int32_t>(kTile, count - first)};
+    tiles.push_back({rows, {}, rows});
+  }
+  return tiles;
 }
 
 void write_slots(const cpu::Attention& task, std::span<const Segment> written, const Qkv& qkv) {
