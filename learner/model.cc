@@ -54,6 +54,7 @@ UnitWeights Model::bind(size_t unit, const std::vector<at::Tensor>& values) cons
     const policy::BufferLayout& layout = units_[unit][i].layout;
     weights.bind(layout, values[i].to(layout.dtype(decoder_.ops().precision())));
   }
+  if (unit > 0) decoder_.fuse_adapters(unit - 1, weights);
   return weights;
 }
 
@@ -169,8 +170,10 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
       if (!output.hidden.defined()) output = block(unit, weights, input, block_input, held);
       Roots roots;
       roots.add(output, std::exchange(stream, block_input));
-      roots.backward();
-      if (held && !input.keeps_prompt) held->block_backward(unit - 1, weights);
+      decoder_.differentiate_adapters(unit - 1, weights, [&] {
+        roots.backward();
+        if (held && !input.keeps_prompt) held->block_backward(unit - 1, weights);
+      });
     });
     weights = {};
     reducer.end(units_[unit], grads);

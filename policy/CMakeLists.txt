@@ -1,5 +1,6 @@
 add_library(cohort_policy STATIC
   activation_store.cc
+  block/adapters.cc
   block/attention.cc
   block/block.cc
   block/delta_net.cc

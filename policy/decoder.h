@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "policy/batch.h"
+#include "policy/block/adapters.h"
 #include "policy/block/block.h"
 #include "policy/model/model_config.h"
 #include "policy/model/weights.h"
@@ -55,9 +56,13 @@ class Decoder {
   [[nodiscard]] Stream block(size_t layer, const UnitWeights& weights, const Batch& batch,
                              Stream stream, const Neighbours& neighbours = {}) const;
 
-  /// See policy::fuse_adapters().
+  /// See policy/block/adapters.h.
   void fuse_adapters(size_t layer, UnitWeights& weights) const {
-    policy::fuse_adapters(layers_[layer].stacks, *ops_, weights);
+    policy::fuse_adapters(layers_[layer].stacks, config_.lora.scale(), *ops_, weights);
+  }
+  void differentiate_adapters(size_t layer, UnitWeights& weights,
+                              const std::function<void()>& backward) const {
+    policy::differentiate_adapters(layers_[layer].stacks, config_.lora.scale(), weights, backward);
   }
 
   /// Returns [outputs]: the log-prob that `targets[i]` follows the row `batch.outputs[i]`.

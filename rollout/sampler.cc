@@ -39,7 +39,7 @@ void Sampler::load(int64_t version, size_t unit, std::span<const at::Tensor> buf
     weights.bind(layout[i], buffers[i].to(layout[i].dtype(ops.precision())));
     weights.pack(layout[i], ops);
   }
-  if (unit > 0 && ops.supports_cuda_graphs()) decoder_.fuse_adapters(unit - 1, weights);
+  if (unit > 0) decoder_.fuse_adapters(unit - 1, weights);
   if (!graphs_.empty()) {  // they go on reading the old addresses
     captured.overwrite(weights);
     weights = captured;

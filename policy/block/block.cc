@@ -1,8 +1,6 @@
 #include "policy/block/block.h"
 
-#include <ATen/ops/block_diag.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 
 namespace cohort::policy {
 
@@ -74,56 +72,14 @@ at::Tensor Block::linear(WeightRole role, const at::Tensor& input, const Weight&
 
 at::Tensor Block::project(const Stack& stack, const at::Tensor& input, const Weight& bias) const {
   at::Tensor output = linear(stack.weight, input, bias);
-  if (model.lora.rank == 0) return output;
-
-  // LoRA's factors are not merged into the matrix, whose rounding would erase their small update.
-  const at::Tensor& fused_a =
-      weights[fused_factor_role(stack.first_projection, LoraFactor::kA)].value;
-  const at::Tensor& fused_b =
-      weights[fused_factor_role(stack.first_projection, LoraFactor::kB)].value;
-  if (fused_a.defined())
-    return output.addmm_(input.mm(fused_a.t()), fused_b.t(), /*beta=*/1, model.lora.scale());
-  std::vector<int64_t> widths(stack.projections.size());
-  std::ranges::transform(stack.projections, widths.begin(), &Projection::outputs);
-  std::vector<at::Tensor> parts = output.split_with_sizes(widths, 1);
-  for (size_t part = 0; part < parts.size(); ++part) {
-    const size_t projection = stack.first_projection + part;
-    if (!weights[factor_role(projection, LoraFactor::kA)].value.defined()) continue;
-    at::Tensor update = input;
-    for (const LoraFactor factor : {LoraFactor::kA, LoraFactor::kB}) {
-      update = ops.linear(update, weights[factor_role(projection, factor)], kNoWeight,
-                          OperandFormat::kPlain);
-    }
-    // Multiply and add separately. ATen's add(alpha) uses a fused multiply-add for only some
-    // elements, so a token's result would depend on its place in the batch.
-    parts[part] = parts[part].add(update.mul(model.lora.scale()));
-  }
-  return at::cat(parts, 1);
+  const Weight& a = weights[fused_factor_role(stack.first_projection, LoraFactor::kA)];
+  if (!a.value.defined()) return output;
+  return ops.add_linear(output, ops.linear(input, a, kNoWeight, OperandFormat::kPlain),
+                        weights[fused_factor_role(stack.first_projection, LoraFactor::kB)]);
 }
 
 at::Tensor scaled(const at::Tensor& values, double factor) {
   return factor == 1 ? values : values.to(at::kFloat).mul(factor);
-}
-
-void fuse_adapters(const BlockStacks& stacks, const Ops& ops, UnitWeights& weights) {
-  for (const Stack& stack : stacks.all()) {
-    std::vector<at::Tensor> all_a;
-    std::vector<at::Tensor> all_b;
-    for (size_t part = 0; part < stack.projections.size(); ++part) {
-      const size_t projection = stack.first_projection + part;
-      if (const at::Tensor& a = weights[factor_role(projection, LoraFactor::kA)].value;
-          a.defined()) {
-        all_a.push_back(a);
-        all_b.push_back(weights[factor_role(projection, LoraFactor::kB)].value);
-      } else {  // its rows of B are all zeros
-        all_b.push_back(at::empty({stack.projections[part].outputs, 0},
-                                  at::device(ops.device()).dtype(ops.dtype())));
-      }
-    }
-    if (all_a.empty()) continue;
-    weights[fused_factor_role(stack.first_projection, LoraFactor::kA)] = {at::cat(all_a)};
-    weights[fused_factor_role(stack.first_projection, LoraFactor::kB)] = {at::block_diag(all_b)};
-  }
 }
 
 }  // namespace cohort::policy

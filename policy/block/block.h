@@ -57,8 +57,4 @@ struct Block {
 /// Returns values · factor in fp32, or the values themselves if the factor is 1.
 at::Tensor scaled(const at::Tensor& values, double factor);
 
-/// Joins the LoRA factors of each stack into one A and one block-diagonal B, so that a stack's
-/// adapters take two matmuls and no other kernel. The weights then serve only the forward pass.
-void fuse_adapters(const BlockStacks& stacks, const Ops& ops, UnitWeights& weights);
-
 }  // namespace cohort::policy

@@ -221,12 +221,12 @@ void UnitWeights::bind_gradient(const BufferLayout& layout, const at::Tensor& gr
 }
 
 void UnitWeights::pack(const BufferLayout& layout, const Ops& ops) {
-  if (!layout.is_multiplied()) return;
+  if (layout.kind != ParameterKind::kMatrix) return;
   for (const Parameter& stack : merged_by_role(layout)) {
     if (stack.role == WeightRole::kEmbedding && head_role() != WeightRole::kEmbedding) continue;
     if (stack.role == WeightRole::kLayerEmbedding) continue;
     Weight& weight = (*this)[stack.role];
-    const bool in_block = layout.kind == ParameterKind::kMatrix && stack.role != head_role();
+    const bool in_block = stack.role != head_role();
     weight.packed = ops.pack(weight.value, in_block ? ops.block_operands() : OperandFormat::kPlain);
     if (weight.packed.defined() && stack.role != WeightRole::kEmbedding) {
       weight.value = at::empty(stack.shape, weight.value.options().device(at::kMeta));

@@ -132,10 +132,8 @@ struct BufferLayout {
 
   /// The dtype in which the decoder reads this buffer.
   [[nodiscard]] at::ScalarType dtype(Precision precision) const {
-    return is_multiplied() ? compute_dtype(precision) : at::kFloat;
-  }
-  [[nodiscard]] bool is_multiplied() const {
-    return kind == ParameterKind::kMatrix || kind == ParameterKind::kFactor;
+    const bool is_multiplied = kind == ParameterKind::kMatrix || kind == ParameterKind::kFactor;
+    return is_multiplied ? compute_dtype(precision) : at::kFloat;
   }
 };
 

@@ -175,6 +175,12 @@ class Ops {
                                           const Weight& weight, const Weight& bias,
                                           OperandFormat operands) const = 0;
 
+  /// Returns sum + input · weightᵀ, with plain operands. It may overwrite `sum`.
+  [[nodiscard]] virtual at::Tensor add_linear(const at::Tensor& sum, const at::Tensor& input,
+                                              const Weight& weight) const {
+    return sum.add(linear(input, weight, kNoWeight, OperandFormat::kPlain));
+  }
+
   /// As linear(), with a matrix of `weight`, [groups, outputs, inputs], for each group of
   /// consecutive rows. `ends` is int32, and has the row after each group. A group may be empty.
   [[nodiscard]] virtual at::Tensor grouped_linear(const at::Tensor& input, const Weight& weight,

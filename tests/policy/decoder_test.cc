@@ -19,6 +19,7 @@ class DecoderTest : public TunedTest {
         units.back().bind(buffer,
                           is_matrix ? operand({buffer.size}).mul(0.2) : normal({buffer.size}));
       }
+      if (units.size() > 1) decoder.fuse_adapters(units.size() - 2, units.back());
     }
   }
 

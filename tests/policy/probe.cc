@@ -26,6 +26,7 @@ std::vector<TensorSource> probe_decoder(Kernels kernels, std::span<const std::st
         files.read(parameter, 0, parameter.view(values).flatten());
       units.back().bind(buffer, values);
     }
+    if (units.size() > 1) decoder.fuse_adapters(units.size() - 2, units.back());
   }
 
   std::vector<int32_t> ids;

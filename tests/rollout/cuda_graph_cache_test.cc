@@ -33,6 +33,7 @@ TEST(GpuReplays, DecodeAsAnEagerPassDoesWhileTokensPositionsAndSlotsChange) {
           at::randn({buffer.size}, generator).mul(buffer.kind == ParameterKind::kVector ? 1 : 0.2);
       units.back().bind(buffer, values.to(device, buffer.dtype(Precision::kFp16Mixed)));
     }
+    if (units.size() > 1) decoder.fuse_adapters(units.size() - 2, units.back());
   }
   const auto pass_over_new_cache = [&] {
     const std::array caches = {decoder.make_cache(0, 1900), decoder.make_cache(1, 1900)};

@@ -31,6 +31,7 @@ class SamplerTest : public TunedTest {
             (is_vector ? normal({buffer.size}) : operand({buffer.size}).mul(0.2)).to(device));
         units.back().bind(buffer, buffers.back().back());
       }
+      if (units.size() > 1) decoder.fuse_adapters(units.size() - 2, units.back());
     }
   }
 

@@ -234,6 +234,18 @@ class CpuOps final : public Ops {
     });
   }
 
+  [[nodiscard]] at::Tensor add_linear(const at::Tensor& sum, const at::Tensor& input,
+                                      const Weight& weight) const override {
+    const at::Tensor x = plain(input);
+    const at::Tensor output = plain(sum);
+    MatmulSide(x, 1).times(packed(weight), {.out = matrix(output), .accumulate = true});
+    return with_backward(output, {sum, input}, [x, &weight](const at::Tensor& grad) -> Grads {
+      const at::Tensor dx = at::empty_like(x);
+      linear_backward(plain(grad), x, weight, {matrix(dx)});
+      return {grad, dx};
+    });
+  }
+
   [[nodiscard]] at::Tensor grouped_linear(const at::Tensor& input, const Weight& weight,
                                           const at::Tensor& ends) const override {
     const at::Tensor x = plain(input);

@@ -144,6 +144,16 @@ class GpuOps final : public Ops {
     return add_bias(with_backward(output, {input}, backward), bias);  // cuBLAS would round the bias
   }
 
+  [[nodiscard]] at::Tensor add_linear(const at::Tensor& sum, const at::Tensor& input,
+                                      const Weight& weight) const override {
+    const at::Tensor x = plain(input);
+    return with_backward(plain(sum).addmm_(x, weight.value.t()), {sum, input},
+                         [x, &weight](const at::Tensor& grad) -> Grads {
+                           if (weight.grad.defined()) add_product(weight.grad, grad.t(), x);
+                           return {grad, grad.mm(weight.value)};
+                         });
+  }
+
   [[nodiscard]] at::Tensor grouped_linear(const at::Tensor& input, const Weight& weight,
                                           const at::Tensor& ends) const override {
     // LibTorch's kernel needs rows of whole 16 bytes.

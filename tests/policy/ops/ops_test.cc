@@ -207,6 +207,13 @@ TEST_P(OpsTest, Linear) {
   }
 }
 
+TEST_P(OpsTest, AddLinear) {
+  const Op op = [](const Ops& ops, const Tensors& x, const Weights& w) {
+    return ops.add_linear(x[0].clone(), x[1], w[0]);
+  };
+  expect_agreement(op, {operand({37, 70}), operand({37, 9})}, {operand({70, 9})});
+}
+
 TEST_P(OpsTest, PackedLinearHasTheSameBits) {
   const at::Tensor input = operand({7, 45}).to(device);
   const at::Tensor matrix = operand({70, 45}).to(device);
