@@ -41,14 +41,14 @@ def active_weights(settings: dict[str, Any]) -> int:
 
 
 def flops(settings: dict[str, Any], samples: list[dict[str, Any]], trains_all: bool) -> float:
-    """Of the weights' matmuls: one pass to sample, one forward and two backward, of which a frozen
-    base needs one. A prompt counts once for its group. Attention and recomputing count nothing."""
+    """Of the weights' matmuls: one forward pass and two backward, of which a frozen base needs one.
+    A prompt counts once for its group. Attention and recomputing count nothing."""
     hidden, blocks = settings["hidden_size"], active_weights(settings)
     prompts = sum({s["group"]: len(s["prompt_ids"]) for s in samples}.values())
     completions = sum(len(sample["completion_ids"]) for sample in samples)
     inputs = prompts + completions - len(samples)
     one_pass = 2 * (inputs * blocks + completions * hidden * settings["vocab_size"])
-    return float((4 if trains_all else 3) * one_pass)
+    return float((3 if trains_all else 2) * one_pass)
 
 
 def pytorch_rate() -> float:

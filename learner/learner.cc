@@ -98,8 +98,8 @@ int64_t Learner::add_share(const comm::Share& share) {
   int64_t tokens = 0;
   for (const MicroBatch& micro_batch : minibatch.micro_batches) {
     tokens += std::ssize(micro_batch.prompt_to_hold) + std::ssize(micro_batch.ids);
-    minibatch.checked_tokens += std::ssize(micro_batch.predictions) -
-                                (minibatch.reuse ? minibatch.reuse->known_tokens(micro_batch) : 0);
+    minibatch.gap_tokens += std::ssize(micro_batch.predictions) -
+                            (minibatch.reuse ? minibatch.reuse->known_tokens(micro_batch) : 0);
   }
   return tokens;
 }
@@ -131,10 +131,11 @@ std::vector<at::Tensor> Learner::logprobs_of(const Model& model, const Minibatch
 void Learner::compute_old_logprobs(int64_t minibatch, const ProgressCallback& on_progress) {
   Minibatch& share = minibatches_.at(minibatch);
   std::exception_ptr failure;
-  if (share.checked_tokens > 0) {
+  if (share.gap_tokens > 0) {
     share.old_logprobs = logprobs_of(policy_, share, on_progress, failure);
   } else {  // they are the sampler's, so this rank takes part in the passes without tokens
-    logprobs_of(policy_, {.old_logprobs = share.old_logprobs}, on_progress, failure);
+    const Minibatch only_passes{.old_logprobs = share.old_logprobs};
+    logprobs_of(policy_, only_passes, on_progress, failure);
     for (size_t index = 0; index < share.micro_batches.size(); ++index)
       share.old_logprobs[index] = at::tensor(share.micro_batches[index].sampler_logprobs);
   }
@@ -215,7 +216,7 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
     totals.add_squares(decoder_.ops().sum_of_squares(state.buffer.grad.to(at::kFloat)));
   }
   comm::Trained trained = totals.read();
-  trained.gap_tokens = static_cast<double>(share.checked_tokens);
+  trained.gap_tokens = static_cast<double>(share.gap_tokens);
   trained.expert_loads = count_expert_loads(decoder_.config(), share.micro_batches);
   return trained;
 }

@@ -63,7 +63,7 @@ class Learner {
     std::vector<at::Tensor> teacher_logprobs;    // by pass; empty until its first gradient
     std::vector<at::Tensor> reference_logprobs;  // likewise
     std::optional<ShareReuse> reuse;
-    int64_t checked_tokens = 0;  // of the loss: those whose old log-probs the learner computes
+    int64_t gap_tokens = 0;  // of the loss: those whose old log-probs the learner computes
 
     [[nodiscard]] size_t passes() const { return old_logprobs.size(); }
   };
@@ -85,7 +85,7 @@ class Learner {
   AdamW optimizer_;
   std::map<int64_t, Minibatch> minibatches_;  // of the current step, by index
   policy::ActivationStore* store_ = nullptr;
-  bool needs_check_ = false;  // no share of this step has a completion that is computed afresh
+  bool needs_check_ = false;  // this step has yet to choose the completion to compute afresh
   Timings seconds_;
 };
 

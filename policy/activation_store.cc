@@ -58,11 +58,12 @@ void ActivationStore::reset(std::optional<int64_t> version) {
   rows_ = 0;
 }
 
-int32_t ActivationStore::child(int32_t parent, int32_t id) {
+int32_t ActivationStore::child(int32_t parent, int32_t id, bool adds) {
   const int32_t first = tokens_[parent].first_child;
   for (int32_t each = first; each != kNone; each = tokens_[each].next_sibling) {
     if (tokens_[each].id == id) return each;
   }
+  if (!adds) return kNone;
   tokens_.push_back({.id = id, .next_sibling = first});
   return tokens_[parent].first_child = static_cast<int32_t>(tokens_.size() - 1);
 }
@@ -70,14 +71,16 @@ int32_t ActivationStore::child(int32_t parent, int32_t id) {
 Reuse::Reuse(ActivationStore& store, std::span<const Segment> segments,
              std::span<const SequenceIds> sequences, Access access)
     : store_(&store), tokens_(segments.back().tokens.end(), ActivationStore::kNone) {
+  const bool keeps = access == Access::kReadAndKeep;
   for (size_t i = 0; i < segments.size(); ++i) {
     const auto& [prompt, completion] = sequences[i];
     if (prompt.empty()) continue;
     const Span rows = segments[i].tokens;
     const int32_t first = segments[i].first_position();
     for (int32_t at = 0, token = 0; at < first + rows.length; ++at) {
-      token =
-          store.child(token, at < std::ssize(prompt) ? prompt[at] : completion[at - prompt.size()]);
+      const int32_t id = at < std::ssize(prompt) ? prompt[at] : completion[at - prompt.size()];
+      token = store.child(token, id, keeps);
+      if (token == ActivationStore::kNone) break;
       if (at >= first) tokens_[rows.begin + at - first] = token;
     }
   }
@@ -86,17 +89,17 @@ Reuse::Reuse(ActivationStore& store, std::span<const Segment> segments,
   for (const int32_t token : tokens_) {
     const auto next = static_cast<int32_t>(missing_.size());
     Source source{false, next};
-    if (token != ActivationStore::kNone) {
-      const int32_t row = store.tokens_[token].row;
-      source = row != ActivationStore::kNone
-                   ? Source{true, row}
-                   : Source{false, computed.try_emplace(token, next).first->second};
+    if (token != ActivationStore::kNone && store.tokens_[token].row != ActivationStore::kNone) {
+      source = {true, store.tokens_[token].row};
+    } else if (token != ActivationStore::kNone && keeps) {
+      // Only a sampler's equal tokens are surely equal: a learner's may replay other experts.
+      source.row = computed.try_emplace(token, next).first->second;
     }
     if (!source.is_kept && source.row == next) missing_.push_back(std::ssize(sources_));
     sources_.push_back(source);
   }
 
-  if (access == Access::kRead) return;
+  if (!keeps) return;
   kept_ = {store.rows_,
            static_cast<int32_t>(std::min(std::ssize(missing_), store.max_tokens_ - store.rows_))};
   for (const auto& [token, place] : computed) {

@@ -58,8 +58,8 @@ class ActivationStore {
     float log_sum = NAN;  // of the logits that follow it, if a token was sampled from those
   };
 
-  /// Returns the token that follows `parent` with this id, and adds it if it is new.
-  int32_t child(int32_t parent, int32_t id);
+  /// Returns the token that follows `parent` with this id. A new one is added, or else kNone.
+  int32_t child(int32_t parent, int32_t id, bool adds);
 
   int64_t max_tokens_;
   std::optional<int64_t> version_;
@@ -69,7 +69,7 @@ class ActivationStore {
 };
 
 /// Where the rows of one batch get their outputs. A row is *missing* unless the store has its
-/// token, or an earlier row is the same token. It is valid until the store's next reset().
+/// token, or gets it from an earlier row. It is valid until the store's next reset().
 class Reuse {
  public:
   enum class Access : uint8_t { kRead, kReadAndKeep };

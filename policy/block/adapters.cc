@@ -32,31 +32,25 @@ void fuse_adapters(const BlockStacks& stacks, double scale, const Ops& ops, Unit
 
 void differentiate_adapters(const BlockStacks& stacks, double scale, UnitWeights& weights,
                             const std::function<void()>& backward) {
-  using enum LoraFactor;
   for (const Stack& stack : stacks.all()) {
-    for (const LoraFactor factor : {kA, kB}) {
-      Weight& fused = weights[fused_factor_role(stack.first_projection, factor)];
-      if (fused.value.defined())
-        fused.grad = fused.value.new_zeros(fused.value.sizes(), at::kFloat);
-    }
+    Weight& fused = weights[fused_factor_role(stack.first_projection, LoraFactor::kB)];
+    if (fused.value.defined()) fused.grad = fused.value.new_zeros(fused.value.sizes(), at::kFloat);
   }
   backward();
   for (const Stack& stack : stacks.all()) {
-    const at::Tensor& all_a = weights[fused_factor_role(stack.first_projection, kA)].grad;
-    const at::Tensor& all_b = weights[fused_factor_role(stack.first_projection, kB)].grad;
-    int64_t row = 0;     // of B
-    int64_t column = 0;  // of B, and the row of A
+    const at::Tensor& fused =
+        weights[fused_factor_role(stack.first_projection, LoraFactor::kB)].grad;
+    int64_t row = 0;
+    int64_t column = 0;
     for (size_t part = 0; part < stack.projections.size(); ++part) {
-      const int64_t outputs = stack.projections[part].outputs;
-      if (const at::Tensor& a = weights[factor_role(stack.first_projection + part, kA)].grad;
-          a.defined()) {
-        a.add_(all_a.narrow(0, column, a.size(0)));
+      const at::Tensor& own =
+          weights[factor_role(stack.first_projection + part, LoraFactor::kB)].grad;
+      if (own.defined()) {
         // ATen's add(alpha) fuses the multiply for only some elements, which threads would change.
-        weights[factor_role(stack.first_projection + part, kB)].grad.add_(
-            all_b.narrow(0, row, outputs).narrow(1, column, a.size(0)).mul(scale));
-        column += a.size(0);
+        own.add_(fused.narrow(0, row, own.size(0)).narrow(1, column, own.size(1)).mul(scale));
+        column += own.size(1);
       }
-      row += outputs;
+      row += stack.projections[part].outputs;
     }
   }
 }

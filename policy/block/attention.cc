@@ -54,6 +54,7 @@ at::Tensor attend_in_batch(const Block& block, const at::Tensor& projected, cons
 at::Tensor attend_in_cache(const Block& block, at::Tensor projected, const QkvSteps& steps,
                            Stream& stream) {
   const AttentionConfig& config = block.config.attention;
+  // The op adds the bias and applies the norms and RoPE, unless the layer needs more than those.
   const bool takes_steps_here = config.kv_layer || config.norms_values || block.plan.shares_keys;
   if (takes_steps_here) {  // a layer that attends to another's keys stores the batch's again
     const auto [query, key, value] = qkv_in(block, projected, steps, stream);

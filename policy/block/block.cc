@@ -72,10 +72,23 @@ at::Tensor Block::linear(WeightRole role, const at::Tensor& input, const Weight&
 
 at::Tensor Block::project(const Stack& stack, const at::Tensor& input, const Weight& bias) const {
   at::Tensor output = linear(stack.weight, input, bias);
-  const Weight& a = weights[fused_factor_role(stack.first_projection, LoraFactor::kA)];
-  if (!a.value.defined()) return output;
-  return ops.add_linear(output, ops.linear(input, a, kNoWeight, OperandFormat::kPlain),
-                        weights[fused_factor_role(stack.first_projection, LoraFactor::kB)]);
+  const auto fused = [&](LoraFactor factor) -> const Weight& {
+    return weights[fused_factor_role(stack.first_projection, factor)];
+  };
+  if (!fused(LoraFactor::kA).value.defined()) return output;
+  const auto times = [&](const Weight& a) {
+    return ops.linear(input, a, kNoWeight, OperandFormat::kPlain);
+  };
+  if (!neighbours.cache.empty())
+    return ops.add_linear(output, times(fused(LoraFactor::kA)), fused(LoraFactor::kB));
+
+  // Training takes each A alone, so that the input's gradient is rounded as in PEFT.
+  std::vector<at::Tensor> reduced;
+  for (size_t part = 0; part < stack.projections.size(); ++part) {
+    const Weight& a = weights[factor_role(stack.first_projection + part, LoraFactor::kA)];
+    if (a.value.defined()) reduced.push_back(times(a));
+  }
+  return ops.add_linear(output, at::cat(reduced, 1), fused(LoraFactor::kB));
 }
 
 at::Tensor scaled(const at::Tensor& values, double factor) {

@@ -126,13 +126,14 @@ std::vector<std::string> work_remedies(const Config& config, const PromptLengths
     return {"lower rollout.prompts_per_step or rollout.max_completion_length"};
   std::vector<std::string> all;
   if (device.ranks > 0) {
+    if (run.kept > 0) all.emplace_back("turn off learner.reuse_activations");
     if (!config.learner.activation_checkpointing)
       all.emplace_back("set learner.activation_checkpointing");
     all.emplace_back(training_tokens(config, prompts.train) <= config.learner.micro_batch_tokens
                          ? "lower learner.micro_batch_tokens"
                          : "lower data.max_prompt_tokens or rollout.max_completion_length");
   }
-  if (device.workers > 0 || run.sampler_work() > run.training)
+  if (device.workers > 0 || (!run.has_workers && run.sampler_work() > run.training))
     all.emplace_back("lower rollout.memory_fraction");
   return all;
 }

@@ -99,9 +99,8 @@ struct Config {
 
   /// Whether a rank on a CPU keeps what its sampler computes, for its learner.
   [[nodiscard]] bool reuses_activations() const {
-    return learner.reuse_activations && rollout.workers == 0 &&
-           kernels == policy::Kernels::kTuned && !learner.activation_checkpointing &&
-           !learner.is_frozen;
+    return learner.reuse_activations && !takes_workers() && kernels == policy::Kernels::kTuned &&
+           !learner.activation_checkpointing && !learner.is_frozen;
   }
 
   /// Whether the limits that the user has set ask for sequences of more tokens than this.

@@ -85,9 +85,10 @@ comm::Failure current_failure() {
     return comm::Failure{
         .text = fmt::format(
             "{} is out of memory; `cohort check` estimates the need. For sampling, lower "
-            "rollout.memory_fraction. For training, lower learner.micro_batch_tokens or set "
-            "learner.activation_checkpointing. If the weights do not fit, raise learner.ranks, set "
-            "learner.offload_optimizer on a GPU, or start a new run with model.lora.rank.",
+            "rollout.memory_fraction. For training, lower learner.micro_batch_tokens, turn off "
+            "learner.reuse_activations on a CPU, or set learner.activation_checkpointing. If the "
+            "weights do not fit, raise learner.ranks, set learner.offload_optimizer on a GPU, or "
+            "start a new run with model.lora.rank.",
             what)};
   };
   try {

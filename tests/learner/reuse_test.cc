@@ -67,5 +67,16 @@ TEST_F(ReuseTest, TheLearnerDoesTakeWhatTheSamplerKept) {
   EXPECT_FALSE(step(1000, 1.05).gradient.equal(step(0, 1.05).gradient));
 }
 
+// An episode's last ids may have no experts, where another's same ids have.
+TEST(Reuse, ALearnerComputesEachOfTwoEqualRowsThatAreNotKept) {
+  using enum policy::Reuse::Access;
+  ActivationStore store(0);
+  const comm::TokenIds ids = {1, 2};
+  const std::vector<policy::Segment> segments = {{{0, 2}, {}, {0, 2}}, {{2, 2}, {}, {2, 2}}};
+  const std::vector<policy::SequenceIds> sequences(2, {ids});
+  EXPECT_EQ(policy::Reuse(store, segments, sequences, kReadAndKeep).missing(segments).size(), 1);
+  EXPECT_EQ(policy::Reuse(store, segments, sequences, kRead).missing(segments).size(), 2);
+}
+
 }  // namespace
 }  // namespace cohort::learner

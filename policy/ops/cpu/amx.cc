@@ -1,6 +1,7 @@
 #include "policy/ops/cpu/amx.h"
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <immintrin.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -60,7 +61,7 @@ COHORT_AMX inline Tile transposed(Tile tile) {
 /// Reads a tile as it lies, with zeros past the edges: a right one if the operand is transposed.
 COHORT_AMX inline Tile read_tile(const Operand& source, int64_t line, int64_t depth) {
   const auto* data = static_cast<const uint16_t*>(source.data);
-  const auto widened = [&](int64_t k) COHORT_AMX {
+  const auto at_depth = [&](int64_t k) COHORT_AMX {
     const uint32_t lanes = k < source.depth ? first_lanes(source.lines - line) : 0;
     return _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes, data + (k * source.lines) + line));
   };
@@ -68,8 +69,8 @@ COHORT_AMX inline Tile read_tile(const Operand& source, int64_t line, int64_t de
 #pragma GCC unroll 16
   for (int64_t i = 0; i < kSide; ++i) {
     if (source.transposed) {
-      tile.rows[i] = _mm512_or_si512(widened(depth + (2 * i)),
-                                     _mm512_slli_epi32(widened(depth + (2 * i) + 1), 16));
+      tile.rows[i] = _mm512_or_si512(at_depth(depth + (2 * i)),
+                                     _mm512_slli_epi32(at_depth(depth + (2 * i) + 1), 16));
     } else {
       const uint32_t lanes = line + i < source.lines ? first_lanes(source.depth - depth) : 0;
       tile.rows[i] = _mm512_maskz_loadu_epi16(lanes, data + ((line + i) * source.depth) + depth);
@@ -163,6 +164,7 @@ using Sums = float[kPanelLines][kPanelLines];
 
 COHORT_AMX inline void multiply_panels(const Step* left, const Step* right, int64_t steps,
                                        Prefetcher& next_right, int64_t pace, Sums& sums) {
+  asm volatile("" ::: "memory");  // GCC does not know that tile instructions touch memory
   _tile_zero(0);
   _tile_zero(1);
   _tile_zero(2);
@@ -182,7 +184,7 @@ COHORT_AMX inline void multiply_panels(const Step* left, const Step* right, int6
   _tile_stored(1, &sums[0][kSide], sizeof(sums[0]));
   _tile_stored(2, &sums[kSide][0], sizeof(sums[0]));
   _tile_stored(3, &sums[kSide][kSide], sizeof(sums[0]));
-  asm volatile("" ::: "memory");  // GCC does not know that those write to memory
+  asm volatile("" ::: "memory");
 }
 
 void prefetch_output(const Matrix& out, int64_t first_row, int64_t column) {
@@ -193,6 +195,14 @@ void prefetch_output(const Matrix& out, int64_t first_row, int64_t column) {
     for (int64_t at = 0; at < kPanelLines * size; at += kRowBytes)
       _mm_prefetch(begin + at, _MM_HINT_T1);
   }
+}
+
+COHORT_AMX inline __m256i rounded(__m512 floats) {
+  return reinterpret_cast<__m256i>(_mm512_cvtneps_pbh(floats));
+}
+
+COHORT_AMX inline __m512 widened(__m256i halves) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
 }
 
 COHORT_AMX void write_sums(const Sums& sums, int64_t first_row, int64_t first_column,
@@ -210,11 +220,9 @@ COHORT_AMX void write_sums(const Sums& sums, int64_t first_row, int64_t first_co
         _mm512_mask_storeu_ps(to, lanes, value);
       } else {
         uint16_t* to = out.row<uint16_t>(first_row + row) + column;
-        if (product.accumulate) {
-          value += _mm512_castsi512_ps(
-              _mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes, to)), 16));
-        }
-        _mm256_mask_storeu_epi16(to, lanes, reinterpret_cast<__m256i>(_mm512_cvtneps_pbh(value)));
+        if (product.accumulate)
+          value = widened(rounded(value)) + widened(_mm256_maskz_loadu_epi16(lanes, to));
+        _mm256_mask_storeu_epi16(to, lanes, rounded(value));
       }
     }
   }
@@ -242,12 +250,20 @@ COHORT_AMX void multiply_block(const Operand& left, const Step* right, Range row
   _tile_release();
 }
 
+bool has_bf16_tiles() {
+  constexpr unsigned kAmxBf16 = 1U << 22;
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kAmxBf16) != 0;
+}
+
 }  // namespace
 
 bool is_available() {
   constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
   constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
-  static const bool available = __builtin_cpu_supports("avx512bf16") &&
+  static const bool available = has_bf16_tiles() && __builtin_cpu_supports("avx512bf16") &&
                                 syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
   return available;
 }

@@ -262,7 +262,11 @@ void write_block(const float* sums, const Block& block, const Product& product) 
     for_each_vector(block.columns, [&](int64_t at, int64_t count) HWY_ATTR {
       Vector value = load(sums + (row * kBlockColumns) + at, count);
       if (bias != nullptr) value = hn::Add(value, load(bias + at, count));
-      if (accumulate) value = hn::Add(value, load(out + at, count));
+      if (accumulate) {
+        T rounded[kLanes];
+        store(value, rounded);
+        value = hn::Add(load(rounded), load(out + at, count));
+      }
       store(value, out + at, count);
     });
   }

@@ -33,7 +33,7 @@ void pack(const Operand& right, uint32_t* packed);
 struct Product {
   Matrix out;                   // [left.lines, at most the packed lines]
   const float* bias = nullptr;  // added to each row
-  bool accumulate = false;      // adds to `out`
+  bool accumulate = false;      // rounds to the dtype of `out`, as autocast would, and adds to it
 };
 
 /// Multiplies operands of the same dtype and depth. Each element is one fp32 sum over the depth, in

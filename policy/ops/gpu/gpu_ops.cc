@@ -147,11 +147,12 @@ class GpuOps final : public Ops {
   [[nodiscard]] at::Tensor add_linear(const at::Tensor& sum, const at::Tensor& input,
                                       const Weight& weight) const override {
     const at::Tensor x = plain(input);
-    return with_backward(plain(sum).addmm_(x, weight.value.t()), {sum, input},
-                         [x, &weight](const at::Tensor& grad) -> Grads {
-                           if (weight.grad.defined()) add_product(weight.grad, grad.t(), x);
-                           return {grad, grad.mm(weight.value)};
-                         });
+    const at::Tensor output = sum.requires_grad() ? plain(sum).addmm(x, weight.value.t())
+                                                  : sum.addmm_(x, weight.value.t());
+    return with_backward(output, {sum, input}, [x, &weight](const at::Tensor& grad) -> Grads {
+      if (weight.grad.defined()) add_product(weight.grad, grad.t(), x);
+      return {grad, grad.mm(weight.value)};
+    });
   }
 
   [[nodiscard]] at::Tensor grouped_linear(const at::Tensor& input, const Weight& weight,

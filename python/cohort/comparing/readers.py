@@ -31,7 +31,7 @@ BEFORE_THE_KEY: dict[str, Any] = {
     "grpo.entropy_coef": 0.0,
     "grpo.multi_objective_aggregation": "sum_then_normalize",
     "learner.offload_optimizer": False,
-    "learner.reuse_activations": True,
+    "learner.reuse_activations": True,  # the default, since it changes no result
     "model.base": None,
     "model.lora.rslora": False,
     "model.revision": None,

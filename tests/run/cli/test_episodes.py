@@ -104,6 +104,11 @@ def calls_in(project):
     return len(read_so_far(project.folder / "calls"))
 
 
+def test_reused_activations_change_nothing(project):
+    afresh = project.train(DOUBLER, "learner.reuse_activations=false", output="afresh")
+    project.train(DOUBLER).assert_repeats(afresh)
+
+
 def test_masked_rows_train_as_in_trl_and_pass_the_sampler_once(project, calling_model):
     options = DOUBLER, "precision.mode=fp32", REVEALING, "grpo={beta: 0.3, loss_type: grpo}"
     run = project.train(*options, "steps=1")
