@@ -1,5 +1,8 @@
 """Times cohort and TRL from the command to a held-out score, on the quickstart's task.
 
+The score is of sampled completions. That of greedy ones jumps to about the target in one step and
+then hovers, so chance would decide when it gets there.
+
 Usage: learning.py [FOLDER RATE PRECISION]; with arguments, it is TRL's side.
 """
 
@@ -21,7 +24,7 @@ import workload
 from measure import COHORT, HERE, SHARED_VARIABLES, TUNED_MALLOC, line, read_lines
 
 TARGET, SCORE = 0.8, "eval/rewards/exact/mean"
-RATES = [2e-5, 4e-5, 8e-5]
+RATES = [4e-5, 8e-5, 2e-5]  # the likeliest first, since slower runs are stopped
 HELD_OUT, EVAL_EVERY, MAX_STEPS, LENGTH = 32, 2, 60, 32
 TIMEOUT_S = 1800
 ORDERS = runpy.run_path(str(HERE.parent / "examples/orders.py"))
@@ -45,7 +48,7 @@ def train_in_trl(folder: Path, rate: float, precision: str) -> None:
         for file in (folder / "train.jsonl", folder / "held_out.jsonl")
     )
 
-    class GreedyEvaluation(TrainerCallback):  # type: ignore[misc]
+    class Evaluation(TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, _args: Any, state: Any, _control: Any, **parts: Any) -> None:
             if state.global_step % EVAL_EVERY:
                 return
@@ -56,7 +59,9 @@ def train_in_trl(folder: Path, rate: float, precision: str) -> None:
                 padding=True,
                 return_tensors="pt",
             )
-            ids = model.generate(**inputs, do_sample=False, max_new_tokens=LENGTH, use_cache=True)
+            ids = model.generate(
+                **inputs, do_sample=True, top_k=0, max_new_tokens=LENGTH, use_cache=True
+            )
             texts = tokenizer.batch_decode(
                 ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True
             )
@@ -83,7 +88,7 @@ def train_in_trl(folder: Path, rate: float, precision: str) -> None:
         reward_funcs=[as_reward("exact"), as_reward("part_marks")],
         args=config,
         train_dataset=Dataset.from_list(train),
-        callbacks=[GreedyEvaluation()],
+        callbacks=[Evaluation()],
     ).train()
 
 
@@ -94,6 +99,7 @@ def command_of(trainer: str, folder: Path, rate: float) -> list[str | Path]:
         *(COHORT, "train", HERE.parent / "configs/quickstart.yaml", f"output={folder}/run"),
         *(f"data.train={folder}/train.jsonl", f"data.eval={folder}/held_out.jsonl"),
         *(f"steps={MAX_STEPS}", f"eval.every={EVAL_EVERY}", f"optimizer.learning_rate={rate}"),
+        *("eval.temperature=1", "data.shuffle=false"),
     ]
 
 
