@@ -6,8 +6,8 @@
 #include "policy/ops/ops.h"
 
 /// The LoRA factors of a stack of projections are joined into one A and one block-diagonal B, which
-/// also has the scale. So in sampling a stack's adapters take two matmuls and nothing else. They are
-/// not merged into the stack's matrix, whose rounding would erase their small update.
+/// also has the scale. So in sampling a stack's adapters take two matmuls and nothing else. They
+/// are not merged into the stack's matrix, whose rounding would erase their small update.
 namespace cohort::policy {
 
 /// Makes the fused factors. A block has no adapters without them.
