@@ -112,12 +112,12 @@ class Rank {
       learner::StateFiles(*load.checkpoint).restore(learner_.optimizer().states());
     if (config.rollout.workers == 0) sampler_.emplace(context_.make_sampler(decoder_, sampling));
     if (config.reuses_activations() && context_.device_info.device.is_cpu()) {
-      store_.emplace(policy::ActivationStore::tokens_within(
+      policy::ActivationStore& store = store_.emplace(policy::ActivationStore::tokens_within(
           rollout::free_memory(at::kCPU) / context_.device_info.processes,
           policy::ActivationStore::token_bytes(decoder_.config(), config.precision),
           config.learner.micro_batch_tokens));
-      sampler().keep_activations_in(*store_);
-      learner_.reuse_from(*store_);
+      sampler().keep_activations_in(store);
+      learner_.reuse_from(store);
     }
     if (config.takes_workers() && index < config.learner.shards()) {
       source_.emplace(load.machine_info, comm::rank_name(index),
@@ -310,8 +310,9 @@ void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
       } else if (const auto* load = std::get_if<comm::Load>(&*message)) {
         shard.emplace(*load, index);
       } else if (shard) {  // or else its failure has been reported
-        rank.emplace(socket, *std::exchange(shard, std::nullopt),
-                     std::get<comm::InitSampler>(*message), index);
+        Shard loaded = std::move(*shard);
+        shard.reset();
+        rank.emplace(socket, std::move(loaded), std::get<comm::InitSampler>(*message), index);
         socket.send(comm::Loaded{});
       }
     } catch (const comm::Disconnected&) {
