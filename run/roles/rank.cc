@@ -112,10 +112,12 @@ class Rank {
       learner::StateFiles(*load.checkpoint).restore(learner_.optimizer().states());
     if (config.rollout.workers == 0) sampler_.emplace(context_.make_sampler(decoder_, sampling));
     if (config.reuses_activations() && context_.device_info.device.is_cpu()) {
-      policy::ActivationStore& store = store_.emplace(policy::ActivationStore::tokens_within(
+      const int64_t tokens = policy::ActivationStore::tokens_within(
           rollout::free_memory(at::kCPU) / context_.device_info.processes,
           policy::ActivationStore::token_bytes(decoder_.config(), config.precision),
-          config.learner.micro_batch_tokens));
+          config.learner.micro_batch_tokens);
+      spdlog::info("keeps the activations of up to {} tokens", tokens);
+      policy::ActivationStore& store = store_.emplace(tokens);
       sampler().keep_activations_in(store);
       learner_.reuse_from(store);
     }
