@@ -26,7 +26,7 @@ def main() -> None:
         rows = Path(scratch) / "rows.jsonl"
         workload.write_rows(rows, workload.PROMPTS_PER_STEP, None)
         for setup in SETUPS:
-            result = run_cohort(rows, 1, *setup.split())
+            result = run_cohort(rows, 1, "learner.reuse_activations=false", *setup.split())
             logs = "".join(log.read_text() for log in Path(scratch).glob("cohort/logs/rank-*"))
             state = max(map(int, re.findall(r"Adam state take (\d+) bytes", logs))) / 2**20
             peaks = [
