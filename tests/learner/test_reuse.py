@@ -29,14 +29,21 @@ def assert_reuse_changes_nothing(project, *overrides):
     assert 0 < checked_tokens(on) < checked_tokens(off)
 
 
+def logs_of(run):
+    return "".join(file.read_text() for file in run.folder.glob("logs/*.log"))
+
+
 def checked_tokens(run):
-    logs = "".join(file.read_text() for file in run.folder.glob("logs/*.log"))
-    return sum(map(int, re.findall(r"took the gap of (\d+)", logs)))
+    return sum(map(int, re.findall(r"took the gap of (\d+)", logs_of(run))))
 
 
 @pytest.mark.parametrize("overrides", SETTINGS, ids=" ".join)
 def test_with_any_settings(project, overrides):
     assert_reuse_changes_nothing(project, *overrides)
+
+
+def test_the_log_gives_the_budget(project):
+    assert "keeps the activations of up to 48 tokens" in logs_of(project.train(PARTLY))
 
 
 @pytest.mark.parametrize(
