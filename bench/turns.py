@@ -81,24 +81,16 @@ def step_in_cohort(rows: Path, model: Path, groups: int, seconds: int) -> tuple[
 
 def step_in_trl(model: str, output: str) -> None:
     from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
+    from trl import GRPOTrainer
+    from trl_trainer import tuned_config
 
-    config = GRPOConfig(
-        output_dir=output,
+    config = tuned_config(
+        Path(output),
+        "fp32",
+        micro_batch=workload.NUM_GENERATIONS,
         max_steps=1,
-        model_init_kwargs={"dtype": "float32"},
-        bf16=False,
-        gradient_checkpointing=False,
-        per_device_train_batch_size=workload.NUM_GENERATIONS,
-        gradient_accumulation_steps=workload.PROMPTS_PER_STEP,
-        num_generations=workload.NUM_GENERATIONS,
         max_completion_length=LENGTH,
         max_tool_calling_iterations=CALLS,
-        shuffle_dataset=False,
-        use_cpu=True,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
     )
     rows = Dataset.from_list(read_lines(Path(output).parent / "rows.jsonl"))
     trainer = GRPOTrainer(model, workload.reward, config, train_dataset=rows, tools=[wait])

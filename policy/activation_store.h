@@ -39,6 +39,8 @@ class ActivationStore {
   /// The budget: two micro-batches, or a quarter of the memory that training on one leaves free.
   static int64_t tokens_within(int64_t free_bytes, int64_t token_bytes, int64_t micro_batch_tokens);
 
+  [[nodiscard]] int64_t max_tokens() const { return max_tokens_; }
+
   /// Forgets all tokens, since the weights have changed. It keeps its memory.
   void reset(std::optional<int64_t> version = {});
 

@@ -158,12 +158,15 @@ class Run:
     @property
     def sampled_tokens(self):
         """What the one sampler has computed, with all that it computed again."""
-        logs = "".join(file.read_text() for file in self.folder.glob("logs/*.log"))
-        return max(map(int, re.findall(r"has computed (\d+) tokens to sample", logs)))
+        return max(map(int, re.findall(r"has computed (\d+) tokens to sample", self.logs)))
 
     @property
     def address(self):
         return (self.folder / "address").read_text().strip()
+
+    @property
+    def logs(self):
+        return "".join(file.read_text() for file in self.folder.glob("logs/*.log"))
 
     def log(self, name):
         return read_so_far(self.folder / "logs" / f"{name}.log")

@@ -112,11 +112,10 @@ class Rank {
       learner::StateFiles(*load.checkpoint).restore(learner_.optimizer().states());
     if (config.rollout.workers == 0) sampler_.emplace(context_.make_sampler(decoder_, sampling));
     if (config.reuses_activations() && context_.device_info.device.is_cpu()) {
-      store_tokens_ = policy::ActivationStore::tokens_within(
+      policy::ActivationStore& store = store_.emplace(policy::ActivationStore::tokens_within(
           rollout::free_memory(at::kCPU) / context_.device_info.processes,
           policy::ActivationStore::token_bytes(decoder_.config(), config.precision),
-          config.learner.micro_batch_tokens);
-      policy::ActivationStore& store = store_.emplace(store_tokens_);
+          config.learner.micro_batch_tokens));
       sampler().keep_activations_in(store);
       learner_.reuse_from(store);
     }
@@ -154,7 +153,7 @@ class Rank {
     spdlog::info("shard {} of {}", mesh_.shards.rank(), mesh_.shards.size());
     if (source_) spdlog::info("serves weights on port {}", source_->address().port);
     spdlog::info("masters, gradients and Adam state take {} bytes", bytes);
-    if (store_) spdlog::info("keeps the activations of up to {} tokens", store_tokens_);
+    if (store_) spdlog::info("keeps the activations of up to {} tokens", store_->max_tokens());
     if (context_.config.learner.offload_optimizer)
       spdlog::info("masters and Adam state are on the host");
   }
@@ -282,7 +281,6 @@ class Rank {
   comm::Mesh mesh_;
   policy::Decoder decoder_;
   std::optional<policy::ActivationStore> store_;
-  int64_t store_tokens_ = 0;  // its budget
   learner::Learner learner_;
   std::optional<rollout::Sampler> sampler_;
   std::optional<comm::WeightSource> source_;

@@ -36,8 +36,7 @@ def test_a_long_prompt_is_computed_once_and_gives_the_gradient_of_transformers(
         (prompt, length)
     ] * members
     assert run.column("logprob_gap/max") == [0]
-    logs = "".join(file.read_text() for file in run.folder.glob("logs/*.log"))
-    passes, trained = map(int, re.search(r"for (\d+) passes over (\d+) tokens", logs).groups())
+    passes, trained = map(int, re.search(r"for (\d+) passes over (\d+) tokens", run.logs).groups())
     inputs = prompt + members * (length - 1)
     assert passes > 1 and trained == inputs + passes - 1
     assert run.sampled_tokens == inputs

@@ -29,12 +29,8 @@ def assert_reuse_changes_nothing(project, *overrides):
     assert 0 < checked_tokens(on) < checked_tokens(off)
 
 
-def logs_of(run):
-    return "".join(file.read_text() for file in run.folder.glob("logs/*.log"))
-
-
 def checked_tokens(run):
-    return sum(map(int, re.findall(r"took the gap of (\d+)", logs_of(run))))
+    return sum(map(int, re.findall(r"took the gap of (\d+)", run.logs)))
 
 
 @pytest.mark.parametrize("overrides", SETTINGS, ids=" ".join)
@@ -43,7 +39,7 @@ def test_with_any_settings(project, overrides):
 
 
 def test_the_log_gives_the_budget(project):
-    assert "keeps the activations of up to 48 tokens" in logs_of(project.train(PARTLY))
+    assert "keeps the activations of up to 48 tokens" in project.train(PARTLY).logs
 
 
 @pytest.mark.parametrize(
