@@ -10,6 +10,7 @@ dependencies:
   - cuda-nvcc
   - cuda-cudart-dev
   - nccl
+  - cuda-cupti-dev  # for gpu-check's list of kernels
   # LibTorch's headers include theirs.
   - libcublas-dev
   - libcusolver-dev

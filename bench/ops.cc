@@ -55,11 +55,16 @@ at::Tensor random_heads(int64_t tokens, int64_t heads) {
   return at::randn({tokens, heads, 64}).to(at::kBFloat16);
 }
 
-/// Forward and backward, over one sequence. The argument is the window.
+/// The benchmark's argument is the window.
+AttentionShape shape_for(const benchmark::State& state) {
+  return {9, 3, 64, static_cast<int32_t>(state.range(0))};
+}
+
+/// Forward and backward, over one sequence.
 void train_attention(benchmark::State& state) {
   const auto ops = make_ops(Kernels::kTuned, Precision::kBf16Mixed);
-  const Segments segments = ops->describe({{{0, kTokens}, {}, {0, kTokens}}}, KeyLocation::kInBatch,
-                                          static_cast<int32_t>(state.range(0)));
+  const Segments segments =
+      ops->describe({{{0, kTokens}, {}, {0, kTokens}}}, KeyLocation::kInBatch, shape_for(state));
   const Qkv qkv{random_heads(kTokens, 9).requires_grad_(), random_heads(kTokens, 3),
                 random_heads(kTokens, 3)};
   while (state.KeepRunning()) ops->attention(qkv, segments, 8).backward(qkv.query.detach());
@@ -70,8 +75,7 @@ void decode_attention(benchmark::State& state) {
   const auto ops = make_ops(Kernels::kTuned, Precision::kBf16Mixed);
   std::vector<Segment> list(8);
   for (int32_t row = 0; row < 8; ++row) list[row] = {{row, 1}, {}, {row * kTokens, kTokens}};
-  const Segments segments =
-      ops->describe(list, KeyLocation::kInCache, static_cast<int32_t>(state.range(0)));
+  const Segments segments = ops->describe(list, KeyLocation::kInCache, shape_for(state));
   const KeyValues cache = ops->make_cache(int64_t{8} * kTokens, 3, 64);
   const at::Tensor projected = random_heads(8, 15).flatten(1);
   const at::Tensor rotations = at::randn({8, 64});

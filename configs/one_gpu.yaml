@@ -6,5 +6,3 @@ model:
 rollout:
   prompts_per_step: 32
   max_completion_length: 512
-learner:
-  micro_batch_tokens: 8192

@@ -90,8 +90,9 @@ void Learner::load_teacher(const policy::Decoder& decoder, const policy::ModelFi
 
 int64_t Learner::add_share(const comm::Share& share) {
   Minibatch& minibatch = minibatches_[share.minibatch];
-  minibatch = {pack(share.groups, options_.micro_batch_tokens),
+  minibatch = {pack(share.groups, options_.tokens_per_pass()),
                std::vector<at::Tensor>(share.passes), share.token_weight, share.loss_tokens};
+  if (!decoder_.ops().device().is_cpu()) begin_with_largest(minibatch.micro_batches);
   if (share.minibatch == 0) needs_check_ = true;
   if (store_ != nullptr && !share.groups.empty())
     minibatch.reuse.emplace(*store_, share.groups, std::exchange(needs_check_, false));
@@ -153,7 +154,7 @@ bool Learner::is_finite_on(const comm::TokenIds& ids, const ProgressCallback& on
   std::exception_ptr failure;
   Pass pass{.on_progress = on_progress, .failure = failure};
   pass.attempt([&] {
-    pass.input = input_of(pack({&group, 1}, options_.micro_batch_tokens).at(0), decoder_);
+    pass.input = input_of(pack({&group, 1}, options_.tokens_per_pass()).at(0), decoder_);
   });
   std::optional<HeldPrompt> held;
   const at::Tensor logprobs = policy_.logprobs(pass, held);

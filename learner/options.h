@@ -100,7 +100,8 @@ struct Options {
   int64_t ranks = 1;
   Sharding sharding = Sharding::kHybridShard;
   std::optional<int64_t> shard_size;  // for hybrid_shard; unset: one machine's ranks
-  int64_t micro_batch_tokens = 2048;
+  std::optional<int64_t>
+      micro_batch_tokens;  // unset: a resumed run's own, or what suits the device
   bool activation_checkpointing = false;
   bool reuse_activations = true;   // where Config::reuses_activations() allows it
   bool offload_optimizer = false;  // a GPU's master weights and Adam's moments lie on the host
@@ -115,6 +116,9 @@ struct Options {
   [[nodiscard]] policy::Rounding rounding_or_default() const {
     return rounding.value_or(policy::Rounding::kDither);
   }
+
+  /// `micro_batch_tokens`, or the default of a CPU.
+  [[nodiscard]] int64_t tokens_per_pass() const { return micro_batch_tokens.value_or(2048); }
 
   /// The number of ranks over which one replica of the model is sharded.
   [[nodiscard]] int64_t shards() const {

@@ -172,8 +172,18 @@ bool is_short(const comm::Prompt& prompt, int64_t max_tokens) {
   return 8 * std::ssize(prompt.ids) <= max_tokens;
 }
 
-/// Decides which completions each micro-batch holds, from their lengths alone. Each costs its
-/// length less one, since its last token is never an input.
+/// The rows that a member adds to a micro-batch which holds its group's members from `first` on.
+/// Its last token is never an input, and it shares the rows of one that it equals.
+int64_t rows_added_by(const comm::Group& group, size_t member, size_t first) {
+  const comm::Completion& own = group.completions[member];
+  const auto is_equal = [&](const comm::Completion& other) {
+    return other.ids == own.ids && other.experts == own.experts;
+  };
+  const auto earlier = std::span(group.completions).subspan(first, member - first);
+  return std::ranges::any_of(earlier, is_equal) ? 0 : std::ssize(own.ids) - 1;
+}
+
+/// Decides which completions each micro-batch holds.
 std::vector<std::vector<Slice>> plan_micro_batches(std::span<const comm::Group> groups,
                                                    int64_t max_tokens) {
   std::vector<std::vector<Slice>> batches;
@@ -181,10 +191,11 @@ std::vector<std::vector<Slice>> plan_micro_batches(std::span<const comm::Group> 
   for (const comm::Group& group : groups) {
     const int64_t prompt = std::ssize(group.prompt.ids);
     int64_t whole = prompt;
-    for (const comm::Completion& completion : group.completions)
-      whole += std::ssize(completion.ids) - 1;
+    for (size_t member = 0; member < group.completions.size(); ++member)
+      whole += rows_added_by(group, member, 0);
     for (size_t member = 0; member < group.completions.size(); ++member) {
-      const int64_t own = std::ssize(group.completions[member].ids) - 1;
+      const int64_t own =
+          rows_added_by(group, member, member == 0 ? 0 : batches.back().back().first);
       const int64_t to_begin = is_short(group.prompt, max_tokens) ? prompt + own : whole;
       const bool fits = member == 0 ? !batches.empty() && tokens + to_begin <= max_tokens
                                     : tokens + own <= max_tokens_with(prompt, max_tokens);
@@ -197,7 +208,7 @@ std::vector<std::vector<Slice>> plan_micro_batches(std::span<const comm::Group> 
         tokens += prompt;
       }
       ++batches.back().back().end;
-      tokens += own;
+      tokens += rows_added_by(group, member, batches.back().back().first);
     }
   }
   return batches;
@@ -225,7 +236,7 @@ std::vector<comm::Share> share_minibatch(std::span<const comm::Group> groups,
   int64_t passes = 0;
   for (const comm::Share& share : shares) {
     passes =
-        std::max(passes, std::ssize(plan_micro_batches(share.groups, options.micro_batch_tokens)));
+        std::max(passes, std::ssize(plan_micro_batches(share.groups, options.tokens_per_pass())));
   }
   int64_t loss_tokens = 0;
   for (const comm::Group& group : groups) {
@@ -291,6 +302,17 @@ std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_to
     }
   }
   return batches;
+}
+
+void begin_with_largest(std::vector<MicroBatch>& batches) {
+  const auto tokens_of = [](const MicroBatch& batch) {
+    return batch.prompt_to_hold.size() + batch.ids.size();
+  };
+  auto largest = batches.begin();
+  for (auto batch = largest; batch != batches.end(); ++batch) {
+    if (tokens_of(*batch) > tokens_of(*largest) && !std::prev(batch)->keeps_prompt) largest = batch;
+  }
+  std::ranges::rotate(batches, largest);
 }
 
 }  // namespace cohort::learner

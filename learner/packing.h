@@ -69,4 +69,8 @@ constexpr int64_t max_tokens_with(int64_t prompt_tokens, int64_t max_tokens) {
 /// max_tokens_with(). A shorter prompt is repeated in each micro-batch that its group reaches.
 std::vector<MicroBatch> pack(std::span<const comm::Group> groups, int64_t max_tokens);
 
+/// Rotates the micro-batches so that the largest comes first, of those that do not continue a held
+/// prompt. A GPU's allocator can then serve the others from the blocks that it has cached.
+void begin_with_largest(std::vector<MicroBatch>& batches);
+
 }  // namespace cohort::learner

@@ -29,7 +29,9 @@ add_library(cohort_policy STATIC
   model/weights.cc
   model/wrapper.cc
   ops/autograd.cc
+  ops/checked_ops.cc
   ops/delta_net.cc
+  ops/experts.cc
   ops/fp8.cc
   ops/host_sampling.cc
   ops/ops.cc
@@ -45,6 +47,9 @@ add_library(cohort_policy STATIC
   ops/cpu/parallel.cc
   ops/cpu/rowwise.cc
   ops/gpu/attention.cc
+  ops/gpu/cached_attention.cc
+  ops/gpu/delta_net.cc
+  ops/gpu/experts.cc
   ops/gpu/flash.cc
   ops/gpu/gpu_ops.cc)
 target_link_libraries(cohort_policy PUBLIC cohort_base libtorch PRIVATE hwy::hwy)

@@ -16,7 +16,7 @@ namespace cohort::policy {
 
 /// The input of one forward pass: the tokens of many sequences, end to end with no padding.
 struct Batch {
-  /// What attention needs in the layers that have one window and one RoPE.
+  /// What attention needs in the layers that have one shape and one RoPE.
   struct Context {
     Segments segments;  // which tokens form a sequence, and which keys each attends to
     Rotations rotations;
@@ -30,6 +30,7 @@ struct Batch {
   /// If it is undefined, the routers choose.
   at::Tensor experts;
   std::optional<Reuse> reuse;  // without it, every row is computed
+  bool is_decoding = false;    // it has one token for each sequence, over a cache
 };
 
 /// What passes from block to block. In most models that is the residual stream alone.

@@ -33,7 +33,9 @@ Decoder::Decoder(ModelConfig config, std::shared_ptr<const Ops> ops, HeadOptions
       continue;
     }
     const AttentionConfig& attention = layer.attention;
-    const ContextKind kind{attention.head_dim, attention.window, attention.rope};
+    const ContextKind kind{
+        {attention.heads, attention.kv_heads, attention.head_dim, attention.window},
+        attention.rope};
     plan.context = std::ranges::find(kinds_, kind) - kinds_.begin();
     if (plan.context == kinds_.size()) kinds_.push_back(kind);
     if (attention.norms_values)
@@ -46,16 +48,6 @@ Decoder::Decoder(ModelConfig config, std::shared_ptr<const Ops> ops, HeadOptions
 double Decoder::embedding_scale(double scale) const {
   return at::scalar_tensor(scale, config_.rounds_embedding_scale ? ops_->dtype() : at::kFloat)
       .item<double>();
-}
-
-// The shapes of a recurrence's waves change from pass to pass, and on some GPUs LibTorch's grouped
-// matmul reads its groups on the host.
-bool Decoder::supports_cuda_graphs() const {
-  const auto is_flash = [](const ContextKind& kind) {
-    return kind.head_dim <= Ops::kMaxFlashHeadDim;
-  };
-  return ops_->supports_cuda_graphs() && taps_ == 0 && config_.experts_per_token() == 0 &&
-         std::ranges::all_of(kinds_, is_flash);
 }
 
 Batch Decoder::make_batch(std::span<const int32_t> ids, const std::vector<Segment>& segments,
@@ -71,16 +63,17 @@ Batch Decoder::make_batch(std::span<const int32_t> ids, const std::vector<Segmen
   }
   const at::Tensor on_device = index_tensor(positions, ops_->device());
   Batch batch{.ids = index_tensor(ids, ops_->device()),
-              .outputs = index_tensor(outputs, ops_->device())};
+              .outputs = index_tensor(outputs, ops_->device()),
+              .is_decoding = keys == KeyLocation::kInCache && ids.size() == segments.size()};
   for (size_t context = 0; context < kinds_.size(); ++context) {
-    const int32_t window = kinds_[context].window;
+    const AttentionShape& shape = kinds_[context].shape;
     batch.contexts.push_back(
-        {ops_->describe(window > 0 && !windowed.empty() ? windowed : segments, keys, window),
+        {ops_->describe(shape.window > 0 && !windowed.empty() ? windowed : segments, keys, shape),
          rotations_at(context, on_device, std::ranges::max(positions))});
   }
   if (taps_ > 0)
     batch.recurrences =
-        describe_recurrences(recurrent.empty() ? segments : recurrent, keys, taps_, ops_->device());
+        ops_->describe_recurrences(recurrent.empty() ? segments : recurrent, keys, taps_);
   return batch;
 }
 
@@ -116,7 +109,8 @@ Rotations Decoder::rotations_at(size_t context, const at::Tensor& positions, int
   const auto rows_of = [&](at::Tensor& table, Rotated rotated) {
     if (!table.defined() || last >= table.size(0)) {
       const int64_t rows = std::bit_ceil(last + 1U);
-      const at::Tensor values = at::tensor(rotations(kind.rope, kind.head_dim, rows, rotated));
+      const at::Tensor values =
+          at::tensor(rotations(kind.rope, kind.shape.head_dim, rows, rotated));
       table = upload(values.view({rows, -1}), ops_->device());
     }
     return table.index_select(0, positions);

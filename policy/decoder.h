@@ -27,9 +27,6 @@ class Decoder {
   [[nodiscard]] const ModelConfig& config() const { return config_; }
   [[nodiscard]] const Ops& ops() const { return *ops_; }
 
-  /// Whether a pass over a cache can be captured as a CUDA graph.
-  [[nodiscard]] bool supports_cuda_graphs() const;
-
   /// Builds a Batch on the device. `keys` says whether the segments attend to the batch's own rows
   /// (training) or to a KV cache (sampling). Layers with a window or a recurrence may have other
   /// slots of a cache, which `windowed` and `recurrent` then give.
@@ -79,10 +76,9 @@ class Decoder {
                                         const at::Tensor& hidden) const;
 
  private:
-  /// Layers whose attention has the same head size, window and RoPE share a Batch::Context.
+  /// Layers whose attention has the same shape and RoPE share a Batch::Context.
   struct ContextKind {
-    int64_t head_dim;
-    int32_t window;
+    AttentionShape shape;
     RopeConfig rope;
 
     bool operator==(const ContextKind&) const = default;

@@ -40,7 +40,7 @@ int64_t free_memory();
 void release_memory();
 
 /// Queues the kernel on the current stream, with one team (a thread block) for each row. `width`,
-/// the number of elements in a row, decides how many threads a team has.
+/// the number of elements in a row, decides how many threads a team has: one for each kPack.
 void launch(const Kernel& kernel, int64_t rows, int64_t width);
 
 /// Runs `work` once as a warm-up, captures it as a CUDA graph, and returns a function that launches

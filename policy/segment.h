@@ -14,6 +14,8 @@ struct Span {
   int32_t begin = 0;
   int32_t length = 0;
 
+  bool operator==(const Span&) const = default;
+
   [[nodiscard]] int32_t end() const { return begin + length; }
   [[nodiscard]] Span without_first(int32_t count) const { return {begin + count, length - count}; }
 };

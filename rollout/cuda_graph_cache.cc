@@ -1,5 +1,7 @@
 #include "rollout/cuda_graph_cache.h"
 
+#include <ATen/ops/full_like.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -9,33 +11,40 @@ namespace cohort::rollout {
 
 bool CudaGraphCache::pad(Plan& plan) {
   constexpr size_t kFewestRows = 32;  // reading the weights takes longer than computing these
-  if (plan.segments.size() != plan.ids.size()) return false;
+  const auto is_prompt = [](const Plan::Owner& owner) { return !owner.member; };
+  if (plan.segments.size() != plan.ids.size() || std::ranges::any_of(plan.owners, is_prompt))
+    return false;
   const size_t step = std::max<size_t>(8, std::bit_floor(plan.ids.size()) / 8);
   const size_t rows = std::max(kFewestRows, (plan.ids.size() + step - 1) / step * step);
   while (plan.ids.size() < rows) {
     plan.segments.push_back({.tokens = {static_cast<int32_t>(plan.ids.size()), 1}});
     plan.windowed_segments.push_back(plan.segments.back());
+    if (!plan.recurrent_segments.empty()) plan.recurrent_segments.push_back(plan.segments.back());
     plan.ids.push_back(0);
   }
   return true;
 }
 
-at::Tensor CudaGraphCache::run(const policy::Batch& batch, const Pass& pass) {
+PassOutput CudaGraphCache::run(const policy::Batch& batch, const Pass& pass) {
   std::vector<int64_t> shape = {batch.ids.numel()};
   for (const auto& context : batch.contexts) shape.push_back(context.segments.max_keys);
   Graph& graph = graphs_[shape];
-  if (graph.launch) {
-    graph.inputs.ids.copy_(batch.ids);
-    for (size_t i = 0; i < batch.contexts.size(); ++i) {
-      const auto& [segments, rotations] = graph.inputs.contexts[i];
-      segments.index.copy_(batch.contexts[i].segments.index);
-      rotations.key.copy_(batch.contexts[i].rotations.key);
-      if (!rotations.query.is_same(rotations.key))
-        rotations.query.copy_(batch.contexts[i].rotations.query);
-    }
-  } else {
+  const at::Tensor& steps = batch.recurrences.steps;
+  if (!graph.launch) {
     graph.inputs = batch;
+    // A capture runs the pass as a warm-up. Keys can be stored twice, but a state would move twice.
+    if (steps.defined())
+      graph.inputs.recurrences.steps = at::full_like(steps, policy::Recurrence::kNone);
     graph.launch = policy::gpu::capture([&graph, pass] { graph.output = pass(graph.inputs); });
+  }
+  graph.inputs.ids.copy_(batch.ids);
+  if (steps.defined()) graph.inputs.recurrences.steps.copy_(steps);
+  for (size_t i = 0; i < batch.contexts.size(); ++i) {
+    const auto& [segments, rotations] = graph.inputs.contexts[i];
+    segments.index.copy_(batch.contexts[i].segments.index);
+    rotations.key.copy_(batch.contexts[i].rotations.key);
+    if (!rotations.query.is_same(rotations.key))
+      rotations.query.copy_(batch.contexts[i].rotations.query);
   }
   graph.launch();
   return graph.output;

@@ -8,19 +8,25 @@
 
 namespace cohort::rollout {
 
+/// What the sampler needs of a forward pass.
+struct PassOutput {
+  at::Tensor hidden;
+  at::Tensor experts;  // [tokens, ModelConfig::experts_per_token()], bytes; undefined without any
+};
+
 /// Decoding on a GPU is hundreds of small kernels, which take longer to launch than to run. This
 /// cache captures the forward pass as a CUDA graph, once for each size of batch.
 class CudaGraphCache {
  public:
-  using Pass = std::function<at::Tensor(const policy::Batch&)>;
+  using Pass = std::function<PassOutput(const policy::Batch&)>;
 
-  /// Pads a decode-only plan (one token for each sequence), so that a few graphs serve all batch
-  /// sizes. From 64 rows up, less than an eighth is padding. Returns false, and changes nothing,
-  /// for any other plan.
+  /// Pads a decode-only plan (one token for each sequence, and no prompt's), so that a few graphs
+  /// serve all batch sizes. From 64 rows up, less than an eighth is padding. Returns false, and
+  /// changes nothing, for any other plan.
   static bool pad(Plan& plan);
 
   /// Returns pass(batch) for the batch of a padded plan. The result is valid until the next call.
-  at::Tensor run(const policy::Batch& batch, const Pass& pass);
+  PassOutput run(const policy::Batch& batch, const Pass& pass);
 
   [[nodiscard]] bool empty() const { return graphs_.empty(); }
 
@@ -32,7 +38,7 @@ class CudaGraphCache {
  private:
   struct Graph {
     policy::Batch inputs;  // the tensors that the graph reads; each new batch is copied into them
-    at::Tensor output;
+    PassOutput output;
     std::function<void()> launch;
   };
 

@@ -1,5 +1,6 @@
 #include "rollout/kv_cache.h"
 
+#include "policy/gpu.h"
 #include "policy/upload.h"
 
 namespace cohort::rollout {
@@ -28,6 +29,12 @@ void KvCache::apply(const ByPool<PoolChange>& changes, const policy::Decoder& de
   }
 }
 
+void KvCache::clear() {
+  const bool is_on_gpu = bytes() > 0 && !layers_.front()[0].is_cpu();
+  *this = {};
+  if (is_on_gpu) policy::gpu::release_memory();
+}
+
 void KvCache::apply(Pool pool, const PoolChange& change, const policy::Decoder& decoder) {
   const bool is_resized = change.slots != slots_[pool];
   if (change.moves.empty() && !is_resized) return;
@@ -52,9 +59,11 @@ void KvCache::apply(Pool pool, const PoolChange& change, const policy::Decoder& 
     const Pool of_keys = config.attention.window > 0 ? kWindowedPool : kFullPool;
     if (pool != (config.delta_net ? kStatePool : of_keys) || config.attention.kv_layer) continue;
     policy::Memory& layer = layers_[index];
-    const policy::Memory old = layer;
+    policy::Memory old = layer;
     if (is_resized) layer = decoder.make_cache(index, change.slots);
     for (size_t i = 0; i < layer.size() && !change.moves.empty(); ++i) move_pages(old[i], layer[i]);
+    old = {};
+    if (is_resized && !ops.device().is_cpu()) policy::gpu::release_memory();
   }
   slots_[pool] = change.slots;
 }

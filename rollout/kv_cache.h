@@ -9,6 +9,9 @@
 namespace cohort::rollout {
 
 /// The tensors of the KV cache. It starts with no slots.
+///
+/// On a GPU, it returns whatever it frees to the driver. LibTorch's allocator would keep those
+/// blocks, though each is too small for the next size of the cache.
 class KvCache {
  public:
   [[nodiscard]] int64_t bytes() const;
@@ -18,6 +21,9 @@ class KvCache {
 
   /// Resizes the pools and moves their pages, a layer at a time so that none exists twice.
   void apply(const ByPool<PoolChange>& changes, const policy::Decoder& decoder);
+
+  /// Frees all slots.
+  void clear();
 
  private:
   void apply(Pool pool, const PoolChange& change, const policy::Decoder& decoder);

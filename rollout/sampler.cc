@@ -108,7 +108,7 @@ void Sampler::free_unused_cache() {
   if (keeps_cache_ || !scheduler_.empty()) return;
   scheduler_.release_cache();
   graphs_.clear();
-  cache_ = {};
+  cache_.clear();
 }
 
 Sampler::Finished Sampler::run_pass() {
@@ -140,20 +140,20 @@ std::optional<policy::Reuse> Sampler::reuse_for(const Plan& plan) const {
 
 std::vector<Token> Sampler::run(Plan& plan) {
   const policy::Ops& ops = decoder_.ops();
-  const bool uses_cuda_graph = decoder_.supports_cuda_graphs() && CudaGraphCache::pad(plan);
+  const bool uses_cuda_graph = ops.supports_cuda_graphs() && CudaGraphCache::pad(plan);
   policy::Batch batch =
       decoder_.make_batch(plan.ids, plan.segments, plan.outputs, policy::KeyLocation::kInCache,
                           plan.windowed_segments, plan.recurrent_segments);
   batch.reuse = reuse_for(plan);
   // The LM head stays outside the CUDA graph: logits are large, and a graph never frees memory.
-  const auto hidden_of = [this](const policy::Batch& inputs) { return forward(inputs).hidden; };
-  const policy::Stream stream =
-      uses_cuda_graph ? policy::Stream{graphs_.run(batch, hidden_of)} : forward(batch);
+  const PassOutput output = uses_cuda_graph
+                                ? graphs_.run(batch, std::bind_front(&Sampler::forward, this))
+                                : forward(batch);
 
   std::vector<Token> tokens;
   if (!plan.next_tokens.empty()) {
     const int64_t version = loaded_version();
-    const policy::Distribution next = decoder_.next_token(units_[0], batch, stream.hidden);
+    const policy::Distribution next = decoder_.next_token(units_[0], batch, output.hidden);
     if (batch.reuse) batch.reuse->keep_log_sums(plan.outputs, next.log_sums);
     for (const auto& [id, logprob, entropy] :
          ops.sample(next, sample_requests(plan, options_, seed_), options_.filters)) {
@@ -161,18 +161,19 @@ std::vector<Token> Sampler::run(Plan& plan) {
       tokens.push_back({id, logprob, entropy, version});
     }
   }
-  if (!stream.experts.empty()) {
-    const at::Tensor experts = at::cat(stream.experts, 1).to(at::kByte).cpu();
+  if (output.experts.defined()) {
+    const at::Tensor experts = output.experts.cpu();
     scheduler_.record_experts(plan, {experts.const_data_ptr<uint8_t>(), experts.nbytes()});
   }
   return tokens;
 }
 
-policy::Stream Sampler::forward(const policy::Batch& batch) const {
+PassOutput Sampler::forward(const policy::Batch& batch) const {
   policy::Stream stream = decoder_.embed(units_[0], batch);
   for (size_t unit = 1; unit < units_.size(); ++unit)
     stream = decoder_.block(unit - 1, units_[unit], batch, std::move(stream), {cache_.layers()});
-  return stream;
+  if (stream.experts.empty()) return {stream.hidden};
+  return {stream.hidden, at::cat(stream.experts, 1).to(at::kByte)};
 }
 
 /// The one turn of a whole group's member is its completion.

@@ -82,7 +82,7 @@ class Sampler {
   void update_limits();
   void free_unused_cache();
 
-  [[nodiscard]] policy::Stream forward(const policy::Batch& batch) const;
+  [[nodiscard]] PassOutput forward(const policy::Batch& batch) const;
   [[nodiscard]] std::optional<policy::Reuse> reuse_for(const Plan& plan) const;
   std::vector<Token> run(Plan& plan);
   Finished collect(std::vector<Turn> turns);

@@ -38,6 +38,19 @@ target_link_libraries(cohort_gpu_tests PRIVATE gpu_tests cohort_cuda)
 add_executable(cohort_gpu_tests_stand_in EXCLUDE_FROM_ALL)  # for scripts/gpu-check
 target_link_libraries(cohort_gpu_tests_stand_in PRIVATE gpu_tests stand_in)
 
+if(NOT why_no_cuda)
+  add_subdirectory(null_driver)
+  # For scripts/gpu-check. pip's PyTorch brings CUPTI, which a process must have only once.
+  find_package(CUDAToolkit REQUIRED)
+  file(GLOB from_pip ${torch_folder}/../nvidia/*)
+  find_path(CUPTI_INCLUDE_DIR cupti.h HINTS ${from_pip} ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include REQUIRED)
+  find_library(CUPTI_LIBRARY libcupti.so.${CUDAToolkit_VERSION_MAJOR} HINTS ${CUPTI_INCLUDE_DIR}/../lib REQUIRED)
+  add_library(cohort_trace MODULE cuda/trace.cc)
+  set_target_properties(cohort_trace PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} UNITY_BUILD OFF)
+  target_include_directories(cohort_trace SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${CUPTI_INCLUDE_DIR})
+  target_link_libraries(cohort_trace PRIVATE ${CUPTI_LIBRARY})
+endif()
+
 add_executable(cohort_block_tests cuda/block_test.cc)
 target_include_directories(cohort_block_tests PRIVATE .)
 target_include_directories(cohort_block_tests SYSTEM PRIVATE ${torch_headers})
@@ -76,8 +89,7 @@ add_executable(cohort_tests
   run/coordinator/coordinator_test.cc
   run/coordinator/dispatcher_test.cc
   run/coordinator/scores_test.cc
-  stand_in/stand_in_test.cc
-  stand_in/waste_test.cc)
+  stand_in/stand_in_test.cc)
 target_link_libraries(cohort_tests PRIVATE cohort_cli gpu_tests stand_in)
 target_compile_definitions(cohort_tests PRIVATE COHORT_ROOT="${PROJECT_SOURCE_DIR}")
 

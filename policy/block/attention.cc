@@ -60,7 +60,7 @@ at::Tensor attend_in_cache(const Block& block, at::Tensor projected, const QkvSt
     const auto [query, key, value] = qkv_in(block, projected, steps, stream);
     projected = at::cat({query, key, value}, 1).flatten(1);
   }
-  const QkvSteps none{kNoWeight, kNoWeight, kNoWeight, 0, {}, config.kv_heads, config.head_dim};
+  const QkvSteps none = QkvSteps::none(config.kv_heads, config.head_dim);
   const auto& [keys, values] = block.neighbours.cache[config.kv_layer.value_or(block.layer)];
   at::Tensor output = block.ops.cached_attention(projected, takes_steps_here ? none : steps,
                                                  block.batch.contexts[block.plan.context].segments,

@@ -1,34 +1,12 @@
 // A block's Gated DeltaNet, from its normed input to the input of its output projection.
-#include <ATen/ops/cat.h>
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "policy/block/block.h"
 #include "policy/ops/autograd.h"
+#include "policy/ops/delta_net.h"
 
 namespace cohort::policy {
 namespace {
-
-/// Convolves the queries, keys and values with those before them, and updates the tails.
-at::Tensor convolve_in(const Block& block, const at::Tensor& inputs) {
-  const Neighbours& neighbours = block.neighbours;
-  const Recurrences& recurrences = block.batch.recurrences;
-  const Memory* earlier =
-      neighbours.cache.empty() ? neighbours.held : &neighbours.cache[block.layer];
-  std::vector<at::Tensor> table = {inputs.new_zeros({1, inputs.size(1)})};
-  if (earlier != nullptr)
-    table.push_back(earlier->front().index_select(0, recurrences.read).flatten(0, 1));
-  table.push_back(inputs);
-  const at::Tensor rows = at::cat(table);
-  const auto tails = [&] {
-    return rows.index_select(0, recurrences.tails.flatten())
-        .unflatten(0, recurrences.tails.sizes());
-  };
-  if (!neighbours.cache.empty())
-    neighbours.cache[block.layer].front().index_copy_(0, recurrences.written, tails());
-  if (neighbours.kept != nullptr) neighbours.kept->front() = tails();
-  return block.ops.convolve(rows, recurrences.taps, block.weights[WeightRole::kConvolution]);
-}
 
 /// The delta rule in training. It keeps one state for each prompt, whose completions begin with it
 /// and sum their gradients into it.
@@ -71,17 +49,18 @@ at::Tensor train_delta_rule(const Block& block, const DeltaRule& inputs,
 
 at::Tensor Block::delta_net(const at::Tensor& normed, const DeltaNetConfig& net) const {
   using enum WeightRole;
-  const auto parts = project(plan.stacks.qkv, normed)
-                         .split_with_sizes({net.channels(), net.values(), 2 * net.value_heads}, 1);
-  const at::Tensor gate_bias =
-      at::constant_pad_nd(tracked(weights[kStepBias], normed), {net.value_heads, 0});
-  const DeltaRule inputs{convolve_in(*this, parts[0]), parts[2].add(gate_bias).contiguous(),
-                         tracked(weights[kLogRate], normed).exp(), net.key_heads};
-  const at::Tensor output =
-      neighbours.cache.empty()
-          ? train_delta_rule(*this, inputs, net)
-          : ops.delta_rule(inputs, batch.recurrences, neighbours.cache[layer].back());
-  return gated(norm(output, kRecurrenceNorm).flatten(1), parts[1], Activation::kSilu);
+  const at::Tensor projected = project(plan.stacks.qkv, normed);
+  const DeltaNetWeights own{weights[kConvolution],    weights[kLogRate],  weights[kStepBias],
+                            weights[kRecurrenceNorm], model.rms_norm_eps, net.key_heads};
+  if (!neighbours.cache.empty()) {
+    const auto& [tails, matrices] = neighbours.cache[layer];
+    return ops.cached_delta_net(projected, own, batch.recurrences, {tails, matrices});
+  }
+  const AroundDeltaRule around(
+      ops, projected, own, batch.recurrences,
+      neighbours.held != nullptr ? neighbours.held->front() : at::Tensor());
+  if (neighbours.kept != nullptr) neighbours.kept->front() = around.new_tails();
+  return around.finish(train_delta_rule(*this, around.inputs(), net));
 }
 
 }  // namespace cohort::policy

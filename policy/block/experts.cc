@@ -1,31 +1,12 @@
 // A block's routed experts. The tokens are sorted by expert, so that each expert's weights take one
 // matmul with just its tokens. The groups' sizes stay on the device.
 #include <ATen/ops/arange.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/searchsorted.h>
 
 #include "policy/block/block.h"
 #include "policy/ops/autograd.h"
 
 namespace cohort::policy {
 namespace {
-
-/// Each of the tokens' choices has a row, and the rows are sorted by expert.
-struct Routing {
-  at::Tensor order;   // each row's choice
-  at::Tensor places;  // [tokens, active]: each choice's row
-  at::Tensor ends;    // the row after each expert's
-};
-
-Routing route(const at::Tensor& chosen, int64_t experts) {
-  const auto [by_row, order] = chosen.flatten().sort(std::optional(true), 0, /*descending=*/false);
-  return {order,
-          at::empty_like(order)
-              .scatter_(0, order, at::arange(order.numel(), order.options()))
-              .view(chosen.sizes()),
-          at::searchsorted(by_row, at::arange(experts, order.options()), /*out_int32=*/true,
-                           /*right=*/true)};
-}
 
 /// Applies each expert's matrix to its rows. What is reused lies by token, so the tokens that are
 /// missing get a routing of their own.
@@ -35,7 +16,7 @@ at::Tensor apply_experts(const Block& block, WeightRole role, const at::Tensor& 
   const auto& reuse = block.batch.reuse;
   if (!reuse) return block.ops.grouped_linear(rows, weight, all.ends);
   const auto compute = [&] {
-    const Routing own = route(reuse->missing(chosen), all.ends.numel());
+    const Routing own = block.ops.route(reuse->missing(chosen), all.ends.numel());
     const at::Tensor sources = reuse->missing(all.places).flatten().index_select(0, own.order);
     return block.ops.grouped_linear(rows.index_select(0, sources), weight, own.ends)
         .index_select(0, own.places.flatten())
@@ -46,28 +27,43 @@ at::Tensor apply_experts(const Block& block, WeightRole role, const at::Tensor& 
                                      weight, all.ends);
 }
 
+/// Has every expert compute every token, and picks the outputs of the chosen ones. These shapes
+/// do not depend on the choices, so a CUDA graph can hold them. A decoding pass is bound by reading
+/// the weights, most of which it needs anyway.
+at::Tensor apply_all_experts(const Block& block, const at::Tensor& normed,
+                             const ExpertChoices& choices) {
+  const at::Tensor& gate_up = block.weights[WeightRole::kExpertsGateUp].value;
+  const at::Tensor& down = block.weights[WeightRole::kExpertsDown].value;
+  const int64_t tokens = normed.size(0);
+  const at::Tensor inner =
+      block.ops.glu(normed.mm(gate_up.flatten(0, 1).t()).view({-1, gate_up.size(1)}),
+                    block.config.mlp.activation);
+  const at::Tensor by_expert = inner.unflatten(0, {tokens, -1}).transpose(0, 1).bmm(down.mT());
+  const at::Tensor places =
+      at::arange(tokens, choices.experts.options()).unsqueeze(1).add(choices.experts, tokens);
+  return block.ops.sum_rows(by_expert.flatten(0, 1), places, choices.shares);
+}
+
 }  // namespace
 
 at::Tensor Block::experts(const at::Tensor& normed, const ExpertsConfig& all,
                           Stream& stream) const {
   using enum WeightRole;
-  const at::Tensor logits =
-      ops.linear(normed, weights[kRouter], kNoWeight, OperandFormat::kPlain).to(at::kFloat);
-  // Of experts with equal logits, the first is chosen.
-  const at::Tensor chosen =
-      batch.experts.defined() ? batch.experts.narrow(1, plan.first_expert, all.active).to(at::kLong)
-                              : logits.detach()
-                                    .argsort(/*stable=*/true, 1, /*descending=*/true)
-                                    .slice(1, 0, all.active)
-                                    .contiguous();
+  const at::Tensor logits = ops.linear(normed, weights[kRouter], kNoWeight, OperandFormat::kPlain);
+  const ExpertChoices choices =
+      batch.experts.defined()
+          ? with_shares(batch.experts.narrow(1, plan.first_expert, all.active).to(at::kLong),
+                        logits, all.renormalizes)
+          : ops.choose_experts(logits, all.active, all.renormalizes);
+  const auto& [chosen, shares] = choices;
   stream.experts.push_back(chosen);
-  const at::Tensor shares =
-      all.renormalizes ? logits.gather(1, chosen).softmax(1) : logits.softmax(1).gather(1, chosen);
+  if (batch.is_decoding && ops.waits_for_groups(weights[kExpertsDown]))
+    return apply_all_experts(*this, normed, choices);
 
-  const Routing routing = route(chosen, all.count);
+  const Routing routing = ops.route(chosen, all.count);
   const at::Tensor& places = routing.places;
   const at::Tensor rows = with_backward(
-      normed.detach().index_select(0, routing.order.div(all.active, "floor")), {normed},
+      normed.detach().index_select(0, routing.tokens), {normed},
       [&own = ops, places](const at::Tensor& grad) -> Grads {
         return {own.sum_rows(grad, places, places.new_ones(places.sizes(), at::kFloat))};
       });

@@ -1,5 +1,8 @@
-// Gated DeltaNet's ops in plain ATen, which serve as the reference and on a GPU. None makes the
-// host wait. Their backward passes compute the forward pass again, so that little is kept.
+// Gated DeltaNet's ops in plain ATen. They are the reference, and serve a GPU but for decoding.
+// None makes the host wait. Their backward passes compute the forward pass again, so that little is
+// kept.
+#include "policy/ops/delta_net.h"
+
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat.h>
@@ -13,7 +16,6 @@
 #include <ranges>
 
 #include "policy/ops/autograd.h"
-#include "policy/ops/ops.h"
 
 namespace cohort::policy {
 namespace {
@@ -105,6 +107,47 @@ at::Tensor first_states(const at::Tensor& states, const Recurrences::Wave& wave)
 }
 
 }  // namespace
+
+AroundDeltaRule::AroundDeltaRule(const Ops& ops, const at::Tensor& projected,
+                                 const DeltaNetWeights& weights, const Recurrences& recurrences,
+                                 const at::Tensor& tails)
+    : ops_(ops), weights_(weights), recurrences_(recurrences) {
+  const int64_t channels = weights.convolution.value.size(0);
+  const int64_t heads = weights.log_rates.value.numel();
+  const auto parts =
+      projected.split_with_sizes({channels, heads * weights.norm.value.numel(), 2 * heads}, 1);
+  std::vector<at::Tensor> table = {projected.new_zeros({1, channels})};
+  if (tails.defined()) table.push_back(tails.index_select(0, recurrences.read).flatten(0, 1));
+  table.push_back(parts[0]);
+  rows_ = at::cat(table);
+  output_gates_ = parts[1];
+  rule_gates_ = parts[2];
+}
+
+at::Tensor AroundDeltaRule::new_tails() const {
+  const at::Tensor& tails = recurrences_.tails;
+  return rows_.index_select(0, tails.flatten()).unflatten(0, tails.sizes());
+}
+
+DeltaRule AroundDeltaRule::inputs() const {
+  const at::Tensor bias = tracked(weights_.step_bias, rows_);
+  return {ops_.convolve(rows_, recurrences_.taps, weights_.convolution),
+          rule_gates_.add(at::constant_pad_nd(bias, {bias.numel(), 0})).contiguous(),
+          tracked(weights_.log_rates, rows_).exp(), weights_.key_heads};
+}
+
+at::Tensor AroundDeltaRule::finish(const at::Tensor& output) const {
+  const at::Tensor normed = ops_.rms_norm(output, weights_.norm, weights_.eps).flatten(1);
+  return ops_.glu(at::cat({output_gates_, normed}, 1), Activation::kSilu);
+}
+
+at::Tensor Ops::cached_delta_net(const at::Tensor& projected, const DeltaNetWeights& weights,
+                                 const Recurrences& recurrences,
+                                 const RecurrentStates& cache) const {
+  const AroundDeltaRule around(*this, projected, weights, recurrences, cache.tails);
+  cache.tails.index_copy_(0, recurrences.written, around.new_tails());
+  return around.finish(delta_rule(around.inputs(), recurrences, cache.matrices));
+}
 
 at::Tensor Ops::convolve(const at::Tensor& rows, const at::Tensor& taps,
                          const Weight& weight) const {

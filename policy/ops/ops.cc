@@ -34,12 +34,6 @@ Qkv Ops::qkv_of(const at::Tensor& projected, const QkvSteps& steps) const {
           rotated(normed(parts[1], steps.key_norm), steps.rotations.key), parts[2]};
 }
 
-at::Tensor Ops::sum_rows(const at::Tensor& rows, const at::Tensor& places,
-                         const at::Tensor& weights) const {
-  const at::Tensor terms = rows.index_select(0, places.flatten()).unflatten(0, places.sizes());
-  return terms.mul(weights.unsqueeze(2)).sum(1).to(dtype());
-}
-
 // The entropy H changes with a logit by −p (log p + H) / temperature.
 at::Tensor Ops::entropies(const at::Tensor& hidden, const Weight& head,
                           const HeadOptions& options) const {
@@ -70,9 +64,10 @@ at::Tensor Ops::entropies(const at::Tensor& hidden, const Weight& head,
   return with_backward(at::cat(results), {hidden}, backward);
 }
 
-Segments Ops::describe(std::vector<Segment> list, KeyLocation /*keys*/, int32_t window) const {
-  for (Segment& segment : list) segment = segment.within(window);
-  return {std::move(list), window};
+Segments Ops::describe(std::vector<Segment> list, KeyLocation /*keys*/,
+                       const AttentionShape& shape) const {
+  for (Segment& segment : list) segment = segment.within(shape.window);
+  return {std::move(list), shape.window};
 }
 
 at::Tensor add_bias(const at::Tensor& rows, const Weight& bias) {

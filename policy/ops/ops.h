@@ -8,6 +8,7 @@
 
 #include "policy/activation.h"
 #include "policy/ops/adamw.h"
+#include "policy/ops/experts.h"
 #include "policy/ops/recurrences.h"
 #include "policy/precision.h"
 #include "policy/sampling_filters.h"
@@ -53,6 +54,11 @@ struct QkvSteps {
   Rotations rotations;
   int64_t kv_heads;
   int64_t head_dim;
+
+  /// For queries, keys and values that have taken their steps already.
+  static QkvSteps none(int64_t kv_heads, int64_t head_dim) {
+    return {kNoWeight, kNoWeight, kNoWeight, 0, {}, kv_heads, head_dim};
+  }
 };
 
 /// The residual stream after an addition, and its norm.
@@ -71,6 +77,16 @@ struct KeyValues {
 /// Where attention finds its keys and values: in the batch's own rows, or in a KV cache.
 enum class KeyLocation : uint8_t { kInBatch, kInCache };
 
+/// What a layer's attention metadata depends on, besides the batch.
+struct AttentionShape {
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t head_dim;
+  int32_t window = 0;
+
+  bool operator==(const AttentionShape&) const = default;
+};
+
 /// The attention metadata of a packed batch, from Ops::describe. Ops that need only the list leave
 /// the other fields unset.
 struct Segments {
@@ -80,6 +96,11 @@ struct Segments {
   int64_t max_queries = 0;      // an upper bound on the queries of one segment
   int64_t max_keys = 0;         // an upper bound on the keys of one segment in one attention call
   std::vector<Segments> parts;  // runs of the list, where attention takes a call for each
+
+  // Over a cache on a GPU. Heads that share their keys are *folded* by giving each a row of the
+  // queries, so that they are multiplied by those keys together.
+  int32_t folded_heads = 1;        // the rows of queries that each token has
+  int64_t max_prefix_queries = 0;  // an upper bound on the rows that attend to a prefix together
 };
 
 /// How the LM head's logits become a distribution.
@@ -100,6 +121,22 @@ struct DeltaRule {
   at::Tensor gates;  // [tokens, 2 · value_heads], fp32: all b, then all a
   at::Tensor rates;  // [value_heads], fp32
   int64_t key_heads = 0;
+};
+
+/// What a Gated DeltaNet has between its two linears.
+struct DeltaNetWeights {
+  const Weight& convolution;  // [channels, 1, taps]
+  const Weight& log_rates;    // [value_heads]
+  const Weight& step_bias;    // [value_heads], which is added to a
+  const Weight& norm;         // [value_dim]
+  double eps;                 // of that norm
+  int64_t key_heads;
+};
+
+/// One Gated DeltaNet's cache.
+struct RecurrentStates {
+  at::Tensor tails;     // [states, taps - 1, channels]: the convolution's last inputs
+  at::Tensor matrices;  // [states, value_heads, key_dim, value_dim], fp32
 };
 
 /// softmax(logits / temperature), in fp32.
@@ -151,14 +188,10 @@ class Ops {
   [[nodiscard]] at::ScalarType dtype() const { return compute_dtype(precision_); }
   [[nodiscard]] at::Device device() const { return device_; }
 
-  /// Whether a forward pass over a KV cache can be captured as a CUDA graph. If so, the ops read
-  /// only the index, the bounds and the length of the list from Segments. They also take segments
-  /// that are padding.
+  /// Whether a decoding pass can be captured as a CUDA graph. If so, the ops read only the index,
+  /// the bounds and the length of the list from its Segments, and only the steps from its
+  /// Recurrences. They also take segments that are padding.
   [[nodiscard]] virtual bool supports_cuda_graphs() const { return false; }
-
-  /// The largest heads that a GPU's flash attention takes. Attention with larger ones cannot be
-  /// captured.
-  static constexpr int64_t kMaxFlashHeadDim = 256;
 
   /// The operand format of the blocks' linears: FP8 in fp8-mixed. The LM head and LoRA's factors
   /// are always plain.
@@ -186,8 +219,19 @@ class Ops {
   [[nodiscard]] virtual at::Tensor grouped_linear(const at::Tensor& input, const Weight& weight,
                                                   const at::Tensor& ends) const = 0;
 
-  /// Returns each token's Σⱼ weights[j] · rows[places[j]], summed in that order. Each row has one
-  /// place.
+  /// Whether grouped_linear() makes the host wait for a GPU with this weight, which rules out a
+  /// CUDA graph.
+  [[nodiscard]] virtual bool waits_for_groups(const Weight& /*weight*/) const { return false; }
+
+  /// Chooses each token's `active` highest logits. Of equal ones, the first is chosen.
+  [[nodiscard]] virtual ExpertChoices choose_experts(const at::Tensor& logits, int64_t active,
+                                                     bool renormalizes) const;
+
+  /// Sorts ExpertChoices::experts. The choices of one expert keep their order.
+  [[nodiscard]] virtual Routing route(const at::Tensor& chosen, int64_t experts) const;
+
+  /// Returns each token's Σⱼ weights[j] · rows[places[j]], summed in that order. For a gradient,
+  /// each row must have one place.
   [[nodiscard]] virtual at::Tensor sum_rows(const at::Tensor& rows,
                                             const at::Tensor& places,  // [tokens, terms], int64
                                             const at::Tensor& weights) const;  // the same, in fp32
@@ -211,6 +255,19 @@ class Ops {
                                                       const at::Tensor& grad,
                                                       const at::Tensor& state_grads) const;
 
+  /// Builds what a batch's Gated DeltaNets need, once for all of them.
+  [[nodiscard]] virtual Recurrences describe_recurrences(const std::vector<Segment>& segments,
+                                                         KeyLocation keys, int64_t taps) const {
+    return index_recurrences(segments, keys, taps, device_);
+  }
+
+  /// Takes a Gated DeltaNet from the output of its first linear to the input of its last, and
+  /// updates the cache. It has no gradient.
+  [[nodiscard]] virtual at::Tensor cached_delta_net(const at::Tensor& projected,
+                                                    const DeltaNetWeights& weights,
+                                                    const Recurrences& recurrences,
+                                                    const RecurrentStates& cache) const;
+
   /// Normalises the last dimension. The input may be fp32.
   [[nodiscard]] virtual at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,
                                             double eps) const = 0;
@@ -229,9 +286,9 @@ class Ops {
   /// Returns activation(gate) · up, where each row of `gate_up` is gate followed by up.
   [[nodiscard]] virtual at::Tensor glu(const at::Tensor& gate_up, Activation activation) const = 0;
 
-  /// Builds a batch's attention metadata, once for all layers that have this window.
+  /// Builds a batch's attention metadata, once for all layers that have this shape.
   [[nodiscard]] virtual Segments describe(std::vector<Segment> list, KeyLocation keys,
-                                          int32_t window) const;
+                                          const AttentionShape& shape) const;
 
   /// Causal attention within the batch, for training. Returns [tokens, heads, head_dim]. A slot is
   /// a row of the keys and values, which may begin with those of earlier tokens.

@@ -1,9 +1,12 @@
 #include "policy/ops/recurrences.h"
 
+#include <ATen/ops/tensor.h>
+
 #include <algorithm>
 #include <map>
 #include <numeric>
 #include <ranges>
+#include <set>
 
 #include "policy/ops/ops.h"
 #include "policy/upload.h"
@@ -15,6 +18,7 @@ constexpr int32_t kNone = Recurrence::kNone;
 
 Recurrence in_cache(const Segment& segment) {
   const auto& [tokens, prefix, own] = segment;
+  if (segment.is_padding()) return {tokens};
   const int32_t state = own.begin / kPageSlots;
   if (own.length > tokens.length) return {tokens, state, state};
   return {tokens, prefix.length > 0 ? prefix.begin / kPageSlots : kNone, state};
@@ -114,8 +118,8 @@ void form_waves(Recurrences& all, at::Device device) {
 
 }  // namespace
 
-Recurrences describe_recurrences(const std::vector<Segment>& segments, KeyLocation keys,
-                                 int64_t taps, at::Device device) {
+Recurrences index_recurrences(const std::vector<Segment>& segments, KeyLocation keys, int64_t taps,
+                              at::Device device) {
   Recurrences all;
   if (keys == KeyLocation::kInCache) {
     std::ranges::transform(segments, std::back_inserter(all.list), in_cache);
@@ -125,6 +129,18 @@ Recurrences describe_recurrences(const std::vector<Segment>& segments, KeyLocati
   index_convolution(all, taps, device);
   form_waves(all, device);
   return all;
+}
+
+at::Tensor index_steps(const std::vector<Segment>& segments, at::Device device) {
+  std::vector<int32_t> steps;
+  std::set<int32_t> written;
+  for (const Segment& segment : segments) {
+    const auto [tokens, from, to] = in_cache(segment);
+    if (tokens.length > 1 || written.contains(from)) return {};
+    if (to != kNone) written.insert(to);
+    steps.insert(steps.end(), {from, to});
+  }
+  return upload(at::tensor(steps), device).view({-1, 2});
 }
 
 }  // namespace cohort::policy

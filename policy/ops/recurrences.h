@@ -10,8 +10,8 @@ namespace cohort::policy {
 
 enum class KeyLocation : uint8_t;
 
-/// What the layers with a recurrence need to know of a packed batch. Its tensors are int64, and on
-/// the device.
+/// What the layers with a recurrence need to know of a packed batch. Its tensors are on the device,
+/// and all but `steps` are int64.
 ///
 /// A state has two parts: the delta rule's matrices, and the *tail*, which is the last inputs of
 /// the convolution. The convolution reads a table of rows: one of zeros, then the tails of the
@@ -34,10 +34,17 @@ struct Recurrences {
   at::Tensor written;            // the states that it writes
   at::Tensor tails;              // [written, taps - 1]: the rows of their new tails
   std::vector<Wave> waves;       // each comes after those that it continues
+
+  /// [tokens, 2], int32: each token's `from` and `to`. A GPU's decoding pass has only this.
+  at::Tensor steps;
 };
 
 /// In a cache, a state takes the page of slots with which a segment's `own` or `prefix` begins.
-Recurrences describe_recurrences(const std::vector<Segment>& segments, KeyLocation keys,
-                                 int64_t taps, at::Device device);
+Recurrences index_recurrences(const std::vector<Segment>& segments, KeyLocation keys, int64_t taps,
+                              at::Device device);
+
+/// Returns Recurrences::steps for segments in a cache. It is undefined unless each has one token,
+/// and none reads a state that another writes.
+at::Tensor index_steps(const std::vector<Segment>& segments, at::Device device);
 
 }  // namespace cohort::policy

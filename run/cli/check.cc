@@ -83,13 +83,6 @@ void show_example_turns(std::span<const comm::MaskedText> turns) {
     std::cout << fmt::format("  mask {:d}, {} tokens: {}\n", mask, tokens, printable(text));
 }
 
-PromptLengths lengths_of(const comm::Prepared& prepared) {
-  PromptLengths lengths{prepared.prompt_lengths};
-  for (const comm::Prompt& prompt : prepared.eval_prompts)
-    lengths.eval.push_back(std::ssize(prompt.ids));
-  return lengths;
-}
-
 /// This is only a warning, since the config may be meant for other machines.
 void warn_of_missing_gpus(const Config& config) {
   try {
@@ -158,12 +151,7 @@ void check(const Config& config, const std::vector<std::string>& completions) {
                     "would cut it off.",
                     i + 1, given[i].size()));
   }
-  if (task.teacher) {
-    const policy::ModelConfig teacher = policy::read_model_config(task.teacher->folder);
-    std::cout << fmt::format("The teacher takes {:.1f} GiB of each rank, beside what follows.\n",
-                             teacher_bytes(config, teacher) / (1 << 30));
-  }
-  std::cout << report_memory(config, task.model, lengths_of(task.prepared), measured, hardware);
+  std::cout << report_memory(config, workload_of(task), measured, hardware);
   warn_of_missing_gpus(config);
 }
 

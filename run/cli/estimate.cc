@@ -1,7 +1,9 @@
 #include "run/cli/estimate.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
+#include <ranges>
 
 #include "learner/packing.h"
 #include "policy/activation_store.h"
@@ -19,7 +21,8 @@ struct Sizes {
   double largest_unit = 0;
 };
 
-Sizes sizes_of(const policy::ModelConfig& model, policy::Precision precision) {
+Sizes sizes_of(const policy::ModelConfig& model, const Config& config) {
+  const policy::Precision precision = config.precision;
   Sizes sizes;
   for (const policy::UnitLayout& unit : policy::unit_layouts(model)) {
     double bytes = 0;
@@ -27,7 +30,7 @@ Sizes sizes_of(const policy::ModelConfig& model, policy::Precision precision) {
       const auto size_in = [&](at::ScalarType dtype) {
         return static_cast<double>(buffer.size * at::elementSize(dtype));
       };
-      if (buffer.trains) {
+      if (buffer.trains && !config.learner.is_frozen) {
         sizes.trained += size_in(buffer.dtype(precision));
         sizes.state += 4 * size_in(policy::master_dtype(precision));
       } else {
@@ -67,6 +70,16 @@ double block_bytes(const Config& config, const policy::ModelConfig& model) {
   return static_cast<double>((8 * model.hidden_size) + (most * element_bytes(config)));
 }
 
+/// The largest of a value over the model's layers.
+double most_in_a_layer(const policy::ModelConfig& model,
+                       const std::function<int64_t(const policy::LayerConfig&)>& value_of) {
+  return static_cast<double>(std::ranges::max(model.layers | std::views::transform(value_of)));
+}
+
+/// What LibTorch's allocator takes from a GPU beyond the tensors' own bytes. It rounds its blocks,
+/// and also holds cuBLAS's workspaces and the graphs' pool.
+double allocator_overhead(double tensor_bytes) { return (0.03 * tensor_bytes) + (256 << 20); }
+
 int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 
 /// The tokens of `count` prompts, of which one is the longest and the others are average.
@@ -81,7 +94,7 @@ int64_t tokens_of_prompts(std::span<const int64_t> lengths, int64_t count) {
 // a CPU for the snapshot that workers may fetch. A sampler on a CPU holds a copy packed for its
 // kernels. On a GPU only FP8's weights are packed, and the snapshot lies on the host.
 ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& model, bool on_gpu) {
-  const Sizes sizes = sizes_of(model, config.precision);
+  const Sizes sizes = sizes_of(model, config);
   const int64_t shards = config.learner.shards();
   const double weights = sizes.trained + sizes.frozen;
   const double copies =
@@ -106,7 +119,7 @@ ResidentBytes resident_bytes(const Config& config, const policy::ModelConfig& mo
 }
 
 double teacher_bytes(const Config& config, const policy::ModelConfig& teacher) {
-  const Sizes sizes = sizes_of(teacher, config.precision);
+  const Sizes sizes = sizes_of(teacher, config);
   return (sizes.trained + sizes.frozen) / static_cast<double>(config.learner.shards());
 }
 
@@ -132,7 +145,7 @@ int64_t training_tokens(const Config& config, std::span<const int64_t> prompt_le
   const int64_t longest = std::ranges::max(prompt_lengths);
   return std::max(
       longest + rollout.max_completion_length,
-      std::min(share, learner::max_tokens_with(longest, config.learner.micro_batch_tokens)));
+      std::min(share, learner::max_tokens_with(longest, config.learner.tokens_per_pass())));
 }
 
 double training_bytes(const Config& config, const policy::ModelConfig& model,
@@ -151,11 +164,18 @@ double training_bytes(const Config& config, const policy::ModelConfig& model,
                        element_bytes(config);
   const double activations = (static_cast<double>(model.layers.size()) * tokens * kept) +
                              static_cast<double>(held) + (tokens * kBlocksAtWork * block);
-  // The LM head makes the logits of 512 rows at a time on a GPU. A CPU packs it, and makes the
-  // logits and probabilities of 72.
+  // A CPU packs the LM head, and makes the logits and probabilities of 72 rows at a time.
   const auto vocabulary = static_cast<double>(model.vocab_size);
-  return activations +
-         (on_gpu ? 512 * 4 * vocabulary : head_bytes(config, model) + (72 * 8 * vocabulary));
+  if (!on_gpu) return activations + head_bytes(config, model) + (72 * 8 * vocabulary);
+
+  // A GPU makes the logits of 512. Its delta rule is in plain ops, of which the backward pass holds
+  // some 32 results in fp32, each as wide as the values.
+  const double chunks = most_in_a_layer(model, [](const policy::LayerConfig& layer) {
+    return layer.delta_net ? layer.delta_net->values() * 32 * 4 : 0;
+  });
+  const double recomputed = config.learner.activation_checkpointing ? block : 0;
+  const double all = activations + (512 * 4 * vocabulary) + (tokens * (chunks + recomputed));
+  return all + allocator_overhead(all);
 }
 
 double kept_bytes(const Config& config, const policy::ModelConfig& model,
@@ -166,7 +186,7 @@ double kept_bytes(const Config& config, const policy::ModelConfig& model,
       std::ranges::max(prompt_lengths) + (options.num_generations * options.max_completion_length);
   const int64_t token = policy::ActivationStore::token_bytes(model, config.precision);
   const int64_t budget =
-      policy::ActivationStore::tokens_within(free_bytes, token, config.learner.micro_batch_tokens);
+      policy::ActivationStore::tokens_within(free_bytes, token, config.learner.tokens_per_pass());
   return static_cast<double>(
       token * std::min(budget, group * options.prompts_per_step / config.learner.ranks));
 }
@@ -178,11 +198,17 @@ SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& mo
   const int64_t samplers = options.workers > 0 ? options.workers : config.learner.ranks;
   const int64_t completion = limits.cost_of(rollout::whole_pages(options.max_completion_length));
   const rollout::SamplingCosts costs = rollout::sampling_costs(model, config.precision, on_gpu);
-  int64_t state_copies = 0;  // of a layer's recurrent state, which a GPU's plain ops make
-  for (const policy::LayerConfig& layer : model.layers) {
-    if (on_gpu && layer.delta_net)
-      state_copies = 16 * layer.delta_net->key_dim * layer.delta_net->values();
-  }
+  // For each sequence, a GPU's prefill copies a layer's recurrent state a few times, and its
+  // decoding may take all experts, in a graph and in its warm-up.
+  const double on_gpu_alone = most_in_a_layer(model, [&](const policy::LayerConfig& layer) {
+    const auto& [attention, mlp, branch_scale, modules, net, experts] = layer;
+    return (net ? 16 * net->key_dim * net->values() : 0) +
+           (experts ? 2 * experts->count * (model.hidden_size + (3 * experts->size)) *
+                          element_bytes(config)
+                    : 0);
+  });
+  const double sequence_bytes =
+      static_cast<double>(costs.distribution_bytes) + (on_gpu ? on_gpu_alone : 0);
   SamplingBytes most;
   const auto count = [&](std::span<const int64_t> lengths, int64_t groups, int64_t members) {
     if (lengths.empty()) return;
@@ -207,12 +233,13 @@ SamplingBytes sampling_bytes(const Config& config, const policy::ModelConfig& mo
     };
     most = {std::max(most.cache, bytes(cache, costs.slot_bytes)),
             std::max(most.least_cache, bytes(least, costs.slot_bytes)),
-            std::max(most.pass, bytes(rows, block_bytes(config, model)) +
-                                    bytes(sequences, costs.distribution_bytes + state_copies))};
+            std::max(most.pass,
+                     bytes(rows, block_bytes(config, model)) + bytes(sequences, sequence_bytes))};
   };
   count(prompts.train, options.prompts_per_step * (options.max_staleness >= 2 ? 2 : 1),
         options.num_generations);
   count(prompts.eval, std::ssize(prompts.eval), options.eval_generations);
+  if (on_gpu) most.pass += allocator_overhead(most.cache + most.pass);
   return most;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,6 +17,13 @@ namespace cohort::run {
 struct PromptLengths {
   std::vector<int64_t> train;  // of those read so far; never empty
   std::vector<int64_t> eval;
+};
+
+/// What a run's memory depends on, besides its config.
+struct Workload {
+  policy::ModelConfig model;
+  PromptLengths prompts;
+  std::optional<policy::ModelConfig> teacher;
 };
 
 /// What a process holds all the time.

@@ -5,7 +5,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
+#include <numeric>
 
+#include "base/errors.h"
 #include "policy/gpu.h"
 #include "policy/model/weights.h"
 #include "rollout/memory.h"
@@ -36,6 +38,17 @@ std::vector<Tenants> devices_of(const Config& config, const Hardware& hardware) 
   return {{1, 0}, {0, (workers + spare - 1) / spare}};
 }
 
+ResidentBytes resident_with_teacher(const Config& config, const Workload& workload, bool on_gpu) {
+  ResidentBytes resident = resident_bytes(config, workload.model, on_gpu);
+  if (workload.teacher) resident.rank += teacher_bytes(config, *workload.teacher);
+  return resident;
+}
+
+double weights_on(const Tenants& device, const ResidentBytes& resident) {
+  return (static_cast<double>(device.ranks) * resident.rank) +
+         (static_cast<double>(device.workers) * resident.worker);
+}
+
 /// The memory of a run's processes, in bytes.
 struct RunMemory {
   bool on_gpu;
@@ -56,9 +69,8 @@ struct RunMemory {
 
   /// What the processes on a device hold whatever the lengths and the batch size.
   [[nodiscard]] double fixed(const Tenants& device) const {
-    return (on_gpu ? 0 : others) +
-           (static_cast<double>(device.ranks) * (libraries() + resident.rank)) +
-           (static_cast<double>(device.workers) * (libraries() + resident.worker));
+    return (on_gpu ? 0 : others) + weights_on(device, resident) +
+           (static_cast<double>(device.ranks + device.workers) * libraries());
   }
   [[nodiscard]] double peak(const Tenants& device) const {
     return fixed(device) + (on_gpu ? 0 : batches) +
@@ -67,9 +79,9 @@ struct RunMemory {
   }
 };
 
-RunMemory estimate(const Config& config, const policy::ModelConfig& model,
-                   const PromptLengths& prompts, const ProcessMemory& measured,
+RunMemory estimate(const Config& config, const Workload& workload, const ProcessMemory& measured,
                    const Hardware& hardware) {
+  const auto& [model, prompts, teacher] = workload;
   const bool on_gpu = hardware.on_gpu;
   RunMemory run{.on_gpu = on_gpu,
                 .has_workers = config.rollout.workers > 0,
@@ -77,7 +89,7 @@ RunMemory estimate(const Config& config, const policy::ModelConfig& model,
                                               (config.reward_workers * measured.reward_process)) +
                           (static_cast<double>(config.log.to.size()) * kLoggerBytes),
                 .batches = batch_bytes(config, model),
-                .resident = resident_bytes(config, model, on_gpu),
+                .resident = resident_with_teacher(config, workload, on_gpu),
                 .training = training_bytes(config, model, prompts.train, on_gpu)};
 
   // A sampler sizes itself by its share of the cores, and of what is free when a batch begins.
@@ -98,15 +110,16 @@ RunMemory estimate(const Config& config, const policy::ModelConfig& model,
 }
 
 /// The changes to a config that make room on a device whose weights alone are too large.
-std::vector<std::string> weight_remedies(const Config& config, const RunMemory& run,
-                                         const Tenants& device, bool has_adapter) {
+std::vector<std::string> weight_remedies(const Config& config, const Workload& workload,
+                                         const Tenants& device, bool on_gpu) {
+  if (config.learner.is_frozen) return {"use a smaller model"};
   std::vector<std::string> all;
-  if (device.ranks > 0 && !has_adapter) {
+  if (device.ranks > 0 && workload.model.lora.rank == 0) {
     all.emplace_back("set model.lora.rank");
-    if (run.on_gpu && run.resident.offloaded == 0)
+    if (on_gpu && !config.learner.offload_optimizer)
       all.emplace_back("set learner.offload_optimizer");
   }
-  if (!run.on_gpu) {
+  if (!on_gpu) {
     if (device.ranks > 1) all.emplace_back("lower learner.ranks");
     if (device.workers > 0) all.emplace_back("lower rollout.workers");
     if (config.reward_workers > 1) all.emplace_back("lower reward_workers");
@@ -129,7 +142,7 @@ std::vector<std::string> work_remedies(const Config& config, const PromptLengths
     if (run.kept > 0) all.emplace_back("turn off learner.reuse_activations");
     if (!config.learner.activation_checkpointing)
       all.emplace_back("set learner.activation_checkpointing");
-    all.emplace_back(training_tokens(config, prompts.train) <= config.learner.micro_batch_tokens
+    all.emplace_back(training_tokens(config, prompts.train) <= config.learner.tokens_per_pass()
                          ? "lower learner.micro_batch_tokens"
                          : "lower data.max_prompt_tokens or rollout.max_completion_length");
   }
@@ -160,10 +173,70 @@ Hardware this_machine(const Config& config, const ProcessMemory& running) {
   return hardware;
 }
 
-std::string report_memory(const Config& config, const policy::ModelConfig& model,
-                          const PromptLengths& prompts, const ProcessMemory& measured,
+Hardware gpus_of(int64_t machines) {
+  return {.on_gpu = true,
+          .gpus = machines * policy::gpu::count(),
+          .bytes = policy::gpu::properties(0).bytes};
+}
+
+void refuse_oversized_weights(const Config& config, const Workload& workload,
+                              const Hardware& hardware) {
+  const ResidentBytes resident = resident_with_teacher(config, workload, hardware.on_gpu);
+  for (const Tenants& device : devices_of(config, hardware)) {
+    const double bytes = weights_on(device, resident);
+    if (!hardware.bytes || bytes <= *hardware.bytes) continue;
+    throw BadInput(fmt::format(
+        "The weights{} take {} GiB of a GPU that has {}. To fit, {}.",
+        device.ranks > 0 && !config.learner.is_frozen ? " and the optimizer's state" : "",
+        gib(bytes), gib(*hardware.bytes),
+        fmt::join(weight_remedies(config, workload, device, hardware.on_gpu), ", or ")));
+  }
+}
+
+int64_t default_micro_batch_tokens(Config config, const Workload& workload,
+                                   const Hardware& hardware, std::optional<int64_t> earlier) {
+  constexpr int64_t kLargest = 16384;
+  constexpr int64_t kSmallest = 256;
+  const int64_t usual = earlier.value_or(learner::Options().tokens_per_pass());
+  if (!hardware.on_gpu || !hardware.bytes) return usual;
+
+  const Tenants device = devices_of(config, hardware).front();
+  const RunMemory run = estimate(config, workload, {}, hardware);
+  const double spare = *hardware.bytes - run.fixed(device) -
+                       (static_cast<double>(device.workers) * run.sampler_work());
+  const auto bytes_with = [&](int64_t tokens) {
+    config.learner.micro_batch_tokens = tokens;
+    return training_bytes(config, workload.model, workload.prompts.train, /*on_gpu=*/true);
+  };
+
+  // Past the usual size a micro-batch only saves launches. So it leaves half of the spare memory to
+  // what the estimate cannot know, such as a reward model. It is sized for whole groups if one
+  // fits, and otherwise for whole sequences.
+  const std::vector<int64_t>& prompts = workload.prompts.train;
+  const int64_t prompt = std::reduce(prompts.begin(), prompts.end()) / std::ssize(prompts);
+  for (const int64_t members : {config.rollout.num_generations, int64_t{1}}) {
+    const int64_t whole = prompt + (members * config.rollout.max_completion_length);
+    const int64_t step = (whole + kSmallest - 1) / kSmallest * kSmallest;
+    for (int64_t tokens = kLargest / step * step; !earlier && tokens > usual; tokens -= step) {
+      if (bytes_with(tokens) <= spare / 2) return tokens;
+    }
+  }
+  // A completion that is longer than a micro-batch takes the same memory with any smaller one.
+  int64_t tokens = usual;
+  for (int64_t& length = config.rollout.max_completion_length; tokens > kSmallest; tokens /= 2) {
+    length = std::min(length, tokens / 2);
+    if (bytes_with(tokens) <= spare) break;
+  }
+  return tokens;
+}
+
+std::string report_memory(Config config, const Workload& workload, const ProcessMemory& measured,
                           const Hardware& hardware) {
-  const RunMemory run = estimate(config, model, prompts, measured, hardware);
+  const auto& [model, prompts, teacher] = workload;
+  const bool chooses_micro_batch = !config.learner.micro_batch_tokens;
+  if (chooses_micro_batch)
+    config.learner.micro_batch_tokens = default_micro_batch_tokens(config, workload, hardware);
+  const RunMemory run = estimate(config, workload, measured, hardware);
   const char* memory = hardware.on_gpu ? "GPU memory" : "Memory";
   const auto [shortest, longest] = std::ranges::minmax(prompts.train);
   std::string text = fmt::format(
@@ -175,6 +248,13 @@ std::string report_memory(const Config& config, const policy::ModelConfig& model
       config.rollout.max_completion_length, memory, config.learner.ranks,
       gib(run.libraries() + run.resident.rank + run.rank_work()), gib(run.resident.rank),
       gib(run.rank_work()), gib(run.libraries()));
+  if (chooses_micro_batch && hardware.on_gpu) {
+    text += fmt::format(
+        "That is with micro-batches of {} tokens, {}\n", config.learner.tokens_per_pass(),
+        hardware.bytes ? "which this GPU allows" : "since there is no GPU here to size them by");
+  }
+  if (teacher)
+    text += fmt::format("The teacher takes {} GiB of that\n", gib(teacher_bytes(config, *teacher)));
   if (const int64_t shards = config.learner.shards(); shards > 1)
     text += fmt::format("That is with {} shards, which learner.shard_size sets\n", shards);
   if (run.resident.offloaded > 0) {
@@ -200,9 +280,8 @@ std::string report_memory(const Config& config, const policy::ModelConfig& model
   for (const Tenants& device : devices) {
     if (!hardware.bytes || run.peak(device) <= *hardware.bytes) continue;
     const std::vector<std::string> remedies =
-        run.fixed(device) > *hardware.bytes
-            ? weight_remedies(config, run, device, model.lora.rank > 0)
-            : work_remedies(config, prompts, run, device);
+        run.fixed(device) > *hardware.bytes ? weight_remedies(config, workload, device, run.on_gpu)
+                                            : work_remedies(config, prompts, run, device);
     return text +
            fmt::format("Warning: {} GiB is over the {} GiB {}. To fit, {}.\n",
                        gib(run.peak(device)), gib(*hardware.bytes),

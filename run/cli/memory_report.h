@@ -21,10 +21,22 @@ struct Hardware {
 /// Describes this machine, on which the processes of `running` count as free memory.
 Hardware this_machine(const Config& config, const ProcessMemory& running);
 
+/// Describes the GPUs of a run's machines, which are taken to be like this one's.
+Hardware gpus_of(int64_t machines);
+
+/// Throws BadInput if a GPU cannot hold even the weights and the optimizer's state. The workload
+/// needs no prompts.
+void refuse_oversized_weights(const Config& config, const Workload& workload,
+                              const Hardware& hardware);
+
+/// The value of learner.micro_batch_tokens for a config that leaves it unset. `earlier` is that of
+/// the run's checkpoint, if any.
+int64_t default_micro_batch_tokens(Config config, const Workload& workload,
+                                   const Hardware& hardware, std::optional<int64_t> earlier = {});
+
 /// The lines in which `cohort check` estimates each process's memory, with a warning and its remedy
 /// if the run will not fit.
-std::string report_memory(const Config& config, const policy::ModelConfig& model,
-                          const PromptLengths& prompts, const ProcessMemory& measured,
+std::string report_memory(Config config, const Workload& workload, const ProcessMemory& measured,
                           const Hardware& hardware);
 
 }  // namespace cohort::run

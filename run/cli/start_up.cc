@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "base/json_file.h"
 #include "comm/protocol/peer_names.h"
+#include "run/cli/memory_report.h"
 
 namespace cohort::run {
 namespace {
@@ -195,11 +196,23 @@ void send_loads(Peers& peers, Config config, const Task& task,
 
 }  // namespace
 
+Workload workload_of(const Task& task) {
+  Workload workload{task.model, {task.prepared.prompt_lengths}};
+  for (const comm::Prompt& prompt : task.prepared.eval_prompts)
+    workload.prompts.eval.push_back(std::ssize(prompt.ids));
+  if (task.teacher) workload.teacher = policy::read_model_config(task.teacher->folder);
+  return workload;
+}
+
 Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>& checkpoint,
              bool serves) {
-  return prepare(
-      std::bind_front(&Peers::ask_text_worker, &peers), config, checkpoint,
-      [&](const Task& task) { send_loads(peers, config, task, checkpoint); }, serves);
+  const auto load = [&](const Task& task) {
+    if (peers.on_gpus())
+      refuse_oversized_weights(config, workload_of(task), gpus_of(peers.machines()));
+    send_loads(peers, config, task, checkpoint);
+  };
+  return prepare(std::bind_front(&Peers::ask_text_worker, &peers), config, checkpoint, load,
+                 serves);
 }
 
 Task prepare(const AskTextWorker& ask, const Config& config,

@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "comm/protocol/message.h"
 #include "policy/model/model_files.h"
+#include "run/cli/estimate.h"
 #include "run/cluster/peers.h"
 #include "run/config/config.h"
 #include "run/store/checkpoint.h"
@@ -25,6 +26,8 @@ struct Task {
   std::optional<comm::ModelFound> teacher;
 };
 
+Workload workload_of(const Task& task);
+
 /// Sends a request to the text worker (the Python process that has the tokenizer, the data and the
 /// rewards), and returns its answer.
 using AskTextWorker = std::function<comm::Message(comm::Message)>;
@@ -36,7 +39,7 @@ Task prepare(const AskTextWorker& ask, const Config& config,
              const std::optional<Checkpoint>& checkpoint,
              const std::function<void(const Task&)>& on_weights, bool serves = false);
 
-/// The same, while the ranks load their shards.
+/// The same, while the ranks load their shards. It refuses weights that cannot fit on their GPUs.
 Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>& checkpoint,
              bool serves = false);
 

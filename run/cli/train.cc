@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "comm/protocol/peer_names.h"
 #include "run/cli/export.h"
+#include "run/cli/memory_report.h"
 #include "run/cli/recorder.h"
 #include "run/cli/start_up.h"
 #include "run/cluster/follower.h"
@@ -302,11 +303,21 @@ Config resolve_steps(Config config, const RunFolder& folder, const Task& task) {
   return config;
 }
 
+int64_t micro_batch_tokens_of(const Config& config, const RunFolder& folder, const Task& task,
+                              const Peers& peers) {
+  if (config.learner.micro_batch_tokens) return *config.learner.micro_batch_tokens;
+  const auto& checkpoint = folder.checkpoint();
+  return default_micro_batch_tokens(
+      config, workload_of(task), peers.on_gpus() ? gpus_of(peers.machines()) : Hardware(),
+      checkpoint ? checkpoint->config.learner.micro_batch_tokens : std::nullopt);
+}
+
 void run_on_first_machine(const Config& requested, const Launch& launch, RunFolder& folder,
                           Peers& peers, const CallerLink& caller) {
   Config config = resolve_learner(requested, launch, folder);
   Task task = load_task(config, folder, peers);
   config = resolve_steps(config, folder, task);
+  config.learner.micro_batch_tokens = micro_batch_tokens_of(config, folder, task, peers);
   Run run(config, launch, std::move(task), folder, peers, caller);
   try {
     run.take_steps();

@@ -33,8 +33,8 @@ struct DeviceInfo {
   std::string gpu;    // the GPU's UUID, or empty on a CPU
   int64_t processes;  // the processes that share the device's memory
 
-  /// Releases cached GPU memory if other processes share the GPU. Call it after freeing a KV
-  /// cache, or training on a batch.
+  /// Releases cached GPU memory if other processes share the GPU. Call it after training on a
+  /// batch.
   void make_room_for_others() const;
 };
 

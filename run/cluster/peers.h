@@ -37,6 +37,7 @@ class Peers {
   void start();
 
   [[nodiscard]] bool on_gpus() const { return on_gpus_; }
+  [[nodiscard]] int64_t machines() const { return launch_.machines; }
 
   /// A temporary folder that is removed however the run ends.
   [[nodiscard]] const std::filesystem::path& private_folder() const { return processes_.folder(); }

@@ -226,7 +226,7 @@ std::vector<ConfigKey> keys_of(Config& config) {
           mutable_key("learner.shard_size", config.learner.shard_size,
                       unless(nullptr, integer(1, kMaxProcesses))),
           mutable_key("learner.micro_batch_tokens", config.learner.micro_batch_tokens,
-                      integer(1, kMaxTokens)),
+                      unless(nullptr, integer(1, kMaxTokens))),
           mutable_key("learner.reuse_activations", config.learner.reuse_activations, Flag()),
           mutable_key("learner.offload_optimizer", config.learner.offload_optimizer, Flag()),
           mutable_key("learner.activation_checkpointing", config.learner.activation_checkpointing,

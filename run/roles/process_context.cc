@@ -8,9 +8,13 @@
 #include <csignal>
 #include <iostream>
 
+#include "base/environment.h"
 #include "base/errors.h"
 #include "base/log.h"
+#include "base/stopwatch.h"
+#include "policy/gpu.h"
 #include "policy/non_finite_weights.h"
+#include "run/roles/self_test.h"
 
 namespace cohort::run {
 
@@ -60,6 +64,16 @@ policy::Decoder ProcessContext::make_decoder(policy::ModelConfig model, int64_t 
   return {std::move(model), make_ops(), {vocab_size, config.rollout.temperature}};
 }
 
+void ProcessContext::test_kernels(const policy::ModelConfig& model) {
+  if (device_info.device.is_cpu() || config.kernels != policy::Kernels::kTuned ||
+      environment_variable("COHORT_GPU_SELF_TEST") == "0")
+    return;
+  Stopwatch stopwatch;
+  run_self_test(model, make_ops());
+  policy::gpu::release_memory();
+  self_test_seconds += stopwatch.lap();
+}
+
 rollout::Sampler ProcessContext::make_sampler(policy::Decoder decoder,
                                               const comm::InitSampler& request) const {
   return {std::move(decoder),
@@ -70,6 +84,7 @@ rollout::Sampler ProcessContext::make_sampler(policy::Decoder decoder,
 
 void ProcessContext::log() const {
   spdlog::info("{}, {} threads, {}", own_host_name(), at::get_num_threads(), device_info.name);
+  if (self_test_seconds > 0) spdlog::info("passed the self-test in {:.2f} s", self_test_seconds);
 }
 
 void try_open_log(const comm::OpenLog& request) {
@@ -118,12 +133,8 @@ bool ProgressReporter::operator()() {
   return true;
 }
 
-size_t sample_once(rollout::Sampler& sampler, const DeviceInfo& device_info, comm::Dealer& socket,
-                   ProgressReporter& on_progress) {
-  const int64_t cache_bytes = sampler.cache_bytes();
+size_t sample_once(rollout::Sampler& sampler, comm::Dealer& socket, ProgressReporter& on_progress) {
   auto [groups, turns] = sampler.run_pass();
-  if (sampler.cache_bytes() != cache_bytes)
-    device_info.make_room_for_others();  // the old cache is free
   if (on_progress() || !groups.empty() || !turns.empty()) socket.send(sampler.capacity());
   for (auto& [group, sequence, turn] : turns)
     socket.send(comm::TurnSampled{group, sequence, std::move(turn)});

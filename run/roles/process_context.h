@@ -25,11 +25,15 @@ void leave_signals_to_the_supervisor();
 struct ProcessContext {
   Config config;  // rollout.memory_fraction is cut to this process's share
   DeviceInfo device_info;
+  double self_test_seconds = 0;
 
   /// Takes this process's device, and its share of the machine's cores.
   ProcessContext(const std::string& config_yaml, const comm::MachineInfo& machine_info);
 
   [[nodiscard]] std::shared_ptr<const policy::Ops> make_ops() const;
+
+  /// Runs a GPU's self-test for a model. Call it before that model's weights load.
+  void test_kernels(const policy::ModelConfig& model);
 
   [[nodiscard]] policy::Decoder make_decoder(policy::ModelConfig model, int64_t vocab_size) const;
   [[nodiscard]] rollout::Sampler make_sampler(policy::Decoder decoder,
@@ -59,7 +63,6 @@ class ProgressReporter {
 
 /// Runs one pass of the sampler, and sends its capacity and the groups that it finishes. Returns
 /// how many groups.
-size_t sample_once(rollout::Sampler& sampler, const DeviceInfo& device_info, comm::Dealer& socket,
-                   ProgressReporter& on_progress);
+size_t sample_once(rollout::Sampler& sampler, comm::Dealer& socket, ProgressReporter& on_progress);
 
 }  // namespace cohort::run

@@ -82,6 +82,7 @@ struct Shard {
         files(open_files(context.config, load)),
         mesh(join_mesh(context.config, load.machine_info, index, context.device_info.device)) {
     context.config.learner.is_frozen = load.is_frozen;
+    context.test_kernels(files.config());
     units = learner::load_units(files, *context.make_ops(), mesh.shards, context.config.learner);
   }
 
@@ -105,6 +106,7 @@ class Rank {
     const Config& config = context_.config;
     if (load.teacher) {
       const policy::ModelFiles files = open_teacher(*load.teacher, load);
+      context_.test_kernels(files.config());
       learner_.load_teacher(context_.make_decoder(files.config(), sampling.vocab_size), files,
                             mesh_);
     }
@@ -115,7 +117,7 @@ class Rank {
       policy::ActivationStore& store = store_.emplace(policy::ActivationStore::tokens_within(
           rollout::free_memory(at::kCPU) / context_.device_info.processes,
           policy::ActivationStore::token_bytes(decoder_.config(), config.precision),
-          config.learner.micro_batch_tokens));
+          config.learner.tokens_per_pass()));
       sampler().keep_activations_in(store);
       learner_.reuse_from(store);
     }
@@ -134,7 +136,7 @@ class Rank {
     }
     if (!sampler_ || sampler_->idle()) return socket_.receive(1s);
     if (auto message = socket_.receive(0s)) return message;  // turns that wait share the next pass
-    sample_once(*sampler_, context_.device_info, socket_, report_progress_);
+    sample_once(*sampler_, socket_, report_progress_);
     if (!std::exchange(has_sampled_, true)) spdlog::info("sampled its first tokens");
     return {};
   }
@@ -187,10 +189,7 @@ class Rank {
 
   void on(const comm::Sample& request) { sampler().add(request); }
   void on(const comm::SampleTurn& request) { sampler().add(request); }
-  void on(const comm::Forget& request) {
-    sampler().forget(request.group);
-    if (sampler().cache_bytes() == 0) context_.device_info.make_room_for_others();
-  }
+  void on(const comm::Forget& request) { sampler().forget(request.group); }
 
   void on(const comm::Share& share) {
     const int64_t tokens = learner_.add_share(share);
@@ -313,7 +312,11 @@ void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
       } else if (shard) {  // or else its failure has been reported
         Shard loaded = std::move(*shard);
         shard.reset();
-        rank.emplace(socket, std::move(loaded), std::get<comm::InitSampler>(*message), index);
+        const auto& sampling = std::get<comm::InitSampler>(*message);
+        // Its default depends on the prompts, which had not been read when the Load was sent.
+        loaded.context.config.learner.micro_batch_tokens =
+            from_yaml(sampling.config).learner.micro_batch_tokens;
+        rank.emplace(socket, std::move(loaded), sampling, index);
         socket.send(comm::Loaded{});
       }
     } catch (const comm::Disconnected&) {

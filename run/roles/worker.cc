@@ -19,10 +19,11 @@ using namespace std::chrono_literals;
 constexpr auto kJoinerTimeout = 60s;
 constexpr auto kLongestPartition = 30min;
 
-policy::Decoder make_decoder(const ProcessContext& context, const comm::InitSampler& request) {
+policy::Decoder make_decoder(ProcessContext& context, const comm::InitSampler& request) {
   policy::ModelConfig model = policy::parse_model_config(request.config_json);
   model.lora = context.config.lora;
   model.lora.excluded = request.lora_excluded;
+  context.test_kernels(model);
   return context.make_decoder(model, request.vocab_size);
 }
 
@@ -42,7 +43,7 @@ class Worker {
   }
 
   [[nodiscard]] bool has_work() const { return !is_paused_ && !sampler_.idle(); }
-  void work() { groups_ += sample_once(sampler_, context_.device_info, socket_, report_progress_); }
+  void work() { groups_ += sample_once(sampler_, socket_, report_progress_); }
 
   void on(const comm::OpenLog& request) const {
     try_open_log(request);

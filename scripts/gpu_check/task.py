@@ -12,15 +12,6 @@ from typing import Any
 import families
 
 TINY = {"initializer_range": 0.1, "vocab_size": 64}  # large, so that a fault shows in the logits
-QWEN_1_5B = {
-    "vocab_size": 151_936,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "head_dim": 128,
-}
 SPARE_ROWS = 5  # of the head, which have no token, as in real models
 
 
@@ -39,7 +30,7 @@ def spread(completion_ids: list[list[int]]) -> list[float]:
 
 def make_prompts(tokens: int) -> list[str]:
     chance = random.Random(0)
-    return ["".join(chance.choices(string.digits, k=tokens)) for _ in range(64)]
+    return ["".join(chance.choices(string.digits, k=tokens)) for _ in range(256)]
 
 
 def make_model(family: str, shape: Mapping[str, float], device: str) -> Any:
@@ -57,15 +48,23 @@ def make_model(family: str, shape: Mapping[str, float], device: str) -> Any:
 
 def write(folder: Path, model: Any, prompt_tokens: int) -> None:
     """Writes the model, its tokenizer and rows.jsonl."""
-    from transformers import Qwen2Tokenizer, logging
+    from transformers import logging
 
     logging.disable_progress_bar()
     model.save_pretrained(folder)
+    write_tokenizer(folder, model.config.get_text_config().vocab_size)
+    write_rows(folder, prompt_tokens)
+
+
+def write_tokenizer(folder: Path, head_rows: int) -> None:
+    from transformers import Qwen2Tokenizer
+
     words = ["<|endoftext|>", *string.digits]
-    words += [
-        f"w{token}"
-        for token in range(len(words), model.config.get_text_config().vocab_size - SPARE_ROWS)
-    ]
-    Qwen2Tokenizer({word: token for token, word in enumerate(words)}, []).save_pretrained(folder)
+    words += [f"w{token}" for token in range(len(words), head_rows - SPARE_ROWS)]
+    vocabulary = {word: token for token, word in enumerate(words)}
+    Qwen2Tokenizer(vocabulary, []).save_pretrained(folder)
+
+
+def write_rows(folder: Path, prompt_tokens: int) -> None:
     rows = (json.dumps({"prompt": prompt}) + "\n" for prompt in make_prompts(prompt_tokens))
     (folder / "rows.jsonl").write_text("".join(rows))

@@ -41,6 +41,8 @@ class Operands {
     return array(std::move(values));
   }
 
+  float* scratch(int64_t size) { return array(std::vector<float>(size)); }
+
   Rows fp32(int64_t width, int64_t rows = kRows, float low = -2) {
     return {random(rows * width, low), Dtype::kF32, width, width};
   }
@@ -62,6 +64,9 @@ class Operands {
 std::vector<Kernel> all_kernels(Operands& x) {
   constexpr int64_t kWidth = 1003;  // whole packs, a part of one, and a row that is not aligned
   constexpr int64_t kHead = 24;
+  constexpr int64_t kChannels = 400;
+  std::vector<int64_t> choices(600);
+  for (int64_t i = 0; i < 600; ++i) choices[i] = i * i % 7 % kRows;
   const auto norm = [&] { return RmsNorm{x.fp32(kWidth), x.fp32(kWidth), 1e-6, x.fp16(kWidth)}; };
   const auto logits = [&] { return Logits{x.random(kRows * kWidth), kWidth, kWidth - 3, 1.5}; };
   const auto targets = [&] { return x.array<int64_t>({0, 999}); };
@@ -77,10 +82,30 @@ std::vector<Kernel> all_kernels(Operands& x) {
       Quantise{x.fp16(kWidth), 1, x.random<c10::Float8_e4m3fn>(kRows * 1008), 1008,
                x.random(kRows)},
       PrepareQkv{x.fp16(60 * kHead), kHead, x.fp32(60 * kHead), x.fp32(kHead), x.fp32(kHead), 1e-6,
-                 x.fp32(kHead), x.fp32(kHead), x.array<int32_t>({2, -1}), x.fp16(40 * kHead),
-                 x.fp16(10 * kHead, 3), x.fp16(10 * kHead, 3)},
-      JoinPrefix{x.fp16(40 * kHead), x.fp16(40 * kHead), x.fp32(kRows, 40), x.fp32(kRows, 40),
-                 kHead},
+                 x.fp32(kHead - 6), x.fp32(kHead - 6), x.array<int32_t>({2, -1}),
+                 x.fp16(10 * kHead, 4 * kRows), 4, x.fp16(10 * kHead, 3), x.fp16(10 * kHead, 3)},
+      JoinPrefix{x.fp16(10 * kHead, 4 * kRows), x.fp16(10 * kHead, 4 * kRows),
+                 x.fp32(4 * kRows, 10), x.fp32(4 * kRows, 10), kHead, 4, x.fp16(40 * kHead)},
+      AttendToCache{x.fp16(kHead),
+                    2,
+                    x.fp16(kHead, 400),
+                    x.fp16(kHead, 400),
+                    {x.array<int32_t>({3}), x.array<int32_t>({300})},
+                    {x.array<int32_t>({350}), x.array<int32_t>({9})},
+                    0.2,
+                    x.scratch(kRows * (AttendToCache::kTile + kHead)),
+                    x.fp16(kHead)},
+      DeltaNetStep{x.fp32(kChannels + 200 + 8, 1), x.array<int32_t>({1, 1}), 2, 50, 4, 50,
+                   x.fp32(4, kChannels), x.random(4), x.random(4), x.random(50), 1e-6,
+                   x.fp32(kChannels, 6), x.random(int64_t{2} * 4 * 50 * 50), x.scratch(kChannels),
+                   x.fp32(200, 1)},
+      ChooseExperts{x.fp16(200), true, x.array(std::vector<int64_t>(3 * kRows)), x.fp32(3)},
+      SortByExpert{x.array(choices), 600, 1,
+                   x.array(std::vector<int32_t>(kRows * SortByExpert::kRuns)), x.array(choices),
+                   x.array(choices), x.array(choices), x.array<int32_t>({0, 0})},
+      SumRows{x.fp16(kWidth, 4), x.array<int64_t>({3, 0, 1, 2}), x.fp32(2), x.fp16(kWidth)},
+      SumRowsBackward{x.fp16(kWidth, 4), x.array<int64_t>({3, 0, 1, 2}), x.fp32(2), x.fp16(kWidth),
+                      x.fp16(kWidth, 4), x.fp32(2)},
       LogSoftmax{logits(), x.random(kRows)},
       PickLogprobs{logits(), targets(), x.random(kRows), x.random(kRows)},
       LogitsBackward{logits(), 0, targets(), x.random(kRows), x.random(kRows), x.fp16(kWidth)},

@@ -38,6 +38,23 @@ TEST(Pack, ComputesIdenticalCompletionsOnceAndTrainsOnEach) {
   EXPECT_THAT(batch.advantages, ElementsAre(1, 1, 2, 2, 3, 3));
 }
 
+TEST(Pack, IdenticalCompletionsTakeNoRoom) {
+  const comm::TokenIds one = {5, 6, 7, 8};
+  const comm::TokenIds other = {8, 7, 6, 5};
+  const auto batches = pack(std::vector{group({one, one, one, other, other}, {1, 2, 3, 4, 5})}, 5);
+  ASSERT_EQ(batches.size(), 2);
+  EXPECT_EQ(batches[0].advantages.size(), 3 * one.size());
+}
+
+TEST(Pack, TheLargestMicroBatchCanComeFirstUnlessItContinuesAHeldPrompt) {
+  std::vector<MicroBatch> batches = {
+      {.ids = {1}}, {.ids = {2}, .prompt_to_hold = {0}, .keeps_prompt = true}, {.ids = {3, 3, 3}}};
+  begin_with_largest(batches);
+  EXPECT_EQ(batches[0].ids[0], 2);
+  EXPECT_EQ(batches[1].ids[0], 3);
+  EXPECT_EQ(batches[2].ids[0], 1);
+}
+
 TEST(Pack, TheTokenMeanIsTheSameHoweverTheBatchIsCut) {
   const std::vector groups = {group({{5}, {5, 5, 5}}, {4, 1})};
   for (const int64_t limit : {1, 2, 3, 4, 100}) {

@@ -19,10 +19,16 @@ TEST(GpuReplays, DecodeAsAnEagerPassDoesWhileTokensPositionsAndSlotsChange) {
   AttentionConfig windowed = attention;
   windowed.window = 7;
   windowed.rope = {.original_positions = 4, .query_growth = 0.3};
+  const AttentionConfig not_for_flash{.heads = 2, .kv_heads = 1, .head_dim = 12};
   const ModelConfig config{
       .vocab_size = 50,
       .hidden_size = 64,
-      .layers = {{.attention = attention, .mlp = {96}}, {.attention = windowed, .mlp = {96}}}};
+      .layers = {{.attention = attention, .mlp = {96}},
+                 {.attention = windowed, .mlp = {96}},
+                 {.attention = not_for_flash, .experts = ExpertsConfig{3, 3, 16}},
+                 {.mlp = {96},
+                  .modules = {.qkv = {"qkv", "z", "b", "a"}},
+                  .delta_net = DeltaNetConfig{1, 8, 2, 8}}}};
   const Decoder decoder(config, make_ops(Kernels::kTuned, Precision::kFp16Mixed, device), {50});
   const auto generator = at::detail::createCPUGenerator(1);
   std::vector<UnitWeights> units;
@@ -36,12 +42,13 @@ TEST(GpuReplays, DecodeAsAnEagerPassDoesWhileTokensPositionsAndSlotsChange) {
     if (units.size() > 1) decoder.fuse_adapters(units.size() - 2, units.back());
   }
   const auto pass_over_new_cache = [&] {
-    const std::array caches = {decoder.make_cache(0, 1900), decoder.make_cache(1, 1900)};
+    std::vector<Memory> caches;
+    for (size_t layer = 0; layer < 4; ++layer) caches.push_back(decoder.make_cache(layer, 5600));
     return [&, caches](const Batch& batch) {
       Stream stream = decoder.embed(units[0], batch);
-      for (size_t layer = 0; layer < 2; ++layer)
+      for (size_t layer = 0; layer < 4; ++layer)
         stream = decoder.block(layer, units[layer + 1], batch, stream, {caches});
-      return stream.hidden;
+      return PassOutput{stream.hidden};
     };
   };
   const auto batch_of = [&](const Plan& plan) {
@@ -49,30 +56,35 @@ TEST(GpuReplays, DecodeAsAnEagerPassDoesWhileTokensPositionsAndSlotsChange) {
   };
   const auto eager = pass_over_new_cache();
   const auto recorded = pass_over_new_cache();
-  Plan whole_prompt{.segments = {{{0, 600}, {}, {1300, 600}}}};
-  for (int32_t i = 0; i < 600; ++i) whole_prompt.ids.push_back(i * i % 50);
+  Plan whole_prompt{.segments = {{{0, 1100}, {}, {4480, 1100}}}};
+  for (int32_t i = 0; i < 1100; ++i) whole_prompt.ids.push_back(i * i % 50);
   const Batch prefill = batch_of(whole_prompt);
   eager(prefill);
   recorded(prefill);
 
   CudaGraphCache replays;
   int32_t length = 0;
-  // Three sizes of batch and two bounds on the keys, with graphs that are replayed after others. In
-  // the first, padding reaches the flash kernel that does not split a row's keys.
+  // Three sizes of batch and three bounds on the keys, with graphs that are replayed after others.
+  // With the longest, padding reaches the flash kernel that splits a row's keys.
   for (const auto [rows, keys] : std::vector<std::array<int32_t, 2>>{
-           {130, 5}, {35, 5}, {33, 9}, {20, 5}, {9, 513}, {8, 512}, {3, 600}, {1, 5}}) {
-    const Span prompt{1300, keys};
+           {130, 5}, {35, 5}, {33, 9}, {20, 5}, {9, 513}, {8, 512}, {3, 600}, {2, 1100}, {1, 5}}) {
+    const Span prompt{4480, keys};
     ++length;
     Plan plan;
     for (int32_t row = 0; row < rows; ++row) {
       plan.ids.push_back(((7 * row) + length) % 50);
-      plan.segments.push_back({{row, 1}, prompt, {10 * row, length}});
+      plan.segments.push_back({{row, 1}, prompt, {kPageSlots * row, length}});
     }
-    const at::Tensor expected = eager(batch_of(plan));
+    const at::Tensor expected = eager(batch_of(plan)).hidden;
     ASSERT_TRUE(CudaGraphCache::pad(plan));
-    const at::Tensor actual = replays.run(batch_of(plan), recorded).narrow(0, 0, rows);
+    const at::Tensor actual = replays.run(batch_of(plan), recorded).hidden.narrow(0, 0, rows);
     EXPECT_LT((actual.sub(expected).norm().div(expected.norm())).item<float>(), 5e-3) << rows;
   }
+}
+
+TEST(GraphPadding, IsNotForAPassWithAPromptWhoseStateAMemberMayNeed) {
+  Plan plan{.ids = {1}, .segments = {{{0, 1}, {}, {0, 1}}}, .owners = {{}}};
+  EXPECT_FALSE(CudaGraphCache::pad(plan));
 }
 
 TEST(GraphPadding, IsUnderAnEighthFrom64RowsUpAndHasNoKeys) {

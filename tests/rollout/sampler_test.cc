@@ -125,8 +125,8 @@ TEST_P(SamplerTest, ARecurrenceIsContinuedFromItsStateOrComputedAgain) {
   config.layers[1] = {.mlp = {32},
                       .modules = {.qkv = {"qkv", "z", "b", "a"}},
                       .delta_net = DeltaNetConfig{1, 8, 2, 8}};
-  if (!on_gpu)
-    config.layers[0].experts = ExpertsConfig{4, 2, 8};  // a GPU's rounding may choose others
+  config.layers[0].experts =
+      ExpertsConfig{4, on_gpu ? 4 : 2, 8};  // a GPU's rounding may choose others
   decoder = {config, tuned, {50}};
   draw_weights();
   Sampler roomy = make_sampler(100'000);

@@ -1,6 +1,7 @@
 // The ops of ATen that only CUDA has, as their documentation and source define them.
 #include <ATen/TensorOperators.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
@@ -64,6 +65,18 @@ void scaled_mm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                 .to(call["out_dtype"].toScalarType()));
 }
 
+void grouped_mm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Call call(op, stack);
+  call.give(at::_grouped_mm(call.tensor("self"), call.tensor("mat2"), call.tensor("offs")));
+}
+
+/// Without a kernel for the dtype and the GPU, LibTorch reads the groups on the host.
+void wait_for_grouped_mm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const at::Tensor& left = torch::jit::peek(stack, 0, op.schema().arguments().size()).toTensor();
+  if (left.scalar_type() != at::kBFloat16 || capability() != 90) note_wait("its groups");
+  run_op(grouped_mm, op, stack);
+}
+
 /// One sequence of a call to flash attention.
 struct Sequence {
   /// [heads, rows, head_dim], in fp32.
@@ -111,10 +124,10 @@ std::vector<Sequence> sequences_of(const Call& call, bool may_count) {
         .queries = query_starts[i + 1] - query_starts[i],
         .first_key = key_starts.at(i),
         .keys = has_counts ? counts.at(i) : key_starts.at(i + 1) - key_starts.at(i)};
-    TORCH_CHECK(sequence.first_key >= 0 && sequence.queries > 0 &&
+    TORCH_CHECK(sequence.first_key >= 0 && sequence.queries >= 0 &&
                 sequence.queries <= call["max_q"].toInt() &&
                 sequence.keys <= call["max_k"].toInt());
-    sequences.push_back(sequence);
+    if (sequence.queries > 0) sequences.push_back(sequence);
   }
   return sequences;
 }
@@ -171,6 +184,7 @@ void flash_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     store(key_grad, scores_grad.mT().matmul(sequence.own(query)));
     store(value_grad, rounded(probs, dtype).mT().matmul(grad));
   }
+  if (has_fault("flash_backward")) key_grad.mul_(1.2);
   for (const at::Tensor& grad : {query_grad, key_grad, value_grad}) call.give(grad.to(dtype));
 }
 
@@ -179,6 +193,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("mm.dtype", CppFunction::makeFromBoxedFunction<&as_kernel<mm>>());
   library.impl("addmm.dtype_out", CppFunction::makeFromBoxedFunction<&as_kernel<addmm_out>>());
   library.impl("_scaled_mm", CppFunction::makeFromBoxedFunction<&as_kernel<scaled_mm>>());
+  library.impl("_grouped_mm", CppFunction::makeFromBoxedFunction<&wait_for_grouped_mm>());
   library.impl("_flash_attention_forward",
                CppFunction::makeFromBoxedFunction<&as_kernel<flash_forward>>());
   library.impl("_flash_attention_backward",

@@ -83,7 +83,6 @@ at::Tensor as_host(const at::Tensor& tensor) {
 }
 
 at::Tensor transfer(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
-  if (to.is_cpu() && !is_inside()) counts.bytes_to_host += static_cast<int64_t>(from.nbytes());
   if (to.is_cpu() || (from.is_cpu() && !non_blocking)) note_wait("a copy");
   if (from.is_cpu()) note_upload();
   run_kernel([source = as_host(from), target = as_host(to)] { target.copy_(source); });

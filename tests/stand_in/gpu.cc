@@ -1,14 +1,13 @@
 #include "policy/gpu.h"
 
-#include <fmt/format.h>
-#include <unistd.h>
-#include <fstream>
+#include <c10/util/Type.h>
 
 #include "base/environment.h"
 #include "stand_in/stand_in.h"
 #include "stand_in/team.h"
 
 namespace cohort::stand_in {
+
 namespace {
 
 int64_t opened = -1;
@@ -27,14 +26,9 @@ int64_t capacity() {
 
 int64_t opened_gpu() { return opened; }
 
-void report_counts() {
-  const std::string file = environment_variable("STAND_IN_COUNTS");
-  if (file.empty()) return;
-  std::ofstream(file, std::ios::app) << fmt::format(
-      R"({{"process": {}, "gpu": {}, "waits": {}, "bytes_to_host": {}, "captures": {}}}{})",
-      getpid(), opened, counts.waits.load(), counts.bytes_to_host.load(), counts.captures.load(),
-      '\n');
-}
+int capability() { return static_cast<int>(setting("STAND_IN_CAPABILITY", 90)); }
+
+bool has_fault(std::string_view name) { return environment_variable("STAND_IN_FAULT") == name; }
 
 }  // namespace cohort::stand_in
 
@@ -47,8 +41,7 @@ int64_t free_memory() { return stand_in::capacity() - stand_in::allocated(); }
 void release_memory() {}
 
 Properties properties(int64_t index) {
-  return {"Stand-in", std::to_string(index),
-          static_cast<int>(stand_in::setting("STAND_IN_CAPABILITY", 90)), stand_in::capacity()};
+  return {"Stand-in", std::to_string(index), stand_in::capability(), stand_in::capacity()};
 }
 
 c10::Device open(int64_t index) {
@@ -60,8 +53,10 @@ void launch(const Kernel& kernel, int64_t rows, int64_t /*width*/) {
   stand_in::run_kernel([=] {
     const stand_in::Team team;
     std::visit(
-        [&](const auto& arithmetic) {
-          team.each(rows, [&](int64_t row) { arithmetic(team, row); });
+        [&]<typename Arithmetic>(const Arithmetic& arithmetic) {
+          const std::string_view name = c10::demangle_type<Arithmetic>();
+          const int64_t skipped = stand_in::has_fault(name.substr(name.rfind(':') + 1)) ? 1 : 0;
+          team.each(rows - skipped, [&](int64_t row) { arithmetic(team, skipped + row); });
         },
         kernel);
   });

@@ -4,18 +4,18 @@
 #include <c10/core/Allocator.h>
 #include <c10/core/Device.h>
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <string_view>
 
 /// A GPU made of host memory, on LibTorch's PrivateUse1. It crashes a program that reads its memory
-/// directly, throws for operands of mixed devices, and counts what a GPU would do. Its graphs hold
-/// addresses, as CUDA's do. It has one synchronous stream, so it proves nothing about streams.
+/// directly, and throws for operands of mixed devices. Its graphs hold addresses, as CUDA's do. It
+/// has one synchronous stream, so it proves nothing about streams.
 ///
 /// Variables: STAND_IN_GPUS (1), STAND_IN_BYTES (of each, 1 GiB), STAND_IN_CAPABILITY (90),
-/// STAND_IN_ABORT_S (how long NCCL's abort takes, 0), and STAND_IN_COUNTS, a file to which a
-/// process adds its Counts so far as a line of JSON at each wait.
+/// STAND_IN_ABORT_S (how long NCCL's abort takes, 0), and STAND_IN_FAULT, which plants one. That is
+/// the name of a kernel, which then skips its first row; or `flash_backward`, whose keys' gradient
+/// is then a fifth too large; or `replay`, which then leaves out a graph's first kernel.
 namespace cohort::stand_in {
 
 /// Whichever GPU a process opens.
@@ -24,22 +24,15 @@ inline const c10::Device kDevice(c10::kPrivateUse1, 0);
 int64_t setting(const char* name, int64_t otherwise);
 int64_t capacity();
 int64_t opened_gpu();
-
-struct Counts {
-  std::atomic<int64_t> waits;  // of the host, for the device
-  std::atomic<int64_t> bytes_to_host;
-  std::atomic<int64_t> kernels;  // cohort's own, and one for each copy or op of ATen that computes
-  std::atomic<int64_t> captures;
-};
-inline Counts counts;
-void report_counts();
+int capability();
+bool has_fault(std::string_view name);
 
 // memory.cc
 
 c10::Allocator& allocator();
 int64_t allocated();
 
-/// The device at work: its memory can be read, and what it does is not counted or recorded.
+/// The device at work: its memory can be read, and what it does is not recorded.
 class Inside {
  public:
   Inside();
@@ -70,7 +63,7 @@ bool is_capturing();
 void note_wait(std::string_view cause);
 void note_upload();
 
-/// Runs and counts a kernel, which a capture also records. It must own no tensor's memory.
+/// Runs a kernel, which a capture also records. It must own no tensor's memory.
 void run_kernel(const std::function<void()>& kernel);
 
 /// Does so for an op of ATen. A capture records the addresses of its arguments and results.

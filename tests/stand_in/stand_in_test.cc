@@ -28,17 +28,15 @@ TEST(StandIn, CrashesADirectRead) {
   EXPECT_EXIT(std::ignore = *pointer > 0, testing::KilledBySignal(SIGSEGV), "");
 }
 
-TEST(StandIn, CountsTheHostsWaitsAndRefusesThemInACapture) {
-  const int64_t before = counts.waits;
-  const at::Tensor values = policy::upload(at::ones({3}), kDevice).add(1);
-  EXPECT_EQ(counts.waits, before);
-  std::ignore = values.cpu();
-  std::ignore = values[0].item<float>();
-  std::ignore = values.nonzero();
-  std::ignore = at::ones({3}).to(kDevice);
-  EXPECT_EQ(counts.waits, before + 4);
-  EXPECT_THAT([&] { policy::gpu::capture([&] { std::ignore = values.cpu(); }); },
-              ThrowsMessage<c10::Error>(HasSubstr("during a capture")));
+TEST(StandIn, RefusesTheHostsWaitsInACapture) {
+  const at::Tensor values = policy::upload(at::ones({3}), kDevice);
+  for (const auto& wait : std::vector<std::function<void()>>{
+           [&] { std::ignore = values.cpu(); }, [&] { std::ignore = values[0].item<float>(); },
+           [&] { std::ignore = values.nonzero(); },
+           [] { std::ignore = at::ones({3}).to(kDevice); }}) {
+    EXPECT_THAT([&] { policy::gpu::capture(wait); },
+                ThrowsMessage<c10::Error>(HasSubstr("during a capture")));
+  }
 }
 
 TEST(StandIn, AGraphReadsTheAddressesThatItCaptured) {

@@ -44,10 +44,7 @@ Stack addresses_of_last(const Stack& stack, size_t count) {
 bool is_capturing() { return recording != nullptr; }
 
 void note_wait(std::string_view cause) {
-  if (is_inside()) return;
-  TORCH_CHECK(!is_capturing(), "The host waits for ", cause, " during a capture.");
-  ++counts.waits;
-  report_counts();  // not at exit, since workers are killed
+  TORCH_CHECK(is_inside() || !is_capturing(), "The host waits for ", cause, " during a capture.");
 }
 
 void note_upload() {
@@ -55,16 +52,12 @@ void note_upload() {
 }
 
 void run_kernel(const std::function<void()>& kernel) {
-  if (!is_inside()) {
-    ++counts.kernels;
-    if (is_capturing()) recording->kernels.push_back(kernel);
-  }
+  if (is_capturing() && !is_inside()) recording->kernels.push_back(kernel);
   const Inside inside;
   kernel();
 }
 
 void run_op(Op* compute, const c10::OperatorHandle& op, Stack* stack) {
-  if (!is_inside()) ++counts.kernels;
   const bool records = is_capturing() && !is_inside();
   const Stack arguments = addresses_of_last(*stack, records ? op.schema().arguments().size() : 0);
   const Inside inside;
@@ -83,7 +76,6 @@ void run_op(Op* compute, const c10::OperatorHandle& op, Stack* stack) {
 /// The run that is recorded is also the warm-up. A replay runs none of the host's code again.
 std::function<void()> cohort::policy::gpu::capture(const std::function<void()>& work) {
   using namespace stand_in;
-  ++counts.captures;
   const auto graph = std::make_shared<Graph>();
   recording = graph.get();
   try {
@@ -93,6 +85,7 @@ std::function<void()> cohort::policy::gpu::capture(const std::function<void()>& 
     throw;
   }
   recording = nullptr;
+  if (has_fault("replay")) graph->kernels.erase(graph->kernels.begin());
   return [graph] {
     for (const auto& kernel : graph->kernels) run_kernel(kernel);
     check_freed_memory();

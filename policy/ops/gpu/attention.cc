@@ -6,10 +6,8 @@
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
-#include "policy/gpu.h"
 #include "policy/ops/autograd.h"
 #include "policy/ops/gpu/flash.h"
 #include "policy/ops/gpu/operands.h"
@@ -18,102 +16,28 @@
 namespace cohort::policy::gpu {
 namespace {
 
-/// Reads Segments::index. All that attention needs to know about a batch is in that one int32
-/// tensor, so that it takes one upload, and a CUDA graph gets a new batch with one copy. It holds
-/// some columns, each with an entry for every segment and one more, and then a list of slots.
-/// Column 0 is each segment's first query row, counted from the list's (flash's cu_seqlens_q).
-///
-/// With keys in the batch, the list names the rows that each segment attends to: its prefix, then
-/// its own. Gathering them gives every segment contiguous keys, and column 1 says where those
-/// start. A prompt in rows 0-1 with completions in rows 2-3 and in row 4 has:
-///   column 0: 0 2 4 5    column 1: 0 2 6 9    list: 0 1, 0 1 2 3, 0 1 4
-///
-/// With keys in the cache, columns 1 and 2 are the start and length of each segment's own slots,
-/// and columns 3 and 4 those of its prefix. The list says where each token's key and value go.
-class Index {
- public:
-  explicit Index(const Segments& segments)
-      : values_(segments.index), height_(std::ssize(segments.list) + 1) {}
-
-  [[nodiscard]] at::Tensor starts(int64_t column) const {
-    return values_.narrow(0, column * height_, height_);
-  }
-  [[nodiscard]] at::Tensor lengths(int64_t column) const { return starts(column).slice(0, 0, -1); }
-  [[nodiscard]] at::Tensor slots(int64_t columns) const {
-    return values_.slice(0, columns * height_);
-  }
-
- private:
-  at::Tensor values_;
-  int64_t height_;
-};
-
-std::vector<int32_t> index_of(std::span<const Segment> list, KeyLocation keys) {
-  std::vector<int32_t> index;
-  const auto add_column = [&](const auto& entry, int32_t last = 0) {
-    std::ranges::transform(list, std::back_inserter(index), entry);
-    index.push_back(last);
-  };
-  std::vector<int32_t> slots;
-  const auto add_slots = [&](Span span) {
-    for (int32_t slot = span.begin; slot < span.end(); ++slot) slots.push_back(slot);
-  };
-
-  const int32_t first_row = list.front().tokens.begin;
-  add_column([&](const Segment& segment) { return segment.tokens.begin - first_row; },
-             list.back().tokens.end() - first_row);
-  if (keys == KeyLocation::kInBatch) {
-    index.push_back(0);
-    for (const Segment& segment : list) {
-      add_slots(segment.prefix);
-      add_slots(segment.own);
-      index.push_back(static_cast<int32_t>(slots.size()));
+/// Describes the segments of one call of flash attention. Its index has each segment's first query
+/// row, counted from the list's, then where each one's gathered keys start, and then the rows to
+/// gather: each segment's prefix, and then its own. A prompt in rows 0-1 with completions in rows
+/// 2-3 and in row 4 has:
+///   query starts: 0 2 4 5    key starts: 0 2 6 9    rows: 0 1, 0 1 2 3, 0 1 4
+Segments describe_call(std::vector<Segment> list, int32_t window, at::Device device) {
+  Segments call{std::move(list), window};
+  std::vector<int32_t> query_starts = {0};
+  std::vector<int32_t> key_starts = {0};
+  std::vector<int32_t> rows;
+  for (const auto& [tokens, prefix, own] : call.list) {
+    for (const Span span : {prefix, own}) {
+      for (int32_t row = span.begin; row < span.end(); ++row) rows.push_back(row);
     }
-  } else {
-    for (const auto part : {&Segment::own, &Segment::prefix}) {
-      add_column([&](const Segment& segment) { return (segment.*part).begin; });
-      add_column([&](const Segment& segment) { return (segment.*part).length; });
-    }
-    for (const Segment& segment : list) add_slots({segment.first_slot(), segment.tokens.length});
+    query_starts.push_back(query_starts.back() + tokens.length);
+    key_starts.push_back(static_cast<int32_t>(rows.size()));
+    call.max_queries = std::max<int64_t>(call.max_queries, tokens.length);
+    call.max_keys = std::max<int64_t>(call.max_keys, prefix.length + own.length);
   }
-  index.insert(index.end(), slots.begin(), slots.end());
-  return index;
-}
-
-/// Describes the segments of one call of flash attention.
-Segments describe_call(std::vector<Segment> list, KeyLocation keys, int32_t window,
-                       at::Device device) {
-  int32_t queries = 0;
-  int32_t context = 0;
-  for (const auto& [tokens, prefix, own] : list) {
-    queries = std::max(queries, tokens.length);
-    context =
-        std::max(context, keys == KeyLocation::kInBatch ? prefix.length + own.length
-                                                        : std::max(prefix.length, own.length));
-  }
-  // A loose bound costs little, and lets one CUDA graph serve many decoding passes.
-  if (keys == KeyLocation::kInCache)
-    context = std::max(512, int32_t(std::bit_ceil(uint32_t(context))));
-  const at::Tensor index = upload(at::tensor(index_of(list, keys)), device);
-  return {std::move(list), window, index, queries, context};
-}
-
-/// A call over the prefixes cannot slide a window, whose start differs by sequence. So where a
-/// window hides a part of the prefix from some of a segment's tokens, each becomes a segment. That
-/// happens only when a sequence is computed again, or continued.
-std::vector<Segment> split_at_windows(const Segments& segments) {
-  std::vector<Segment> list;
-  for (const Segment& segment : segments.list) {
-    const auto& [tokens, prefix, own] = segment;
-    if (segments.window == 0 || prefix.length == 0 ||
-        prefix.length + own.length <= segments.window) {
-      list.push_back(segment);
-      continue;
-    }
-    for (int32_t row = tokens.begin; row < tokens.end(); ++row)
-      list.push_back(segment.part({row, 1}).within(segments.window));
-  }
-  return list;
+  call.index =
+      upload(at::cat({at::tensor(query_starts), at::tensor(key_starts), at::tensor(rows)}), device);
+  return call;
 }
 
 /// One call of flash attention in training, on a part of the batch.
@@ -122,16 +46,18 @@ class TrainingCall {
   TrainingCall(Qkv qkv, const Segments& part, double score_divisor)
       : qkv_(std::move(qkv)),
         first_row_(part.list.front().tokens.begin),
-        end_row_(part.list.back().tokens.end()),
-        slots_(Index(part).slots(2)),
-        // A bound of 1 would choose the kernel for decoding, which has no backward pass.
-        sequences_{.query_starts = Index(part).starts(0),
-                   .key_starts = Index(part).starts(1),
-                   .max_queries = std::max<int64_t>(2, part.max_queries),
-                   .max_keys = part.max_keys,
-                   .is_causal = true,
-                   .window = part.window,
-                   .score_divisor = score_divisor} {}
+        end_row_(part.list.back().tokens.end()) {
+    const int64_t starts = std::ssize(part.list) + 1;
+    slots_ = part.index.slice(0, 2 * starts);
+    sequences_ = {.query_starts = part.index.narrow(0, 0, starts),
+                  .key_starts = part.index.narrow(0, starts, starts),
+                  // A bound of 1 would choose the kernel for decoding, which has no backward pass.
+                  .max_queries = std::max<int64_t>(2, part.max_queries),
+                  .max_keys = part.max_keys,
+                  .is_causal = true,
+                  .window = part.window,
+                  .score_divisor = score_divisor};
+  }
 
   at::Tensor forward() {
     flash::Attended attended = flash::forward(gathered(), sequences_);
@@ -201,9 +127,7 @@ at::Tensor attend_masked(const Qkv& qkv, int32_t window, double score_divisor) {
 
 }  // namespace
 
-Segments describe(Segments segments, KeyLocation keys, at::Device device) {
-  if (keys == KeyLocation::kInCache)
-    return describe_call(split_at_windows(segments), keys, segments.window, device);
+Segments describe_in_batch(Segments segments, at::Device device) {
   constexpr int64_t kMaxCopies = 4;  // of the batch's keys, in one call
   const int64_t max_gathered = kMaxCopies * segments.list.back().own.end();
   std::vector<Segment> part;
@@ -211,14 +135,13 @@ Segments describe(Segments segments, KeyLocation keys, at::Device device) {
   for (const Segment& segment : segments.list) {
     const int64_t context = segment.prefix.length + segment.own.length;
     if (gathered + context > max_gathered) {
-      segments.parts.push_back(
-          describe_call(std::exchange(part, {}), keys, segments.window, device));
+      segments.parts.push_back(describe_call(std::exchange(part, {}), segments.window, device));
       gathered = 0;
     }
     part.push_back(segment);
     gathered += context;
   }
-  segments.parts.push_back(describe_call(std::move(part), keys, segments.window, device));
+  segments.parts.push_back(describe_call(std::move(part), segments.window, device));
   return segments;
 }
 
@@ -276,52 +199,6 @@ at::Tensor wide_attention(const Qkv& qkv, const Segments& segments, double score
         }
         return sums;
       });
-}
-
-bool can_fuse(const QkvSteps& steps) {
-  const at::Tensor& norm = steps.query_norm.value;
-  const at::Tensor& rotations = steps.rotations.key;
-  return (!rotations.defined() || rotations.size(1) == steps.head_dim) &&
-         (!norm.defined() || norm.numel() == steps.head_dim);
-}
-
-at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                            const Segments& segments, double score_divisor,
-                            const KeyValues& cache) {
-  const Index index(segments);
-  const int64_t tokens = projected.size(0);
-  const auto head_dim = static_cast<int32_t>(steps.head_dim);
-  const auto table_of = [](const at::Tensor& rotations) {
-    return rotations.defined() ? rows_of(rotations) : Rows{};
-  };
-  const at::Tensor queries = projected.new_empty(
-      {tokens, (projected.size(1) / head_dim) - (2 * steps.kv_heads), head_dim});
-  launch(PrepareQkv{.projected = rows_of(projected),
-                    .head_dim = head_dim,
-                    .bias = row_of(steps.bias.value),
-                    .query_norm = row_of(steps.query_norm.value),
-                    .key_norm = row_of(steps.key_norm.value),
-                    .eps = static_cast<float>(steps.eps),
-                    .query_rotations = table_of(steps.rotations.query),
-                    .key_rotations = table_of(steps.rotations.key),
-                    .slots = pointer_to<int32_t>(index.slots(5)),
-                    .queries = tokens_of(queries),
-                    .cached_keys = tokens_of(cache.keys),
-                    .cached_values = tokens_of(cache.values)},
-         tokens, projected.size(1) / 2);
-
-  const auto attend = [&](int64_t column, bool is_causal) {
-    return flash::forward(
-        {queries, cache.keys, cache.values},
-        {index.starts(0), index.starts(column), index.lengths(column + 1), segments.max_queries,
-         segments.max_keys, is_causal, is_causal ? segments.window : 0, score_divisor});
-  };
-  const flash::Attended own = attend(1, /*is_causal=*/true);
-  const flash::Attended prefix = attend(3, /*is_causal=*/false);
-  const JoinPrefix join{tokens_of(own.output), tokens_of(prefix.output), rows_of(own.log_sums),
-                        rows_of(prefix.log_sums), head_dim};
-  launch(join, tokens, join.own.width);
-  return own.output;
 }
 
 }  // namespace cohort::policy::gpu

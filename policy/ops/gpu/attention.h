@@ -8,23 +8,15 @@ namespace cohort::policy::gpu {
 
 /// Builds the index that flash attention reads, and uploads it. `segments` has only its list and
 /// its window so far.
-Segments describe(Segments segments, KeyLocation keys, at::Device device);
+Segments describe_in_batch(Segments segments, at::Device device);
 
 /// Attention within the batch, for training. Each segment gets a copy of its prefix's keys and
 /// values, since flash attention's backward pass cannot share any. To bound the copies, the
 /// batch is cut into parts, and a part's copies last for its one call.
 at::Tensor attention(const Qkv& qkv, const Segments& segments, double score_divisor);
 
-/// Attention for heads that are too large for flash attention, with one call of LibTorch's
+/// Attention for heads that flash attention does not take, with one call of LibTorch's
 /// memory-efficient kernel for each segment. The keys and values are by slot.
 at::Tensor wide_attention(const Qkv& qkv, const Segments& segments, double score_divisor);
-
-/// Whether one kernel can take these steps: its norms and rotations span exactly one head.
-bool can_fuse(const QkvSteps& steps);
-
-/// One kernel takes the steps and fills the cache. It then attends to the prefixes and to each
-/// sequence's own keys in two calls, with no copy, and merges the results by their logsumexps.
-at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                            const Segments& segments, double score_divisor, const KeyValues& cache);
 
 }  // namespace cohort::policy::gpu

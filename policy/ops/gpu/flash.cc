@@ -6,13 +6,10 @@
 #include <fmt/format.h>
 #include <array>
 
-#include "base/errors.h"
-
 namespace cohort::policy::gpu::flash {
 namespace {
 
 void check_heads(const at::Tensor& heads, const at::Tensor& query) {
-  TORCH_INTERNAL_ASSERT(heads.scalar_type() == at::kBFloat16 || heads.scalar_type() == at::kHalf);
   TORCH_INTERNAL_ASSERT(heads.options().type_equal(query.options()) && heads.dim() == 3);
   TORCH_INTERNAL_ASSERT(heads.size(2) == query.size(2) && query.size(1) % heads.size(1) == 0);
   // The kernels load 16 bytes at a time.
@@ -28,12 +25,7 @@ void check_index(const at::Tensor& index, int64_t size, const at::Tensor& query)
 
 void check(const Qkv& qkv, const Sequences& sequences) {
   const at::Tensor& query = qkv.query;
-  if (query.size(2) % 8 != 0 || query.size(2) > 256) {
-    throw BadInput(
-        fmt::format("The model's heads have size {}, but flash attention takes multiples of 8 up "
-                    "to 256. Set kernels: reference.",
-                    query.size(2)));
-  }
+  TORCH_INTERNAL_ASSERT(takes(query.scalar_type(), query.size(2)));
   const int64_t count = sequences.query_starts.numel() - 1;
   // The count is a dimension of the grid, and the backward pass indexes its padded rows in 32 bits.
   if (count > 65535 ||
@@ -56,10 +48,9 @@ void check(const Qkv& qkv, const Sequences& sequences) {
 /// tensor in its place.
 std::optional<double> scale_of(const Sequences& sequences) { return 1 / sequences.score_divisor; }
 
-/// How many keys a query sees before its own, and how many after. Single queries are given only
-/// the keys in their window, since a window would rule out the fastest kernel for decoding.
+/// How many keys a query sees before its own, and how many after.
 std::array<std::optional<int64_t>, 2> window_of(const Sequences& sequences) {
-  if (sequences.window == 0 || sequences.max_queries == 1) return {};
+  if (sequences.window == 0) return {};
   return {sequences.window - 1, 0};
 }
 

@@ -11,7 +11,7 @@ namespace cohort::policy::gpu::flash {
 /// Where each packed sequence's queries and keys lie, in int32 tensors. A causal mask aligns a
 /// sequence's last query with its last key.
 struct Sequences {
-  at::Tensor query_starts;  // [sequences + 1]; they cover the queries, and none is empty
+  at::Tensor query_starts;  // [sequences + 1]; they cover the queries
   at::Tensor key_starts;    // [sequences + 1]
   at::Tensor key_counts;    // [sequences], or undefined; with it the starts may repeat or go back
   int64_t max_queries;      // an upper bound on the queries of one sequence
@@ -26,7 +26,11 @@ struct Attended {
   at::Tensor log_sums;  // [heads, tokens], fp32: the scores' logsumexp; infinite with no key
 };
 
-/// Computes attention. Throws BadInput for a head size that flash attention does not support.
+/// Whether flash attention has kernels for such heads.
+inline bool takes(at::ScalarType dtype, int64_t head_dim) {
+  return dtype != at::kFloat && head_dim % 8 == 0 && head_dim <= 256;
+}
+
 Attended forward(const Qkv& qkv, const Sequences& sequences);
 
 /// Returns the gradients of the query, key and value. Each key must be in exactly one sequence.

@@ -12,6 +12,10 @@
 #include "policy/ops/autograd.h"
 #include "policy/ops/fp8.h"
 #include "policy/ops/gpu/attention.h"
+#include "policy/ops/gpu/cached_attention.h"
+#include "policy/ops/gpu/delta_net.h"
+#include "policy/ops/gpu/experts.h"
+#include "policy/ops/gpu/flash.h"
 #include "policy/ops/gpu/operands.h"
 #include "policy/ops/reference.h"
 #include "policy/upload.h"
@@ -118,12 +122,19 @@ at::Tensor head_backward(const at::Tensor& grad, const at::Tensor& hidden, const
   return hidden_grad;
 }
 
+/// LibTorch's grouped matmul needs rows of whole 16 bytes.
+bool has_aligned_rows(const Weight& matrices) {
+  return matrices.value.size(1) % 8 == 0 && matrices.value.size(2) % 8 == 0;
+}
+
 class GpuOps final : public Ops {
  public:
   GpuOps(Precision precision, at::Device device)
-      : Ops(precision, device), reference_(make_reference_ops(precision, device)) {}
+      : Ops(precision, device),
+        reference_(make_reference_ops(precision, device)),
+        generation_(properties(device.index()).capability / 10) {}
 
-  [[nodiscard]] bool supports_cuda_graphs() const override { return has_flash(); }
+  [[nodiscard]] bool supports_cuda_graphs() const override { return true; }
 
   [[nodiscard]] at::Tensor pack(const at::Tensor& matrix, OperandFormat operands) const override {
     return operands == OperandFormat::kFp8 ? quantise(matrix) : at::Tensor();
@@ -157,9 +168,7 @@ class GpuOps final : public Ops {
 
   [[nodiscard]] at::Tensor grouped_linear(const at::Tensor& input, const Weight& weight,
                                           const at::Tensor& ends) const override {
-    // LibTorch's kernel needs rows of whole 16 bytes.
-    if (weight.value.size(1) % 8 != 0 || weight.value.size(2) % 8 != 0)
-      return reference_->grouped_linear(input, weight, ends);
+    if (!has_aligned_rows(weight)) return reference_->grouped_linear(input, weight, ends);
     const at::Tensor x = plain(input);
     return with_backward(at::_grouped_mm(x, weight.value.mT(), ends), {input},
                          [=, &weight](const at::Tensor& grad) -> Grads {
@@ -168,6 +177,45 @@ class GpuOps final : public Ops {
                              weight.grad.add_(at::_grouped_mm(dy.t(), x, ends));
                            return {at::_grouped_mm(dy, weight.value, ends)};
                          });
+  }
+
+  // Elsewhere LibTorch has no kernel, and calls cuBLAS for each group.
+  [[nodiscard]] bool waits_for_groups(const Weight& weight) const override {
+    const bool has_kernel = dtype() == at::kBFloat16 && (generation_ == 9 || generation_ == 10);
+    return !has_kernel || !has_aligned_rows(weight);
+  }
+
+  [[nodiscard]] ExpertChoices choose_experts(const at::Tensor& logits, int64_t active,
+                                             bool renormalizes) const override {
+    return logits.requires_grad() ? Ops::choose_experts(logits, active, renormalizes)
+                                  : gpu::choose_experts(logits, active, renormalizes);
+  }
+
+  [[nodiscard]] Routing route(const at::Tensor& chosen, int64_t experts) const override {
+    return gpu::route(chosen.contiguous(), experts);
+  }
+
+  [[nodiscard]] at::Tensor sum_rows(const at::Tensor& rows, const at::Tensor& places,
+                                    const at::Tensor& weights) const override {
+    return gpu::sum_rows(rows, places, weights);
+  }
+
+  [[nodiscard]] Recurrences describe_recurrences(const std::vector<Segment>& segments,
+                                                 KeyLocation keys, int64_t taps) const override {
+    if (keys == KeyLocation::kInCache) {
+      if (const at::Tensor steps = index_steps(segments, device()); steps.defined())
+        return {.steps = steps};
+    }
+    return Ops::describe_recurrences(segments, keys, taps);
+  }
+
+  [[nodiscard]] at::Tensor cached_delta_net(const at::Tensor& projected,
+                                            const DeltaNetWeights& weights,
+                                            const Recurrences& recurrences,
+                                            const RecurrentStates& cache) const override {
+    return recurrences.steps.defined()
+               ? step_delta_net(projected, weights, recurrences.steps, cache)
+               : Ops::cached_delta_net(projected, weights, recurrences, cache);
   }
 
   [[nodiscard]] at::Tensor rms_norm(const at::Tensor& input, const Weight& weight,
@@ -216,16 +264,19 @@ class GpuOps final : public Ops {
   }
 
   [[nodiscard]] Segments describe(std::vector<Segment> list, KeyLocation keys,
-                                  int32_t window) const override {
-    const Segments segments = Ops::describe(std::move(list), keys, window);
-    return has_flash() ? gpu::describe(segments, keys, device()) : segments;
+                                  const AttentionShape& shape) const override {
+    const Segments segments = Ops::describe(std::move(list), keys, shape);
+    const bool for_flash = has_flash(shape.head_dim);
+    if (keys == KeyLocation::kInCache)
+      return describe_in_cache(segments, shape, for_flash, device());
+    return for_flash ? describe_in_batch(segments, device()) : segments;
   }
 
   [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
                                      double score_divisor) const override {
-    if (qkv.query.size(2) > kMaxFlashHeadDim) return wide_attention(qkv, segments, score_divisor);
-    return has_flash() ? gpu::attention(qkv, segments, score_divisor)
-                       : reference_->attention(qkv, segments, score_divisor);
+    if (has_flash(qkv.query.size(2))) return gpu::attention(qkv, segments, score_divisor);
+    return dtype() == at::kFloat ? reference_->attention(qkv, segments, score_divisor)
+                                 : wide_attention(qkv, segments, score_divisor);
   }
 
   [[nodiscard]] KeyValues make_cache(int64_t slots, int64_t kv_heads,
@@ -236,24 +287,16 @@ class GpuOps final : public Ops {
   [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
                                             const Segments& segments, double score_divisor,
                                             const KeyValues& cache) const override {
-    if (steps.head_dim > kMaxFlashHeadDim) {
-      const Qkv qkv = qkv_of(projected, steps);
-      for (const Segment& segment : segments.list) {
-        const auto& [row, count] = segment.tokens;
-        cache.keys.narrow(0, segment.first_slot(), count).copy_(qkv.key.narrow(0, row, count));
-        cache.values.narrow(0, segment.first_slot(), count).copy_(qkv.value.narrow(0, row, count));
-      }
-      return wide_attention({qkv.query, cache.keys, cache.values}, segments, score_divisor);
+    if (!can_fuse(steps)) {
+      const auto [query, key, value] = qkv_of(projected, steps);
+      return cached_attention(at::cat({query, key, value}, 1).flatten(1),
+                              QkvSteps::none(steps.kv_heads, steps.head_dim), segments,
+                              score_divisor, cache);
     }
-    if (!has_flash())
-      return reference_->cached_attention(projected, steps, segments, score_divisor, cache);
-    if (can_fuse(steps))
-      return gpu::cached_attention(projected, steps, segments, score_divisor, cache);
-    const auto [query, key, value] = qkv_of(projected, steps);
-    return gpu::cached_attention(
-        at::cat({query, key, value}, 1).flatten(1),
-        {kNoWeight, kNoWeight, kNoWeight, 0, {}, steps.kv_heads, steps.head_dim}, segments,
-        score_divisor, cache);
+    const Qkv qkv{store_keys(projected, steps, segments, cache), cache.keys, cache.values};
+    if (has_flash(steps.head_dim)) return attend_with_flash(qkv, segments, score_divisor);
+    return segments.max_queries == 1 ? decode_without_flash(qkv, segments, score_divisor)
+                                     : attention(qkv, segments, score_divisor);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,
@@ -334,9 +377,10 @@ class GpuOps final : public Ops {
   }
 
  private:
-  [[nodiscard]] bool has_flash() const { return dtype() != at::kFloat; }
+  [[nodiscard]] bool has_flash(int64_t head_dim) const { return flash::takes(dtype(), head_dim); }
 
   std::shared_ptr<const Ops> reference_;
+  int generation_;  // the major part of the compute capability
 };
 
 }  // namespace

@@ -5,6 +5,8 @@
 #include "policy/ops/gpu/kernels/block.h"
 #include "policy/ops/gpu/kernels/cache.h"
 #include "policy/ops/gpu/kernels/checksum.h"
+#include "policy/ops/gpu/kernels/delta_net.h"
+#include "policy/ops/gpu/kernels/experts.h"
 #include "policy/ops/gpu/kernels/head.h"
 #include "policy/ops/gpu/kernels/optimizer.h"
 #include "policy/ops/gpu/kernels/sample.h"
@@ -20,7 +22,8 @@
 namespace cohort::policy::gpu {
 
 using Kernel = std::variant<RmsNorm, AddAndNorm, RmsNormBackward, Rope, Glu, GluBackward, Quantise,
-                            PrepareQkv, JoinPrefix, LogSoftmax, PickLogprobs, LogitsBackward,
-                            Sample, SumSquares, AdamW, Checksum>;
+                            PrepareQkv, JoinPrefix, AttendToCache, DeltaNetStep, ChooseExperts,
+                            SortByExpert, SumRows, SumRowsBackward, LogSoftmax, PickLogprobs,
+                            LogitsBackward, Sample, SumSquares, AdamW, Checksum>;
 
 }  // namespace cohort::policy::gpu

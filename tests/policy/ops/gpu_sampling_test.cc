@@ -10,6 +10,7 @@
 
 #include "policy/gpu.h"
 #include "policy/ops/ops.h"
+#include "stand_in/team.h"
 
 namespace cohort::policy {
 namespace {
@@ -85,6 +86,30 @@ TEST(GpuSampling, ReportsLogitsThatAreNotFinite) {
   const at::Tensor logits = at::tensor({1.F, NAN, 2.F}).unsqueeze(0);
   const SampledToken token = sample(logits, gpu::open(0), 1, {2, 0.9, 0.1}).at(0);
   EXPECT_TRUE(std::isnan(token.entropy));
+}
+
+TEST(SamplingKernel, TopKAndTopPEachTakeThreePassesOverTheVocabulary) {
+  const at::Tensor logprobs = at::randn({150'000}).mul(3).log_softmax(0);
+  const auto passes = [&](int64_t top_k, double top_p) {
+    using gpu::Sample;
+    const Sample::Request request{0, 0.5, /*temperature_ratio=*/0};
+    Sample::Result result{};
+    const float entropy = 0;
+    const stand_in::Team team;
+    Sample{logprobs.const_data_ptr<float>(),
+           0,
+           logprobs.numel(),
+           &entropy,
+           top_k,
+           top_p,
+           0,
+           &request,
+           &result}(team, 0);
+    EXPECT_EQ(result.id, logprobs.argmax().item<double>());
+    return static_cast<double>(team.visits) / static_cast<double>(logprobs.numel());
+  };
+  EXPECT_NEAR(passes(50, 1) - passes(0, 1), 3, 0.25);  // the rest is the search among the bins
+  EXPECT_NEAR(passes(0, 0.9) - passes(0, 1), 3, 0.25);
 }
 
 }  // namespace

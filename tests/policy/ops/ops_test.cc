@@ -86,6 +86,32 @@ TEST_P(OpsTest, GroupedLinearWithEmptyGroups) {
                    {operand({16, head_size(71), head_size(37)})});
 }
 
+TEST_P(OpsTest, ChooseExpertsWithTies) {
+  for (const auto [count, active] : std::vector<std::array<int64_t, 2>>{{1, 1}, {7, 7}, {256, 8}}) {
+    const at::Tensor logits = operand({33, count}).mul(4).round();
+    for (const bool renormalizes : {false, true}) {
+      const ExpertChoices actual = tuned->choose_experts(logits.to(device), active, renormalizes);
+      const ExpertChoices expected = reference->choose_experts(logits, active, renormalizes);
+      EXPECT_TRUE(actual.experts.cpu().equal(expected.experts));
+      EXPECT_TRUE(actual.shares.cpu().allclose(expected.shares));
+    }
+  }
+  // Or a run that has diverged would read past its experts.
+  const at::Tensor diverged = at::tensor({1.F, NAN, -INFINITY, NAN, 2.F}).unsqueeze(0).to(device);
+  const at::Tensor chosen = tuned->choose_experts(diverged, 3, true).experts.cpu();
+  EXPECT_TRUE(chosen[0].equal(at::tensor({1, 3, 4}, at::kLong)));
+}
+
+TEST_P(OpsTest, RouteWithEmptyGroups) {
+  for (const int64_t tokens : {1, 5, 700}) {
+    const at::Tensor chosen = normal({tokens, 20}).argsort(int64_t{1}).slice(1, 0, 3).mul(2);
+    const auto [order, rows, places, ends] = tuned->route(chosen.to(device), 41);
+    const Routing expected = reference->route(chosen, 41);
+    EXPECT_TRUE(order.cpu().equal(expected.order) && rows.cpu().equal(expected.tokens));
+    EXPECT_TRUE(places.cpu().equal(expected.places) && ends.cpu().equal(expected.ends));
+  }
+}
+
 TEST_P(OpsTest, SumRows) {
   const at::Tensor places = normal({900}).argsort().view({300, 3});
   const Op op = [&](const Ops& ops, const Tensors& x, const Weights& /*weights*/) {
@@ -98,7 +124,7 @@ TEST_P(OpsTest, ConvolutionAndDeltaRuleOverPromptsAndTheirCompletions) {
   const std::vector<Segment> segments = groups(2, 150);
   const int64_t tokens = segments.back().tokens.end();
   const auto describe = [&](const Ops& ops) {
-    return describe_recurrences(segments, KeyLocation::kInBatch, 4, ops.device());
+    return ops.describe_recurrences(segments, KeyLocation::kInBatch, 4);
   };
   const Op convolve = [&](const Ops& ops, const Tensors& x, const Weights& w) {
     return ops.convolve(x[0], describe(ops).taps, w[0]);
@@ -117,6 +143,42 @@ TEST_P(OpsTest, ConvolutionAndDeltaRuleOverPromptsAndTheirCompletions) {
   const at::Tensor rates = at::tensor({0.001F, 0.03F, 0.2F, 1.0F});
   expect_agreement(delta_rule,
                    {operand({tokens, (4 * 19) + (4 * 83)}), normal({tokens, 8}), rates});
+}
+
+TEST_P(OpsTest, CachedDeltaNet) {
+  for (const auto [key_heads, key_dim, heads, value_dim, taps] :
+       std::vector<std::array<int64_t, 5>>{{2, 19, 4, 83, 4}, {1, 128, 1, 128, 2}}) {
+    const int64_t channels = (2 * key_heads * key_dim) + (heads * value_dim);
+    const Tensors values = {normal({channels, 1, taps}), normal({heads}).sub(2), normal({heads}),
+                            normal({value_dim})};
+    const RecurrentStates cache{operand({4, taps - 1, channels}),
+                                normal({4, heads, key_dim, value_dim})};
+    const auto check = [&, own_taps = taps, own_key_heads = key_heads,
+                        gates = heads * (value_dim + 2)](const std::vector<Segment>& segments) {
+      const at::Tensor projected = operand({segments.back().tokens.end(), channels + gates});
+      const auto results_of = [&](const Ops& ops) -> Tensors {
+        Weights w;
+        for (const at::Tensor& value : values) w.push_back({value.to(ops.device())});
+        const RecurrentStates own{cache.tails.to(ops.device()).clone(),
+                                  cache.matrices.to(ops.device()).clone()};
+        return {ops.cached_delta_net(
+                    projected.to(ops.device()), {w[0], w[1], w[2], w[3], 1e-2, own_key_heads},
+                    ops.describe_recurrences(segments, KeyLocation::kInCache, own_taps), own),
+                own.tails, own.matrices};
+      };
+      const Tensors expected = results_of(*reference);
+      const Tensors actual = results_of(*tuned);
+      // The convolution, the delta rule and the norm each round before the gate does.
+      for (size_t i = 0; i < actual.size(); ++i) expect_close(actual[i], expected[i], 2);
+      return tuned->describe_recurrences(segments, KeyLocation::kInCache, own_taps).steps.defined();
+    };
+    // A sequence goes on, another begins with its prompt's state, and a prompt begins with none.
+    const Span prompt{0, 5};
+    EXPECT_EQ(check({{{0, 1}, prompt, {32, 9}}, {{1, 1}, prompt, {64, 1}}, {{2, 1}, {}, {96, 1}}}),
+              on_gpu);
+    EXPECT_FALSE(check({{{0, 1}, {}, prompt}, {{1, 1}, prompt, {64, 1}}}));  // one after the other
+    EXPECT_FALSE(check({{{0, 1}, prompt, {32, 9}}, {{1, 70}, prompt, {64, 70}}}));
+  }
 }
 
 TEST_P(OpsTest, AdamW) {
@@ -274,19 +336,21 @@ TEST_P(OpsTest, Attention) {
   for (const std::array<int32_t, 5>& shape :
        std::vector<std::array<int32_t, 5>>{{1, 1, 2, 70, 0},
                                            {6, 2, 10, 70, 0},
+                                           {6, 2, 16, 70, 0},
+                                           {2, 1, 264, 20, 9},
                                            {3, 3, 64, 70, 0},
                                            {4, 1, 80, 70, 0},
                                            {4, 2, 8, 1, 0},
                                            {6, 1, 128, 20, 0},
                                            {4, 2, 16, 150, 37},
                                            {2, 1, 16, 30, 2}}) {
-    const auto [heads, kv_heads, odd_size, longest, window] = shape;
+    const auto [heads, kv_heads, head_dim, longest, window] = shape;
     const std::vector<Segment> segments = groups(2, longest);
     const int64_t tokens = segments.back().tokens.end();
-    const int64_t head_dim = head_size(odd_size);
-    const Op op = [&, own_window = window](const Ops& ops, const Tensors& x, const Weights&) {
+    const AttentionShape described{heads, kv_heads, head_dim, window};
+    const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
       return ops.attention({x[0], x[1], x[2]},
-                           ops.describe(segments, KeyLocation::kInBatch, own_window),
+                           ops.describe(segments, KeyLocation::kInBatch, described),
                            1.1 * std::sqrt(head_dim));
     };
     expect_agreement(op,
@@ -307,31 +371,35 @@ TEST_P(OpsTest, AttentionToAHeldPromptFromManyCompletions) {
   const int64_t tokens = segments.back().tokens.end();
   const int64_t keys = segments.back().own.end();
   const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
-    return ops.attention({x[0], x[1], x[2]}, ops.describe(segments, KeyLocation::kInBatch, 0), 4);
+    return ops.attention({x[0], x[1], x[2]},
+                         ops.describe(segments, KeyLocation::kInBatch, {4, 2, 16}), 4);
   };
   expect_agreement(op, {operand({tokens, 4, 16}), operand({keys, 2, 16}), operand({keys, 2, 16})},
                    {}, roundings_of_attention());
 
   // On a GPU each completion gets a copy of the prompt's keys, but only a few do at a time.
-  const Segments described = tuned->describe(segments, KeyLocation::kInBatch, 0);
-  EXPECT_EQ(described.parts.size() > 1, tuned->supports_cuda_graphs());
+  const Segments described = tuned->describe(segments, KeyLocation::kInBatch, {4, 2, 16});
+  EXPECT_EQ(described.parts.size() > 1, on_gpu && precision != Precision::kFp32);
   for (const Segments& part : described.parts)
     EXPECT_LE(std::ssize(part.list) * prompt.length, 4 * keys);
 }
 
 TEST_P(OpsTest, CachedAttention) {
-  enum Kind : uint8_t { kPlain, kBiasAndNorms, kWindowAndWideNorms };
-  for (const Kind kind : {kPlain, kBiasAndNorms, kWindowAndWideNorms}) {
+  enum Kind : uint8_t { kPlain, kBiasNormsAndPartialRope, kWindowAndWideNorms, kNotForFlash };
+  for (const Kind kind : {kPlain, kBiasNormsAndPartialRope, kWindowAndWideNorms, kNotForFlash}) {
+    if (kind == kNotForFlash && !on_gpu) continue;
     const bool is_plain = kind == kPlain;
     const bool is_wide = kind == kWindowAndWideNorms;
-    const int64_t size = is_plain && on_gpu ? 128 : head_size(18);
-    const KeyValues tuned_cache = tuned->make_cache(1501, 2, size);
-    const KeyValues reference_cache = reference->make_cache(1501, 2, size);
-    const Tensors vectors = {normal({8 * size}), normal({is_wide ? 4 * size : size}),
+    const int64_t size = is_plain && on_gpu ? 128 : kind == kNotForFlash ? 18 : head_size(18);
+    const int64_t rotated = kind == kBiasNormsAndPartialRope ? 6 : size;
+    const AttentionShape shape{6, 2, size, is_wide ? 13 : 0};
+    const KeyValues tuned_cache = tuned->make_cache(2001, 2, size);
+    const KeyValues reference_cache = reference->make_cache(2001, 2, size);
+    const Tensors vectors = {normal({10 * size}), normal({is_wide ? 6 * size : size}),
                              normal({is_wide ? 2 * size : size})};
     const auto check = [&](const std::vector<Segment>& segments) {
-      const at::Tensor projected = operand({segments.back().tokens.end(), 8 * size});
-      const at::Tensor angles = normal({projected.size(0), size / 2});
+      const at::Tensor projected = operand({segments.back().tokens.end(), 10 * size});
+      const at::Tensor angles = normal({projected.size(0), rotated / 2});
       const auto attend = [&](const Ops& ops, const KeyValues& cache) {
         Weights w(3);
         for (size_t i = 0; i < 3 && !is_plain; ++i) w[i].value = vectors[i].to(ops.device());
@@ -339,8 +407,7 @@ TEST_P(OpsTest, CachedAttention) {
         return ops.cached_attention(
             projected.to(ops.device()),
             {w[0], w[1], w[2], 1e-2, {rotations.mul(0.5), rotations}, 2, size},
-            ops.describe(segments, KeyLocation::kInCache, is_wide ? 13 : 0), 0.5 * std::sqrt(size),
-            cache);
+            ops.describe(segments, KeyLocation::kInCache, shape), 0.5 * std::sqrt(size), cache);
       };
       expect_close(attend(*tuned, tuned_cache), attend(*reference, reference_cache),
                    roundings_of_attention());
@@ -351,16 +418,32 @@ TEST_P(OpsTest, CachedAttention) {
       check({{{0, 1}, prompt, {3, length}}, {{1, 1}, prompt, {25, length}}});
     }
     // A decoded token, a new prompt and a refilled completion share a pass.
-    const Span long_prompt{900, 601};
+    const Span long_prompt{900, is_plain && on_gpu ? 1101 : 601};
     check({{{0, 1}, prompt, {3, 20}},
-           {{1, 601}, {}, long_prompt},
-           {{602, 7}, long_prompt, {200, 7}}});
+           {{1, long_prompt.length}, {}, long_prompt},
+           {{1 + long_prompt.length, 7}, long_prompt, {200, 7}}});
     check({{{0, 1}, long_prompt, {200, 8}}, {{1, 1}, {}, {0, 1}}, {{2, 1}, prompt, {25, 20}}});
-    // With this many rows, flash attention no longer splits each one's keys among blocks.
+    // The queries that share this prompt take several tiles.
     std::vector<Segment> many(160);
     for (int32_t row = 0; row < 160; ++row) many[row] = {{row, 1}, prompt, {300 + row, 1}};
     if (is_plain) check(many);
   }
+}
+
+TEST(GpuDecoding, FoldsHeadsAndTilesAGroupUnlessAFewLongSequencesGainBySplitting) {
+  const auto ops = make_ops(Kernels::kTuned, Precision::kBf16Mixed, gpu::open(0));
+  const auto describe = [&](int32_t sequences, int32_t length) {
+    std::vector<Segment> list(sequences);
+    for (int32_t row = 0; row < sequences; ++row)
+      list[row] = {{row, 1}, {row / 8 * 32, 20}, {(1 + row) * length, length}};
+    return ops->describe(list, KeyLocation::kInCache, {12, 2, 128});
+  };
+  EXPECT_EQ(describe(32, 500).folded_heads, 6);
+  EXPECT_EQ(describe(256, 4000).folded_heads, 6);
+  const Segments few = describe(32, 4000);  // flash attention splits only single queries
+  EXPECT_EQ(few.folded_heads * few.max_queries * few.max_prefix_queries, 1);
+  const at::Tensor prefix_query_starts = describe(16, 500).index.cpu().narrow(0, 3 * 17L, 4);
+  EXPECT_TRUE(prefix_query_starts.equal(at::tensor({0, 48, 96, 96}, at::kInt)));
 }
 
 TEST_P(OpsTest, Logprobs) {

@@ -20,7 +20,7 @@ policy::ModelConfig llama2() {
 
 std::string report(const Config& config, const Hardware& hardware,
                    const std::vector<int64_t>& lengths = {512}) {
-  return report_memory(config, llama2(), {lengths}, {1 << 28, 1 << 29, 1 << 30}, hardware);
+  return report_memory(config, {llama2(), {lengths}}, {1 << 28, 1 << 29, 1 << 30}, hardware);
 }
 
 TEST(Estimate, AWeightTakes18BytesInMixedPrecisionAndShardsDivideThem) {
@@ -56,7 +56,9 @@ TEST(Estimate, ActivationsFollowTheMicroBatchAndTheLongestPrompt) {
         .learner = {.micro_batch_tokens = tokens, .activation_checkpointing = checkpointing}};
     return training_bytes(config, llama2(), std::vector<int64_t>{1}, /*on_gpu=*/true);
   };
-  EXPECT_NEAR(activations(8192, false) / activations(2048, false), 4, 0.05);
+  const double least = activations(2048, false);
+  EXPECT_NEAR((activations(8192, false) - least) / (activations(4096, false) - least), 3, 1e-6);
+  EXPECT_GT(activations(8192, false), 3.9 * least);  // little of it is fixed
   EXPECT_LT(activations(8192, true), activations(8192, false) / 3);
 }
 
@@ -66,14 +68,48 @@ TEST(Estimate, ARunThatWillNotFitIsToldWhatToChange) {
   EXPECT_THAT(report({}, {.on_gpu = true}), Not(HasSubstr("Warning")));
   EXPECT_THAT(report({}, gpu(80)),
               HasSubstr("To fit, set model.lora.rank, or set learner.offload_optimizer, or raise"));
-  EXPECT_THAT(report({}, gpu(120)), HasSubstr("or lower learner.micro_batch_tokens"));
+  EXPECT_THAT(report({.learner = {.micro_batch_tokens = 2048}}, gpu(120)),
+              HasSubstr("or lower learner.micro_batch_tokens"));
   EXPECT_THAT(report({}, gpu(180), {10, 30'000}), HasSubstr("or lower data.max_prompt_tokens"));
   EXPECT_THAT(report({.rollout = {.memory_fraction = 0.001}}, gpu(180)),
               HasSubstr("Raise rollout.memory_fraction"));
 }
 
+TEST(Estimate, AMicroBatchIsAsLargeAsTheGpuAllowsOrAsAResumedRunHadIt) {
+  const auto tokens = [](double gib, std::optional<int64_t> earlier = {}, int64_t length = 512) {
+    return default_micro_batch_tokens({.rollout = {.max_completion_length = length}},
+                                      {llama2(), {{512}}}, {.on_gpu = true, .bytes = gib * kGiB},
+                                      earlier);
+  };
+  // The weights and the libraries take 115 GiB, and 1024 tokens about 5.3 more.
+  EXPECT_EQ(tokens(1000), 3 * (512 + (8 * 512)));  // whole groups
+  EXPECT_EQ(tokens(150), 3 * (512 + 512));         // whole sequences
+  EXPECT_EQ(tokens(127), 2048);
+  EXPECT_EQ(tokens(123), 1024);
+  EXPECT_EQ(tokens(127, {}, 30'000), 2048);  // no size would hold such a sequence
+  EXPECT_EQ(tokens(1000, 700), 700);
+  EXPECT_EQ(tokens(140, 4608), 4608);
+  EXPECT_EQ(tokens(130, 4608), 2304);
+  EXPECT_EQ(default_micro_batch_tokens({}, {llama2(), {{512}}}, {.bytes = 1000 * kGiB}), 2048);
+}
+
+TEST(Estimate, OnlyWeightsThatCannotFitAreRefused) {
+  const auto refuse = [](const Config& config, double gib, bool has_teacher = false) {
+    const Workload workload{llama2(), {}, has_teacher ? std::optional(llama2()) : std::nullopt};
+    refuse_oversized_weights(config, workload, {.on_gpu = true, .gpus = 8, .bytes = gib * kGiB});
+  };
+  EXPECT_THROW(refuse({}, 112), BadInput);
+  EXPECT_NO_THROW(refuse({}, 114));
+  EXPECT_THROW(refuse({}, 114, /*has_teacher=*/true), BadInput);
+  EXPECT_NO_THROW(refuse({.learner = {.ranks = 8}}, 40));
+  EXPECT_NO_THROW(refuse({.learner = {.is_frozen = true}}, 13));
+  EXPECT_THROW(refuse({.learner = {.is_frozen = true}}, 12), BadInput);
+}
+
 TEST(Estimate, TheRemedyIsForTheGpuThatOverflows) {
-  const Config config{.device = Device::kCuda, .rollout = {.prompts_per_step = 64, .workers = 1}};
+  const Config config{.device = Device::kCuda,
+                      .rollout = {.prompts_per_step = 64, .workers = 1},
+                      .learner = {.micro_batch_tokens = 2048}};
   const auto machine = [](int64_t gpus, double gib) {
     return Hardware{.on_gpu = true, .gpus = gpus, .bytes = gib * kGiB};
   };

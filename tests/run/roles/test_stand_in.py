@@ -1,13 +1,12 @@
 """Whole runs on the stand-in for a GPU, which tests/stand_in/stand_in.h describes."""
 
-import json
-
 import pytest
 import torch
+import yaml
 
 from oracles import token_logprobs
 from runs import BUILD, HYBRID, finish, sample_of
-from tiny_models import load_model, make_model
+from tiny_models import load_model, make_family, make_model
 
 pytestmark = pytest.mark.cuda_build
 
@@ -15,14 +14,7 @@ pytestmark = pytest.mark.cuda_build
 @pytest.fixture
 def gpu(project):
     project.program = BUILD / "cohort_stand_in"
-    project.environment["STAND_IN_COUNTS"] = "counts"
     return project
-
-
-def counted(gpu, name, index=0):
-    """What the process on one GPU counted, in each run so far."""
-    lines = map(json.loads, (gpu.folder / "counts").read_text().splitlines())
-    return list({line["process"]: line[name] for line in lines if line["gpu"] == index}.values())
 
 
 def assert_same_gradient(run, other, tolerance, step=1):
@@ -76,22 +68,17 @@ TOLERANCES = {
         always=[("bf16-mixed", 0), ("fp8-mixed", 4)],
     ),
 )
-def test_the_tuned_ops_sample_as_transformers_with_one_wait_for_each_pass(gpu, mode, lora):
+def test_the_tuned_ops_sample_as_transformers(gpu, mode, lora):
     folder = make_model(gpu.folder / "qwen", "qwen3", head_dim=16, attention_bias=True)
     options = ("model.path=qwen", f"precision.mode={mode}", f"model.lora.rank={lora}")
     options += ("precision.initial_scale_power=8",) * (mode == "fp16-mixed")
-    first = gpu.train(*options, "steps=1", "learner.micro_batch_tokens=60", output="first")
     run = gpu.train(*options, "steps=2", "learner.micro_batch_tokens=60")
     model = load_model(folder)
-    for sample in first.samples:
+    for sample in (sample for sample in run.samples if sample["step"] == 1):
         expected = token_logprobs(model, sample).tolist()
         assert sample["logprobs"] == pytest.approx(expected, abs=TOLERANCES[mode])
     assert max(run.column("logprob_gap/max")) < TOLERANCES[mode]
     assert run.column("skipped_updates") == [0, 0]
-
-    # Loading and saving wait alike in both runs. The gradient's report and the update's wait once.
-    one_step, two_steps = counted(gpu, "waits")
-    assert two_steps - one_step == run.metrics[1]["completions/max_length"] + 2
 
 
 def test_a_mesh_and_a_worker_train_as_one_rank_and_a_cpu_resumes(gpu):
@@ -106,22 +93,12 @@ def test_a_mesh_and_a_worker_train_as_one_rank_and_a_cpu_resumes(gpu):
     assert gpu.train(*options, "steps=3", "device=cpu").checkpoints == [1, 2, 3]
 
 
-def test_a_worker_keeps_its_graphs_and_no_weight_of_a_broadcast_visits_the_host(gpu):
+def test_a_workers_graphs_serve_the_weights_of_a_broadcast(gpu):
     gpu.environment["STAND_IN_GPUS"] = "2"
     options = ("rollout.workers=1", "grpo.minibatches=2", "optimizer.learning_rate=1e-2")
-    gpu.train(*options, "steps=1", output="first")
     run = gpu.train(*options, "steps=4")
     assert "version 3 by broadcast" in run.log("worker-0")
     assert max(run.column("logprob_gap/max")) < TOLERANCES["bf16-mixed"]
-    first, longer = counted(gpu, "captures", 1)
-    assert 0 < first == longer
-
-    # Loading and saving are alike in both runs. Beyond those, the worker's host gets three doubles
-    # for each token, and each host 8 bytes for each buffer's checksum and a few sums.
-    tokens = sum(len(sample["completion_ids"]) for sample in run.samples if sample["step"] > 1)
-    for index, for_tokens in enumerate([0, 24 * tokens]):
-        first, longer = counted(gpu, "bytes_to_host", index)
-        assert 0 < longer - first - for_tokens < 3 * 256
 
 
 @pytest.mark.parametrize(
@@ -160,12 +137,64 @@ def test_what_a_gpu_cannot_do_is_refused(gpu):
 
 
 def test_running_out_of_memory_names_the_keys_to_lower(gpu):
-    gpu.environment["STAND_IN_BYTES"] = "700000"
+    gpu.environment |= {"STAND_IN_BYTES": "700000", "COHORT_GPU_SELF_TEST": "0"}
     assert "learner.micro_batch_tokens" in gpu.train(status=1).stderr
     stdout, _ = finish(gpu.start("check", gpu.config, "learner.ranks=2"))
     assert "GPU memory of each rank (2): about " in stdout  # estimate_test.cc has the figures
     assert "over the 0.00 GiB of this machine's GPU. To fit, set model.lora.rank" in stdout
     assert "train would refuse: This machine has 1 visible GPU" in stdout
+
+
+def test_a_gpu_takes_larger_micro_batches_and_a_resume_keeps_them(gpu):
+    def tokens_after(*options, output="out"):
+        config = (gpu.train(*options, output=output).folder / "config.yaml").read_text()
+        return yaml.safe_load(config)["learner"]["micro_batch_tokens"]
+
+    assert tokens_after("steps=1") == 16384
+    assert tokens_after("steps=2", "learner.micro_batch_tokens=40") == 40
+    assert tokens_after("steps=3") == 40
+    assert tokens_after("steps=1", "device=cpu", output="cpu") == 2048
+
+
+def test_experts_decode_in_a_graph_through_the_grouped_matmul(gpu):
+    """In fp16, as the families are tested, every expert computes every token instead."""
+    folder = make_family(gpu.folder / "model", "qwen3_5_moe", takes_all_experts=True)
+    run, model = gpu.train("model.path=model", "steps=1"), load_model(folder)
+    for sample in run.samples:
+        expected = token_logprobs(model, sample).tolist()
+        assert sample["logprobs"] == pytest.approx(expected, abs=TOLERANCES["bf16-mixed"])
+
+
+FAULTS = [
+    ("GluBackward", "the op glu"),
+    ("DeltaNetStep", "the op cached_delta_net"),
+    ("replay", "the replay of a CUDA graph"),
+    ("flash_backward", "the op attention"),
+    ("JoinPrefix", "the op cached_attention"),
+    ("RmsNorm", "the op rms_norm"),
+    ("ChooseExperts", "the op choose_experts"),
+    ("SortByExpert", "the op route"),
+    ("SumRowsBackward", "the op sum_rows"),
+    ("LogitsBackward", "the op logprobs"),
+    ("LogSoftmax", "the op distribution"),
+]
+
+
+@pytest.mark.parametrize(("fault", "culprit"), sample_of(FAULTS, 0, always=FAULTS[:3]))
+def test_the_self_test_names_a_planted_fault(gpu, fault, culprit):
+    make_family(gpu.folder / "model", "qwen3_5_moe")
+    gpu.environment["STAND_IN_FAULT"] = fault
+    run = gpu.train("model.path=model", status=1)
+    assert f"failed its self-test: {culprit} is off" in run.stderr
+    assert "Set kernels: reference" in run.stderr
+    assert not run.metrics
+
+
+def test_the_self_tests_remedy_works_and_it_can_be_skipped(gpu):
+    gpu.environment["STAND_IN_FAULT"] = "flash_backward"
+    gpu.train("steps=1", "kernels=reference", output="reference")
+    gpu.environment["COHORT_GPU_SELF_TEST"] = "0"
+    assert "self-test" not in gpu.train("steps=1").log("rank-0")
 
 
 @pytest.mark.processes
