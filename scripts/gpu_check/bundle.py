@@ -13,8 +13,9 @@ from runner import describe_python
 MAX_BYTES = 60 << 20
 PROGRAMS = ["cohort", "cohort_gpu_tests", "cohort_stand_in", "cohort_gpu_tests_stand_in"]
 # A machine with PyTorch and transformers may lack these.
-PACKAGES = ["msgpack", "pyzmq.libs", "zmq"]
-CHECK = "families machine runner stages task timing training".split()
+PACKAGES = ["msgpack", "orjson", "plotly", "pyzmq.libs", "zmq"]
+CHECK = """families invariance kernel_list machine peers runner stages task timing training
+workloads""".split()
 RUN = """#!/bin/sh
 exec python3 -B "$(dirname "$(readlink -f "$0")")/gpu_check/runner.py" "$@"
 """
@@ -36,7 +37,8 @@ def build(kit: Path, folder: Path) -> None:
     ]
     subprocess.run(configure, check=True, timeout=600)
     jobs = str(len(os.sched_getaffinity(0)))
-    command: list[str | Path] = [cmake, "--build", folder, "-j", jobs, "--target", *PROGRAMS]
+    command: list[str | Path] = [cmake, "--build", folder, "-j", jobs, "--target"]
+    command += [*PROGRAMS, "cohort_trace"]
     subprocess.run(command, check=True, timeout=3600)
 
 
@@ -60,6 +62,7 @@ def write(kit: Path, build_folder: Path, bundle: Path) -> int:
         for found in re.findall(r"=> (.+) \(0x", output_of("ldd", build_folder / name)):
             if kit.resolve() in Path(found).resolve().parents:
                 shutil.copy(found, bundle / "lib")
+    shutil.copy(build_folder / "libcohort_trace.so", bundle / "lib")
     # Stripping a library that conda has patched can break it, but these two are large and whole.
     output_of("strip", *bundle.glob("lib/libstdc++*"), *bundle.glob("lib/libgcc_s*"))
     for source in [ROOT / "python/cohort", *(kit / "packages" / name for name in PACKAGES)]:

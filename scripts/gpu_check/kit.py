@@ -15,7 +15,8 @@ MAX_BYTES = 50 << 20
 LIBRARIES = (
     "cli11 cppzmq fmt gmock gtest libhwy msgpack-cxx nlohmann_json spdlog xxhash yaml-cpp zeromq"
 ).split()
-PACKAGES = ["cmake", "msgpack", "ninja", "pyzmq", "transformers>=5.13,<6"]
+PACKAGES = ["cmake", "msgpack", "ninja", "orjson", "plotly", "pyzmq", "transformers>=5.13,<6"]
+PLOTLY_SCRIPT = "plotly/package_data/plotly.min.js"
 
 
 def output_of(*command: str | Path) -> str:
@@ -59,6 +60,12 @@ def install_packages(environment: Path, python_version: str, folder: Path) -> No
     for program in (folder / "cmake/data/bin").iterdir():
         if program.name != "cmake":
             program.unlink()
+    # A run's report takes only plotly's JavaScript, which it looks for beside __init__.py.
+    script = (folder / PLOTLY_SCRIPT).read_bytes()
+    shutil.rmtree(folder / "plotly")
+    (folder / PLOTLY_SCRIPT).parent.mkdir(parents=True)
+    (folder / PLOTLY_SCRIPT).write_bytes(script)
+    (folder / "plotly/__init__.py").touch()
 
 
 def download(python_version: str, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,10 +14,11 @@ from typing import Any
 
 import torch
 
+import runner
 import task
 
 BUNDLE = Path(__file__).resolve().parent.parent
-RUN_TIMEOUT_S = 180
+RUN_TIMEOUT_S = 180 * runner.patience()
 
 
 def read_lines(file: Path) -> list[dict[str, Any]]:
@@ -67,12 +69,14 @@ class Machine:
         self.cohort = BUNDLE / f"bin/cohort{suffix}"
         self.tests = BUNDLE / f"bin/cohort_gpu_tests{suffix}"
         if is_rehearsal:
-            self.gpus, self.has_fp8, name = 4, True, "the stand-in"
+            self.gpus, self.has_fp8, name, gib = 4, True, "the stand-in", 80
         else:
             self.gpus, name = torch.cuda.device_count(), torch.cuda.get_device_name()
             self.has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
+            gib = torch.cuda.get_device_properties(0).total_memory >> 30
         cores = len(os.sched_getaffinity(0))
-        self.jobs = max(2, cores // 4)  # most of a test or a tiny run is its start
+        # Of each stage that runs beside others. Most of a test or a tiny run is its start.
+        self.jobs = max(1, min(cores // 4, gib // 16))
         self.description = f"GPUs: {self.gpus} of {name}. Cores: {cores}."
 
         pytorch = Path(torch.__file__).parent
@@ -87,11 +91,11 @@ class Machine:
 
     def run_folder(self, name: str) -> Path:
         """It lies among the logs, so that a run that is cut off leaves its own."""
-        return self.logs / ("run-" + name.replace(" ", "-").replace(",", ""))
+        return self.logs / ("run-" + re.sub(r"\W+", "-", name))
 
     @contextlib.contextmanager
     def train(
-        self, folder: Path, model: Path, settings: dict[str, Any], has_gate: bool = False
+        self, folder: Path, model: Path, settings: dict[str, Any], **variables: str
     ) -> Iterator[Run]:
         config = {
             "device": "cuda",
@@ -104,9 +108,7 @@ class Machine:
         }
         folder.with_suffix(".yaml").write_text(json.dumps(config | settings))
         command = [self.cohort, Path("train"), folder.with_suffix(".yaml")]
-        variables = dict(self.variables)
-        if has_gate:
-            variables["GPU_CHECK_GATE"] = str(folder.with_suffix(".gate"))
+        variables = self.variables | variables
         with (
             folder.with_suffix(".log").open("a") as log,
             subprocess.Popen(command, stdout=log, stderr=log, env=variables) as process,

@@ -1,4 +1,4 @@
-"""Builds cohort against this Python's PyTorch, checks its CUDA path, and times a step."""
+"""Builds cohort against this Python's PyTorch, checks its CUDA path, and times it."""
 
 import argparse
 import importlib.util
@@ -20,9 +20,10 @@ KIT = WORK / "kit"
 def prepare_kit() -> None:
     own = "{}.{}".format(*sys.version_info)
     version = KIT / "python-version"
+    is_whole = all((KIT / "packages" / name).exists() for name in bundle.PACKAGES)
     if ARCHIVE.exists():
         kit.unpack(ARCHIVE, KIT)
-    elif not version.exists() or version.read_text() != own:
+    elif not is_whole or not version.exists() or version.read_text() != own:
         kit.download(own, KIT)
     if version.read_text() != own:
         runner.refuse(f"{ARCHIVE} is for Python {version.read_text()}. Delete it, or --pack {own}.")

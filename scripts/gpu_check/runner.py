@@ -1,10 +1,11 @@
-"""Checks cohort's CUDA path on this machine, and times a step. See docs/checking-a-gpu.md."""
+"""Checks cohort's CUDA path on this machine, and times it. See docs/checking-a-gpu.md."""
 
 import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
 import itertools
+import math
 import os
 import signal
 import subprocess
@@ -15,17 +16,23 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+import workloads
+
 # Each stage's title and its deadline in seconds, in the order of what a short visit needs most.
+# Those up to `invariance` take ten minutes at most, since the tiny ones run side by side.
 STAGES = {
-    "ops": ("Each op against its reference", 240),
-    "modes": ("Training in each mode", 360),
-    "speed": ("cohort's speed", 240),
-    "families": ("Each model family", 360),
-    "nccl": ("NCCL on one GPU", 240),
-    "placements": ("Ranks and workers", 360),
-    "baseline": ("The speed of transformers and PyTorch", 300),
+    "machine": ("The machine", 60),
+    "ops": ("Each op against its reference", 180),
+    "modes": ("Training in each mode", 180),
+    "families": ("Each model family", 180),
+    "nccl": ("NCCL on one GPU", 180),
+    "placements": ("Ranks and workers", 180),
+    "speed": ("cohort's speed", 300),
+    "invariance": ("Which of PyTorch's kernels keep a token's bits", 60),
+    "baseline": ("The speed of other trainers", 540),
     "sanitizer": ("The kernels under compute-sanitizer", 540),
 }
+SIDE_BY_SIDE = ("ops", "modes", "families", "nccl", "placements")
 INTERRUPTED = "interrupted"
 SKIPPED = 77  # the exit status of a stage that cannot run on this machine
 
@@ -33,6 +40,11 @@ SKIPPED = 77  # the exit status of a stage that cannot run on this machine
 def refuse(text: str) -> NoReturn:
     print(f"gpu-check: {text}", file=sys.stderr)
     sys.exit(2)
+
+
+def patience() -> int:
+    """What the deadlines of the tiny stages are multiplied by. They are meant for 16 cores."""
+    return math.ceil(16 / len(os.sched_getaffinity(0)))
 
 
 def describe_python() -> str:
@@ -57,6 +69,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(STAGES),
         metavar="STAGE",
         help=f"run only these of: {', '.join(STAGES)}",
+    )
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=workloads.TIMED,
+        metavar="NAME",
+        help=f"time only these of: {', '.join(workloads.TIMED)}",
     )
     parser.add_argument(
         "--logs",
@@ -102,33 +121,60 @@ def show(text: str) -> None:
         print(text, flush=True)
 
 
-def run_stage(command: list[str | Path], log: Path, deadline_s: float) -> tuple[str, str]:
-    """Returns the verdict and the stage's text, which is its standard output."""
-    with (
-        log.open("w") as errors,
-        tempfile.TemporaryFile("w+", errors="replace") as output,
-        tempfile.TemporaryDirectory() as scratch,
-        subprocess.Popen(
-            [*command, scratch],
-            stdin=subprocess.PIPE,  # the stage ends if this closes
-            stdout=output,
-            stderr=errors,
-            start_new_session=True,
-        ) as stage,
-    ):
-        try:
-            verdict = {0: "passed", SKIPPED: "skipped"}.get(stage.wait(deadline_s), "FAILED")
-        except subprocess.TimeoutExpired:
-            verdict = "FAILED at its deadline"
-        except KeyboardInterrupt:
-            verdict = INTERRUPTED
+class Stage:
+    """A process of its own, since one CUDA fault fails all that follows in its process."""
+
+    def __init__(self, name: str, command: list[str | Path], log: Path) -> None:
+        self.name, self._log = name, log
+        self._title, deadline_s = STAGES[name]
+        self._deadline_s = deadline_s * (patience() if name in ("machine", *SIDE_BY_SIDE) else 1)
+        show(f"Running {name}, for at most {self._deadline_s} s.")
+        self._began = time.monotonic()
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._output = log.with_suffix(".md")
+        with log.open("w") as errors, self._output.open("w") as output:
+            self._process = subprocess.Popen(
+                [*command, self._scratch.name],
+                stdin=subprocess.PIPE,  # the stage ends if this closes
+                stdout=output,
+                stderr=errors,
+                start_new_session=True,
+            )
+
+    def verdict(self) -> str | None:
+        """None while it has time to go on."""
+        if (status := self._process.poll()) is not None:
+            return {0: "passed", SKIPPED: "skipped"}.get(status, "FAILED")
+        is_late = time.monotonic() > self._began + self._deadline_s
+        return "FAILED at its deadline" if is_late else None
+
+    def end(self, verdict: str) -> str:
+        """Returns its part of the report, which is its standard output."""
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(stage.pid, signal.SIGKILL)
-        output.seek(0)
-        text = output.read().strip()
-    if verdict.startswith("FAILED"):
-        text += f"\n\n```\n{log.read_text(errors='replace')[-3000:].strip()}\n```"
-    return verdict, text.strip()
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._scratch.cleanup()
+        text = self._output.read_text(errors="replace").strip()
+        if verdict.startswith("FAILED"):
+            text += f"\n\n```\n{self._log.read_text(errors='replace')[-3000:].strip()}\n```"
+        seconds = time.monotonic() - self._began
+        return f"## {self._title}: {verdict} after {seconds:.0f} s\n\n{text.strip()}"
+
+
+def run_side_by_side(stages: list[Stage], report: Report) -> dict[str, str]:
+    """Reports each stage as it ends, and returns their verdicts."""
+    verdicts: dict[str, str] = {}
+    try:
+        while len(verdicts) < len(stages):
+            time.sleep(0.05)
+            for stage in stages:
+                if stage.name not in verdicts and (verdict := stage.verdict()):
+                    report.add(stage.end(verdict))
+                    verdicts[stage.name] = verdict
+    except KeyboardInterrupt:
+        for stage in stages:
+            if stage.name not in verdicts:
+                report.add(stage.end(INTERRUPTED))
+    return {stage.name: verdicts.get(stage.name, INTERRUPTED) for stage in stages}
 
 
 def pack_logs(folder: Path, archive: Path) -> None:
@@ -139,20 +185,16 @@ def pack_logs(folder: Path, archive: Path) -> None:
 def run_stages(
     bundle: Path, arguments: argparse.Namespace, report: Report, work: Path
 ) -> dict[str, str]:
-    """Returns their verdicts. Each is a process, since one CUDA fault fails all that follows."""
-    verdicts = {}
-    chosen = {name: STAGES[name] for name in STAGES if name in (arguments.only or STAGES)}
+    """Returns their verdicts."""
+    verdicts: dict[str, str] = {}
+    chosen = [name for name in STAGES if name in ["machine", *(arguments.only or STAGES)]]
+    script: list[str | Path] = [sys.executable, "-B", bundle / "gpu_check/stages.py"]
     device = "stand-in" if arguments.rehearse else "gpu"
-    for name, (title, deadline_s) in ({"machine": ("The machine", 120)} | chosen).items():
-        show(f"Running {name}, for at most {deadline_s} s.")
-        began = time.monotonic()
-        script = bundle / "gpu_check/stages.py"
-        verdicts[name], text = run_stage(
-            [sys.executable, "-B", script, name, device, work], work / f"{name}.log", deadline_s
-        )
+    for _, names in itertools.groupby(chosen, lambda name: name in SIDE_BY_SIDE or name):
+        stages = [Stage(n, [*script, n, device, work], work / f"{n}.log") for n in names]
+        verdicts |= run_side_by_side(stages, report)
         pack_logs(work, report.archive)
-        report.add(f"## {title}: {verdicts[name]} after {time.monotonic() - began:.0f} s\n\n{text}")
-        if verdicts[name] == INTERRUPTED or verdicts["machine"] != "passed":
+        if INTERRUPTED in verdicts.values() or verdicts["machine"] != "passed":
             break
     return verdicts
 
@@ -169,6 +211,9 @@ def check(bundle: Path, arguments: argparse.Namespace, *more_packages: Path) -> 
     os.environ |= {
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, packages))),
         "PYTHONUNBUFFERED": "1",
+        "GPU_CHECK_WORKLOADS": " ".join(
+            workloads.REHEARSED if arguments.rehearse else arguments.workloads or workloads.TIMED
+        ),
         "HF_HUB_OFFLINE": "1",
         "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # or the baseline builds a plan for every length
     }

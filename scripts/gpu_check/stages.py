@@ -12,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
+import invariance
 import timing
 import training
 from machine import Machine
-from runner import SKIPPED
+from runner import SKIPPED, patience
 
 # The tests of cohort's own kernels, in the modes that use them differently.
 KERNEL_TESTS = "GpuSampling.*:GpuChecksum.*:Gpu/OpsTest.*_bf16:Gpu/OpsTest.Packed*_fp8"
@@ -40,7 +41,7 @@ def run_tests(machine: Machine, name: str, pattern: str, tool: list[str], timeou
 
 
 def run_groups(
-    machine: Machine, groups: dict[str, tuple[str, list[str]]], timeout_s: int = 100
+    machine: Machine, groups: dict[str, tuple[str, list[str]]], timeout_s: int = 100 * patience()
 ) -> None:
     """`groups` gives each log's name a filter of tests, and the tool that they run under."""
     with ThreadPoolExecutor(machine.jobs) as pool:
@@ -129,7 +130,8 @@ STAGES = {
     "families": training.each_family,
     "nccl": nccl,
     "placements": training.each_placement,
-    "baseline": timing.time_baseline,
+    "invariance": invariance.probe,
+    "baseline": timing.time_peers,
     "sanitizer": sanitizer,
 }
 

@@ -1,127 +1,133 @@
-"""A step of cohort beside transformers' `generate` and a plain PyTorch update."""
+"""Times cohort's steps on the workloads, and other trainers' on the same."""
 
+import importlib.util
 import json
+import os
+import shutil
 import statistics
+import subprocess
 import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
+import kernel_list
+import peers
 import task
-from machine import Machine, read_lines
+from machine import BUNDLE, Machine, read_lines
+from runner import STAGES
+from workloads import Workload
 
-PROMPTS, GENERATIONS = 8, 8
-PROMPT_TOKENS, COMPLETION_TOKENS = 128, 256
-MICRO_BATCH = 16  # sequences, for both
-STEPS = 4  # of which the first warms up
-TARGET = 3
 MAX_GAP = 0.5  # between the log-probs of sampler and learner
-COLUMNS = {
-    "tokens_per_second": "Tokens per second",
-    "time/rollout": "Sampling, s",
-    "time/learn": "Learning, s",
-}
+LONGEST_WORKLOAD_S = 75  # none begins with less time left
+Figures = dict[str, float]  # the medians of peers.Step's fields
 
 
-def baseline_step(model: Any, optimizer: Any, prompts: Any, length: int) -> dict[str, float]:
-    """bf16 autocast over fp32 weights, and one on-policy update."""
+def write_model(machine: Machine, workload: Workload) -> Path:
+    """It replaces the model of another shape, since some take 15 GB."""
+    from transformers import AutoModelForCausalLM, GenerationConfig
 
-    def now() -> float:
-        if prompts.is_cuda:
-            torch.cuda.synchronize()
-        return time.monotonic()
-
-    autocast = torch.autocast(prompts.device.type, torch.bfloat16)
-    began = now()
-    with autocast:
-        ids = model.generate(
-            prompts.repeat_interleave(GENERATIONS, 0),
-            attention_mask=prompts.new_ones(PROMPTS * GENERATIONS, PROMPT_TOKENS),
-            do_sample=True,
-            top_k=0,
-            pad_token_id=0,
-            min_new_tokens=length,
-            max_new_tokens=length,
-        )
-    sampled = now()
-    rewards = torch.tensor(task.spread(ids[:, -length:].tolist())).view(-1, GENERATIONS)
-    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
-    weights = advantages.view(-1, 1).to(ids.device) / (len(ids) * length)
-    for batch, weight in zip(ids.split(MICRO_BATCH), weights.split(MICRO_BATCH), strict=True):
-        with autocast:
-            logits = model(batch[:, :-1], logits_to_keep=length, use_cache=False).logits
-        logprobs = logits.float().log_softmax(-1).gather(2, batch[:, -length:, None])
-        (-weight * logprobs.squeeze(2)).sum().backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-    optimizer.step()
-    optimizer.zero_grad()
-    ended = now()
-    return {
-        "time/rollout": sampled - began,
-        "time/learn": ended - sampled,
-        "tokens_per_second": len(ids) * length / (ended - began),
-    }
+    folder = machine.scratch / "model"
+    shape = folder / "shape.json"
+    if not shape.exists() or json.loads(shape.read_text()) != workload.shape:
+        shutil.rmtree(folder, ignore_errors=True)
+        with torch.device("cpu" if machine.is_rehearsal else "cuda"):
+            model = AutoModelForCausalLM.from_config(workload.model_config(), dtype=torch.bfloat16)
+        task.write(folder, model, workload.batch.prompt_tokens)
+        shape.write_text(json.dumps(workload.shape))
+        del model
+        torch.cuda.empty_cache()
+    task.write_rows(folder, workload.batch.prompt_tokens)
+    GenerationConfig(eos_token_id=workload.stop_ids()).save_pretrained(folder)
+    return folder
 
 
-def make_model(machine: Machine) -> Any:
-    if machine.is_rehearsal:
-        return task.make_model("qwen2", task.TINY, "cpu")
-    return task.make_model("qwen2", task.QWEN_1_5B, "cuda")
-
-
-def completion_tokens(machine: Machine) -> int:
-    return 4 if machine.is_rehearsal else COMPLETION_TOKENS
-
-
-def report(machine: Machine, trainer: str, steps: list[dict[str, float]]) -> None:
-    """Prints the medians. Once both trainers have been timed, it compares them."""
-    medians = {name: statistics.median(step[name] for step in steps[1:]) for name in COLUMNS}
-    print("| " + " | ".join(COLUMNS.values()) + " |\n|---|---|---|")
-    print("| {:.0f} | {:.2f} | {:.2f} |\n".format(*medians.values()))
+def each_workload(machine: Machine, stage: str, measure: Callable[[str, Path], None]) -> None:
+    """Measures as many as the stage has time for. One that fails does not stop the others."""
     if machine.is_rehearsal:
         print("A tiny model on the CPU: these figures mean nothing.\n")
-    file = machine.logs / "speeds.json"
-    speeds = json.loads(file.read_text()) if file.exists() else {}
-    speeds[trainer] = medians["tokens_per_second"]
-    file.write_text(json.dumps(speeds))
-    if len(speeds) == 2:
-        ratio = speeds["cohort"] / speeds["baseline"]
-        print(f"cohort is {ratio:.1f} times as fast as the baseline. The target is {TARGET}.\n")
+    last_start = time.monotonic() + STAGES[stage][1] - LONGEST_WORKLOAD_S
+    names, failures = os.environ["GPU_CHECK_WORKLOADS"].split(), []
+    while names and time.monotonic() < last_start:
+        name = names.pop(0)
+        print(f"### {name}\n")
+        try:
+            measure(name, write_model(machine, Workload.named(name)))
+        except RuntimeError as error:
+            print("FAILED\n")
+            failures.append(str(error))
+    if names:
+        print(f"For the rest, run with `--only {stage} --workloads {' '.join(names)}`.")
+    if failures:
+        sys.exit("\n".join(failures))
 
 
-def time_baseline(machine: Machine) -> None:
-    model = make_model(machine)
-    ids = [
-        [int(digit) + 1 for digit in text] for text in task.make_prompts(PROMPT_TOKENS)[:PROMPTS]
-    ]
-    prompts = torch.tensor(ids, device=model.device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, weight_decay=0, fused=True)
-    length = completion_tokens(machine)
-    steps = [baseline_step(model, optimizer, prompts, length) for _ in range(STEPS)]
-    report(machine, "baseline", steps)
+def report(trainer: str, steps: list[peers.Step]) -> Figures:
+    """Prints and returns the medians of all steps but the first, which warms up."""
+    figures = {name: statistics.median(step[name] for step in steps[1:]) for name in steps[0]}
+    text = f"{trainer} samples {figures['tokens'] / figures['sampling_s']:.0f} tokens/s"
+    if "step_s" in figures:
+        text += f", and a whole step makes {figures['tokens'] / figures['step_s']:.0f}"
+        text += f", with {figures['sampling_s']:.2f} s of sampling in {figures['step_s']:.2f}"
+    print(f"{text}.\n")
+    return figures
+
+
+def figures_file(machine: Machine, name: str) -> Path:
+    return machine.run_folder(name).with_suffix(".json")
 
 
 def time_cohort(machine: Machine) -> None:
-    model = machine.scratch / "model"
-    task.write(model, make_model(machine).bfloat16(), PROMPT_TOKENS)
-    torch.cuda.empty_cache()
-    length = completion_tokens(machine)
-    settings = {
-        "rollout.prompts_per_step": PROMPTS,
-        "rollout.num_generations": GENERATIONS,
-        "rollout.max_completion_length": length,
-        "learner.micro_batch_tokens": MICRO_BATCH * (PROMPT_TOKENS + length),
-        "checkpoint.every": 0,
-    }
-    with machine.train(machine.run_folder("speed"), model, settings) as run:
-        # It is killed then, which spares a checkpoint of 18 GB.
-        run.wait_until(lambda: len(run.metrics()) >= STEPS, f"reach step {STEPS}")
-    prompt = read_lines(run.folder / "samples.jsonl")[0]["prompt_ids"]
-    run.require(len(prompt) == PROMPT_TOKENS, "has other prompts than the baseline")
-    steps = run.metrics()[:STEPS]
-    report(machine, "cohort", steps)
-    gap = max(step["logprob_gap/max"] for step in steps)
-    print(f"`logprob_gap/max` is {gap:.1e}.")
-    if not gap < MAX_GAP:
-        sys.exit(f"Rounding explains a gap of at most {MAX_GAP}.")
+    def measure(name: str, model: Path) -> None:
+        workload, trace = Workload.named(name), machine.scratch / "trace"
+        trace.unlink(missing_ok=True)
+        tracer = {"CUDA_INJECTION64_PATH": str(BUNDLE / "lib/libcohort_trace.so")}
+        tracer["KERNEL_TRACE"] = str(trace)
+        settings = workload.settings() | {"steps": 1_000_000, "log": {"to": [], "samples": 1}}
+        with machine.train(machine.run_folder(name), model, settings, **tracer) as run:
+            run.wait_until(lambda: len(run.metrics()) >= peers.STEPS, "take its timed steps")
+            trace.touch()  # tracing slows the steps from here on
+            run.wait_until(lambda: len(run.metrics()) > peers.STEPS, "take its traced step")
+            time.sleep(0.5)  # for the last records. It is killed then, which spares a checkpoint
+        prompt = read_lines(run.folder / "samples.jsonl")[0]["prompt_ids"]
+        run.require(len(prompt) == workload.batch.prompt_tokens, "has other prompts than its peers")
+        lines = run.metrics()[: peers.STEPS]
+        completions = workload.batch.prompts * workload.batch.generations
+        steps = [
+            {
+                "tokens": completions * line["completions/mean_length"],
+                "sampling_s": line["time/rollout"],
+                "step_s": line["step_time"],
+            }
+            for line in lines
+        ]
+        figures_file(machine, name).write_text(json.dumps(report("cohort", steps)))
+        gap = max(line["logprob_gap/max"] for line in lines)
+        print(f"`logprob_gap/max` is {gap:.1e}.\n")
+        print(kernel_list.describe_step(trace.read_text()), end="\n\n")
+        run.require(gap < MAX_GAP, f"has a gap that rounding does not explain, of over {MAX_GAP}")
+
+    each_workload(machine, "speed", measure)
+
+
+def time_peers(machine: Machine) -> None:
+    def measure(name: str, model: Path) -> None:
+        for peer in installed or ["transformers"]:
+            if not peers.can_run(peer, Workload.named(name)):
+                print(f"{peer} needs PEFT or TRL for LoRA, so it is left out.\n")
+                continue
+            result = machine.scratch / "steps.json"
+            command = [sys.executable, "-B", peers.__file__, peer, name, str(model), str(result)]
+            if subprocess.call(command, stdout=sys.stderr, timeout=STAGES["baseline"][1]):
+                raise RuntimeError(f"{peer} failed on {name}.")
+            theirs = report(peer, json.loads(result.read_text()))
+            if figures_file(machine, name).exists():
+                ours = json.loads(figures_file(machine, name).read_text())
+                time_s = "step_s" if "step_s" in theirs else "sampling_s"
+                ratio = ours["tokens"] / ours[time_s] / (theirs["tokens"] / theirs[time_s])
+                print(f"cohort is {ratio:.2f} times as fast.\n")
+
+    installed = [peer for peer in ("vllm", "trl") if importlib.util.find_spec(peer)]
+    each_workload(machine, "baseline", measure)

@@ -103,10 +103,12 @@ def train_tiny(machine: Machine, case: Case, model: Any) -> str:
     if case.resumes:
         with machine.train(folder, model_folder, settings | {"steps": 1}) as run:
             run.finish()
-    with machine.train(folder, model_folder, settings, has_gate=case.kills_worker) as run:
+    gate = {"GPU_CHECK_GATE": str(folder.with_suffix(".gate"))} if case.kills_worker else {}
+    with machine.train(folder, model_folder, settings, **gate) as run:
         if case.kills_worker:
             run.kill_worker_at_gate()
         run.finish()
+    run.require((folder / "report.html").exists(), "wrote no report")
     logprob_error, gradient_error = errors_of(run, model)
     gap = max(line["logprob_gap/max"] or 0 for line in run.metrics())
     tolerance = TOLERANCES.get(case.settings.get("precision.mode", ""), BF16_TOLERANCE)
@@ -124,6 +126,9 @@ def check_cases(machine: Machine, cases: list[Case]) -> None:
     models = {case.family: task.make_model(case.family, task.TINY, "cpu") for case in cases}
     for family, model in models.items():
         task.write(machine.scratch / family, model, prompt_tokens=9)
+        for module in model.modules():  # cohort pads nothing, so the padding token's row trains too
+            if isinstance(module, torch.nn.Embedding):
+                module.padding_idx = None
     print("| Run | Log-probs | `logprob_gap/max` | Gradient | Limit |\n" + "|---" * 5 + "|")
     errors = []
     with ThreadPoolExecutor(machine.jobs) as pool:
