@@ -43,8 +43,11 @@ if(NOT why_no_cuda)
   # For scripts/gpu-check. pip's PyTorch brings CUPTI, which a process must have only once.
   find_package(CUDAToolkit REQUIRED)
   file(GLOB from_pip ${torch_folder}/../nvidia/*)
-  find_path(CUPTI_INCLUDE_DIR cupti.h HINTS ${from_pip} ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include REQUIRED)
-  find_library(CUPTI_LIBRARY libcupti.so.${CUDAToolkit_VERSION_MAJOR} HINTS ${CUPTI_INCLUDE_DIR}/../lib REQUIRED)
+  find_path(CUPTI_INCLUDE_DIR cupti.h HINTS ${from_pip} ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
+endif()
+if(CUPTI_INCLUDE_DIR)
+  find_library(CUPTI_LIBRARY libcupti.so.${CUDAToolkit_VERSION_MAJOR}
+               HINTS ${CUPTI_INCLUDE_DIR}/../lib ${CUDAToolkit_LIBRARY_DIR} REQUIRED)
   add_library(cohort_trace MODULE cuda/trace.cc)
   set_target_properties(cohort_trace PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} UNITY_BUILD OFF)
   target_include_directories(cohort_trace SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${CUPTI_INCLUDE_DIR})

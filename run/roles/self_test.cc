@@ -107,6 +107,7 @@ class SelfTest {
       const policy::Batch batch = batch_of(checked_, plan);
       std::ignore = checked_.next_token(units_[0], batch, forward(checked_, batch, for_checks));
 
+      if (!tuned_.ops().supports_cuda_graphs()) continue;
       rollout::CudaGraphCache::pad(plan);
       const rollout::PassOutput replayed =
           graphs.run(batch_of(tuned_, plan), [&](const policy::Batch& inputs) {

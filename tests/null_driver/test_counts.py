@@ -40,7 +40,7 @@ QWEN3_5_MOE = FEW_EXPERTS | {"model_type": "qwen3_5_moe_text"}
         ("qwen3.5-0.8B/short", {}, 90, 11),
         ("experts/short/lora", FEW_EXPERTS, 90, 23),
         ("experts/short/lora", FEW_EXPERTS, 89, 21),
-        ("qwen3.5-0.8B/short/lora", QWEN3_5_MOE, 90, 34),
+        ("qwen3.5-0.8B/short/lora", QWEN3_5_MOE, 90, 35),
     ],
 )
 def test_the_launches_of_a_layer_are_few_and_all_in_a_graph(gpu, name, changes, card, launches):

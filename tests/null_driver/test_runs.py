@@ -1,6 +1,7 @@
 """Whole runs through LibTorch's real CUDA code. A feature that reaches a GPU adds a case here."""
 
 import pytest
+import torch
 
 from families import FAMILIES
 from null_runs import of_kind, take_events
@@ -50,7 +51,8 @@ def test_each_mode_and_kind_of_layer_trains(gpu, case, card):
     gpu.environment["NULL_DRIVER_SM"] = str(card)
     run = gpu.train("model.path=model", *options)
     assert run.checkpoints == [2]
-    if case != "reference":
+    lacks_graphs = (case, card) == ("fp8", 89) and torch.__version__ < "2.12"
+    if case != "reference" and not lacks_graphs:
         assert_trained(run, take_events(gpu))
 
 

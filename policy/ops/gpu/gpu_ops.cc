@@ -5,6 +5,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
+#include <torch/version.h>
 
 #include <algorithm>
 
@@ -132,9 +133,14 @@ class GpuOps final : public Ops {
   GpuOps(Precision precision, at::Device device)
       : Ops(precision, device),
         reference_(make_reference_ops(precision, device)),
-        generation_(properties(device.index()).capability / 10) {}
+        capability_(properties(device.index()).capability) {}
 
-  [[nodiscard]] bool supports_cuda_graphs() const override { return true; }
+  // Before 2.12, LibTorch's FP8 matmul for sm_89 clears its workspace on the default stream. A
+  // graph would leave that out, and the matmul can then hang.
+  [[nodiscard]] bool supports_cuda_graphs() const override {
+    constexpr bool kClearsInStream = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 12;
+    return kClearsInStream || capability_ != 89 || block_operands() != OperandFormat::kFp8;
+  }
 
   [[nodiscard]] at::Tensor pack(const at::Tensor& matrix, OperandFormat operands) const override {
     return operands == OperandFormat::kFp8 ? quantise(matrix) : at::Tensor();
@@ -181,7 +187,7 @@ class GpuOps final : public Ops {
 
   // Elsewhere LibTorch has no kernel, and calls cuBLAS for each group.
   [[nodiscard]] bool waits_for_groups(const Weight& weight) const override {
-    const bool has_kernel = dtype() == at::kBFloat16 && (generation_ == 9 || generation_ == 10);
+    const bool has_kernel = dtype() == at::kBFloat16 && capability_ >= 90 && capability_ < 110;
     return !has_kernel || !has_aligned_rows(weight);
   }
 
@@ -380,7 +386,7 @@ class GpuOps final : public Ops {
   [[nodiscard]] bool has_flash(int64_t head_dim) const { return flash::takes(dtype(), head_dim); }
 
   std::shared_ptr<const Ops> reference_;
-  int generation_;  // the major part of the compute capability
+  int capability_;
 };
 
 }  // namespace
