@@ -9,6 +9,9 @@ namespace cohort::policy {
 /// A KV cache is allocated and moved in pages of this many slots.
 constexpr int32_t kPageSlots = 32;
 
+/// Past this many keys, a GPU gains by splitting those of one sequence among its blocks.
+constexpr int32_t kLongKeys = 1024;
+
 /// A range of consecutive rows or slots.
 struct Span {
   int32_t begin = 0;

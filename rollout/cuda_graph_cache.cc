@@ -10,12 +10,17 @@
 namespace cohort::rollout {
 
 bool CudaGraphCache::pad(Plan& plan) {
-  constexpr size_t kFewestRows = 32;  // reading the weights takes longer than computing these
   const auto is_prompt = [](const Plan::Owner& owner) { return !owner.member; };
   if (plan.segments.size() != plan.ids.size() || std::ranges::any_of(plan.owners, is_prompt))
     return false;
+  // Reading the weights takes longer than computing 32 rows. But flash attention splits long keys
+  // among its blocks only if it sees few sequences, and it counts the padding too.
+  const auto is_long = [](const policy::Segment& segment) {
+    return segment.prefix.length + segment.own.length > policy::kLongKeys;
+  };
+  const size_t fewest = std::ranges::any_of(plan.segments, is_long) ? 8 : 32;
   const size_t step = std::max<size_t>(8, std::bit_floor(plan.ids.size()) / 8);
-  const size_t rows = std::max(kFewestRows, (plan.ids.size() + step - 1) / step * step);
+  const size_t rows = std::max(fewest, (plan.ids.size() + step - 1) / step * step);
   while (plan.ids.size() < rows) {
     plan.segments.push_back({.tokens = {static_cast<int32_t>(plan.ids.size()), 1}});
     plan.windowed_segments.push_back(plan.segments.back());

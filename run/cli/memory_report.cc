@@ -176,13 +176,15 @@ Hardware this_machine(const Config& config, const ProcessMemory& running) {
 Hardware gpus_of(int64_t machines) {
   return {.on_gpu = true,
           .gpus = machines * policy::gpu::count(),
-          .bytes = policy::gpu::properties(0).bytes};
+          .bytes = policy::gpu::properties(0).bytes,
+          .has_other_machines = machines > 1};
 }
 
 void refuse_oversized_weights(const Config& config, const Workload& workload,
                               const Hardware& hardware) {
   const ResidentBytes resident = resident_with_teacher(config, workload, hardware.on_gpu);
-  for (const Tenants& device : devices_of(config, hardware)) {
+  for (const Tenants& device :
+       hardware.has_other_machines ? std::vector<Tenants>{{1, 0}} : devices_of(config, hardware)) {
     const double bytes = weights_on(device, resident);
     if (!hardware.bytes || bytes <= *hardware.bytes) continue;
     throw BadInput(fmt::format(
@@ -193,20 +195,23 @@ void refuse_oversized_weights(const Config& config, const Workload& workload,
   }
 }
 
-int64_t default_micro_batch_tokens(Config config, const Workload& workload,
-                                   const Hardware& hardware, std::optional<int64_t> earlier) {
+int64_t default_micro_batch_tokens(const Config& config, const Workload& workload,
+                                   const Hardware& hardware) {
   constexpr int64_t kLargest = 16384;
   constexpr int64_t kSmallest = 256;
-  const int64_t usual = earlier.value_or(learner::Options().tokens_per_pass());
+  const int64_t usual = learner::Options().tokens_per_pass();
   if (!hardware.on_gpu || !hardware.bytes) return usual;
 
   const Tenants device = devices_of(config, hardware).front();
   const RunMemory run = estimate(config, workload, {}, hardware);
   const double spare = *hardware.bytes - run.fixed(device) -
                        (static_cast<double>(device.workers) * run.sampler_work());
-  const auto bytes_with = [&](int64_t tokens) {
-    config.learner.micro_batch_tokens = tokens;
-    return training_bytes(config, workload.model, workload.prompts.train, /*on_gpu=*/true);
+  const int64_t length = config.rollout.max_completion_length;
+  const auto bytes_with = [&](int64_t tokens, int64_t completion) {
+    Config tried = config;
+    tried.learner.micro_batch_tokens = tokens;
+    tried.rollout.max_completion_length = completion;
+    return training_bytes(tried, workload.model, workload.prompts.train, /*on_gpu=*/true);
   };
 
   // Past the usual size a micro-batch only saves launches. So it leaves half of the spare memory to
@@ -215,18 +220,16 @@ int64_t default_micro_batch_tokens(Config config, const Workload& workload,
   const std::vector<int64_t>& prompts = workload.prompts.train;
   const int64_t prompt = std::reduce(prompts.begin(), prompts.end()) / std::ssize(prompts);
   for (const int64_t members : {config.rollout.num_generations, int64_t{1}}) {
-    const int64_t whole = prompt + (members * config.rollout.max_completion_length);
+    const int64_t whole = prompt + (members * length);
     const int64_t step = (whole + kSmallest - 1) / kSmallest * kSmallest;
-    for (int64_t tokens = kLargest / step * step; !earlier && tokens > usual; tokens -= step) {
-      if (bytes_with(tokens) <= spare / 2) return tokens;
+    for (int64_t tokens = kLargest / step * step; tokens > usual; tokens -= step) {
+      if (bytes_with(tokens, length) <= spare / 2) return tokens;
     }
   }
   // A completion that is longer than a micro-batch takes the same memory with any smaller one.
   int64_t tokens = usual;
-  for (int64_t& length = config.rollout.max_completion_length; tokens > kSmallest; tokens /= 2) {
-    length = std::min(length, tokens / 2);
-    if (bytes_with(tokens) <= spare) break;
-  }
+  while (tokens > kSmallest && bytes_with(tokens, std::min(length, tokens / 2)) > spare)
+    tokens /= 2;
   return tokens;
 }
 

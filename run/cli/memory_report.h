@@ -16,6 +16,7 @@ struct Hardware {
   /// The bytes of one GPU, or those of the host that the run could have. It is unset for a run on
   /// GPUs if there is none here.
   std::optional<double> bytes;
+  bool has_other_machines = false;  // whose GPUs may differ
 };
 
 /// Describes this machine, on which the processes of `running` count as free memory.
@@ -25,14 +26,13 @@ Hardware this_machine(const Config& config, const ProcessMemory& running);
 Hardware gpus_of(int64_t machines);
 
 /// Throws BadInput if a GPU cannot hold even the weights and the optimizer's state. The workload
-/// needs no prompts.
+/// needs no prompts. With other machines it checks only a rank, since this one is sure to have one.
 void refuse_oversized_weights(const Config& config, const Workload& workload,
                               const Hardware& hardware);
 
-/// The value of learner.micro_batch_tokens for a config that leaves it unset. `earlier` is that of
-/// the run's checkpoint, if any.
-int64_t default_micro_batch_tokens(Config config, const Workload& workload,
-                                   const Hardware& hardware, std::optional<int64_t> earlier = {});
+/// The value of learner.micro_batch_tokens for a config that leaves it unset.
+int64_t default_micro_batch_tokens(const Config& config, const Workload& workload,
+                                   const Hardware& hardware);
 
 /// The lines in which `cohort check` estimates each process's memory, with a warning and its remedy
 /// if the run will not fit.

@@ -306,10 +306,9 @@ Config resolve_steps(Config config, const RunFolder& folder, const Task& task) {
 int64_t micro_batch_tokens_of(const Config& config, const RunFolder& folder, const Task& task,
                               const Peers& peers) {
   if (config.learner.micro_batch_tokens) return *config.learner.micro_batch_tokens;
-  const auto& checkpoint = folder.checkpoint();
-  return default_micro_batch_tokens(
-      config, workload_of(task), peers.on_gpus() ? gpus_of(peers.machines()) : Hardware(),
-      checkpoint ? checkpoint->config.learner.micro_batch_tokens : std::nullopt);
+  if (folder.checkpoint()) return folder.checkpoint()->config.learner.tokens_per_pass();
+  return default_micro_batch_tokens(config, workload_of(task),
+                                    peers.on_gpus() ? gpus_of(peers.machines()) : Hardware());
 }
 
 void run_on_first_machine(const Config& requested, const Launch& launch, RunFolder& folder,

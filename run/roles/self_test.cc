@@ -1,5 +1,6 @@
 #include "run/roles/self_test.h"
 
+#include <ATen/Context.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/randn.h>
 
@@ -118,6 +119,21 @@ class SelfTest {
     }
   }
 
+  /// A decoding pass after a long prompt, for which attention takes another way.
+  void sample_far() const {
+    const at::NoGradGuard no_grad;
+    const policy::Span prompt{kPageSlots, policy::kLongKeys + kPageSlots};
+    Cache cache;
+    for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
+      const bool is_recurrent = model_.layers[layer].delta_net.has_value();
+      cache.push_back(checked_.make_cache(layer, is_recurrent ? 2 * kPageSlots : prompt.end()));
+      for (const at::Tensor& part : cache.back())
+        part.copy_(at::randn(part.sizes(), part.options()));
+    }
+    const rollout::Plan plan{{0}, {{{0, 1}, prompt, {0, 1}}}};
+    std::ignore = forward(checked_, batch_of(checked_, plan), cache);
+  }
+
  private:
   static policy::Batch batch_of(const policy::Decoder& decoder, const rollout::Plan& plan) {
     return decoder.make_batch(plan.ids, plan.segments, plan.outputs, KeyLocation::kInCache);
@@ -153,10 +169,12 @@ class SelfTest {
 
 void run_self_test(const policy::ModelConfig& model,
                    const std::shared_ptr<const policy::Ops>& ops) {
+  at::manual_seed(0);  // so that a failure repeats
   try {
     const SelfTest test(miniature_of(model), ops);
     test.train();
     test.sample();
+    test.sample_far();
   } catch (const policy::Mismatch& mismatch) {
     throw std::runtime_error(
         fmt::format("The GPU failed its self-test: {}. Set kernels: reference, which is slower but "

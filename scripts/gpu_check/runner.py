@@ -19,7 +19,7 @@ from typing import NoReturn
 import workloads
 
 # Each stage's title and its deadline in seconds, in the order of what a short visit needs most.
-# Those up to `invariance` take ten minutes at most, since the tiny ones run side by side.
+# Those up to `invariance` take ten minutes on 16 cores, since the tiny ones run side by side.
 STAGES = {
     "machine": ("The machine", 60),
     "ops": ("Each op against its reference", 180),

@@ -21,7 +21,8 @@ from runner import STAGES
 from workloads import Workload
 
 MAX_GAP = 0.5  # between the log-probs of sampler and learner
-LONGEST_WORKLOAD_S = 75  # none begins with less time left
+SHORTEST_WORKLOAD_S = 55  # none begins with less time left
+SPARE_S = 20  # of a stage's deadline, for its imports and its last words
 Figures = dict[str, float]  # the medians of peers.Step's fields
 
 
@@ -44,20 +45,29 @@ def write_model(machine: Machine, workload: Workload) -> Path:
     return folder
 
 
-def each_workload(machine: Machine, stage: str, measure: Callable[[str, Path], None]) -> None:
-    """Measures as many as the stage has time for. One that fails does not stop the others."""
+def each_workload(
+    machine: Machine, stage: str, measure: Callable[[str, Path, float], None]
+) -> None:
+    """Measures as many as the stage has time for. One that fails does not stop the others.
+
+    `measure` takes a workload's name, its model, and the time.monotonic() by which it must end.
+    """
     if machine.is_rehearsal:
         print("A tiny model on the CPU: these figures mean nothing.\n")
-    last_start = time.monotonic() + STAGES[stage][1] - LONGEST_WORKLOAD_S
+    deadline = time.monotonic() + STAGES[stage][1] - SPARE_S
     names, failures = os.environ["GPU_CHECK_WORKLOADS"].split(), []
-    while names and time.monotonic() < last_start:
-        name = names.pop(0)
+    while names and time.monotonic() < deadline - SHORTEST_WORKLOAD_S:
+        name = names[0]
         print(f"### {name}\n")
         try:
-            measure(name, write_model(machine, Workload.named(name)))
+            measure(name, write_model(machine, Workload.named(name)), deadline)
+        except subprocess.TimeoutExpired:
+            print("The stage's time ran out.\n")
+            break
         except RuntimeError as error:
             print("FAILED\n")
             failures.append(str(error))
+        names.pop(0)
     if names:
         print(f"For the rest, run with `--only {stage} --workloads {' '.join(names)}`.")
     if failures:
@@ -80,7 +90,7 @@ def figures_file(machine: Machine, name: str) -> Path:
 
 
 def time_cohort(machine: Machine) -> None:
-    def measure(name: str, model: Path) -> None:
+    def measure(name: str, model: Path, _deadline: float) -> None:
         workload, trace = Workload.named(name), machine.scratch / "trace"
         trace.unlink(missing_ok=True)
         tracer = {"CUDA_INJECTION64_PATH": str(BUNDLE / "lib/libcohort_trace.so")}
@@ -113,21 +123,25 @@ def time_cohort(machine: Machine) -> None:
 
 
 def time_peers(machine: Machine) -> None:
-    def measure(name: str, model: Path) -> None:
+    def measure(name: str, model: Path, deadline: float) -> None:
+        failed = []
         for peer in installed or ["transformers"]:
             if not peers.can_run(peer, Workload.named(name)):
                 print(f"{peer} needs PEFT or TRL for LoRA, so it is left out.\n")
                 continue
             result = machine.scratch / "steps.json"
             command = [sys.executable, "-B", peers.__file__, peer, name, str(model), str(result)]
-            if subprocess.call(command, stdout=sys.stderr, timeout=STAGES["baseline"][1]):
-                raise RuntimeError(f"{peer} failed on {name}.")
+            if subprocess.call(command, stdout=sys.stderr, timeout=deadline - time.monotonic()):
+                failed.append(peer)
+                continue
             theirs = report(peer, json.loads(result.read_text()))
             if figures_file(machine, name).exists():
                 ours = json.loads(figures_file(machine, name).read_text())
                 time_s = "step_s" if "step_s" in theirs else "sampling_s"
                 ratio = ours["tokens"] / ours[time_s] / (theirs["tokens"] / theirs[time_s])
                 print(f"cohort is {ratio:.2f} times as fast.\n")
+        if failed:
+            raise RuntimeError(f"{' and '.join(failed)} failed on {name}.")
 
     installed = [peer for peer in ("vllm", "trl") if importlib.util.find_spec(peer)]
     each_workload(machine, "baseline", measure)

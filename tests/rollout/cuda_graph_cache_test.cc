@@ -87,6 +87,12 @@ TEST(GraphPadding, IsNotForAPassWithAPromptWhoseStateAMemberMayNeed) {
   EXPECT_FALSE(CudaGraphCache::pad(plan));
 }
 
+TEST(GraphPadding, LeavesLongSequencesFewEnoughForTheirKeysToBeSplit) {
+  Plan plan{.ids = {1}, .segments = {{{0, 1}, {0, 1000}, {1008, 25}}}};
+  ASSERT_TRUE(CudaGraphCache::pad(plan));
+  EXPECT_EQ(plan.ids.size(), 8);
+}
+
 TEST(GraphPadding, IsUnderAnEighthFrom64RowsUpAndHasNoKeys) {
   std::set<size_t> sizes;
   for (int32_t rows = 1; rows <= 1024; ++rows) {

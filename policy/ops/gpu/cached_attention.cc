@@ -93,9 +93,8 @@ std::vector<Segment> split_at_windows(const Segments& segments) {
 /// then splits each one's keys among its blocks, but only if it gets single, unfolded queries.
 bool gains_by_splitting(const Segments& segments, int64_t kv_heads) {
   constexpr int64_t kBlocksToFill = 200;  // flash attention's own bound is 211 on an H100
-  constexpr int64_t kShortKeys = 1024;
   return segments.max_queries == 1 && std::ssize(segments.list) * kv_heads < kBlocksToFill &&
-         segments.max_keys > kShortKeys;
+         segments.max_keys > kLongKeys;
 }
 
 /// Returns a tile for each segment's own slots or for its prefix. Neighbours with the same slots

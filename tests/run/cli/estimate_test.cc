@@ -75,21 +75,17 @@ TEST(Estimate, ARunThatWillNotFitIsToldWhatToChange) {
               HasSubstr("Raise rollout.memory_fraction"));
 }
 
-TEST(Estimate, AMicroBatchIsAsLargeAsTheGpuAllowsOrAsAResumedRunHadIt) {
-  const auto tokens = [](double gib, std::optional<int64_t> earlier = {}, int64_t length = 512) {
+TEST(Estimate, AMicroBatchIsAsLargeAsTheGpuAllows) {
+  const auto tokens = [](double gib, int64_t length = 512) {
     return default_micro_batch_tokens({.rollout = {.max_completion_length = length}},
-                                      {llama2(), {{512}}}, {.on_gpu = true, .bytes = gib * kGiB},
-                                      earlier);
+                                      {llama2(), {{512}}}, {.on_gpu = true, .bytes = gib * kGiB});
   };
   // The weights and the libraries take 115 GiB, and 1024 tokens about 5.3 more.
   EXPECT_EQ(tokens(1000), 3 * (512 + (8 * 512)));  // whole groups
   EXPECT_EQ(tokens(150), 3 * (512 + 512));         // whole sequences
   EXPECT_EQ(tokens(127), 2048);
   EXPECT_EQ(tokens(123), 1024);
-  EXPECT_EQ(tokens(127, {}, 30'000), 2048);  // no size would hold such a sequence
-  EXPECT_EQ(tokens(1000, 700), 700);
-  EXPECT_EQ(tokens(140, 4608), 4608);
-  EXPECT_EQ(tokens(130, 4608), 2304);
+  EXPECT_EQ(tokens(127, 30'000), 2048);  // no size would hold such a sequence
   EXPECT_EQ(default_micro_batch_tokens({}, {llama2(), {{512}}}, {.bytes = 1000 * kGiB}), 2048);
 }
 
@@ -104,6 +100,14 @@ TEST(Estimate, OnlyWeightsThatCannotFitAreRefused) {
   EXPECT_NO_THROW(refuse({.learner = {.ranks = 8}}, 40));
   EXPECT_NO_THROW(refuse({.learner = {.is_frozen = true}}, 13));
   EXPECT_THROW(refuse({.learner = {.is_frozen = true}}, 12), BadInput);
+}
+
+TEST(Estimate, AWorkerMayHaveALargerGpuOnAnotherMachine) {
+  const Config config{.rollout = {.workers = 1}, .learner = {.ranks = 64, .shard_size = 64}};
+  Hardware hardware{.on_gpu = true, .gpus = 72, .bytes = 8 * kGiB};
+  EXPECT_THROW(refuse_oversized_weights(config, {llama2()}, hardware), BadInput);
+  hardware.has_other_machines = true;
+  EXPECT_NO_THROW(refuse_oversized_weights(config, {llama2()}, hardware));
 }
 
 TEST(Estimate, TheRemedyIsForTheGpuThatOverflows) {
