@@ -20,9 +20,13 @@ namespace fs = std::filesystem;
 
 void append_text(const fs::path& file, const std::string& text) {
   std::ofstream stream(file, std::ios::app | std::ios::binary);
+  std::error_code error;
+  const uintmax_t size = fs::file_size(file, error);
   stream.write(text.data(), std::ssize(text));
   stream.close();
-  if (!stream) fail_to_write(file);
+  if (stream) return;
+  if (!error) fs::resize_file(file, size, error);
+  fail_to_write(file);
 }
 
 void replace_text(const fs::path& file, const std::string& text, mode_t mode) {

@@ -9,7 +9,8 @@
 /// Writing that survives a kill or a loss of power. Failures throw std::runtime_error.
 namespace cohort {
 
-/// Appends `text` with a single write, and creates the file if it is missing.
+/// Appends `text` with a single write, and creates the file if it is missing. A write that fails
+/// leaves none of the text.
 void append_text(const std::filesystem::path& file, const std::string& text);
 
 constexpr mode_t kOwnerOnly = 0600;

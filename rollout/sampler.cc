@@ -12,6 +12,7 @@
 
 #include "base/stopwatch.h"
 #include "policy/non_finite_weights.h"
+#include "policy/upload.h"
 #include "rollout/memory.h"
 #include "rollout/token_sampling.h"
 
@@ -26,6 +27,10 @@ Sampler::Sampler(policy::Decoder decoder, const Options& options, StopRule stop_
       versions_(layouts_.size(), -1),
       scheduler_(options.max_completion_length, std::move(stop_rule)) {
   update_limits();
+}
+
+void Sampler::suppress(const std::vector<int32_t>& ids) {
+  if (!ids.empty()) suppressed_ = policy::index_tensor(ids, decoder_.ops().device());
 }
 
 void Sampler::load(int64_t version, size_t unit, std::span<const at::Tensor> buffers) {
@@ -155,6 +160,10 @@ std::vector<Token> Sampler::run(Plan& plan) {
     const int64_t version = loaded_version();
     const policy::Distribution next = decoder_.next_token(units_[0], batch, output.hidden);
     if (batch.reuse) batch.reuse->keep_log_sums(plan.outputs, next.log_sums);
+    if (suppressed_.defined()) {
+      next.logprobs.index_fill_(1, suppressed_, -INFINITY);
+      if (next.probs.defined()) next.probs.index_fill_(1, suppressed_, 0);
+    }
     for (const auto& [id, logprob, entropy] :
          ops.sample(next, sample_requests(plan, options_, seed_), options_.filters)) {
       if (!std::isfinite(entropy)) throw policy::NonFiniteWeights(version, ops.dtype());

@@ -35,6 +35,9 @@ class Sampler {
 
   Sampler(policy::Decoder decoder, const Options& options, StopRule stop_rule, uint64_t seed);
 
+  /// Never samples these tokens. Like top-k, this leaves the log-probs of the others as they are.
+  void suppress(const std::vector<int32_t>& ids);
+
   /// Keeps the KV cache between batches, and with it the CUDA graphs. It suits a process that has
   /// its GPU to itself.
   void keep_cache() { keeps_cache_ = true; }
@@ -90,6 +93,7 @@ class Sampler {
   policy::Decoder decoder_;
   Options options_;
   uint64_t seed_;
+  at::Tensor suppressed_;                    // ids, or undefined
   std::vector<policy::UnitLayout> layouts_;  // the root, then the blocks
   std::vector<policy::UnitWeights> units_;
   std::vector<int64_t> versions_;  // by unit

@@ -31,6 +31,7 @@ LocalProcesses::LocalProcesses(Seconds heartbeat_timeout,
 void LocalProcesses::start(const comm::StartProcess& request) {
   const std::string socket = socket_path();
   if (request.name == comm::kTextWorker) {
+    kill(request.replaced);
     children_.try_emplace(request.name, python_command("cohort.text_worker", {"ipc://" + socket}),
                           python_variables());
   } else {

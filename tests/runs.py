@@ -166,9 +166,15 @@ class Run:
 
     @property
     def logs(self):
-        return "".join(file.read_text() for file in self.folder.glob("logs/*.log"))
+        files = list(self.folder.glob("logs/*.log"))
+        assert files
+        return "".join(file.read_text() for file in files)
 
     def log(self, name):
+        return (self.folder / "logs" / f"{name}.log").read_text()
+
+    def log_so_far(self, name):
+        """For waits, since the log may not exist yet."""
         return read_so_far(self.folder / "logs" / f"{name}.log")
 
     def state(self, step):
@@ -213,6 +219,8 @@ class Project:
             "rewards": [{"function": "rewards.py:spread"}],
             "rollout": {"prompts_per_step": 3, "num_generations": 4, "max_completion_length": 12},
             "optimizer": {"learning_rate": 1e-3},
+            # With reuse, the learner copies most log-probs, and a gap of 0 would say little.
+            "learner": {"reuse_activations": False},
             "reward_workers": 1,
             "log": {"samples": "all", "to": []},
         }

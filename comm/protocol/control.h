@@ -13,7 +13,7 @@ namespace cohort::comm {
 
 /// The version of the protocol. Raise it with any change to a message, here and in
 /// python/cohort/messages.py.
-constexpr int64_t kProtocol = 9;
+constexpr int64_t kProtocol = 10;
 
 using Bytes = std::vector<uint8_t>;
 
@@ -57,7 +57,7 @@ struct Hello {
 struct Failure {
   bool bad_input = false;  // the user's files or settings are at fault
   std::string text;
-  bool cannot_save = false;  // a rank failed inside a save or an update, so its state is unusable
+  bool cannot_save = false;  // a rank failed inside an update, so its state is unusable
   std::optional<int64_t> non_finite_version;  // a version whose logits are not finite
   COHORT_MESSAGE(Failure, bad_input, text, cannot_save, non_finite_version)
 };
@@ -82,7 +82,8 @@ struct Save {
 struct Saved {
   std::string checksum;  // of the file that a rank wrote
   bool passed_probe = false;
-  COHORT_MESSAGE(Saved, checksum, passed_probe)
+  std::optional<std::string> error;  // why it could not be written
+  COHORT_MESSAGE(Saved, checksum, passed_probe, error)
 };
 
 /// Tells a child process to exit. It has no answer.

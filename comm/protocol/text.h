@@ -103,7 +103,7 @@ struct Prepare {
   std::vector<std::string> stop;  // rollout.stop
   bool refuses_images = false;    // the user may expect the model to read them
   EpisodeOptions episodes;
-  TokenIds eos_ids;                      // of the model's config
+  TokenIds eos_ids;                      // of the models' configs
   bool serves = false;                   // a Serve will follow, and no data or rewards are needed
   std::optional<std::string> advantage;  // a user's function
   std::optional<ModelFound> teacher;     // whose vocabulary must be the model's
@@ -119,10 +119,22 @@ struct MaskedText {
   COHORT_FIELDS(text, tokens, mask)
 };
 
+/// Digests of all that the text worker reads. They depend on no path.
+struct TextDigests {
+  std::string tokenizer;      // its files
+  std::string train;          // every row of the sources
+  std::string eval;           // the same, and which rows are evaluated
+  std::string reward_models;  // their weights and settings
+  std::string reward_code;    // the user's files that rewards, tools and environments have imported
+  std::string other_code;     // those of the data's functions and of the advantage function
+  COHORT_FIELDS(tokenizer, train, eval, reward_models, reward_code, other_code)
+  bool operator==(const TextDigests&) const = default;
+};
+
 struct Prepared {
   int64_t vocab_size = 0;  // the number of ids that both the tokenizer and the embedding have
-  TokenIds eos_ids;
-  int64_t rows = 0;  // of the training data
+  TokenIds eos_ids;        // of the tokenizers
+  int64_t rows = 0;        // of the training data
   int64_t steps = 0;
   std::vector<Prompt> eval_prompts;
   std::vector<std::string> warnings;  // of rows that are left out
@@ -136,9 +148,10 @@ struct Prepared {
   std::vector<int64_t> prompt_lengths;    // in tokens, of the training prompts read so far
   std::vector<std::string> token_bytes;   // each id's part of the text, if there are stop strings
   std::vector<MaskedText> example_turns;  // made up, to show how an episode is rendered
+  TextDigests digests;
   COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, steps, eval_prompts, warnings, reward_names,
                  data_digest, tokenizer_digests, reward_digests, prompt_lengths, token_bytes,
-                 example_turns)
+                 example_turns, digests)
 };
 
 /// Asks for the next prompts of the training data.

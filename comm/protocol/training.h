@@ -22,8 +22,9 @@ struct InitSampler {
   MachineInfo machine_info;
   std::vector<std::string> lora_excluded;  // policy::LoraConfig::excluded
   std::vector<std::string> token_bytes;    // Prepared::token_bytes
+  TokenIds suppressed_ids;
   COHORT_MESSAGE(InitSampler, config, config_json, vocab_size, eos_ids, machine_info, lora_excluded,
-                 token_bytes)
+                 token_bytes, suppressed_ids)
 };
 
 /// Tells a rank to load its shard of the model, which it can do before there is a tokenizer. An

@@ -146,9 +146,17 @@ ModelConfig parse_model_config(std::string_view text) {
 
 ModelConfig read_model_config(const std::filesystem::path& folder) {
   ModelConfig config = model_config_of(read_model_json(folder / "config.json"));
-  if (const auto path = folder / "generation_config.json"; std::filesystem::exists(path)) {
-    add_eos_ids(read_model_json(path), config.eos_ids);
-  }
+  std::ranges::copy(read_generation_config(folder).eos_ids, std::back_inserter(config.eos_ids));
+  return config;
+}
+
+GenerationConfig read_generation_config(const std::filesystem::path& folder) {
+  const auto path = folder / "generation_config.json";
+  if (!std::filesystem::exists(path)) return {};
+  const Settings settings = read_model_json(path);
+  GenerationConfig config{.suppressed_ids = settings.get<std::vector<int32_t>>(
+                              "suppress_tokens", std::vector<int32_t>())};
+  add_eos_ids(settings, config.eos_ids);
   return config;
 }
 

@@ -135,6 +135,13 @@ struct ModelConfig {
 /// or a setting that the decoder does not support.
 ModelConfig read_model_config(const std::filesystem::path& folder);
 
+/// What a folder's generation_config.json, if it has one, says of tokens.
+struct GenerationConfig {
+  std::vector<int32_t> eos_ids;
+  std::vector<int32_t> suppressed_ids;  // which are never sampled
+};
+GenerationConfig read_generation_config(const std::filesystem::path& folder);
+
 /// Parses the text of a config.json, with the checks of read_model_config().
 ModelConfig parse_model_config(std::string_view text);
 

@@ -1,9 +1,11 @@
 #include "policy/model/model_files.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
 #include <fmt/format.h>
+#include <atomic>
 #include <ranges>
 #include <set>
 #include <utility>
@@ -20,6 +22,8 @@ namespace fs = std::filesystem;
 
 constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
 constexpr const char* kHeadName = "lm_head.weight";
+constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
 
 [[noreturn]] void refuse_other_format(const fs::path& file, std::string_view library) {
   throw BadInput(
@@ -29,8 +33,8 @@ constexpr const char* kHeadName = "lm_head.weight";
 }
 
 std::set<fs::path> weight_files(const fs::path& folder) {
-  const fs::path single = folder / "model.safetensors";
-  const fs::path index = folder / "model.safetensors.index.json";
+  const fs::path single = folder / kSingleFile;
+  const fs::path index = folder / kIndexFile;
   if (fs::exists(single)) return {single};
   if (!fs::exists(index)) refuse_other_format(single, "transformers");
   std::set<fs::path> files;
@@ -229,6 +233,48 @@ std::string ModelFiles::fingerprint() const {
         hash_of({static_cast<const char*>(start.data_ptr()), start.nbytes()}, hash_of(name, hash));
   }
   return fmt::format("{:016x}", hash);
+}
+
+std::string ModelFiles::digest() const {
+  std::vector<std::pair<std::string, StoredTensor>> all(tensors_.begin(), tensors_.end());
+  all.insert(all.end(), others_.begin(), others_.end());
+  std::atomic<uint64_t> sum = 0;  // which does not depend on the threads' order
+  std::atomic<size_t> next = 0;
+  at::parallel_for(0, at::get_num_threads(), 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    for (size_t index = next++; index < all.size(); index = next++)
+      sum += all[index].second.hash(hash_of(all[index].first));
+  });
+  return fmt::format("{:016x}", sum.load());
+}
+
+void write_weights(const fs::path& folder, const std::vector<TensorSource>& tensors,
+                   int64_t max_file_bytes) {
+  std::vector<std::vector<TensorSource>> shards;
+  int64_t total_bytes = 0;
+  int64_t room = -1;
+  for (const TensorSource& tensor : tensors) {
+    const int64_t bytes =
+        c10::multiply_integers(tensor.shape) * static_cast<int64_t>(at::elementSize(tensor.dtype));
+    if (bytes > room) {
+      shards.emplace_back();
+      room = max_file_bytes;
+    }
+    shards.back().push_back(tensor);
+    room -= bytes;
+    total_bytes += bytes;
+  }
+  if (shards.size() == 1) {
+    write_safetensors(folder / kSingleFile, tensors);
+    return;
+  }
+  nlohmann::json index = {{"metadata", {{"total_size", total_bytes}}}};
+  for (size_t shard = 0; shard < shards.size(); ++shard) {
+    const std::string name =
+        fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
+    write_safetensors(folder / name, shards[shard]);
+    for (const TensorSource& tensor : shards[shard]) index["weight_map"][tensor.name] = name;
+  }
+  write_json(folder / kIndexFile, index);
 }
 
 }  // namespace cohort::policy

@@ -37,8 +37,11 @@ class ModelFiles {
   /// The narrowest dtype that holds the buffer's values exactly.
   [[nodiscard]] at::ScalarType stored_dtype(const BufferLayout& layout) const;
 
-  /// A hash of each tensor's name and first values, which tells one model's weights from another's.
+  /// A hash of each tensor's name and first values, which quickly tells two models apart.
   [[nodiscard]] std::string fingerprint() const;
+
+  /// A hash of each tensor's name and all its bytes, whichever file holds it.
+  [[nodiscard]] std::string digest() const;
 
   /// The tensors in which the files hold a parameter. They differ from it only for experts, and in
   /// a wrapped checkpoint.
@@ -58,5 +61,10 @@ class ModelFiles {
   std::map<std::string, std::string> stored_names_;
   std::map<std::string, StoredTensor> others_;
 };
+
+/// Writes a model's weights for transformers: as model.safetensors, or in shards with an index if
+/// they exceed `max_file_bytes`. The default is what the hub recommends at most.
+void write_weights(const std::filesystem::path& folder, const std::vector<TensorSource>& tensors,
+                   int64_t max_file_bytes = 20'000'000'000);
 
 }  // namespace cohort::policy

@@ -75,6 +75,20 @@ void StoredTensor::read(int64_t first, const at::Tensor& out) const {
   }
 }
 
+uint64_t StoredTensor::hash(uint64_t seed) const {
+  std::string chunk;
+  std::ifstream stream(file, std::ios::binary);
+  stream.seekg(offset);
+  for (size_t left = c10::multiply_integers(shape) * at::elementSize(dtype); left > 0;
+       left -= chunk.size()) {
+    chunk.resize(std::min<size_t>(left, 1 << 18));  // still in the cache when it is hashed
+    if (!stream.read(chunk.data(), std::ssize(chunk)))
+      refuse(file, "changed or vanished while it was being read");
+    seed = hash_of(chunk, seed);
+  }
+  return seed;
+}
+
 std::map<std::string, StoredTensor> list_safetensors(const std::filesystem::path& file) {
   constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
   std::ifstream stream(file, std::ios::binary);

@@ -34,6 +34,9 @@ struct StoredTensor {
 
   /// Fills the flat tensor `out` with the elements from `first` on, converted to its dtype.
   void read(int64_t first, const at::Tensor& out) const;
+
+  /// Hashes all its bytes.
+  [[nodiscard]] uint64_t hash(uint64_t seed) const;
 };
 
 /// Reads a file's header. Throws BadInput if the file is missing, truncated or malformed.

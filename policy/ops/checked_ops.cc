@@ -234,6 +234,8 @@ void require_agreement(std::string_view result, const at::Tensor& actual,
   const at::Tensor wide = expected.to(at::kFloat);
   const double error = peak(actual.to(at::kFloat).sub(wide));
   if (error <= tolerance * peak(wide)) return;
+  if (!std::isfinite(error))
+    throw Mismatch(fmt::format("{} gives values that are not finite", result));
   throw Mismatch(fmt::format("{} is off by {:.3g}, where the largest right value is {:.3g}", result,
                              error, peak(wide)));
 }

@@ -35,7 +35,7 @@ def freeze_sources(copies: str, folders: list[str]) -> None:
     get_code = SourceFileLoader.get_code
 
     def get_frozen_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-        if _is_installed(loader.path):
+        if is_installed(loader.path):
             return get_code(loader, fullname)
         return loader.source_to_code(read_source(loader.path), loader.path)
 
@@ -56,7 +56,7 @@ def mark_call_start() -> None:
 def read_source(file: str) -> bytes:
     """Returns a file's snapshot, taking one if no reward has been called yet. Installed files,
     files other than .py, and files that the current call wrote are read as they are now."""
-    if _snapshot_folder is None or not file.endswith(".py") or _is_installed(file):
+    if _snapshot_folder is None or not file.endswith(".py") or is_installed(file):
         return Path(file).read_bytes()
     copy = _snapshot_folder / hashlib.sha256(os.fsencode(file)).hexdigest()
     if _call_began and (not copy.exists() or os.stat(file).st_ctime >= _call_began):
@@ -68,5 +68,5 @@ def read_source(file: str) -> bytes:
     return copy.read_bytes()
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return file.startswith(STANDARD_LIBRARY) or "-packages/" in file

@@ -6,11 +6,14 @@ import json
 import sys
 from pathlib import Path
 
+from cohort.digests import digest_of_files
 from cohort.errors import InputError, ServiceError, describe
 from cohort.messages import FindModel, ModelFound
 
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIG_PATTERNS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+SETTINGS_FILES = f"""config.json {ADAPTER_CONFIG} chat_template.jinja tokenizer.json tokenizer.model
+tokenizer_config.json""".split()
 WEIGHT_PATTERNS = ["model*.safetensors", "adapter_model.safetensors"]
 
 
@@ -26,6 +29,18 @@ def find_model(request: FindModel) -> ModelFound:
         raise InputError("model.base is set, but model.path is not an adapter; remove one.")
     folder = _find(base, key, request.commit or revision, request.weights)
     return ModelFound(folder, base, adapter, "" if folder == base else Path(folder).name)
+
+
+def digest_of_loaded_model(path: str, revision: str | None) -> str:
+    """Of the weights and the settings of a model that transformers has loaded, and of any base."""
+    from xxhash import xxh3_64  # several times as fast as SHA-256
+
+    model = find_model(FindModel(path, weights=False, revision=revision, key="A reward's model"))
+    files = []
+    for folder in map(Path, filter(None, (model.folder, model.adapter))):
+        files += sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin"))
+        files += [folder / name for name in SETTINGS_FILES]
+    return digest_of_files(files, xxh3_64)
 
 
 def error_of_fetch(failure: str, error: BaseException) -> Exception:

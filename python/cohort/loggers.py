@@ -14,6 +14,7 @@ from typing import Any
 
 from cohort.errors import describe
 from cohort.lifetime import ProcessGroupGuard, leave_signals_to_the_supervisor
+from cohort.secrets import without_secrets
 
 COLUMNS = ["step", "prompt", "completion", "reward", "advantage"]
 MAX_FAILURES_IN_A_ROW = 20
@@ -33,7 +34,7 @@ class Run:
     def settings(self) -> Any:
         import yaml
 
-        return yaml.safe_load((self.folder / "config.yaml").read_text())
+        return without_secrets(yaml.safe_load((self.folder / "config.yaml").read_text()))
 
     def saved_id(self, logger: str) -> str | None:
         """Returns the id that `logger` gave this run in an earlier launch, if any."""

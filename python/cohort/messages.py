@@ -152,7 +152,7 @@ class StillWorking:
 @dataclass
 class Hello:
     name: str
-    protocol: int = 9
+    protocol: int = 10
 
 
 @dataclass
@@ -179,6 +179,7 @@ class Save:
 class Saved:
     checksum: str = ""
     passed_probe: bool = False
+    error: str | None = None
 
 
 @dataclass
@@ -223,6 +224,16 @@ class Prepare:
 
 
 @dataclass
+class TextDigests:
+    tokenizer: str
+    train: str
+    eval: str
+    reward_models: str
+    reward_code: str
+    other_code: str
+
+
+@dataclass
 class Prepared:
     vocab_size: int
     eos_ids: list[int]
@@ -237,6 +248,7 @@ class Prepared:
     prompt_lengths: list[int]
     token_bytes: list[bytes]
     example_turns: list[MaskedText]
+    digests: TextDigests
 
 
 @dataclass

@@ -19,8 +19,15 @@ CARD_SETTINGS = re.compile(
     r"(optimizer|grpo|model\.lora)\.\w+|precision\.(mode|rounding)|rewards\.\d+\.weight"
     r"|rollout\.(prompts_per_step|num_generations|max_\w+|temperature|top_\w|min_p)"
 )
-# An earlier push's weights in another form, which transformers might load in place of these.
-REPLACED_FILES = ["model*.safetensors*", ADAPTER_CONFIG, "adapter_model.safetensors"]
+# A whole model replaces the repository's model in any form that transformers would load instead of
+# it, or on top of it. An adapter only overwrites its own files, so that its base may lie beside it.
+FORMS_OF_A_MODEL = [
+    "model.safetensors",
+    "model-?????-of-?????.safetensors",
+    "model.safetensors.index.json",
+    ADAPTER_CONFIG,
+    "adapter_model.safetensors",
+]
 CURVE_FILE = "training_curve.png"
 SLOWEST_BYTES_PER_SECOND = 100_000  # which gives an upload its deadline, after MIN_SECONDS
 MIN_SECONDS = 600
@@ -38,6 +45,17 @@ def model_card(name: str, base: str, dataset: str | None, tags: list[str]) -> st
     return f"---\n{header}---\n\n# {name}\n\nThis is {origin}, trained with GRPO by cohort.\n"
 
 
+def open_repository(name: str, private: bool | None, token: str | None = None) -> str:
+    """Makes the repository if it is new, and raises unless the token may write to it. Returns its
+    whole name."""
+    from huggingface_hub import HfApi
+
+    hub = HfApi(token=token)
+    repository: str = hub.create_repo(name, private=private, exist_ok=True).repo_id
+    hub.auth_check(repository, write=True)  # create_repo accepts one that can only be read
+    return repository
+
+
 def upload(
     folder: Path,
     name: str,
@@ -50,7 +68,7 @@ def upload(
     from huggingface_hub import HfApi
 
     hub = HfApi(token=token)
-    repository = hub.create_repo(name, private=private, exist_ok=True).repo_id
+    repository = open_repository(name, private, token)
     if revision:
         hub.create_branch(repository, branch=revision, exist_ok=True)
     commit = hub.upload_folder(
@@ -58,7 +76,7 @@ def upload(
         folder_path=folder,
         commit_message=message,
         revision=revision,
-        delete_patterns=REPLACED_FILES,
+        delete_patterns=None if (folder / ADAPTER_CONFIG).exists() else FORMS_OF_A_MODEL,
     )
     return repository, commit
 

@@ -15,10 +15,22 @@ from cohort.advantage import AdvantageFunction
 from cohort.data.encoder import Encoder
 from cohort.data.prompts import Prompts
 from cohort.data.rows import Row, Rows
+from cohort.digests import digest_of_files, digest_of_imports, digest_of_parts
 from cohort.episodes.episode import Policy, Send
 from cohort.episodes.player import Player
 from cohort.errors import InputError
-from cohort.messages import ExampleFetched, FetchExample, Play, Prepare, Prepared, Score, Scored
+from cohort.hub import digest_of_loaded_model
+from cohort.messages import (
+    ExampleFetched,
+    FetchExample,
+    Play,
+    Prepare,
+    Prepared,
+    Prompt,
+    Score,
+    Scored,
+    TextDigests,
+)
 from cohort.rewards.function import RewardInput
 from cohort.rewards.scorer import Scorer
 from cohort.token_bytes import token_bytes
@@ -27,6 +39,7 @@ from cohort.tokenizer import (
     require_same_vocabulary,
     save_tokenizer,
     tokenizer_digests,
+    tokenizer_files,
 )
 from cohort.user_code import file_of, seed_user_code
 
@@ -67,6 +80,7 @@ class Task:
 
     def __init__(self, request: Prepare, send: Send) -> None:
         self._request = request
+        own_modules = set(sys.modules)
         data, schedule = request.data, request.schedule
         # A row may hold objects of classes that these files define.
         code = [reference for reference in (data.map, *(s.path for s in data.train)) if reference]
@@ -107,8 +121,12 @@ class Task:
         eval_rows = open_rows(is_eval=True) if data.eval else None
         rows = eval_rows if eval_rows and not data.train else open_rows(is_eval=False)
         self.tokenizer = tokenizer()
+        tokenizers = [self.tokenizer]
         if request.teacher:
-            require_same_vocabulary(self.tokenizer, request.teacher)
+            tokenizers.append(load_tokenizer(request.teacher, None))
+            require_same_vocabulary(*tokenizers)
+        self._eos_ids = [each.eos_token_id for each in tokenizers if each.eos_token_id is not None]
+        request.eos_ids += self._eos_ids
         encoder = Encoder(self.tokenizer, request)
         self.policy: Policy | None = None
         if request.episodes.is_on or request.serves:
@@ -123,6 +141,7 @@ class Task:
         self.advantage: AdvantageFunction | None = None
         if request.advantage:
             self.advantage = AdvantageFunction(request.advantage, self.scorer.names, schedule.seed)
+        self._code_digest = digest_of_imports(own_modules)
         self._steps = schedule.steps
         if schedule.epochs is not None:
             if not data.train:
@@ -134,7 +153,6 @@ class Task:
 
     def summary(self) -> Prepared:
         """Describes the task to the coordinator, with the digests that a resume checks."""
-        eos = self.tokenizer.eos_token_id
         vocabulary = self.tokenizer.get_vocab()
         request = self._request
         digests = tokenizer_digests(
@@ -146,7 +164,7 @@ class Task:
         may_stop = request.stop or request.episodes.agent or request.serves  # as a request asks
         return Prepared(
             vocab_size=min(max(vocabulary.values()) + 1, request.embedding_rows),
-            eos_ids=[] if eos is None else [eos],
+            eos_ids=self._eos_ids,
             rows=len(self.prompts.rows),
             steps=self._steps,
             eval_prompts=eval_prompts,
@@ -158,6 +176,25 @@ class Task:
             prompt_lengths=self._prompt_lengths,
             token_bytes=token_bytes(self.tokenizer, request.stop) if may_stop else [],
             example_turns=self._player.example_turns if self._player else [],
+            digests=self._digests(eval_prompts),
+        )
+
+    def _digests(self, eval_prompts: list[Prompt]) -> TextDigests:
+        request = self._request
+        reward_models = [
+            digest_of_loaded_model(source.model, json.loads(source.kwargs).get("revision"))
+            for source in request.rewards.sources
+            if source.model
+        ]
+        eval_rows = self._eval and self._eval.rows.whole_digest
+        parser = digest_of_files([Path(request.episodes.tool_parser or "")])
+        return TextDigests(
+            tokenizer=digest_of_files(tokenizer_files(request.model)),
+            train=self.prompts.rows.whole_digest,
+            eval=digest_of_parts([eval_rows, *(prompt.row for prompt in eval_prompts)]),
+            reward_models=digest_of_parts(reward_models),
+            reward_code=self.scorer.pool.code_digest(),
+            other_code=digest_of_parts([self._code_digest, parser]),
         )
 
     @property

@@ -54,9 +54,9 @@ def load_tokenizer(model: ModelFound, chat_template: str | None) -> Any:
     return tokenizer
 
 
-def require_same_vocabulary(tokenizer: Any, teacher: ModelFound) -> None:
+def require_same_vocabulary(tokenizer: Any, teachers: Any) -> None:
     """A teacher scores the model's ids, so each must be the same token to it. It may have more."""
-    theirs = load_tokenizer(teacher, None).get_vocab()
+    theirs = teachers.get_vocab()
     for token, index in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
         if theirs.get(token) != index:
             raise InputError(
@@ -76,6 +76,16 @@ def tokenizer_digests(
             auto = _load_auto_tokenizer(_folder_with(model, CONFIG_FILE))
             digests.append(_digest(auto, (tokenizer if chat_template else auto).chat_template))
     return digests
+
+
+def tokenizer_files(model: ModelFound) -> list[Path]:
+    """The files that decide how text becomes ids. Some may not exist."""
+    vocabulary = [_vocabulary_folder(model) / name for name in ("tokenizer.json", *OLDER_FORMATS)]
+    is_whole = vocabulary[0].exists()
+    return [
+        *(vocabulary[:1] if is_whole else vocabulary),
+        _folder_with(model, CONFIG_FILE) / CONFIG_FILE,
+    ]
 
 
 def save_tokenizer(tokenizer: Any, model: ModelFound, folder: Path) -> None:

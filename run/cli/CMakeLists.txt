@@ -7,6 +7,7 @@ add_library(cohort_cli STATIC
   memory_report.cc
   process_memory.cc
   recorder.cc
+  saver.cc
   serve.cc
   start_up.cc
   sweep.cc

@@ -53,7 +53,8 @@ void evaluate(const Config& requested, const std::filesystem::path& samples) {
       throw_if_all_failed(evaluation->scored_groups);
       peers.stop();
       progress.status("");
-      std::cout << metrics_of(*evaluation, task.prepared, config).dump() << '\n';
+      ScoreFloors floors;
+      std::cout << metrics_of(*evaluation, task.prepared, config, floors).dump() << '\n';
       return;
     }
     for (comm::Envelope& envelope : actions.messages) peers.send(std::move(envelope));

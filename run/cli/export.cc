@@ -51,10 +51,11 @@ std::string model_folder_of(const std::string& path) {
   const fs::path source = path;
   std::error_code ignored;
   const auto has = [&](std::string_view name) { return fs::exists(source / name, ignored); };
-  if (!source.is_absolute() || has("config.json") || has(policy::kAdapterConfig) ||
-      !(has("config.yaml") || has("checkpoints"))) {
-    return path;
-  }
+  // A script may have saved a model into its run's folder, and the run may have gone on since.
+  const bool is_run = has("config.yaml") && has("metrics.jsonl") &&
+                      (has("model") || !list_checkpoints(source / "checkpoints").empty());
+  const bool is_model = !is_run && (has("config.json") || has(policy::kAdapterConfig));
+  if (!source.is_absolute() || is_model || !(has("config.yaml") || has("checkpoints"))) return path;
   const fs::path folder = has("model") ? source : find_checkpoint(source);
   fs::path model = folder / "model";
   try {

@@ -252,9 +252,10 @@ std::string report_memory(Config config, const Workload& workload, const Process
       gib(run.libraries() + run.resident.rank + run.rank_work()), gib(run.resident.rank),
       gib(run.rank_work()), gib(run.libraries()));
   if (chooses_micro_batch && hardware.on_gpu) {
-    text += fmt::format(
-        "That is with micro-batches of {} tokens, {}\n", config.learner.tokens_per_pass(),
-        hardware.bytes ? "which this GPU allows" : "since there is no GPU here to size them by");
+    text += fmt::format("That is with micro-batches of {} tokens, {}\n",
+                        config.learner.tokens_per_pass(),
+                        hardware.bytes ? "as a new run on this GPU would choose"
+                                       : "since there is no GPU here to size them by");
   }
   if (teacher)
     text += fmt::format("The teacher takes {} GiB of that\n", gib(teacher_bytes(config, *teacher)));

@@ -19,7 +19,8 @@ Recorder::Recorder(const Config& config, const comm::Prepared& prepared, RunFold
       folder_(folder),
       progress_(progress),
       examples_(config.steps, prepared.reward_names),
-      diagnosis_(config, prepared.reward_names, folder.history()) {}
+      diagnosis_(config, prepared.reward_names, folder.history()),
+      floors_(folder.history().value("score_floors", ScoreFloors())) {}
 
 void Recorder::record(const Coordinator::Actions& actions) {
   for (const EvaluatedRow& row : actions.evaluated_rows) {
@@ -32,13 +33,13 @@ void Recorder::record(const Coordinator::Actions& actions) {
   const auto& evaluation = actions.evaluated;
   if (!step && !evaluation) return;
   unfinished_evaluation_.reset();
-  Json metrics = step ? metrics_of(*step, prepared_, config_) : Json{{"step", 0}};
+  Json metrics = step ? metrics_of(*step, prepared_, config_, floors_) : Json{{"step", 0}};
   const int64_t groups = config_.log.samples.value_or(config_.rollout.prompts_per_step);
   for (int64_t i = 0; step && i < std::min(groups, std::ssize(step->groups)); ++i) {
     folder_.append("samples.jsonl", samples_of(step->position.step, step->groups[i],
                                                step->scored_groups[i], prepared_));
   }
-  if (evaluation) metrics.update(metrics_of(*evaluation, prepared_, config_));
+  if (evaluation) metrics.update(metrics_of(*evaluation, prepared_, config_, floors_));
   folder_.append("metrics.jsonl", metrics.dump() + '\n');
   if (step) {
     if (const auto best = new_best(metrics)) folder_.set_best(*best);
@@ -50,7 +51,8 @@ void Recorder::record(const Coordinator::Actions& actions) {
     progress_.show(*evaluation, metrics);
     warn(evaluation->step, diagnosis_.add(*evaluation, metrics));
   }
-  folder_.set_history(diagnosis_.history());
+  folder_.update_history(diagnosis_.history());
+  folder_.update_history({{"score_floors", floors_}});
   refuse_missing_best(metrics, evaluation.has_value());
 }
 
@@ -64,8 +66,9 @@ void Recorder::warn(int64_t step, const std::vector<Warning>& warnings) {
 
 bool Recorder::is_best(const Step& step, const std::optional<Evaluation>& evaluation) const {
   if (!config_.checkpoint.best) return false;
-  Json metrics = metrics_of(step, prepared_, config_);
-  if (evaluation) metrics.update(metrics_of(*evaluation, prepared_, config_));
+  ScoreFloors floors = floors_;
+  Json metrics = metrics_of(step, prepared_, config_, floors);
+  if (evaluation) metrics.update(metrics_of(*evaluation, prepared_, config_, floors));
   return new_best(metrics).has_value();
 }
 
@@ -77,19 +80,23 @@ std::optional<Best> Recorder::new_best(const Json& metrics) const {
   return Best{*metric, metrics["step"], *value};
 }
 
-void Recorder::refuse_missing_best(const Json& metrics, bool is_evaluated) const {
+void Recorder::refuse_missing_best(const Json& metrics, bool is_evaluated) {
+  constexpr int kMaxLinesWithoutValue = 3;
   const auto& metric = config_.checkpoint.best;
   const auto& best = folder_.best();
-  if (!metric || metrics.contains(*metric) || (best && best->metric == *metric)) return;
+  if (!metric || number_in(metrics, *metric) || (best && best->metric == *metric)) return;
   const bool is_of_evaluation = metric->starts_with("eval/");
   if (is_of_evaluation ? !is_evaluated : metrics["step"] == 0) return;
+  const bool is_null = metrics.contains(*metric);
+  const bool is_last = metrics["step"] == config_.steps;
+  if (is_null && ++lines_without_best_ < kMaxLinesWithoutValue && !is_last) return;
   std::vector<std::string> names;
   for (const auto& [name, value] : metrics.items()) {
-    if (name.starts_with("eval/") == is_of_evaluation) names.push_back(name);
+    if (value.is_number() && name.starts_with("eval/") == is_of_evaluation) names.push_back(name);
   }
   throw std::runtime_error(fmt::format(
-      "checkpoint.best is {}, but the run has no such metric. Name one of these: {:.2000}.",
-      *metric, fmt::format("{}", fmt::join(names, ", "))));
+      "checkpoint.best is {}, but the run has {}. Name one of these: {:.2000}.", *metric,
+      is_null ? "no value for it" : "no such metric", fmt::format("{}", fmt::join(names, ", "))));
 }
 
 void Recorder::drop_unfinished_evaluation() const {

@@ -6,6 +6,7 @@
 #include "run/report/diagnosis.h"
 #include "run/report/examples.h"
 #include "run/report/progress.h"
+#include "run/report/score_floors.h"
 #include "run/store/run_folder.h"
 
 namespace cohort::run {
@@ -16,7 +17,7 @@ class Recorder {
   Recorder(const Config& config, const comm::Prepared& prepared, RunFolder& folder,
            Progress& progress);
 
-  /// Throws if the metrics lack the one that `checkpoint.best` names.
+  /// Throws if the metrics lack the one that `checkpoint.best` names, or it keeps having no value.
   void record(const Coordinator::Actions& actions);
 
   /// A Coordinator::IsBest.
@@ -31,7 +32,7 @@ class Recorder {
  private:
   /// The step's Best, if it beats the earlier steps.
   [[nodiscard]] std::optional<Best> new_best(const nlohmann::ordered_json& metrics) const;
-  void refuse_missing_best(const nlohmann::ordered_json& metrics, bool is_evaluated) const;
+  void refuse_missing_best(const nlohmann::ordered_json& metrics, bool is_evaluated);
   void warn(int64_t step, const std::vector<Warning>& warnings);
 
   const Config& config_;
@@ -40,7 +41,9 @@ class Recorder {
   Progress& progress_;
   Examples examples_;
   Diagnosis diagnosis_;
+  ScoreFloors floors_;
   size_t warnings_ = 0;
+  int lines_without_best_ = 0;                    // that should have had a value of its metric
   std::optional<int64_t> unfinished_evaluation_;  // its step, once some of its rows are written
 };
 

@@ -70,28 +70,33 @@ void fit_to_teacher(comm::Prepare& request, const policy::ModelConfig& teacher) 
   request.prompt_limit = "what rollout.max_completion_length leaves of the teacher's context";
 }
 
+std::string digest_of(const nlohmann::json& facts) {
+  return fmt::format("{:016x}", hash_of(facts.dump()));
+}
+
 std::string digest_of_settings(const Task& task, const std::string& tokenizer_digest) {
   nlohmann::json settings = {nlohmann::json::parse(task.config_json), task.model.eos_ids,
                              task.model.lora.alpha, tokenizer_digest};
   if (task.model.lora.rslora) settings.push_back("rslora");
-  return fmt::format("{:016x}", hash_of(settings.dump()));
+  return digest_of(settings);
 }
 
-Inputs inputs_of(const Task& task, const std::optional<Checkpoint>& checkpoint) {
-  const comm::ModelFound& source = task.source;
-  std::string settings = digest_of_settings(task, task.prepared.tokenizer_digests.at(0));
-  for (const std::string& digest : task.prepared.tokenizer_digests) {
-    if (checkpoint && checkpoint->inputs.settings == digest_of_settings(task, digest))
-      settings = checkpoint->inputs.settings;
-  }
-  return {task.inputs.model,
-          source.revision,
-          source.adapter ? checksum_of(fs::path(*source.adapter) / policy::kAdapterWeights) : "",
-          settings,
-          task.prepared.data_digest,
-          task.prepared.reward_digests,
-          passes_window(checkpoint),
-          task.inputs.teacher};
+std::string digest_of_teacher(const comm::ModelFound& teacher) {
+  const policy::ModelFiles files(teacher.folder, {teacher.adapter});
+  const policy::ModelConfig& model = files.config();
+  return digest_of({files.digest(), read_json_object(fs::path(teacher.folder) / "config.json"),
+                    model.eos_ids, model.lora.alpha, model.lora.rslora});
+}
+
+/// An adapter's generation_config.json adds to its base's.
+policy::GenerationConfig generation_of(const comm::ModelFound& model) {
+  policy::GenerationConfig all{policy::read_model_config(model.folder).eos_ids,
+                               policy::read_generation_config(model.folder).suppressed_ids};
+  if (!model.adapter) return all;
+  const auto [eos_ids, suppressed_ids] = policy::read_generation_config(*model.adapter);
+  std::ranges::copy(eos_ids, std::back_inserter(all.eos_ids));
+  std::ranges::copy(suppressed_ids, std::back_inserter(all.suppressed_ids));
+  return all;
 }
 
 /// Reads the model's config and checks it against the weights. A resume keeps its run's choice of a
@@ -114,9 +119,10 @@ void inspect_model(Task& task, const Config& config, const std::optional<Checkpo
   if (policy::read_model_config(folder).tied_head != task.model.tied_head)
     settings["tie_word_embeddings"] = false;
   task.config_json = settings.dump();
-  task.inputs.model = policy::ModelFiles(folder, {}, task.model.tied_head).fingerprint();
+  task.fingerprint = policy::ModelFiles(folder, {}, task.model.tied_head).fingerprint();
   if (const auto& teacher = task.teacher)
-    task.inputs.teacher = policy::ModelFiles(teacher->folder, {teacher->adapter}).fingerprint();
+    task.teacher_fingerprint =
+        policy::ModelFiles(teacher->folder, {teacher->adapter}).fingerprint();
   if (task.model.has_dropout) {
     task.warnings.emplace_back(
         "Warning: the model's dropout is left out, so that the learner computes what "
@@ -153,7 +159,7 @@ void refuse_best_of_unknown_reward(const Config& config, const std::vector<std::
 /// All ids that end a completion, each once.
 comm::TokenIds eos_ids_of(const Task& task) {
   comm::TokenIds ids;
-  for (const auto& listed : {task.prepared.eos_ids, task.model.eos_ids}) {
+  for (const auto& listed : {task.prepared.eos_ids, task.request.eos_ids}) {
     for (const int32_t id : listed) {
       if (std::ranges::count(ids, id) == 0) ids.push_back(id);
     }
@@ -183,10 +189,10 @@ void send_loads(Peers& peers, Config config, const Task& task,
   comm::Load load{.config = to_yaml(config),
                   .tied_head = task.model.tied_head,
                   .model = task.source,
-                  .fingerprint = task.inputs.model,
+                  .fingerprint = task.fingerprint,
                   .is_frozen = config.learner.is_frozen,
                   .teacher = task.teacher,
-                  .teacher_fingerprint = task.inputs.teacher};
+                  .teacher_fingerprint = task.teacher_fingerprint};
   if (checkpoint) load.checkpoint = checkpoint->folder;
   for (int64_t rank = 0; rank < config.learner.ranks; ++rank) {
     load.machine_info = peers.machine_info_of(comm::rank_name(rank));
@@ -202,6 +208,30 @@ Workload workload_of(const Task& task) {
     workload.prompts.eval.push_back(std::ssize(prompt.ids));
   if (task.teacher) workload.teacher = policy::read_model_config(task.teacher->folder);
   return workload;
+}
+
+Inputs inputs_of(const Task& task, const std::optional<Checkpoint>& checkpoint) {
+  const comm::ModelFound& source = task.source;
+  std::string settings = digest_of_settings(task, task.prepared.tokenizer_digests.at(0));
+  for (const std::string& digest : task.prepared.tokenizer_digests) {
+    if (checkpoint && checkpoint->inputs.settings == digest_of_settings(task, digest))
+      settings = checkpoint->inputs.settings;
+  }
+  const auto [eos_ids, suppressed_ids] = generation_of(source);
+  return {.model = task.fingerprint,
+          .revision = source.revision,
+          .adapter = source.adapter
+                         ? checksum_of(fs::path(*source.adapter) / policy::kAdapterWeights)
+                         : "",
+          .settings = settings,
+          .data = task.prepared.data_digest,
+          .rewards = task.prepared.reward_digests,
+          .passes_window = passes_window(checkpoint),
+          .teacher = task.teacher_fingerprint,
+          .whole_model = policy::ModelFiles(source.folder, {}, task.model.tied_head).digest(),
+          .generation = digest_of({eos_ids, suppressed_ids}),
+          .whole_teacher = task.teacher ? digest_of_teacher(*task.teacher) : "",
+          .text = task.prepared.digests};
 }
 
 Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>& checkpoint,
@@ -246,7 +276,7 @@ Task prepare(const AskTextWorker& ask, const Config& config,
   const policy::ModelConfig model = policy::read_model_config(request.model.folder);
   refuse_fp8_experts(config, model);
   request.embedding_rows = model.vocab_size;
-  request.eos_ids = model.eos_ids;
+  request.eos_ids = generation_of(request.model).eos_ids;
   request.refuses_images = model.is_wrapped;
   policy::resolve_targets(config.lora, model);  // which refuses a wrong one
   limit_prompts(request, config, model, checkpoint);
@@ -258,6 +288,8 @@ Task prepare(const AskTextWorker& ask, const Config& config,
     teacher = policy::read_model_config(request.teacher->folder);
     refuse_fp8_experts(config, *teacher);
     fit_to_teacher(request, *teacher);
+    // Otherwise the teacher would punish the model's own EOS, and teach one at which it goes on.
+    std::ranges::copy(generation_of(*request.teacher).eos_ids, std::back_inserter(request.eos_ids));
   }
   Task task;  // GCC 15 frees the wrong memory when a call inside its braces throws
   const auto find_weights = [&] {
@@ -283,8 +315,19 @@ Task prepare(const AskTextWorker& ask, const Config& config,
     throw BadInput("teacher.path has no embedding for some of the model's tokens.");
 
   if (!are_on_disk) find_weights();
-  task.inputs = inputs_of(task, checkpoint);
+  task.request = std::move(request);
   return task;
+}
+
+void replace_text_worker(Peers& peers, const Task& task) {
+  peers.restart_text_worker();
+  const auto now = std::get<comm::Prepared>(peers.ask_text_worker(task.request));
+  if (now.digests == task.prepared.digests && now.data_digest == task.prepared.data_digest &&
+      now.tokenizer_digests == task.prepared.tokenizer_digests &&
+      now.reward_digests == task.prepared.reward_digests)
+    return;
+  throw std::runtime_error(
+      "The new text worker finds other data, code or models than the run began with.");
 }
 
 Config on_one_frozen_rank(Config config) {
@@ -301,8 +344,14 @@ Config on_one_frozen_rank(Config config) {
 comm::InitSampler make_init_sampler(Config config, const Task& task,
                                     const comm::MachineInfo& machine_info) {
   config.lora = task.model.lora;  // which may be an adapter's
-  return {to_yaml(config), task.config_json,     task.prepared.vocab_size, eos_ids_of(task),
-          machine_info,    config.lora.excluded, task.prepared.token_bytes};
+  return {to_yaml(config),
+          task.config_json,
+          task.prepared.vocab_size,
+          eos_ids_of(task),
+          machine_info,
+          config.lora.excluded,
+          task.prepared.token_bytes,
+          generation_of(task.source).suppressed_ids};
 }
 
 void start_ranks(Peers& peers, const Config& config, const Task& task) {

@@ -20,13 +20,18 @@ struct Task {
   policy::ModelConfig model;
   /// The text of config.json, in which tie_word_embeddings is true only if the head really is tied.
   std::string config_json;
+  comm::Prepare request;
   comm::Prepared prepared;  // the text worker's summary of the tokenizer, data and rewards
-  Inputs inputs;            // digests, which a resume compares
+  std::string fingerprint;  // of the base's weights
+  std::string teacher_fingerprint;
   std::vector<std::string> warnings;
   std::optional<comm::ModelFound> teacher;
 };
 
 Workload workload_of(const Task& task);
+
+/// The digests that a resume compares with those of its `checkpoint`. It reads all the weights.
+Inputs inputs_of(const Task& task, const std::optional<Checkpoint>& checkpoint);
 
 /// Sends a request to the text worker (the Python process that has the tokenizer, the data and the
 /// rewards), and returns its answer.
@@ -42,6 +47,9 @@ Task prepare(const AskTextWorker& ask, const Config& config,
 /// The same, while the ranks load their shards. It refuses weights that cannot fit on their GPUs.
 Task prepare(Peers& peers, const Config& config, const std::optional<Checkpoint>& checkpoint,
              bool serves = false);
+
+/// Brings a new text worker to where the lost one was. Throws if it reads anything else.
+void replace_text_worker(Peers& peers, const Task& task);
 
 /// The config of a command that only samples: one rank with frozen weights, and no workers.
 Config on_one_frozen_rank(Config config);

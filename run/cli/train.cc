@@ -11,6 +11,7 @@
 #include "run/cli/export.h"
 #include "run/cli/memory_report.h"
 #include "run/cli/recorder.h"
+#include "run/cli/saver.h"
 #include "run/cli/start_up.h"
 #include "run/cluster/follower.h"
 #include "run/cluster/peers.h"
@@ -23,7 +24,6 @@
 #include "run/report/report.h"
 #include "run/report/terminal_text.h"
 #include "run/store/model_writer.h"
-#include "run/store/resume.h"
 #include "run/store/run_folder.h"
 
 namespace cohort::run {
@@ -72,6 +72,7 @@ class Run {
         progress_(config.steps, task.prepared.reward_names),
         task_(std::move(task)),
         recorder_(config, task_.prepared, folder, progress_),
+        saver_(folder, progress_),
         coordinator_(config, open(launch)) {}
 
   void take_steps() {
@@ -82,6 +83,8 @@ class Run {
         throw std::runtime_error(failure.what() +
                                  advise_on_non_finite(*failure.non_finite_version));
       if (failure.ranks_can_save) save_last_step();
+      throw;
+    } catch (const Saver::LastSaveFailed&) {
       throw;
     } catch (const learner::NonFiniteGradients&) {
       save_last_step(/*can_resume=*/false);
@@ -95,8 +98,7 @@ class Run {
   void finish() {
     peers_.stop();
     const auto model = folder_.save_model();
-    folder_.save_best(config_.steps);
-    folder_.prune(valid_version_);
+    saver_.finish(config_.steps);
     std::cout << recorder_.closing_lines();
     if (end_report(""))
       std::cout << "The curves are in " << (folder_.path() / "report.html").string() << '\n';
@@ -113,14 +115,9 @@ class Run {
     progress_.status("Loading the weights");
     const auto& checkpoint = folder_.checkpoint();
     std::vector<std::string> notices = task_.warnings;
-    if (checkpoint) {
-      std::ranges::copy(compare_inputs(*checkpoint, task_.inputs, folder_.branches()),
-                        std::back_inserter(notices));
-    }
     start_ranks(peers_, config_, task_);
 
-    if (const auto earlier = folder_.open(config_, task_.inputs, collect_settings(peers_, task_),
-                                          task_.source.folder)) {
+    if (const auto earlier = folder_.open(collect_settings(peers_, task_), task_.source.folder)) {
       notices.push_back("The earlier run is now " + earlier->string());
     }
     if (!launch.id.empty()) folder_.note_job(launch.job());
@@ -178,13 +175,22 @@ class Run {
     while (true) {
       for (comm::Envelope& envelope : actions.messages) peers_.send(std::move(envelope));
       recorder_.record(actions);
-      commit_and_prune_checkpoints(actions);
+      saver_.record(actions);
+      if (actions.finished) text_worker_losses_ = 0;
+      if (actions.saved && !saver_.settle(*actions.saved)) {
+        actions = coordinator_.save_again();
+        continue;
+      }
       if (actions.finished || actions.evaluated || actions.saved) {
         caller_.notify();
         coordinator_.skip_to(seconds_now());
       }
+      if (actions.saved) {
+        actions = coordinator_.end_save();
+        continue;
+      }
       if (coordinator_.done()) return;
-      const comm::Envelope envelope = peers_.receive([&] { return coordinator_.awaited(); });
+      const comm::Envelope envelope = receive();
       handle_peer_event(envelope);
       actions = coordinator_.handle(envelope, seconds_now());
       if (actions.dismisses_sender) {
@@ -192,6 +198,20 @@ class Run {
                                                    comm::name_of(envelope.message))});
       }
     }
+  }
+
+  /// Returns the next message, or a Lost once a new text worker is ready in place of a lost one.
+  comm::Envelope receive() {
+    constexpr int kMaxLossesInAStep = 3;
+    try {
+      return peers_.receive([&] { return coordinator_.awaited(); });
+    } catch (const PeerFailure& failure) {
+      if (!failure.is_loss_of_text_worker || ++text_worker_losses_ == kMaxLossesInAStep) throw;
+      progress_.say(fmt::format("{} A new one takes its place.", failure.what()));
+    }
+    replace_text_worker(peers_, task_);
+    open_log_of(comm::kTextWorker);
+    return {comm::kTextWorker, comm::Lost{}};
   }
 
   /// Initializes a worker that has connected, and tells the user of workers that join or are lost,
@@ -207,7 +227,8 @@ class Run {
       }
     } else if (const auto* scored = std::get_if<comm::Scored>(&message)) {
       progress_.show(*scored, task_.prepared);
-    } else if (const auto* lost = std::get_if<comm::Lost>(&message)) {
+    } else if (const auto* lost = std::get_if<comm::Lost>(&message);
+               lost != nullptr && comm::is_worker(peer)) {
       progress_.say(lost->how);
     } else if (const auto* synced = std::get_if<comm::Synced>(&message);
                synced != nullptr && synced->broadcast_error &&
@@ -244,21 +265,6 @@ class Run {
         folder_.checkpoint_folder(folder_.saved_step()).string());
   }
 
-  void commit_and_prune_checkpoints(const Coordinator::Actions& actions) {
-    if (!actions.finished && !actions.saved) return;
-    if (actions.finished)
-      valid_version_ = std::max(valid_version_, actions.finished->completions().newest_version);
-    if (actions.evaluated) valid_version_ = actions.evaluated->step;
-    if (const auto& saved = actions.saved) {
-      folder_.commit(saved->position, saved->prefetched, saved->checksums);
-      spdlog::info("saved step {}", saved->position.step);
-      // A probe is a few tokens. While the run goes on, its samplers give a better proof.
-      if (saved->passed_probe && coordinator_.done()) valid_version_ = saved->position.step;
-    }
-    folder_.save_best(valid_version_);
-    folder_.prune(valid_version_);
-  }
-
   const Config& config_;
   const CallerLink& caller_;
   RunFolder& folder_;
@@ -266,11 +272,12 @@ class Run {
   Progress progress_;
   Task task_;
   Recorder recorder_;
+  Saver saver_;
   std::optional<Loggers> loggers_;
   std::optional<LiveReport> report_;
   Coordinator coordinator_;      // after all that open() uses
   int64_t failed_version_ = -1;  // the last version whose broadcast failed
-  int64_t valid_version_ = 0;    // the newest weights that have given finite logits
+  int text_worker_losses_ = 0;   // since the last step ended
 };
 
 Task load_task(const Config& config, const RunFolder& folder, Peers& peers) {
@@ -317,6 +324,8 @@ void run_on_first_machine(const Config& requested, const Launch& launch, RunFold
   Task task = load_task(config, folder, peers);
   config = resolve_steps(config, folder, task);
   config.learner.micro_batch_tokens = micro_batch_tokens_of(config, folder, task, peers);
+  std::ranges::copy(folder.take_inputs(config, inputs_of(task, folder.checkpoint())),
+                    std::back_inserter(task.warnings));
   Run run(config, launch, std::move(task), folder, peers, caller);
   try {
     run.take_steps();

@@ -51,10 +51,11 @@ std::optional<FaultPolicy::Dismissal> FaultPolicy::dismiss(const comm::Lost& wor
   return Dismissal{fmt::format("{}. {} takes its place.", message, replacement), replacement};
 }
 
-FaultPolicy::Blame FaultPolicy::blame(const comm::Lost& lost) const {
+FaultPolicy::Blame FaultPolicy::blame(const comm::Lost& lost) {
+  PeerFailure failure(describe_loss(lost) + ".", /*can_save=*/true);
+  failure.is_loss_of_text_worker = lost.name == comm::kTextWorker;
   // When only a connection has ended, the process's own supervisor may yet say why.
-  return {lost.name, PeerFailure(describe_loss(lost) + ".", !holds_rank(lost.name)),
-          !lost.how.empty() || comm::is_machine(lost.name)};
+  return {lost.name, failure, !lost.how.empty() || comm::is_machine(lost.name)};
 }
 
 FaultPolicy::Blame FaultPolicy::blame(const std::string& peer, const comm::Failure& failure) {
@@ -65,23 +66,25 @@ FaultPolicy::Blame FaultPolicy::blame(const std::string& peer, const comm::Failu
   }
   if (failure.bad_input || peer == comm::kTextWorker) {
     const int status = failure.bad_input ? kBadInput : kFailed;
-    return {peer, PeerFailure(failure.text, !failure.cannot_save, status), /*is_certain=*/true};
+    return {peer, PeerFailure(failure.text, /*can_save=*/true, status), /*is_certain=*/true};
   }
-  return {peer,
-          PeerFailure(fmt::format("{} failed: {}", peer, failure.text), !failure.cannot_save)};
+  return {peer, PeerFailure(fmt::format("{} failed: {}", peer, failure.text), /*can_save=*/true)};
 }
 
-bool FaultPolicy::revise(Blame& earlier, const comm::Lost& lost) const {
+void FaultPolicy::revise(Blame& earlier, const comm::Lost& lost) const {
   if (!holds_rank(lost.name) && !comm::is_machine(lost.name) && lost.name != earlier.suspect)
-    return false;
+    return;
   // The loss of a rank explains any other fault, but no other loss explains a rank's.
   if (holds_rank(lost.name) || !holds_rank(earlier.suspect)) earlier = blame(lost);
-  return true;
 }
 
-bool FaultPolicy::holds_rank(const std::string& peer) const {
-  if (comm::is_machine(peer)) return placement_.ranks_on(comm::index_in(peer)) > 0;
-  return comm::is_rank(peer);
+std::vector<std::string> FaultPolicy::ranks_in(const std::string& peer) const {
+  if (comm::is_rank(peer)) return {peer};
+  std::vector<std::string> ranks;
+  for (int64_t rank = 0; comm::is_machine(peer) && rank < placement_.ranks(); ++rank) {
+    if (placement_.machine_of(rank) == comm::index_in(peer)) ranks.push_back(comm::rank_name(rank));
+  }
+  return ranks;
 }
 
 }  // namespace cohort::run

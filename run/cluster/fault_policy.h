@@ -15,7 +15,8 @@ namespace cohort::run {
 struct PeerFailure : ExitError {
   PeerFailure(const std::string& text, bool can_save, int exit_status = kFailed)
       : ExitError(exit_status, text), ranks_can_save(can_save) {}
-  bool ranks_can_save;                        // the last finished step can still be saved
+  bool ranks_can_save;  // those that are left may try to save the last step
+  bool is_loss_of_text_worker = false;
   std::optional<int64_t> non_finite_version;  // a version whose logits are not finite
 };
 
@@ -25,8 +26,9 @@ std::string describe_loss(const comm::Lost& lost);
 /// The error for peers that have not answered within the config's timeout_s.
 PeerFailure timeout_failure(const std::vector<std::string>& awaited, double timeout_s);
 
-/// Decides what a fault means. A lost rollout worker is replaced. Any other fault ends the run, and
-/// is blamed on one peer. It holds no process, socket or clock: Peers carries out its decisions.
+/// Decides what a fault means. A lost rollout worker is replaced. Any other fault becomes a
+/// PeerFailure, which blames one peer. It holds no process, socket or clock: Peers carries out its
+/// decisions.
 class FaultPolicy {
  public:
   /// The place of a process that the run starts. A replacement takes over its predecessor's slot.
@@ -64,14 +66,15 @@ class FaultPolicy {
   /// connection both report its end. Throws PeerFailure at `max_losses`.
   std::optional<Dismissal> dismiss(const comm::Lost& worker);
 
-  [[nodiscard]] Blame blame(const comm::Lost& lost) const;
+  [[nodiscard]] static Blame blame(const comm::Lost& lost);
   [[nodiscard]] static Blame blame(const std::string& peer, const comm::Failure& failure);
 
-  /// Weighs a loss that was reported after `earlier`. Returns false if it has no bearing on it.
-  bool revise(Blame& earlier, const comm::Lost& lost) const;
+  /// Weighs a loss that was reported after `earlier`.
+  void revise(Blame& earlier, const comm::Lost& lost) const;
 
   /// Whether the peer is a rank, or the supervisor of a machine that has one.
-  [[nodiscard]] bool holds_rank(const std::string& peer) const;
+  [[nodiscard]] bool holds_rank(const std::string& peer) const { return !ranks_in(peer).empty(); }
+  [[nodiscard]] std::vector<std::string> ranks_in(const std::string& peer) const;
 
  private:
   Placement placement_;

@@ -103,28 +103,47 @@ void Peers::hear_from(std::set<std::string> names) {
 
 comm::Message Peers::ask_text_worker(comm::Message request) {
   send({comm::kTextWorker, std::move(request)});
-  return receive([] { return std::vector<std::string>{comm::kTextWorker}; }).message;
+  return hear_from_text_worker();
+}
+
+void Peers::restart_text_worker() {
+  forget(comm::kTextWorker);
+  start({.name = comm::kTextWorker, .replaced = comm::kTextWorker});
+  hear_from_text_worker();
+}
+
+comm::Message Peers::hear_from_text_worker() {
+  for (WaitTimer silence;;) {
+    auto envelope = listen(silence, [] { return std::vector<std::string>{comm::kTextWorker}; });
+    if (envelope && envelope->peer == comm::kTextWorker) return std::move(envelope->message);
+    if (envelope) held_.push_back(std::move(*envelope));
+  }
 }
 
 comm::Envelope Peers::receive(const Awaited& awaited) {
-  constexpr auto kTimeoutAfterRankFailure = 2min;
   for (WaitTimer silence;;) {
-    if (const auto number = signals_.received(); number && !winding_down_)
-      throw Interrupted(*number);
-    if (admits_workers_ && !from_workers_.empty()) {
-      comm::Envelope next = std::move(from_workers_.front());
-      from_workers_.pop_front();
+    if (admits_workers_ && !held_.empty()) {
+      comm::Envelope next = std::move(held_.front());
+      held_.pop_front();
       return next;
     }
-    if (auto envelope = poll()) {
-      silence = {};
-      if (auto screened = screen(std::move(*envelope))) return std::move(*screened);
-    } else if (silence().count() > config_.timeout_s) {
-      on_silence(awaited());
-    } else if (has_rank_failed_ && silence() > kTimeoutAfterRankFailure) {
-      throw PeerFailure("A rank is still waiting for the one that failed.", /*can_save=*/false);
-    }
+    if (auto envelope = listen(silence, awaited)) return std::move(*envelope);
   }
+}
+
+/// Waits a moment for a message that screen() returns, and acts on a signal or a long silence.
+std::optional<comm::Envelope> Peers::listen(WaitTimer& silence, const Awaited& awaited) {
+  constexpr auto kTimeoutAfterRankFailure = 2min;
+  if (const auto number = signals_.received(); number && !winding_down_) throw Interrupted(*number);
+  if (auto envelope = poll()) {
+    silence = {};
+    return winding_down_ ? screen_for_last_save(std::move(*envelope))
+                         : screen(std::move(*envelope));
+  }
+  if (silence().count() > config_.timeout_s) on_silence(awaited());
+  if (has_rank_failed_ && silence() > kTimeoutAfterRankFailure)
+    throw PeerFailure("A rank is still waiting for the one that failed.", /*can_save=*/false);
+  return {};
 }
 
 /// Waits a moment for a message. A process's end comes as a Lost under that process's own name.
@@ -151,31 +170,47 @@ std::optional<comm::Envelope> Peers::poll() {
 std::optional<comm::Envelope> Peers::screen(comm::Envelope envelope) {
   const std::string& peer = envelope.peer;
   const comm::Message& message = envelope.message;
-  if (winding_down_ && !faults_.holds_rank(peer)) return {};
   if (const auto* signal = std::get_if<comm::SignalReceived>(&message);
       signal != nullptr && comm::is_machine(peer)) {
-    if (!winding_down_) throw Interrupted(static_cast<int>(signal->number));
-  } else if (const auto* lost = std::get_if<comm::Lost>(&message)) {
-    if (!comm::is_worker(peer)) fail(faults_.blame(*lost));
+    throw Interrupted(static_cast<int>(signal->number));
+  }
+  if (const auto* lost = std::get_if<comm::Lost>(&message)) {
+    if (!comm::is_worker(peer)) fail(FaultPolicy::blame(*lost), envelope);
     dismiss(*lost);
   } else if (const auto* failure = std::get_if<comm::Failure>(&message)) {
-    if (comm::is_joiner(peer)) {
-      dismiss({peer, fmt::format("was sent away ({:.500})", failure->text)});
-    } else if (winding_down_ && !failure->cannot_save && !failure->non_finite_version) {
-      has_rank_failed_ = true;
-      return envelope;
-    } else {
-      if (comm::is_rank(peer)) unscreened_.push_front(envelope);  // the last save must know of it
-      fail(FaultPolicy::blame(peer, *failure));
-    }
+    if (!comm::is_joiner(peer)) fail(FaultPolicy::blame(peer, *failure), envelope);
+    dismiss({peer, fmt::format("was sent away ({:.500})", failure->text)});
   } else if (!std::holds_alternative<comm::StillWorking>(message)) {
     if (!comm::is_worker(peer)) return envelope;
     if (std::holds_alternative<comm::Sampled>(message) ||
         std::holds_alternative<comm::TurnSampled>(message))
       faults_.note_group_from(peer);
-    from_workers_.push_back(std::move(envelope));
+    held_.push_back(std::move(envelope));
   }
   return {};
+}
+
+std::optional<comm::Envelope> Peers::screen_for_last_save(comm::Envelope envelope) {
+  const auto* failure = std::get_if<comm::Failure>(&envelope.message);
+  const bool is_lost = std::holds_alternative<comm::Lost>(envelope.message);
+  if (!comm::is_rank(envelope.peer)) {
+    for (const std::string& rank : faults_.ranks_in(envelope.peer)) {
+      if (is_lost) unscreened_.push_front({rank, comm::Lost{rank}});
+    }
+    return {};
+  }
+  has_rank_failed_ |= is_lost || failure != nullptr;
+  if (failure != nullptr && failure->non_finite_version)
+    throw FaultPolicy::blame(envelope.peer, *failure).failure;
+  if (failure != nullptr && failure->cannot_save) return {{envelope.peer, comm::Lost{}}};
+  return envelope;
+}
+
+void Peers::forget(const std::string& name) {
+  router_.forget(name);
+  const auto is_from_it = [&](const comm::Envelope& envelope) { return envelope.peer == name; };
+  std::erase_if(unscreened_, is_from_it);
+  std::erase_if(held_, is_from_it);
 }
 
 void Peers::dismiss(const comm::Lost& worker) {
@@ -183,12 +218,9 @@ void Peers::dismiss(const comm::Lost& worker) {
   if (!dismissal) return;
   const std::string& name = worker.name;
   if (comm::is_joiner(name)) send({name, comm::RunEnded{kFailed, dismissal->message}});
-  router_.forget(name);
-  const auto is_from_it = [&](const comm::Envelope& envelope) { return envelope.peer == name; };
-  std::erase_if(unscreened_, is_from_it);
-  std::erase_if(from_workers_, is_from_it);
+  forget(name);
   if (dismissal->replacement) start({*dismissal->replacement, name});
-  from_workers_.push_back({name, comm::Lost{name, dismissal->message}});
+  held_.push_back({name, comm::Lost{name, dismissal->message}});
 }
 
 void Peers::on_silence(const std::vector<std::string>& awaited) {
@@ -200,23 +232,25 @@ void Peers::on_silence(const std::vector<std::string>& awaited) {
   }
 }
 
-/// Waits a moment for reports that could correct the blame, and then throws.
-void Peers::fail(FaultPolicy::Blame blame) {
-  std::deque<comm::Envelope> others;
+/// Waits a moment for reports that could correct the blame, and then throws. The reports stay,
+/// since the last save must know of them.
+void Peers::fail(FaultPolicy::Blame blame, const comm::Envelope& report) {
+  std::deque<comm::Envelope> reports = {report};
   for (const auto began = Clock::now();
        !blame.is_certain && Clock::now() - began < kWaitForCause;) {
     auto envelope = poll();
     if (!envelope) continue;
-    const auto* lost = std::get_if<comm::Lost>(&envelope->message);
-    if (lost == nullptr || !faults_.revise(blame, *lost)) others.push_back(std::move(*envelope));
+    if (const auto* lost = std::get_if<comm::Lost>(&envelope->message))
+      faults_.revise(blame, *lost);
+    reports.push_back(std::move(*envelope));
   }
-  unscreened_.insert(unscreened_.begin(), others.begin(), others.end());
+  unscreened_.insert(unscreened_.begin(), reports.begin(), reports.end());
   throw std::move(blame.failure);
 }
 
 void Peers::wind_down() {
   winding_down_ = true;
-  from_workers_.clear();
+  std::erase_if(held_, [](const comm::Envelope& held) { return !comm::is_rank(held.peer); });
   processes_.kill(comm::kTextWorker);
 }
 

@@ -58,14 +58,18 @@ class Peers {
   /// Waits for one message from each of these peers.
   void hear_from(std::set<std::string> names);
 
-  /// Returns the answer. No other request may be in progress.
+  /// Returns the answer. The text worker may have no other request in progress.
   comm::Message ask_text_worker(comm::Message request);
+
+  /// Starts a text worker in place of the lost one, and waits until it has connected.
+  void restart_text_worker();
 
   /// Treats a rollout worker as lost, and starts its replacement. receive() then returns its Lost.
   void dismiss(const comm::Lost& worker);
 
   /// Prepares for a last save: from now on signals are ignored, and only the ranks are heard.
-  /// receive() then returns a rank's Failure as a message, unless it makes that save impossible.
+  /// receive() then returns a rank's Failure as a message, and a Lost for each rank whose state is
+  /// gone, also if that was the fault which ends the run.
   void wind_down();
 
   /// Lets the children exit by themselves.
@@ -76,10 +80,14 @@ class Peers {
 
  private:
   void start(const comm::StartProcess& request);
+  void forget(const std::string& name);
+  comm::Message hear_from_text_worker();
+  std::optional<comm::Envelope> listen(WaitTimer& silence, const Awaited& awaited);
   std::optional<comm::Envelope> poll();
+  std::optional<comm::Envelope> screen_for_last_save(comm::Envelope envelope);
   std::optional<comm::Envelope> screen(comm::Envelope envelope);
   void on_silence(const std::vector<std::string>& awaited);
-  [[noreturn]] void fail(FaultPolicy::Blame blame);
+  [[noreturn]] void fail(FaultPolicy::Blame blame, const comm::Envelope& report);
 
   const Config config_;
   Launch launch_;
@@ -92,9 +100,9 @@ class Peers {
   PeerRouter router_;
   std::optional<comm::TcpEndpoint> tcp_;
   comm::StoreServer store_;
-  std::deque<comm::Envelope> unscreened_;    // received, but not yet checked for faults
-  std::deque<comm::Envelope> from_workers_;  // screened, and held until workers are admitted
-  Clock::time_point last_check_;             // of the local processes
+  std::deque<comm::Envelope> unscreened_;  // received, but not yet checked for faults
+  std::deque<comm::Envelope> held_;        // screened, and held until receive() may return them
+  Clock::time_point last_check_;           // of the local processes
   bool admits_workers_ = false;
   bool winding_down_ = false;
   bool has_rank_failed_ = false;  // while winding down

@@ -121,11 +121,17 @@ void Batches::settle(Batch& batch) {
   int64_t zero_variance_places =
       config_.rollout.prompts_per_step -
       std::ranges::count_if(batch.scored_groups, &ScoredGroup::has_reward_variance);
-  std::vector<learner::GroupRewards> rewards;
   for (size_t index = 0; index < batch.groups.size(); ++index) {
+    if (batch.scored_groups[index].has_reward_variance() || zero_variance_places-- > 0)
+      batch.kept.push_back(index);
+  }
+  compute_advantages(batch);
+}
+
+void Batches::compute_advantages(Batch& batch) {
+  std::vector<learner::GroupRewards> rewards;
+  for (const size_t index : batch.kept) {
     const ScoredGroup& scored_group = batch.scored_groups[index];
-    if (!scored_group.has_reward_variance() && zero_variance_places-- <= 0) continue;
-    batch.kept.push_back(index);
     rewards.push_back({scored_group.scored.rewards, scored_group.rewards});
   }
   if (std::holds_alternative<learner::Baseline>(config_.learner.grpo.advantage)) {
@@ -152,6 +158,27 @@ bool Batches::on(const comm::AdvantagesComputed& computed) {
   batch->advantages = computed.advantages;
   --scoring_;
   return true;
+}
+
+std::vector<comm::Prompt> Batches::ask_again() {
+  if (fetching_ > 0) fetch_prompts(fetching_);
+  scoring_ = 0;
+  std::vector<comm::Prompt> unplayed;
+  for (Batch& batch : batches_) {
+    if (batch.is_settled && batch.advantages.empty()) compute_advantages(batch);
+    for (size_t index = 0; index < batch.groups.size(); ++index) {
+      comm::Group& group = batch.groups[index];
+      if (group.completions.empty() || !batch.scored_groups[index].rewards.empty()) continue;
+      --batch.sampled;
+      std::vector<comm::Completion> completions = std::exchange(group.completions, {});
+      if (config_.episodes.is_on()) {
+        unplayed.push_back(group.prompt);
+      } else {
+        fill(group.prompt.group, std::move(completions));
+      }
+    }
+  }
+  return unplayed;
 }
 
 bool Batches::is_sampled(int64_t step) const {

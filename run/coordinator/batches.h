@@ -41,6 +41,10 @@ class Batches {
   /// sample.
   void fill(int64_t group, std::vector<comm::Completion> completions);
 
+  /// Repeats the unanswered requests for a new text worker. That has none of the episodes that were
+  /// to be scored, so their prompts are returned, to be played again.
+  std::vector<comm::Prompt> ask_again();
+
   /// Whether the step's batch needs nothing more from a sampler, and a checkpoint could hold it.
   [[nodiscard]] bool is_sampled(int64_t step) const;
   /// Whether the step's batch is ready to train on.
@@ -78,6 +82,7 @@ class Batches {
   Batch& place(int64_t group, std::vector<comm::Completion> completions);
   void settle_or_replace(Batch& batch);
   void settle(Batch& batch);
+  void compute_advantages(Batch& batch);
   Batch* batch_of(int64_t group);
   [[nodiscard]] bool is_dynamic() const { return config_.learner.grpo.dynamic_sampling > 0; }
   /// Whether a batch must be scored before a checkpoint can hold it.

@@ -76,7 +76,7 @@ Coordinator::Actions Coordinator::interrupt(double now, int64_t saved_step) {
   const bool has_changed_weights = trainer_ && trainer_->has_changed_weights();
   if (phase_ == Phase::kPublishing || phase_ == Phase::kSyncing || phase_ == Phase::kEvaluating) {
     finish_step();
-  } else if (!has_changed_weights && phase_ != Phase::kSaving) {
+  } else if (!has_changed_weights && (phase_ != Phase::kSaving || replies_.is_complete())) {
     save_or_continue();
   } else if (phase_ == Phase::kTraining && replies_.is_complete()) {
     finish_step_early();  // the last gradient itself was the error
@@ -91,11 +91,22 @@ void Coordinator::on_after_interrupt(const std::string& sender, const comm::Mess
   if (const auto* saved = std::get_if<comm::Saved>(&message)) on(sender, *saved);
   if (std::holds_alternative<comm::Failure>(message) && phase_ == Phase::kTraining)
     finish_step_early();
+  if (std::holds_alternative<comm::Lost>(message)) lose_rank(sender);
+}
+
+void Coordinator::lose_rank(const std::string& rank) {
+  lost_ranks_.insert(rank);
+  if (phase_ == Phase::kTraining) {
+    finish_step_early();
+  } else if (phase_ == Phase::kUpdating) {
+    on(rank, comm::Updated{});  // an update needs no other rank
+  } else if (const std::optional<int64_t> shard = replies_.give_up(rank)) {
+    ask_to_save(*shard);
+  }
 }
 
 std::vector<std::string> Coordinator::awaited() const {
-  if (const auto& ranks = replies_.awaiting_reply(); !ranks.empty() || interrupted_)
-    return {ranks.begin(), ranks.end()};
+  if (!replies_.is_complete() || interrupted_) return replies_.awaited();
   if (!syncs_.is_quiet()) return syncs_.awaited();
   if (batches_.awaits_text_worker() || evaluator_.awaits_text_worker()) return {comm::kTextWorker};
   std::vector<std::string> samplers = dispatcher_.busy_samplers();
@@ -131,7 +142,10 @@ Coordinator::Actions Coordinator::advance() {
   }
   if (phase_ == Phase::kAwaitingBatch && batches_.is_scored(finished_.step + 1)) begin_training();
   if (phase_ == Phase::kAwaitingWorkers) update_if_free();
-  if (!interrupted_) dispatcher_.hand_out(now_);
+  if (!interrupted_) {
+    replay_when_free();
+    dispatcher_.hand_out(now_);
+  }
   return std::exchange(actions_, {});
 }
 
@@ -145,9 +159,29 @@ bool Coordinator::on(const std::string& sender, const comm::Hello& /*hello*/) {
 }
 
 bool Coordinator::on(const std::string& sender, const comm::Lost& /*lost*/) {
+  if (sender == comm::kTextWorker) {
+    ask_text_worker_again();
+    return true;
+  }
   dispatcher_.lose(sender);
   syncs_.lose(sender);
   return comm::is_worker(sender);
+}
+
+void Coordinator::ask_text_worker_again() {
+  for (const int64_t group : std::views::keys(playing_)) abandoned_.insert(group);
+  begin_groups(batches_.ask_again());
+  begin_groups(evaluator_.ask_again());
+}
+
+/// A turn of an abandoned episode must not reach the episode that takes its place.
+void Coordinator::replay_when_free() {
+  for (const int64_t group : std::set(abandoned_)) {
+    if (dispatcher_.owes_turn(group)) continue;
+    abandoned_.erase(group);
+    dispatcher_.end({group}, now_);
+    begin_groups({playing_.at(group)});
+  }
 }
 
 // Sampling and scoring.
@@ -173,7 +207,8 @@ bool Coordinator::on(const std::string& sender, const comm::SampleTurn& request)
 
 bool Coordinator::on(const std::string& sender, const comm::TurnSampled& sampled) {
   if (!dispatcher_.take_back(sender, sampled)) return false;
-  actions_.messages.push_back({comm::kTextWorker, sampled});
+  if (!abandoned_.contains(sampled.group))
+    actions_.messages.push_back({comm::kTextWorker, sampled});
   return true;
 }
 
@@ -190,7 +225,7 @@ void Coordinator::begin_groups(const std::vector<comm::Prompt>& prompts) {
     return;
   }
   for (const comm::Prompt& prompt : prompts) {
-    playing_.insert(prompt.group);
+    playing_[prompt.group] = prompt;
     const int32_t members = config_.rollout.num_generations_for(prompt);
     actions_.messages.push_back({comm::kTextWorker, comm::Play{prompt.group, prompt.row, members}});
   }
@@ -223,7 +258,7 @@ void Coordinator::begin_training() {
   batches_.copy_oldest(step_);
   ++step_.position.step;
   trainer_ = std::make_unique<StepTrainer>(config_, step_, actions_.messages);
-  ask_ranks(Phase::kTraining, config_.learner.ranks, trainer_->next_gradient());
+  ask_ranks(Phase::kTraining, trainer_->next_gradient());
 }
 
 bool Coordinator::on(const std::string& sender, const comm::Trained& trained) {
@@ -245,7 +280,7 @@ void Coordinator::update_if_free() {
     if (!syncs_.is_quiet()) return;
   }
   if (const auto update = trainer_->begin_update()) {
-    ask_ranks(Phase::kUpdating, config_.learner.ranks, *update);
+    ask_ranks(Phase::kUpdating, *update);
   } else {
     after_update();
   }
@@ -260,8 +295,10 @@ bool Coordinator::on(const std::string& sender, const comm::Updated& updated) {
 }
 
 void Coordinator::after_update() {
-  if (!trainer_->is_at_last_update()) {
-    ask_ranks(Phase::kTraining, config_.learner.ranks, trainer_->next_gradient());
+  if (!lost_ranks_.empty()) {
+    finish_step_early();
+  } else if (!trainer_->is_at_last_update()) {
+    ask_ranks(Phase::kTraining, trainer_->next_gradient());
   } else if (interrupted_) {
     finish_step();
   } else {
@@ -282,8 +319,7 @@ void Coordinator::publish() {
   // At staleness 1, a worker that replaces a lost one may need this version between two updates.
   has_snapshot_ = syncs_.wants_deltas() || (config_.rollout.max_staleness == 1 &&
                                             config_.learner.grpo.updates_per_step() > 1);
-  ask_ranks(Phase::kPublishing, config_.learner.ranks,
-            comm::Publish{step_.position.step, has_snapshot_});
+  ask_ranks(Phase::kPublishing, comm::Publish{step_.position.step, has_snapshot_});
 }
 
 bool Coordinator::on(const std::string& sender, const comm::Published& published) {
@@ -338,14 +374,10 @@ void Coordinator::save_or_continue(bool is_best) {
   trainer_.reset();
   step_ = {finished_};
   const int64_t every = config_.checkpoint.every;
-  const bool ends = interrupted_ || finished_.step >= config_.steps;
-  const bool is_due = ends || is_best || (every > 0 && finished_.step % every == 0);
+  const bool is_due = ends() || is_best || (every > 0 && finished_.step % every == 0);
   if (finished_.step > saved_step_ && is_due) {
-    // After an interrupt the ranks may be inside a collective call, and so cannot run a probe.
-    const comm::Save request{saving_folder_(finished_.step), finished_.step,
-                             interrupted_ ? comm::TokenIds() : probe_};
-    ask_ranks(Phase::kSaving, config_.learner.shards(), request);  // only the first replica saves
-  } else if (ends) {
+    save();
+  } else if (ends()) {
     enter(Phase::kDone);
   } else {
     enter(Phase::kAwaitingBatch);
@@ -356,17 +388,48 @@ void Coordinator::save_or_continue(bool is_best) {
   }
 }
 
+void Coordinator::save() {
+  enter(Phase::kSaving);
+  for (int64_t shard = 0; shard < config_.learner.shards(); ++shard) ask_to_save(shard);
+}
+
+/// Asks the first replica that still has the shard.
+void Coordinator::ask_to_save(int64_t shard) {
+  for (int64_t index = shard; index < config_.learner.ranks; index += config_.learner.shards()) {
+    const std::string rank = comm::rank_name(index);
+    if (lost_ranks_.contains(rank)) continue;
+    // After an interrupt the ranks may be inside a collective call, and so cannot run a probe.
+    actions_.messages.push_back({rank, comm::Save{saving_folder_(finished_.step), finished_.step,
+                                                  interrupted_ ? comm::TokenIds() : probe_}});
+    replies_.expect(rank, shard);
+    return;
+  }
+  throw std::runtime_error(fmt::format("No rank is left that holds shard {}.", shard));
+}
+
 bool Coordinator::on(const std::string& sender, const comm::Saved& saved) {
   if (!take_reply(Phase::kSaving, sender, saved)) return false;
   if (!replies_.is_complete()) return true;
-  actions_.saved = {finished_, batches_.sampled_groups(config_.rollout.max_staleness)};
+  Saved whole{finished_, batches_.sampled_groups(config_.rollout.max_staleness)};
+  whole.is_last = ends();
   for (const comm::Saved& reply : replies_.all<comm::Saved>()) {
-    actions_.saved->checksums.push_back(reply.checksum);
-    actions_.saved->passed_probe |= reply.passed_probe;
+    whole.checksums.push_back(reply.checksum);
+    whole.passed_probe |= reply.passed_probe;
+    if (reply.error) whole.error = reply.error;
   }
+  actions_.saved = std::move(whole);
+  return true;
+}
+
+Coordinator::Actions Coordinator::save_again() {
+  save();
+  return advance();
+}
+
+Coordinator::Actions Coordinator::end_save() {
   saved_step_ = finished_.step;
   save_or_continue();
-  return true;
+  return advance();
 }
 
 // Phases.
@@ -376,12 +439,15 @@ void Coordinator::enter(Phase phase) {
   replies_ = RankReplies();
 }
 
-/// Enters a phase that lasts until the first `count` ranks have replied to `request`.
-void Coordinator::ask_ranks(Phase phase, int64_t count, const comm::Message& request) {
-  phase_ = phase;
-  replies_ = RankReplies(count);
-  for (int64_t rank = 0; rank < count; ++rank)
-    actions_.messages.push_back({comm::rank_name(rank), request});
+/// Enters a phase that lasts until the ranks have replied to `request`.
+void Coordinator::ask_ranks(Phase phase, const comm::Message& request) {
+  enter(phase);
+  for (int64_t index = 0; index < config_.learner.ranks; ++index) {
+    const std::string rank = comm::rank_name(index);
+    if (lost_ranks_.contains(rank)) continue;
+    actions_.messages.push_back({rank, request});
+    replies_.expect(rank, index);
+  }
 }
 
 bool Coordinator::take_reply(Phase phase, const std::string& sender, const comm::Message& reply) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -21,7 +22,8 @@ namespace cohort::run {
 
 /// The schedule of a run, as a state machine that takes one message and returns Actions. It holds
 /// no tensor, socket or clock: `now` is the caller's time in seconds. A rollout worker joins with
-/// Hello and leaves with Lost.
+/// Hello and leaves with Lost. A Lost of the text worker means that a new one is ready, and knows
+/// of no request.
 ///
 /// The batch of step n may be sampled once version n − 1 − max_staleness of the weights is
 /// published, and goes only to samplers that hold the published version. So no group is too stale.
@@ -41,12 +43,15 @@ class Coordinator {
     IsBest is_best;  // if set, each such step is saved
   };
 
-  /// A step whose shards are all in its saving folder, and which can now become a checkpoint.
+  /// A step whose shards the ranks have written to its saving folder, or have tried to. The caller
+  /// makes a checkpoint of it, and answers with end_save() or save_again().
   struct Saved {
     Position position;
     std::vector<PrefetchedGroup> prefetched;
     std::vector<std::string> checksums;  // by shard
     bool passed_probe = false;           // the weights gave finite logits on a few tokens
+    bool is_last = false;                // the run ends with it
+    std::optional<std::string> error;    // why a shard is missing
   };
 
   /// What the caller is to do. It writes the first four fields to the run's files in this order.
@@ -71,8 +76,14 @@ class Coordinator {
 
   /// Begins to end the run, by saving the last finished step. From here on only the ranks get
   /// requests. A step that has changed the weights is finished first, without its remaining updates
-  /// if a rank fails. `saved_step` is the step of the newest checkpoint on the disk, or 0.
+  /// if a rank fails. Other replicas stand in for ranks that are lost, and handle() throws if there
+  /// is none. `saved_step` is the step of the newest checkpoint on the disk, or 0.
   Actions interrupt(double now, int64_t saved_step);
+
+  /// Has the ranks write the shards of Actions::saved once more.
+  Actions save_again();
+  /// Goes on from Actions::saved, whether or not it has become a checkpoint.
+  Actions end_save();
 
   /// Leaves the time until `now` out of the step's timings.
   void skip_to(double now) { now_ = now; }
@@ -116,7 +127,11 @@ class Coordinator {
   static bool on(const std::string& /*sender*/, const auto& /*other*/) { return false; }
   void on_after_interrupt(const std::string& sender, const comm::Message& message);
 
+  void lose_rank(const std::string& rank);
+  void ask_text_worker_again();
+
   void begin_groups(const std::vector<comm::Prompt>& prompts);
+  void replay_when_free();
   void fill(int64_t group, const std::vector<comm::Completion>& completions);
   void set_time(double now);
   Actions advance();
@@ -128,9 +143,12 @@ class Coordinator {
   void finish_step_early();
   void finish_step();
   void save_or_continue(bool is_best = false);
+  void save();
+  void ask_to_save(int64_t shard);
+  [[nodiscard]] bool ends() const { return interrupted_ || finished_.step >= config_.steps; }
 
   void enter(Phase phase);
-  void ask_ranks(Phase phase, int64_t count, const comm::Message& request);
+  void ask_ranks(Phase phase, const comm::Message& request);
   bool take_reply(Phase phase, const std::string& sender, const comm::Message& reply);
 
   const Config config_;
@@ -140,13 +158,15 @@ class Coordinator {
   Batches batches_;
   Evaluator evaluator_;
   Dispatcher dispatcher_;
-  std::set<int64_t> playing_;  // the groups whose episodes the text worker has not yet ended
+  std::map<int64_t, comm::Prompt> playing_;  // the groups whose episodes have not yet ended
+  std::set<int64_t> abandoned_;              // those of them that a lost text worker was playing
   WeightSyncs syncs_;
   bool has_snapshot_ = false;  // the ranks keep a copy of the published version
   RankReplies replies_;
+  std::set<std::string> lost_ranks_;
   Phase phase_ = Phase::kPublishing;
   Position finished_;                     // after the last finished step
-  int64_t saved_step_;                    // of the newest checkpoint
+  int64_t saved_step_;                    // of the newest save, even if it failed
   Step step_;                             // the step in progress
   std::unique_ptr<StepTrainer> trainer_;  // set once that step's batch is scored
   comm::TokenIds probe_;  // some tokens of the last step, on which a save checks the weights

@@ -208,6 +208,11 @@ void Dispatcher::finish(const std::string& name, int64_t group,
   update_availability(name);
 }
 
+bool Dispatcher::owes_turn(int64_t group) const {
+  const auto name = sampler_of_.find(group);
+  return name != sampler_of_.end() && !samplers_.at(name->second).jobs.at(group).turns.empty();
+}
+
 std::vector<std::string> Dispatcher::busy_samplers() const {
   const auto is_owed = [](const Job& job) { return !job.is_played || !job.turns.empty(); };
   std::vector<std::string> names;

@@ -59,6 +59,8 @@ class Dispatcher {
   [[nodiscard]] int64_t eval_window() const;
 
   [[nodiscard]] bool is_busy() const { return !sampler_of_.empty(); }
+  /// Whether a sampler has been asked for a turn of the group, and has yet to answer.
+  [[nodiscard]] bool owes_turn(int64_t group) const;
   /// The samplers that owe a group or a turn.
   [[nodiscard]] std::vector<std::string> busy_samplers() const;
 

@@ -46,6 +46,21 @@ bool Evaluator::on(const comm::Scored& scored) {
   return true;
 }
 
+std::vector<comm::Prompt> Evaluator::ask_again() {
+  scoring_ = 0;
+  std::vector<comm::Prompt> unplayed;
+  for (auto& [group, row] : held_) {
+    if (row.group.completions.empty() || !row.scored_group.rewards.empty()) continue;
+    std::vector<comm::Completion> completions = std::exchange(row.group.completions, {});
+    if (config_.episodes.is_on()) {
+      unplayed.push_back(row.group.prompt);
+    } else {
+      fill(group, std::move(completions));
+    }
+  }
+  return unplayed;
+}
+
 std::vector<EvaluatedRow> Evaluator::take_rows() {
   std::vector<EvaluatedRow> rows;
   while (!held_.empty() && !held_.begin()->second.scored_group.rewards.empty()) {

@@ -29,6 +29,9 @@ class Evaluator {
   /// Records a row's rewards. Returns false if the message is unexpected or malformed.
   bool on(const comm::Scored& scored);
 
+  /// As Batches::ask_again().
+  std::vector<comm::Prompt> ask_again();
+
   /// Removes and returns the scored rows, in order, up to the first that is not yet scored.
   std::vector<EvaluatedRow> take_rows();
 

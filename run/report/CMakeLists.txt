@@ -7,5 +7,6 @@ add_library(cohort_report STATIC
   progress.cc
   report.cc
   samples.cc
+  score_floors.cc
   terminal_text.cc)
 target_link_libraries(cohort_report PUBLIC cohort_config)

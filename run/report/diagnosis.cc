@@ -51,9 +51,7 @@ std::string_view cause_of_no_gradient(const Step& step, const Config& config) {
 
 Diagnosis::Diagnosis(const Config& config, std::vector<std::string> reward_names,
                      const nlohmann::json& history)
-    : config_(config),
-      reward_names_(std::move(reward_names)),
-      history_(history.is_null() ? History() : history.get<History>()) {}
+    : config_(config), reward_names_(std::move(reward_names)), history_(history.get<History>()) {}
 
 std::vector<Warning> Diagnosis::add(const Step& step, const Json& metrics) {
   step_ = step.position.step;

@@ -23,7 +23,7 @@ struct Warning {
 /// the rules.
 class Diagnosis {
  public:
-  /// `history` is what history() returned in an earlier launch or in the trunk, or null.
+  /// `history` is what history() returned in an earlier launch or in the trunk, or {}.
   Diagnosis(const Config& config, std::vector<std::string> reward_names,
             const nlohmann::json& history);
 
@@ -51,8 +51,8 @@ class Diagnosis {
     std::optional<Score> best_step;
     std::optional<Score> best_evaluation;
     bool has_changed_weights = false;
-    NLOHMANN_DEFINE_TYPE_INTRUSIVE(History, varying, worst, best, first_entropy, best_step,
-                                   best_evaluation, has_changed_weights)
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE_WITH_DEFAULT(History, varying, worst, best, first_entropy,
+                                                best_step, best_evaluation, has_changed_weights)
   };
 
   void check_rewards(const Step& step, const nlohmann::ordered_json& metrics);

@@ -82,16 +82,25 @@ void add_expert_loads(Json& line, const std::vector<std::vector<int64_t>>& layer
   line["experts/unused"] = busiest ? Json(unused / static_cast<double>(layers.size())) : Json();
 }
 
-/// The failures, and the mean of each metric that rewards logged.
-void add_reports(Json& line, const ScoredGroups& groups) {
+/// The failures, and the mean of each metric that rewards logged. In the items that a reward
+/// returns beside its score, a failure counts as the lowest of 0 and the others.
+void add_reports(Json& line, const ScoredGroups& groups, const std::vector<std::string>& names) {
   int64_t failures = 0;
+  std::vector<size_t> failures_of(names.size());
   std::map<std::string, std::vector<learner::Reward>> logged;
   for (const ScoredGroup* scored_group : groups) {
     failures += scored_group->failures;
+    for (const comm::RewardFault& fault : scored_group->scored.faults)
+      failures_of[fault.reward] += fault.end - fault.first;
     for (const auto& [name, value] : scored_group->scored.metrics) logged[name].emplace_back(value);
   }
   line["reward_failures"] = failures;
-  for (const auto& [name, values] : logged) {
+  for (auto& [name, values] : logged) {
+    const learner::Reward floor = std::min<learner::Reward>(0, std::ranges::min(values));
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (name.starts_with(fmt::format("rewards/{}/", names[i])))
+        values.insert(values.end(), failures_of[i], floor);
+    }
     line[line.contains(name) || name.starts_with("eval/") ? "extra/" + name : name] =
         or_null(learner::moments(values).mean);
   }
@@ -130,7 +139,8 @@ void add_pass_at_k(Json& line, std::string_view prefix, const ScoredGroups& grou
 
 }  // namespace
 
-Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& config) {
+Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& config,
+                ScoreFloors& floors) {
   const Position& position = step.position;
   const UpdateTotals& learned = step.update_totals;
   const comm::Trained& sums = learned.sums;
@@ -141,12 +151,14 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& 
   const auto zero_variance_groups =
       std::ssize(step.scored_groups) -
       std::ranges::count_if(step.scored_groups, &ScoredGroup::has_reward_variance);
-  const ScoredGroups sampled = concatenate_groups({step.scored_groups, step.replaced});
+  const std::vector<ScoredGroup> kept = count_failures(step.scored_groups, config, floors);
+  const std::vector<ScoredGroup> replaced = count_failures(step.replaced, config, floors);
+  const ScoredGroups sampled = concatenate_groups({kept, replaced});
   Json line = {{"step", position.step},
                {"updates", position.updates},
                {"epoch", static_cast<double>(position.cursor) / static_cast<double>(prepared.rows)},
                {"num_tokens", position.tokens}};
-  add_rewards(line, concatenate_groups({step.scored_groups}), prepared.reward_names);
+  add_rewards(line, concatenate_groups({kept}), prepared.reward_names);
   line.update(Json{
       {"frac_reward_zero_std",
        static_cast<double>(zero_variance_groups) / static_cast<double>(step.scored_groups.size())},
@@ -187,12 +199,12 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const Config& 
     line["dynamic_sampling/replaced"] = step.replaced.size();
     line["dynamic_sampling/reward"] = or_null(moments_of_rewards(sampled).mean);
   }
-  add_reports(line, sampled);
+  add_reports(line, sampled, prepared.reward_names);
   return line;
 }
 
-Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
-                const Config& config) {
+Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared, const Config& config,
+                ScoreFloors& floors) {
   constexpr size_t kMaxSources = 100;  // a column with more holds ids, not sources
   const auto& names = prepared.reward_names;
   const auto& named = config.eval.pass_reward;
@@ -205,10 +217,11 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
       if (!named || i == pass_reward)
         add_pass_at_k(scores, fmt::format("rewards/{}/", names[i]), groups, i, config);
     }
-    add_reports(scores, groups);
+    add_reports(scores, groups, names);
     return scores;
   };
-  const ScoredGroups all = concatenate_groups({evaluation.scored_groups});
+  const std::vector<ScoredGroup> rows = count_failures(evaluation.scored_groups, config, floors);
+  const ScoredGroups all = concatenate_groups({rows});
   const CompletionTotals& completions = evaluation.completions;
   Json whole = scores_of(all);
   whole["completions/mean_length"] = completions.tokens / completions.count;

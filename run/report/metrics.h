@@ -5,6 +5,7 @@
 #include "comm/protocol/text.h"
 #include "run/config/config.h"
 #include "run/config/step.h"
+#include "run/report/score_floors.h"
 
 /// The fields of metrics.jsonl, which docs/metrics.md describes.
 namespace cohort::run {
@@ -13,12 +14,13 @@ inline nlohmann::ordered_json or_null(const std::optional<double>& value) {
   return value ? nlohmann::ordered_json(*value) : nlohmann::ordered_json();
 }
 
+/// A step's metrics. Its scores are taken into `floors`.
 nlohmann::ordered_json metrics_of(const Step& step, const comm::Prepared& prepared,
-                                  const Config& config);
+                                  const Config& config, ScoreFloors& floors);
 
 /// An evaluation's metrics. Each name begins with `eval/`.
 nlohmann::ordered_json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
-                                  const Config& config);
+                                  const Config& config, ScoreFloors& floors);
 
 /// A metric's value, unless it is missing, null or not finite.
 std::optional<double> number_in(const nlohmann::ordered_json& metrics, const std::string& name);

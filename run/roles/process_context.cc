@@ -76,10 +76,13 @@ void ProcessContext::test_kernels(const policy::ModelConfig& model) {
 
 rollout::Sampler ProcessContext::make_sampler(policy::Decoder decoder,
                                               const comm::InitSampler& request) const {
-  return {std::move(decoder),
-          config.rollout,
-          {request.eos_ids, config.rollout.stop, request.token_bytes},
-          static_cast<uint64_t>(config.seed)};
+  rollout::Sampler sampler(std::move(decoder), config.rollout,
+                           {request.eos_ids, config.rollout.stop, request.token_bytes},
+                           static_cast<uint64_t>(config.seed));
+  comm::TokenIds suppressed = request.suppressed_ids;
+  std::erase_if(suppressed, [&](int32_t id) { return id < 0 || id >= request.vocab_size; });
+  sampler.suppress(suppressed);
+  return sampler;
 }
 
 void ProcessContext::log() const {

@@ -68,12 +68,6 @@ std::vector<comm::WeightSource::Value> values_of(const std::vector<learner::Unit
   return values;
 }
 
-void report_failure(comm::Dealer& socket, bool cannot_save) {
-  comm::Failure failure = current_failure();
-  failure.cannot_save = cannot_save;
-  socket.send(failure);
-}
-
 /// What a rank has before the tokenizer is known.
 struct Shard {
   Shard(comm::Load request, int index)
@@ -224,17 +218,16 @@ class Rank {
 
   void on(const comm::Save& request) {
     spdlog::info("saving step {}", request.version);
-    const bool passed_probe = probe(request);
+    comm::Saved answer{.passed_probe = probe(request)};
     try {
       fs::create_directories(request.folder);
-      const std::string checksum =
+      answer.checksum =
           learner::save_shard(request.folder, mesh_.shards.rank(), learner_.optimizer().states(),
                               [&] { report_progress_(); });
-      socket_.send(comm::Saved{checksum, passed_probe});
     } catch (const std::exception&) {
-      // Reported here, or a broadcast that is under way would take it for its own.
-      report_failure(socket_, /*cannot_save=*/true);
+      answer.error = current_failure().text;
     }
+    socket_.send(answer);
   }
 
   template <typename Other>
@@ -323,9 +316,9 @@ void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
       return;  // the supervisor tells why
     } catch (const std::exception&) {
       if (rank) rank->drop_work();
-      const bool is_partly_updated = message && std::holds_alternative<comm::Update>(*message);
-      report_failure(
-          socket, is_partly_updated || (message && std::holds_alternative<comm::Save>(*message)));
+      comm::Failure failure = current_failure();
+      failure.cannot_save = message && std::holds_alternative<comm::Update>(*message);
+      socket.send(failure);
     }
   }
 }

@@ -18,22 +18,28 @@ bool beats(const std::optional<Best>& best, const std::string& metric, double va
   return std::regex_match(metric, lower_is_better) ? value < best->value : value > best->value;
 }
 
-bool has_same_scores(const Config& earlier, const Config& now) {
-  const auto evaluation_of = [](const Config& config) {
-    std::vector<std::string> sources;  // by their names, since a project may move
-    sources.reserve(config.data.eval.size());
-    for (const comm::DataSource& source : config.data.eval)
+bool has_same_scores(const Checkpoint& earlier, const Config& config, const Inputs& inputs) {
+  const comm::TextDigests& before = earlier.inputs.text;
+  const auto evaluation_of = [&](const Config& each) {
+    std::vector<std::string> sources;  // by their names, where the checkpoint has no digest
+    for (const comm::DataSource& source : each.data.eval) {
+      if (!before.eval.empty()) break;
       sources.push_back(std::filesystem::path(source.path).filename().string() +
                         source.split.value_or(""));
-    return std::tuple(sources, config.data.max_eval_rows, config.rollout.eval_generations,
-                      config.rollout.eval_temperature, config.eval.pass_reward,
-                      config.eval.pass_threshold);
+    }
+    return std::tuple(sources, each.data.max_eval_rows, each.rollout.eval_generations,
+                      each.rollout.eval_temperature, each.eval.pass_reward,
+                      each.eval.pass_threshold);
   };
   const auto is_of_rewards = [](const SettingChange& change) {
     return change.key.starts_with("rewards");
   };
-  return evaluation_of(earlier) == evaluation_of(now) &&
-         std::ranges::none_of(changed_settings(earlier, now), is_of_rewards);
+  return evaluation_of(earlier.config) == evaluation_of(config) &&
+         !has_changed(before.eval, inputs.text.eval) &&
+         std::ranges::none_of(changed_settings(earlier.config, config), is_of_rewards) &&
+         earlier.inputs.rewards == inputs.rewards &&
+         !has_changed(before.reward_code, inputs.text.reward_code) &&
+         !has_changed(before.reward_models, inputs.text.reward_models);
 }
 
 void refuse_foreign_best(const Config& config, const std::filesystem::path& run) {

@@ -14,8 +14,8 @@ namespace cohort::run {
 /// Whether `value` beats `best`. Lower is better for the metrics for which `compare` takes it so.
 bool beats(const std::optional<Best>& best, const std::string& metric, double value);
 
-/// Whether rewards and evaluations under one config can be compared with those under the other.
-bool has_same_scores(const Config& earlier, const Config& now);
+/// Whether a run has the rewards and the evaluation of a checkpoint, so that their scores compare.
+bool has_same_scores(const Checkpoint& earlier, const Config& config, const Inputs& inputs);
 
 /// Throws BadInput if `checkpoint.best` is set, and the run has a best/ that is not cohort's.
 void refuse_foreign_best(const Config& config, const std::filesystem::path& run);

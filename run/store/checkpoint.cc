@@ -20,6 +20,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Completion, ids, logprobs, versi
                                                 stopped, prompt, part, experts, prompt_experts)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RewardFault, reward, first, end, summary, traceback,
                                    lost_process)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TextDigests, tokenizer, train, eval, reward_models,
+                                                reward_code, other_code)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LoggedMetric, name, value)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Transcript, prompt, completion, messages, turns, has_tools,
                                    calls, failed_calls, error)
@@ -34,7 +36,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Position, step, cursor, groups, 
                                                 skipped_updates, skipped_in_a_row, scaler,
                                                 schedule_offset)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Inputs, model, revision, adapter, settings, data,
-                                                rewards, passes_window, teacher)
+                                                rewards, passes_window, teacher, whole_model,
+                                                generation, whole_teacher, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(PrefetchedGroup, prompt, completions, scored)
 
 namespace {

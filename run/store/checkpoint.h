@@ -14,15 +14,27 @@ namespace cohort::run {
 
 /// Digests of what a run reads, by which a resume recognizes its inputs even if they have moved.
 struct Inputs {
-  std::string model;     // the base model's weights
+  std::string model;     // the fingerprint of the base model's weights
   std::string revision;  // its commit on the hub, which a resume fetches again
   std::string adapter;   // empty without one
   std::string settings;  // config.json, the EOS ids, LoRA's scale and the tokenizer
   std::string data;
   std::vector<std::string> rewards;
   bool passes_window = false;  // sequences may be longer than the model's sliding window
-  std::string teacher;         // its weights, or empty without one
+  std::string teacher;         // its fingerprint, or empty without one
+
+  // The digests above may sample what they stand for. These cover all of it, but older checkpoints
+  // lack them.
+  std::string whole_model;    // the base's weights
+  std::string generation;     // the tokens that end a completion, and those that are suppressed
+  std::string whole_teacher;  // its weights and settings
+  comm::TextDigests text;
 };
+
+/// Whether a digest has changed since a checkpoint, as far as that has recorded it.
+inline bool has_changed(const std::string& earlier, const std::string& now) {
+  return !earlier.empty() && earlier != now;
+}
 
 /// The step at which the metric that `checkpoint.best` names has been best so far.
 struct Best {

@@ -38,7 +38,7 @@ void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
       settings["text_config"][key] = settings[key];
   }
   write_json(folder / "config.json", settings);
-  policy::write_safetensors(folder / "model.safetensors", tensors);
+  policy::write_weights(folder, tensors);
 }
 
 void write_adapter(const Checkpoint& checkpoint, const fs::path& folder,
@@ -131,7 +131,8 @@ policy::ModelConfig model_of(const Checkpoint& checkpoint) {
 
 policy::ModelFiles open_base(const Checkpoint& checkpoint, const fs::path& folder) {
   policy::ModelFiles base(folder, {}, model_of(checkpoint).tied_head);
-  if (base.fingerprint() != checkpoint.inputs.model) {
+  if (base.fingerprint() != checkpoint.inputs.model ||
+      has_changed(checkpoint.inputs.whole_model, base.digest())) {
     throw BadInput(fmt::format("{} now holds other weights than {} was trained on.",
                                folder.string(), checkpoint.folder.string()));
   }

@@ -4,19 +4,22 @@
 
 #include "base/errors.h"
 #include "run/config/config_keys.h"
+#include "run/config/secrets.h"
 
 namespace cohort::run {
 namespace {
 
 constexpr std::string_view kRemedy = "add --fresh to set that run aside, or choose another output";
 
-/// Removes the paths, since a project may move. compare_inputs() recognizes its files by content.
-Config without_paths(Config config) {
+/// Removes the paths, since a project may move, and compare_inputs() recognizes its files by
+/// content. It removes the secrets too, since a key may be replaced, and errors show the settings.
+Config comparable(Config config) {
   config.model_path.clear();
   config.model_base.reset();
   if (config.learner.teacher.path) config.learner.teacher.path = "a model";
   for (RewardConfig& reward : config.rewards) {
     if (auto& model = reward.source.model) model = std::filesystem::path(*model).filename();
+    reward.source.kwargs = without_secrets(nlohmann::json::parse(reward.source.kwargs)).dump();
   }
   config.data.train.clear();
   config.data.chat_template.reset();
@@ -34,8 +37,8 @@ std::string SettingChange::text(const std::filesystem::path& folder) const {
 
 std::vector<SettingChange> changed_settings(const Config& earlier, const Config& now) {
   std::vector<SettingChange> changes;
-  Config before = without_paths(earlier);
-  Config after = without_paths(now);
+  Config before = comparable(earlier);
+  Config after = comparable(now);
   if (before.rewards.size() != after.rewards.size()) {
     changes.push_back({"rewards", before.rewards.size(), after.rewards.size()});
     before.rewards = after.rewards;
@@ -78,24 +81,38 @@ std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs&
         branches ? "or give it as model.path in place of --from" : kRemedy, note));
   };
   const Inputs& before = earlier.inputs;
-  if (before.model != now.model || before.adapter != now.adapter)
+  if (before.model != now.model || has_changed(before.whole_model, now.whole_model) ||
+      before.adapter != now.adapter)
     refuse("model.path holds other weights");
-  if (before.teacher != now.teacher && !branches) refuse("teacher.path holds other weights");
-  if (before.settings != now.settings)
+  if (!branches) {
+    if (before.teacher != now.teacher || has_changed(before.whole_teacher, now.whole_teacher))
+      refuse("teacher.path holds other weights or settings");
+    if (has_changed(before.text.reward_models, now.text.reward_models))
+      refuse("A reward's model holds other weights or settings");
+  }
+  if (before.settings != now.settings || has_changed(before.generation, now.generation) ||
+      has_changed(before.text.tokenizer, now.text.tokenizer))
     refuse("model.path holds other settings or another tokenizer");
-  if (before.data != now.data) {
+  if (before.data != now.data || has_changed(before.text.train, now.text.train)) {
     refuse("data.train holds or yields other rows, or data.map returns other rows,",
            " A function with a random generator of its own must seed it.");
   }
+  // Code may change, since that is how a fault in it is fixed.
   std::vector<std::string> warnings;
-  for (size_t i = 0; i < now.rewards.size() && !branches; ++i) {
+  const auto warn = [&](std::string_view file) {
+    warnings.push_back(
+        fmt::format("Warning: {} has changed since step {}.", file, earlier.position.step));
+  };
+  if (branches) return warnings;
+  for (size_t i = 0; i < now.rewards.size(); ++i) {
     if (before.rewards.at(i) == now.rewards[i]) continue;
-    const std::string owner = i < earlier.config.rewards.size()
-                                  ? fmt::format("rewards.{}.function", i)
-                                  : "a tool, the environment or the agent";
-    warnings.push_back(fmt::format("Warning: the file of {} has changed since step {}.", owner,
-                                   earlier.position.step));
+    warn(i < earlier.config.rewards.size() ? fmt::format("the file of rewards.{}.function", i)
+                                           : "the file of a tool, the environment or the agent");
   }
+  if (warnings.empty() && has_changed(before.text.reward_code, now.text.reward_code))
+    warn("a file that the rewards import");
+  if (has_changed(before.text.other_code, now.text.other_code) && warnings.empty())
+    warn("a file of the data's functions, the advantage function or the tool parser");
   return warnings;
 }
 

@@ -30,8 +30,8 @@ std::optional<std::string> changed_setting(const Config& earlier, const Config& 
 void refuse_changed_settings(const Config& earlier, const Config& now,
                              const std::filesystem::path& run);
 
-/// Throws BadInput if the model or the data differ from the checkpoint's. Returns a warning for
-/// each reward whose file has changed. A run that `branches` there may have other rewards, and
+/// Throws BadInput if a model or the data differ from the checkpoint's. Returns warnings of
+/// the user's code that has changed. A run that `branches` there may have other rewards, and
 /// another teacher.
 std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs& now,
                                         bool branches);

@@ -35,7 +35,8 @@ std::vector<fs::path> entries_of_run(const fs::path& folder) {
   std::vector<fs::path> entries;
   for (const fs::path& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.filename();
-    if (name.starts_with("model.old-") || std::ranges::count(kSharedNames, name) > 0)
+    if (name.starts_with("model.old-") || name.starts_with("best.old-") ||
+        std::ranges::count(kSharedNames, name) > 0)
       entries.push_back(entry);
   }
   if (read_best(folder / "best")) entries.push_back(folder / "best");
@@ -141,10 +142,6 @@ RunFolder::RunFolder(const Config& config, bool fresh)
     checkpoint_ = open_trunk(config);
     rounding_ = checkpoint_->config.learner.rounding_or_default();
   }
-  if (checkpoint_ && has_same_scores(checkpoint_->config, config)) {
-    best_ = checkpoint_->best;
-    history_ = checkpoint_->history;
-  }
   if (!config.epochs && !config.updates) refuse_fewer_steps(config);
 }
 
@@ -166,6 +163,25 @@ void RunFolder::prepare_resume(const Config& config) {
                     "choose another output.",
                     output_.string()));
   }
+}
+
+std::vector<std::string> RunFolder::take_inputs(const Config& resolved, Inputs inputs) {
+  refuse_fewer_steps(resolved);  // with `epochs` or `updates`, the steps are known only now
+  config_ = resolved;
+  inputs_ = std::move(inputs);
+  if (!checkpoint_) return {};
+  std::vector<std::string> notices = compare_inputs(*checkpoint_, inputs_, branches_);
+  std::optional<Best>& best = checkpoint_->best;
+  const bool are_comparable = has_same_scores(*checkpoint_, config_, inputs_);
+  if (best && (!are_comparable || config_.checkpoint.best.value_or(best->metric) != best->metric))
+    best.reset();
+  best_ = best;
+  if (are_comparable) {
+    if (checkpoint_->history.is_object()) history_ = checkpoint_->history;
+  } else {
+    history_["comparable_after"] = checkpoint_->position.step;
+  }
+  return notices;
 }
 
 void RunFolder::refuse_fewer_steps(const Config& config) const {
@@ -211,11 +227,7 @@ fs::path RunFolder::set_run_aside() const {
   return earlier;
 }
 
-std::optional<fs::path> RunFolder::open(const Config& resolved, Inputs inputs, FileTexts settings,
-                                        fs::path base_folder) {
-  refuse_fewer_steps(resolved);  // with `epochs` or `updates`, the steps are known only now
-  config_ = resolved;
-  inputs_ = std::move(inputs);
+std::optional<fs::path> RunFolder::open(FileTexts settings, fs::path base_folder) {
   settings_ = std::move(settings);
   base_folder_ = std::move(base_folder);
   if (!lock_) create();
@@ -238,6 +250,7 @@ std::optional<fs::path> RunFolder::open(const Config& resolved, Inputs inputs, F
   cut_after(kWarnings, step == 0 || branches_ ? -1 : step);
   replace_text(folder / "config.yaml", to_yaml(config_));
   fs::create_directory(folder / "logs");
+  replace_text(folder / "logs/comparable_after", fmt::format("{}\n", comparable_after()));
   scratch_.emplace(link() / kScratch);
   if (branches_ && checkpoint_) {
     begin_branch(Checkpoint(*checkpoint_));
@@ -281,16 +294,31 @@ void RunFolder::advertise(const std::string& address, const std::string& secret)
   replace_text(path() / "address", address + "\n");
 }
 
-void RunFolder::append(const std::string& file, const std::string& lines) const {
-  append_text(path() / file, lines);
+void RunFolder::append(const std::string& file, const std::string& lines) {
+  constexpr size_t kMaxWaitingBytes = 1 << 30;
+  std::ignore = path();  // which throws if the folder has gone
+  const size_t waiting = (waiting_lines_[file] += lines).size();
+  try {
+    write_waiting_lines();
+  } catch (const std::runtime_error&) {
+    if (waiting > kMaxWaitingBytes) throw;
+  }
 }
 
-void RunFolder::note_warning(int64_t step, const std::string& kind, const std::string& text) const {
+void RunFolder::write_waiting_lines() {
+  for (auto each = waiting_lines_.begin(); each != waiting_lines_.end();
+       each = waiting_lines_.erase(each)) {
+    append_text(path() / each->first, each->second);
+  }
+}
+
+void RunFolder::note_warning(int64_t step, const std::string& kind, const std::string& text) {
   const nlohmann::ordered_json line = {{"step", step}, {"kind", kind}, {"text", text}};
   append(kWarnings, line.dump() + '\n');
 }
 
-void RunFolder::cut_after(const std::string& file, int64_t step) const {
+void RunFolder::cut_after(const std::string& file, int64_t step) {
+  write_waiting_lines();
   if (fs::exists(path() / file)) fs::resize_file(path() / file, size_up_to(path() / file, step));
 }
 
@@ -313,7 +341,7 @@ void RunFolder::commit(const Position& position, std::vector<PrefetchedGroup> pr
                        std::vector<std::string> shard_checksums) {
   Checkpoint saved{saving_folder(position.step), config_, position, inputs_,
                    std::move(prefetched),        best_,   history_, std::move(shard_checksums)};
-  const TemporaryFolder leftovers(saved.folder);  // so that a save that fails can be made again
+  write_waiting_lines();
   write_folder(saved.settings(), settings_);
   seal(saved);
   for (const char* file : kLineFiles) {
@@ -322,6 +350,11 @@ void RunFolder::commit(const Position& position, std::vector<PrefetchedGroup> pr
   saved.folder = checkpoint_folder(position.step);
   move_into_place(saving_folder(position.step), saved.folder);
   checkpoint_ = std::move(saved);
+}
+
+void RunFolder::discard_save(int64_t step) const {
+  std::error_code ignored;
+  fs::remove_all(saving_folder(step), ignored);
 }
 
 void RunFolder::prune(int64_t valid_version) const {
@@ -378,7 +411,10 @@ void RunFolder::save_best(int64_t valid_version) const {
   write_json(scratch.path() / "partial/best.json", best);
   // The old one goes only once the new one is on the disk.
   move_into_place(scratch.path() / "partial", scratch.path() / "new");
-  if (fs::exists(folder)) fs::rename(folder, scratch.path() / "old");
+  if (const auto old = read_best(folder)) {
+    const bool is_beaten = old->metric == best.metric && old->step > comparable_after();
+    fs::rename(folder, is_beaten ? scratch.path() / "old" : unused_name(folder));
+  }
   fs::rename(scratch.path() / "new", folder);
   flush_to_disk(path());
 }

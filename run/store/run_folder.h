@@ -40,11 +40,14 @@ class RunFolder {
   /// The precision.rounding of the run being resumed, or else the config's.
   [[nodiscard]] policy::Rounding rounding() const { return rounding_; }
 
-  /// Creates the folder, or rolls it back to its checkpoint. Returns where an earlier run was
-  /// moved. Each new checkpoint gets the `resolved` config, the `inputs` and the model's
-  /// `settings`. `base_folder` holds the model that the run began with.
-  std::optional<std::filesystem::path> open(const Config& resolved, Inputs inputs,
-                                            FileTexts settings, std::filesystem::path base_folder);
+  /// Takes what each new checkpoint records, and changes nothing yet. Returns and throws as
+  /// compare_inputs() does.
+  std::vector<std::string> take_inputs(const Config& resolved, Inputs inputs);
+
+  /// Then creates the folder, or rolls it back to its checkpoint. Returns where an earlier run was
+  /// moved. Each new checkpoint gets the model's `settings`. `base_folder` holds the model that the
+  /// run began with.
+  std::optional<std::filesystem::path> open(FileTexts settings, std::filesystem::path base_folder);
 
   /// Where the folder is now.
   [[nodiscard]] std::filesystem::path path() const { return lock_ ? lock_->path() : output_; }
@@ -66,12 +69,13 @@ class RunFolder {
   /// Writes the files `address` and `key`, with which workers join.
   void advertise(const std::string& address, const std::string& secret) const;
 
-  /// Appends lines to one of the run's .jsonl files.
-  void append(const std::string& file, const std::string& lines) const;
+  /// Appends lines to one of the run's .jsonl files. Lines that cannot be written wait in memory
+  /// for the next call or commit(), up to 1 GiB for each file.
+  void append(const std::string& file, const std::string& lines);
   /// Records a warning for the report.
-  void note_warning(int64_t step, const std::string& kind, const std::string& text) const;
+  void note_warning(int64_t step, const std::string& kind, const std::string& text);
   /// Removes the lines of steps after `step` from one of the run's .jsonl files.
-  void cut_after(const std::string& file, int64_t step) const;
+  void cut_after(const std::string& file, int64_t step);
 
   /// Where the ranks put their shards.
   [[nodiscard]] std::filesystem::path saving_folder(int64_t step) const;
@@ -80,16 +84,23 @@ class RunFolder {
   void commit(const Position& position, std::vector<PrefetchedGroup> prefetched,
               std::vector<std::string> shard_checksums);
 
+  /// Frees the space of a save that has failed.
+  void discard_save(int64_t step) const;
+  /// Takes back a best step that could not be saved.
+  void revert_best() { best_ = checkpoint_ ? checkpoint_->best : std::nullopt; }
+
   /// The best step so far, which the next checkpoint records.
   [[nodiscard]] const std::optional<Best>& best() const { return best_; }
   void set_best(const Best& best) { best_ = best; }
 
-  /// What the warnings remember of the steps so far, which the next checkpoint records too. Like
-  /// best(), it starts anew if the rewards or the evaluation are not the checkpoint's.
+  /// What the warnings and the metrics remember of the steps so far, which the next checkpoint
+  /// records too. Like best(), it starts anew if the rewards or the evaluation are not the
+  /// checkpoint's, and its `comparable_after` is then that step.
   [[nodiscard]] const nlohmann::json& history() const { return history_; }
-  void set_history(nlohmann::json history) { history_ = std::move(history); }
+  void update_history(const nlohmann::json& fields) { history_.update(fields); }
 
-  /// Brings best/ up to the newest checkpoint's best step, unless that is after `valid_version`.
+  /// Brings best/ up to the newest checkpoint's best step, unless that is after `valid_version`. A
+  /// model that was best by other scores is renamed to best.old-N.
   void save_best(int64_t valid_version) const;
 
   /// Deletes the oldest checkpoints beyond `checkpoint.keep`, each only if the next one is known to
@@ -107,7 +118,9 @@ class RunFolder {
  private:
   void prepare_resume(const Config& config);
   void refuse_fewer_steps(const Config& config) const;
+  [[nodiscard]] int64_t comparable_after() const { return history_.value("comparable_after", 0); }
   void create();
+  void write_waiting_lines();
   void begin_branch(const Checkpoint& trunk);
   void write_model(const Checkpoint& checkpoint, const std::filesystem::path& folder) const;
   [[nodiscard]] std::filesystem::path set_run_aside() const;
@@ -119,8 +132,9 @@ class RunFolder {
   std::optional<Checkpoint> checkpoint_;
   bool branches_ = false;
   std::optional<Best> best_;
-  nlohmann::json history_;
-  // Set by open().
+  nlohmann::json history_ = nlohmann::json::object();
+  std::map<std::string, std::string> waiting_lines_;  // by file
+  // Set by take_inputs() and open().
   Config config_;
   Inputs inputs_;
   FileTexts settings_;

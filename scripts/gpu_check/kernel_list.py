@@ -18,11 +18,12 @@ def short_name(mangled: str) -> str:
     if own := re.match(r"_ZN6cohort.*3runINS\d*_\d+(\w+?)EEEv", mangled):
         return own[1]
     words, rest = [], mangled
-    while mangled.startswith("_Z") and (length := re.search(r"[1-9]\d*(?=[A-Za-z_]{3})", rest)):
-        end = length.end() + int(length[0])
-        words.append(rest[length.end() : end])
+    literal_or_length = re.compile(r"L[a-z]\d+E|([1-9]\d*)(?=[A-Za-z_]{3})")
+    while mangled.startswith("_Z") and (found := literal_or_length.search(rest)):
+        end = found.end() + int(found[1] or 0)
+        words.append(rest[found.end() : end])
         rest = rest[end:]
-    words = [word for word in words if word not in ("at", "native") and "GLOBAL__N" not in word]
+    words = [word for word in words if word not in ("", "at", "native") and "GLOBAL__N" not in word]
     return (" ".join(words) or mangled)[:90]
 
 

@@ -247,7 +247,11 @@ def test_push_to_hub_uploads_the_model_and_nothing_else_of_the_run(tiny_model):
         hub.return_value.upload_folder.side_effect = upload_folder
         settings = {"push_to_hub": True, "hub_model_id": "me/sums", "hub_private_repo": True}
         make_trainer(tiny_model, "out", settings).train()
-    hub.return_value.create_repo.assert_called_once_with("me/sums", private=True, exist_ok=True)
+        hub.return_value.auth_check.side_effect = PermissionError
+        with pytest.raises(PermissionError):
+            make_trainer(tiny_model, "refused", settings).train()
+    assert not Path("refused/metrics.jsonl").exists()
+    hub.return_value.create_repo.assert_called_with("me/sums", private=True, exist_ok=True)
     card = uploaded.pop("README.md").decode()
     assert "grpo" in card and str(tiny_model) not in card
     assert uploaded == {file.name: file.read_bytes() for file in Path("out/model").iterdir()}

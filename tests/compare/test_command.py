@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
+import quickjs
 
 from made_up_runs import rising, run_compare, write_group, write_run
 
@@ -104,6 +105,42 @@ def test_the_plot_shades_the_steps_that_were_not_compared(tmp_path):
     plot = tmp_path / "plot.svg"
     run_compare(write_group(tmp_path / "runs"), "--plot", plot, "--steps", "30")
     assert "not compared" in plot.read_text()
+
+
+# As much of a browser as the page's own script uses. Plotly records what it is asked to draw.
+BROWSER = """
+const drawn = {}, listeners = {}, ticked = {axis: ["step"], group: ["0", "1"]};
+const Plotly = {react: (place, traces) => drawn[Object.values(place.dataset).join()] = traces};
+class FormData { get = name => ticked[name][0]; getAll = name => ticked[name]; }
+const places = charts.map(dataset => ({dataset, closest() {}}));
+const document = {
+  getElementById: id => ({addEventListener: (_, listener) => listeners[id] = listener}),
+  querySelectorAll: name => name === ".chart" ? places : [],
+};
+"""
+
+
+def test_the_pages_script_draws_each_groups_mean_and_follows_the_controls(tmp_path):
+    groups = [write_group(tmp_path / "runs" / str(h), h, noise=0) for h in (1, 2)]
+    run_compare(*groups, "--html", tmp_path / "page.html")
+    text = (tmp_path / "page.html").read_text()
+    charts = [
+        {"section": pairs["data-section"], "index": pairs["data-index"]}
+        for _, pairs in Page(text).tags
+        if pairs.get("class") == "chart"
+    ]
+    browser = quickjs.Context()
+    browser.eval(f"const charts = {json.dumps(charts)};{BROWSER}")
+    browser.eval(text.rpartition("<script>")[2].partition("</script>")[0])
+
+    def lines():
+        traces = json.loads(browser.eval("JSON.stringify(drawn)"))["scores,0"]
+        return [(trace["x"], trace["y"]) for trace in traces if trace["line"]["width"]]
+
+    steps = list(range(1, 51))
+    assert lines() == [(steps, pytest.approx(rising(height=h), rel=1e-5)) for h in (1, 2)]
+    browser.eval('ticked.group = ["1"]; ticked.axis = ["tokens"]; listeners.controls()')
+    assert lines() == [([100 * n for n in steps], pytest.approx(rising(height=2), rel=1e-5))]
 
 
 @pytest.mark.long

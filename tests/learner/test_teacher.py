@@ -60,3 +60,13 @@ def test_refusals(project):
     edit_json(make_teacher(project) / "config.json", max_position_embeddings=12)
     assert "the teacher's context of 12" in project.refusal("teacher.path=teacher")
     assert "teacher.path is" in project.refusal("teacher.path=./absent")
+
+
+def test_completions_end_at_the_teachers_eos_too_and_so_do_the_trained_adapters(project):
+    theirs = range(20, 40)
+    make_teacher(project, eos_token_id=[*theirs])
+    run = project.train("teacher.path=teacher", "model.lora.rank=2")
+    later = project.train("model.path=out", output="later")
+    for samples in (run.samples, later.samples):
+        assert not any(id in theirs for sample in samples for id in sample["completion_ids"][:-1])
+        assert any(s["completion_ids"][-1] in theirs and s["finish"] == "stop" for s in samples)

@@ -59,9 +59,21 @@ std::vector<TensorSource> probe_fp8(Kernels kernels, const std::string& file) {
   return {{"output", output.detach()}, {"input_grad", input.grad()}, {"weight_grad", weight.grad}};
 }
 
+int probe_shards(const std::vector<std::string>& arguments) {
+  std::vector<TensorSource> tensors;
+  for (const auto& [name, stored] : list_safetensors(arguments.at(1))) {
+    const at::Tensor whole = at::empty(stored.shape, stored.dtype);
+    stored.read(0, whole.view(-1));
+    tensors.emplace_back(name, whole);
+  }
+  write_weights(arguments.at(2), tensors, std::stoi(arguments.at(3)));
+  return 0;
+}
+
 }  // namespace
 
 int probe(const std::vector<std::string>& arguments) {
+  if (arguments.at(0) == "shard") return probe_shards(arguments);
   const Kernels kernels = arguments.at(1) == "tuned" ? Kernels::kTuned : Kernels::kReference;
   try {
     write_safetensors(arguments.at(2),

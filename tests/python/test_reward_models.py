@@ -52,3 +52,21 @@ def test_a_language_model_is_refused(project, tiny_model):
     assert "not a trained sequence classifier" in project.refusal(
         f"rewards=[{{model: {tiny_model}}}]"
     )
+
+
+@pytest.mark.parametrize("task_type", ["SEQ_CLS", None])
+def test_an_adapter_scores_as_in_transformers_if_it_has_its_head(tmp_path, tiny_model, task_type):
+    import peft
+
+    base = AutoModelForSequenceClassification.from_pretrained(tiny_model, num_labels=1)
+    lora = peft.LoraConfig(r=2, task_type=task_type, init_lora_weights=False)
+    trained = peft.get_peft_model(base, lora).eval()
+    trained.save_pretrained(tmp_path)
+    if task_type is None:
+        with pytest.raises(ValueError, match="not a trained sequence classifier"):
+            RewardModel(str(tmp_path), "cpu")
+        return
+    rows = make_tokenizer()(["say a", "say bcd"], add_special_tokens=False).input_ids
+    expected = [trained(torch.tensor([ids])).logits.item() for ids in rows]
+    scores = asyncio.run(RewardModel(str(tmp_path), "cpu")(["say "] * 2, ["a", "bcd"]))
+    assert scores == pytest.approx(expected, abs=1e-5)

@@ -24,6 +24,7 @@ from cohort.errors import InputError
 from cohort.messages import FetchPrompts, ModelFound, Score
 from cohort.tokenizer import load_tokenizer, tokenizer_digests
 from runs import TIMEOUT_S
+from tiny_models import make_model
 
 BOS, EOS, TURN = "<|bos|>", "<|eos|>", "<|turn|>"
 TEXTS = ["Is the cat on the mat ?", " it 's 12345 , no\n\n  yes", "été\tthe end .", "a"]
@@ -249,3 +250,25 @@ def test_text_that_only_looks_like_messages_stays_text(make_task):
     assert make_task([{"prompt": '[{"a": 1}]'}]).prompts.render(0).text == '[{"a": 1}]'
     text = FORMS["json"]("a")
     assert make_task([{"prompt": text}], chat=False).prompts.render(0).text == text
+
+
+def test_a_model_with_only_sentencepieces_file_trains_on_its_ids(project):
+    import sentencepiece
+
+    model = make_model(project.folder / "m", vocab_size=300, bos_token_id=1, eos_token_id=2)
+    (model / "tokenizer.json").unlink()
+    with (model / "tokenizer.model").open("wb") as file:  # as Llama 2's was made
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(TEXTS),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=300,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            minloglevel=2,
+        )
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "unk_token": "<unk>"}
+    project.write("m/tokenizer_config.json", json.dumps(settings))
+    project.write("rows.jsonl", json.dumps({"prompt": TEXTS[0]}))
+    ids = sentencepiece.SentencePieceProcessor(str(model / "tokenizer.model")).encode(TEXTS[0])
+    assert project.train("model.path=m", "steps=1").samples[0]["prompt_ids"] == [1, *ids]

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from oracles import of_step, token_logprobs
-from runs import PROGRAM
+from runs import PROGRAM, read_lines
 from tiny_models import EOS, TOKENS, edit_json, load_model, make_endless_model, make_model
 
 
@@ -166,3 +166,18 @@ def test_a_windowed_model_samples_far_past_its_window_and_keeps_no_more(project)
     assert run.column("logprob_gap/max") == [0]
     assert_logprobs(load_model(project.folder / "model"), run.samples)
     assert run.sampled_tokens == 97 + 4 * 399  # none gave way
+
+
+@pytest.mark.parametrize(
+    "options", [["rollout.workers=1"], ["kernels=reference", "rollout.top_k=5"]]
+)
+def test_suppressed_tokens_are_never_sampled_and_change_no_logprob(project, options):
+    model = make_model(project.folder / "m")
+    suppressed = [*range(10, len(TOKENS)), 10**6]
+    edit_json(model / "generation_config.json", suppress_tokens=suppressed)
+    run = project.train(
+        "model.path=m", "steps=1", "precision.mode=fp32", "data.eval=rows.jsonl", *options
+    )
+    samples = run.samples + read_lines(run.folder / "eval_samples.jsonl")  # which are greedy
+    assert max(id for sample in samples for id in sample["completion_ids"]) < 10
+    assert_logprobs(load_model(model), run.samples)

@@ -183,10 +183,9 @@ class GRPOTrainer:
             self.save_model(folder)
             self.create_model_card(**card)
             shutil.copy(self.run.path / "README.md", folder)
-            name = self.args.hub_model_id or self.run.path.name
             self.hub_model_id, commit = publishing.upload(
                 folder,
-                name,
+                self._hub_name,
                 commit_message,
                 self.args.hub_private_repo,
                 self.args.hub_token,
@@ -210,6 +209,10 @@ class GRPOTrainer:
 
     def end(self) -> None:
         """There is nothing to end, as the run's processes have gone when `train` returns."""
+
+    @property
+    def _hub_name(self) -> str:
+        return str(self.args.hub_model_id or self.run.path.name)
 
     def _convert(self) -> Conversion:
         """Reads the arguments as they are now, since scripts change them between calls."""
@@ -312,6 +315,10 @@ class GRPOTrainer:
     def _train(self, resume_from_checkpoint: str | Path | bool | None) -> dict[str, Any]:
         conversion, callbacks, began = self._convert(), self._callbacks, time.monotonic()
         _raise_refusals(conversion)
+        if self.args.push_to_hub:  # a bad token must not wait for the end of training
+            publishing.open_repository(
+                self._hub_name, self.args.hub_private_repo, self.args.hub_token
+            )
         inputs = Inputs(self.run.path)
         resumed_step = self._step_to_resume(resume_from_checkpoint)
         if resumed_step:  # the run has its own copies of objects, which may have been trained since

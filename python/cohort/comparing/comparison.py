@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cohort.comparing.groups import Group
+from cohort.comparing.groups import Group, text_of
 from cohort.comparing.intervals import CONFIDENCE, Estimate, mean_of
 from cohort.comparing.run import Run
 from cohort.comparing.verdict import Judge, Verdict
@@ -71,6 +71,23 @@ class Comparison:
     notes: list[str]
 
 
+def _other_scoring(groups: list[Group], metric: str) -> list[str]:
+    """The settings that define the metric, if it is a score, and in which the groups differ."""
+    patterns = []
+    if re.fullmatch(r"(eval/(.+/)?)?reward", metric):
+        patterns.append(r"rewards\.\d+\.(function|model|weight|kwargs)")
+    if metric.startswith("eval/"):
+        patterns.append(r"data\.eval|eval\.(max_rows|pass_\w+)")
+    configs = [group.settings for group in groups if group.settings]
+    return [
+        key
+        for key in next(iter(configs), {})
+        if any(re.fullmatch(pattern, key) for pattern in patterns)
+        # A file goes by its name, since a project may have moved.
+        and len({re.sub(r"/[^\",]*/", "", text_of(each[key])) for each in configs}) > 1
+    ]
+
+
 def compare(groups: list[Group], options: Options) -> Comparison:
     """Compares the groups over the steps that their runs share.
 
@@ -116,6 +133,11 @@ def compare(groups: list[Group], options: Options) -> Comparison:
         for run, curve in curves.items()
         if np.isnan(curve.values[curve.steps == window.last]).any()
     ]
+    if keys := _other_scoring(groups, metric):
+        doubts.append(
+            f"The groups differ in {', '.join(keys)}, so {metric} is not the same measure in each. "
+            "Choose a --metric that is, or score their models with one config of `cohort eval`."
+        )
     notes = [note for group in groups for run in group.runs for note in run.notes] + doubts
     ends = {run: curve.steps[-1] for run, curve in curves.items()}
     if options.steps is None and max(ends.values()) > window.last:

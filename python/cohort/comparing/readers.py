@@ -15,6 +15,7 @@ import yaml
 
 from cohort.comparing.run import SCORE, SECONDS, TOKENS, Curve, Run
 from cohort.errors import InputError, describe
+from cohort.secrets import without_secrets
 
 MAX_RECORD_BYTES = 64 << 20  # of a line, an event or a config
 MAX_STATE_BYTES = 1 << 30
@@ -161,7 +162,7 @@ def _parse_config(text: bytes) -> dict[str, Any]:
     config = yaml.load(text, YAML_LOADER)
     if not isinstance(config, dict):
         raise ValueError("it holds no settings")
-    return _flatten(config)
+    return _flatten(without_secrets(config))
 
 
 def _without_own_folder(value: Any) -> Any:
@@ -213,6 +214,9 @@ def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
     run.notes = notes
     if _is_entry(origin := read_json(folder / "branch.json")):
         run.from_step = origin["step"]
+    if step := read_json(folder / "logs/comparable_after"):
+        run.comparable_after = step if isinstance(step, int) else 0
+        notes.append(f"{folder} has other rewards or held-out rows after step {step} than before.")
     if (folder / "config.yaml").is_file():
         run.settings = read_settings(folder) | {"from_step": run.from_step}
         seed = run.settings.pop("seed", 0)

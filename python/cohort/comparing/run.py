@@ -33,6 +33,10 @@ class Curve:
         first = max(0, int(np.searchsorted(self.steps, step, side="right")) - 1)
         return Curve(self.steps[first:], self.values[first:])
 
+    def after(self, step: int) -> "Curve":
+        later = self.steps > step
+        return Curve(self.steps[later], self.values[later])
+
     def at(self, steps: Floats) -> Floats:
         """Interpolates linearly between the finite values. Returns NaN outside their range."""
         known = self.finite()
@@ -55,6 +59,7 @@ class Run:
     family: Path | None = None  # without settings: the path that its other seeds share
     notes: list[str] = field(default_factory=list)
     from_step: int = 0  # of a branch, whose curves are its trunk's up to there
+    comparable_after: int = 0  # the step at which its rewards or held-out rows last changed
 
     def curve(self, metric: str) -> Curve:
         return self.curves.get(metric, NO_CURVE)

@@ -61,7 +61,8 @@ def _scores_of(run: Run) -> list[list[str]]:
     for panel in score_panels([Group([run])]):
         metric = next(iter(panel.lines.values()))
         names = metric, f"eval/{metric}", f"eval/rewards/{panel.title}/pass@1"
-        training, held_out, passes = (run.curve(name).finite() for name in names)
+        start = run.comparable_after or -1  # the evaluation before training is step 0
+        training, held_out, passes = (run.curve(name).finite().after(start) for name in names)
         peak = ""
         if held_out.values.size:
             best = int(np.argmax(held_out.values))

@@ -25,6 +25,7 @@ class ArrowTable:
         self._source = source
         self._table = table
         self.digest = digest or _digest_of_sample(table)
+        self.rest_digest = "" if digest else _digest_of_all(table)
 
     def __len__(self) -> int:
         return len(self._table)
@@ -68,6 +69,20 @@ def _digest_of_sample(table: Any) -> str:
         digest.update(f", {table[index : index + 1].to_pylist()!a}".encode())
     digest.update(b"]")
     return digest.hexdigest()
+
+
+def _digest_of_all(table: Any) -> str:
+    """Hashes the values in Arrow's own layout, which is many times quicker than reading rows."""
+    import pyarrow as pa
+    import xxhash
+
+    digest = xxhash.xxh3_64()
+    for first in range(0, len(table), ROWS_DIGESTED):
+        rows = table[first : first + ROWS_DIGESTED].combine_chunks()
+        # A copy, since a slice's padding holds its neighbours.
+        for batch in rows.take(pa.array(range(len(rows)))).to_batches():
+            digest.update(pa.ipc.read_message(batch.serialize()).body)
+    return str(digest.hexdigest())
 
 
 def open_parquet(path: str, select: SelectColumns) -> ArrowTable:

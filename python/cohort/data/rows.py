@@ -12,6 +12,7 @@ from cohort.data.arrow_tables import SelectColumns
 from cohort.data.chats import is_chat
 from cohort.data.sources import canonical_bytes, filter_rows, open_source
 from cohort.data.spool import RowCache, Spool, Table
+from cohort.digests import digest_of_parts
 from cohort.errors import InputError, describe
 from cohort.messages import DataOptions
 from cohort.user_code import (
@@ -98,6 +99,7 @@ class Rows:
             if self._map:
                 digest.update(canonical_bytes(row))
         self.digest = digest.hexdigest()[:16]
+        self.whole_digest = digest_of_parts([self.digest, *(t.rest_digest for t in self._tables)])
 
     def __len__(self) -> int:
         return self._starts[-1]

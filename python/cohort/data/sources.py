@@ -30,6 +30,7 @@ class _Selection:
         self._table = table
         self._indices = indices
         self.digest = table.digest + digest
+        self.rest_digest = table.rest_digest
 
     def __len__(self) -> int:
         return len(self._indices)

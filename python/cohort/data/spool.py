@@ -17,9 +17,11 @@ TOO_LARGE = "a row may have at most 16 MiB"
 
 
 class Table(Protocol):
-    """Random access to the rows of one source. `digest` identifies its content."""
+    """Random access to the rows of one source. `digest` identifies its content, though perhaps by a
+    sample. `rest_digest` then covers all of it, and is otherwise empty."""
 
     digest: str
+    rest_digest: str
 
     def __len__(self) -> int: ...
 
@@ -36,6 +38,8 @@ class Spool:
     Each record comes with its line or row number in the source, which messages show after `prefix`.
     `decode` turns a record into a row when it is read.
     """
+
+    rest_digest = ""
 
     def __init__(
         self, prefix: str, records: Iterable[tuple[int, bytes]], decode: Callable[[bytes], Any]

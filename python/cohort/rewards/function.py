@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import copy
 import dis
@@ -142,10 +143,7 @@ class Reward:
 
     def _verl_arguments(self, inputs: RewardInput) -> dict[str, Any]:
         row = inputs.row
-        model = row.get("reward_model")
-        if isinstance(model, str):  # as a CSV file holds it
-            with contextlib.suppress(ValueError):
-                model = json.loads(model)
+        model = _as_dict(row.get("reward_model"))
         holder = model if isinstance(model, dict) and "ground_truth" in model else row
         if "ground_truth" not in holder and self._standard_names[2] in self._named:
             raise KeyError("the row has neither reward_model.ground_truth nor ground_truth")
@@ -154,11 +152,21 @@ class Reward:
             _repeat(row.get("data_source"), count),
             inputs.texts,
             _repeat(holder.get("ground_truth"), count),
-            _repeat(row.get("extra_info") or {}, count),
+            _repeat(_as_dict(row.get("extra_info")) or {}, count),
         ]
         return dict(
             zip(self._standard_names, [values[0] for values in lists] if self.takes_one else lists)
         )
+
+
+def _as_dict(value: Any) -> Any:
+    """Reads a dict that a file holds as text: in JSON, or as pandas writes it to a CSV file."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError):
+                if isinstance(parsed := parse(value), dict):
+                    return parsed
+    return value
 
 
 def _repeat(value: Any, count: int) -> list[Any]:

@@ -7,7 +7,41 @@ groups can share a forward pass.
 from __future__ import annotations
 
 import asyncio
+import functools
 from typing import Any
+
+
+def _load(name: str, revision: str | None, dtype: str) -> tuple[Any, Any]:
+    """Returns the classifier and its tokenizer.
+
+    transformers can load an adapter too, but would not tell that it has left the head random.
+    """
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+    from transformers.utils import find_adapter_config_file
+
+    load = functools.partial(
+        AutoModelForSequenceClassification.from_pretrained, dtype=dtype, output_loading_info=True
+    )
+    if find_adapter_config_file(name, revision=revision):
+        from peft import PeftConfig, PeftModel
+
+        adapter = PeftConfig.from_pretrained(name, revision=revision)
+        base = adapter.base_model_name_or_path
+        model, loading = load(base, revision=adapter.revision, num_labels=1)
+        model = PeftModel.from_pretrained(model, name, revision=revision, torch_device="cpu")
+        saved = set(adapter.modules_to_save or [])
+        missing = [key for key in loading["missing_keys"] if saved.isdisjoint(key.split("."))]
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+        except (OSError, ValueError):  # an adapter need not bring one
+            tokenizer = AutoTokenizer.from_pretrained(base, revision=adapter.revision)
+    else:
+        model, loading = load(name, revision=revision)
+        missing = loading["missing_keys"]
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+    if missing or model.config.num_labels != 1:
+        raise ValueError(f"{name} is not a trained sequence classifier with one label")
+    return model, tokenizer
 
 
 class RewardModel:
@@ -21,17 +55,8 @@ class RewardModel:
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         """`batch_tokens` limits a forward pass, padding included, unless one text is longer."""
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-        self._tokenizer = AutoTokenizer.from_pretrained(model, revision=revision)
-        self._model, loading = AutoModelForSequenceClassification.from_pretrained(
-            model,
-            revision=revision,
-            dtype=dtype or ("float32" if device == "cpu" else "auto"),
-            output_loading_info=True,
-        )
-        if loading["missing_keys"] or self._model.config.num_labels != 1:
-            raise ValueError(f"{model} is not a trained sequence classifier with one label")
+        dtype = dtype or ("float32" if device == "cpu" else "auto")
+        self._model, self._tokenizer = _load(model, revision, dtype)
         if self._tokenizer.pad_token is None:
             self._tokenizer.pad_token = self._tokenizer.eos_token
         self._model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from cohort.errors import without_controls
+from cohort.secrets import Secrets
 
 SHOWN_LINES = 10
 SHOWN_CHARACTERS = 300  # of a line
@@ -18,7 +19,8 @@ class Output:
     """The pipe that is the standard output and the standard error of all reward processes. Until
     there is a log, and in commands that have none, all of it is shown."""
 
-    def __init__(self) -> None:
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
         self.reader, self.writer = os.pipe()
         os.set_blocking(self.reader, False)
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
@@ -39,7 +41,8 @@ class Output:
             data = os.read(self.reader, PIPE_READ_BYTES)
         except BlockingIOError:
             return
-        text = without_controls(self._decoder.decode(data).replace("\r", "\n"))
+        text = self._secrets.hide_in(self._decoder.decode(data))
+        text = without_controls(text.replace("\r", "\n"))
         if self._log is None:
             self._early = (self._early + text)[:MAX_EARLY_CHARACTERS]
             sys.stderr.write(text)

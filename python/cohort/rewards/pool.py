@@ -37,6 +37,7 @@ from cohort.lifetime import ProcessGroupGuard, RunningClock
 from cohort.messages import EpisodeOptions, RewardOptions, RewardSource
 from cohort.rewards.output import Output
 from cohort.rewards.results import CallResult
+from cohort.secrets import Secrets
 
 MAX_ASYNC_CALLS = 256  # in one process
 MAX_MODEL_CALLS = 32
@@ -196,9 +197,10 @@ class Pool:
         on_gpu = any(source.device != "cpu" for source in options.sources)
         self._max_model_calls = MAX_MODEL_CALLS if on_gpu else 1
         self._copies = tempfile.TemporaryDirectory(dir=os.environ.get("COHORT_SCRATCH"))
+        self._secrets = Secrets([json.loads(source.kwargs) for source in options.sources])
         self._episodes, self._folders = episodes, folders
         self.clock = RunningClock()
-        self.output = Output()
+        self.output = Output(self._secrets)
         self._processes = [self._start_process(holds_models=False) for _ in range(options.workers)]
         if any(source.model for source in options.sources):
             self._processes.append(self._start_process(holds_models=True))
@@ -207,6 +209,7 @@ class Pool:
             collections.deque
         )
         self._summaries: dict[int, dict[str, Any]] = {}
+        self._code_digest: str | None = None
         self._jobs_sent = 0
 
     def _start_process(self, holds_models: bool) -> Process:
@@ -220,7 +223,8 @@ class Pool:
                 name: getattr(episodes, name) for name in ("tools", "environment", "agent")
             },
             "folders": self._folders,
-            "copies": self._copies.name,
+            # The run's scratch folder outlasts this process, so its successor reads the same code.
+            "copies": os.environ.get("COHORT_SCRATCH", self._copies.name),
         }
         return Process(self._python, setup, holds_models, self.output.writer)
 
@@ -230,6 +234,12 @@ class Pool:
         while len(self._summaries) < len(self._sources):
             self.advance()
         return [self._summaries[index] for index in range(len(self._sources))]
+
+    def code_digest(self) -> str:
+        """The digest of the user's files that loading has imported. Waits as `summaries` does."""
+        while self._code_digest is None:
+            self.advance()
+        return self._code_digest
 
     def submit(self, job: Job) -> None:
         """Queues a job, which starts in a later `advance`."""
@@ -289,11 +299,15 @@ class Pool:
         self._copies.cleanup()
 
     def _handle_answer(self, process: Process, answer: dict[str, Any]) -> None:
+        for name in answer.keys() & {"refusal", "faults", "extras"}:
+            answer[name] = self._secrets.hide_in(answer[name])
         if "refusal" in answer:
             raise InputError(answer["refusal"])
         if not process.is_ready:
             process.is_ready = True
             self._take_summaries(answer["rewards"])
+            if not process.holds_models:
+                self._code_digest = self._code_digest or answer["code"]
             return
         process.needs_restart |= answer["failure"] == "process"
         job = process.jobs.pop(answer["id"])

@@ -22,6 +22,7 @@ import traceback
 from collections.abc import Awaitable, Iterator
 from typing import Any
 
+from cohort.digests import digest_of_imports
 from cohort.episodes.user_side import UserSide, references_of
 from cohort.errors import InputError, describe
 from cohort.frozen_sources import freeze_sources, mark_call_start
@@ -50,13 +51,15 @@ class RewardProcess:
         references = [reward[0] for reward in setup["rewards"] if reward]
         files = map(file_of, references + references_of(**setup["episodes"]))
         freeze_sources(setup["copies"], [os.path.dirname(f) for f in files if f.endswith(".py")])
+        own_modules = set(sys.modules)
         try:
             self._episodes = UserSide(**setup["episodes"])  # first, as it changes `random`
             self._rewards = [reward and Reward(*reward) for reward in setup["rewards"]]
         except InputError as error:
             self._send({"refusal": str(error)})
             return
-        self._send({"rewards": [reward and reward.summary() for reward in self._rewards]})
+        summaries = [reward and reward.summary() for reward in self._rewards]
+        self._send({"rewards": summaries, "code": digest_of_imports(own_modules)})
         while True:
             if self._tasks:
                 self._loop.add_reader(self._parent, self._loop.stop)

@@ -97,28 +97,44 @@ def test_a_rank_out_of_memory_in_training(project, ranks):
         always=[("evaluating", 0)],
     ),
 )
-def test_a_lost_text_worker(project, phase, delay_s):
+def test_a_lost_text_worker_is_replaced_by_one_with_the_same_code(project, phase, delay_s):
     project.write("eval.jsonl", "".join(f'{{"prompt": "a", "held_out": {n}}}\n' for n in (1, 2, 3)))
     options = ["data.eval=eval.jsonl", "eval.every=2", "checkpoint.every=3", "learner.ranks=2"]
-    process = start_gated(project, *options, "steps=10000", phase=phase)
+    options.append(f"steps={60 if delay_s else 3}")
+    process = start_gated(project, *options, phase=phase)
     text_worker = children_of(process)["text-worker"]
+    project.write("rewards.py", "broken(")
     if delay_s:  # to meet any phase
         project.write("gate", "")
     time.sleep(delay_s * random.Random(delay_s).uniform(1, 5) or 0.3)
     text_worker.kill()
-    stderr = finish(process, 1)[1]
-    run = Run(project.folder / "out")
-    step = run.metrics[-1]["step"]
-    assert step >= 2 and f"Step {step} is saved, and the same command resumes" in stderr
-    evaluated = [line["step"] for line in run.metrics if "eval/reward" in line]
-    rows = read_lines(run.folder / "eval_samples.jsonl")
-    assert [row["step"] for row in rows] == sorted(evaluated * 3)  # none of one that broke off
+    project.write("gate", "")
+    assert "A new one takes its place" in finish(process)[1]
 
-    del project.environment["GATE"]
-    options.append(f"steps={step + 1}")
-    resumed, whole = project.train(*options), project.train(*options, output="whole")
-    assert resumed.samples == whole.samples
-    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+    project.write("rewards.py", REWARD)
+    run, whole = Run(project.folder / "out"), project.train(*options, output="whole")
+    assert run.samples == whole.samples
+    ours, theirs = (read_lines(each.folder / "eval_samples.jsonl") for each in (run, whole))
+    assert ours == theirs
+    torch.testing.assert_close(run.weights, whole.weights, rtol=0, atol=0)
+
+
+def test_a_text_worker_that_cannot_be_replaced_ends_the_run_with_a_save(project):
+    project.write(
+        "dying.py",
+        "import os\ndef advantage(rewards, step):\n    return rewards if step < 2 else os._exit(3)",
+    )
+    run = project.train("grpo.advantage=dying.py:advantage", status=1)
+    assert run.stderr.count("A new one takes its place") == 2 and "Step 1 is saved" in run.stderr
+
+
+@pytest.mark.long
+def test_a_new_text_worker_does_not_go_on_with_other_rows(project):
+    process = start_gated(project, "steps=3")
+    write_rows(project, "rows.jsonl", ["other"])
+    children_of(process)["text-worker"].kill()
+    stderr = finish(process, 1)[1]
+    assert "finds other data" in stderr and "Step 2 is saved" in stderr
 
 
 UNSTABLE = [

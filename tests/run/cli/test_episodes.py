@@ -196,6 +196,17 @@ def test_episodes_go_on_across_versions_at_a_higher_staleness(project):
     assert all(sample["versions"] == sorted(sample["versions"]) for sample in run.samples)
 
 
+def test_a_new_text_worker_plays_the_lost_ones_episodes_again(project):
+    expected = project.train(DOUBLER, output="alone")
+    project.write("hold", "")
+    process = project.start_training(DOUBLER)
+    wait_until((project.folder / "held").exists)
+    children_of(process)["text-worker"].kill()
+    (project.folder / "hold").unlink()
+    assert "A new one takes its place" in finish(process)[1]
+    Run(project.folder / "out").assert_repeats(expected)
+
+
 def test_a_worker_that_is_killed_in_mid_episode_makes_no_tool_run_twice(project):
     expected = project.train(DOUBLER, output="alone")
     calls = calls_in(project)

@@ -8,12 +8,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import ModelCard
 
+from oracles import assert_close
+from runs import finish, run_in_one_process
+from tiny_models import load_model, make_model
+
+STALE = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "adapter_config.json"]
+EARLIER = [*STALE, "model_fp8.safetensors", "models/other.safetensors", "notes.md"]
+
 
 class Hub(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         server = self.server
-        if self.headers["Authorization"] != "Bearer good":
+        if self.headers["Authorization"] not in ("Bearer good", "Bearer reading"):
             self.answer({"error": "Invalid credentials"}, 401)
         elif self.path == "/api/repos/create":
             server.created = json.loads(body)
@@ -35,9 +42,13 @@ class Hub(BaseHTTPRequestHandler):
             self.answer({})
 
     def do_GET(self):
-        earlier = [{"type": "file", "path": "adapter_config.json", "size": 1, "oid": "1"}]
         if "/tree/" in self.path:
-            self.answer(earlier)
+            self.answer([{"type": "file", "path": path, "size": 1, "oid": "1"} for path in EARLIER])
+        elif (
+            self.path.endswith("/auth-check/write")
+            and self.headers["Authorization"] == "Bearer good"
+        ):
+            self.answer({})
         else:
             self.answer({"error": "Invalid credentials"}, 401)
 
@@ -81,7 +92,7 @@ def test_push_uploads_the_model_with_a_card(project, hub, baseline, tiny_model):
         hub.files["model.safetensors"]
         == (baseline().folder / "model/model.safetensors").read_bytes()
     )
-    assert hub.deleted == ["adapter_config.json"]
+    assert hub.deleted == STALE
     card = ModelCard(hub.files["README.md"].decode())
     assert "grpo" in card.data.tags and "(training_curve.png)" in card.text
     assert "optimizer.learning_rate</td><td>0.001" in card.text and "<td>spread</td>" in card.text
@@ -100,3 +111,33 @@ def test_a_failed_push_keeps_the_model_and_tells_how_to_try_again(
     stderr = project.run("export", baseline().folder, "sums", "--push", "me/sums", status=status)[1]
     assert message in stderr and "hf upload me/sums" in stderr and "Traceback" not in stderr
     assert (project.folder / "sums/model.safetensors").exists() and not hub.files
+
+
+def test_an_adapter_leaves_its_base_in_the_repository(project, hub, baseline):
+    project.run("export", baseline("model.lora.rank=2").folder, "sums", "--push", "me/sums")
+    assert "adapter_model.safetensors" in hub.files and not hub.deleted
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("token", ["bad", "reading"])
+def test_a_trainer_learns_of_a_token_that_cannot_write_before_it_trains(
+    project, hub, tiny_model, token
+):
+    script = f"""
+from cohort import GRPOConfig, GRPOTrainer
+args = GRPOConfig("out", max_steps=1, push_to_hub=True, hub_token={token!r}, bf16=False)
+GRPOTrainer({str(tiny_model)!r}, lambda completions, **_: 1 / 0, args, [{{"prompt": "a"}}]).train()
+"""
+    assert "401" in finish(project.start("python", "-c", script), 1)[1]
+    assert not (project.folder / "out/metrics.jsonl").exists()
+
+
+def test_transformers_loads_a_model_that_is_written_in_shards(tmp_path, tiny_model):
+    (make_model(tmp_path) / "model.safetensors").unlink()
+    written = run_in_one_process(
+        "probe", "shard", tiny_model / "model.safetensors", tmp_path, 20_000
+    )
+    assert written.returncode == 0, written.stderr
+    sizes = [file.stat().st_size for file in tmp_path.glob("model-*.safetensors")]
+    assert len(sizes) > 2 and max(sizes) < 22_000  # with its header
+    assert_close(load_model(tmp_path).state_dict(), load_model(tiny_model).state_dict(), atol=0)

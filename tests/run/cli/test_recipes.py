@@ -4,18 +4,23 @@ import json
 import statistics
 
 import pytest
-import yaml
 
+from oracles import of_step, replay_in_trl
 from runs import ROOT
 
-# As the papers define them: loss type, scaling of advantages, level of the ratio, upper clip, and
-# whether groups of zero variance are replaced.
+# Each paper's objective, in the arguments with which TRL trains it.
 RECIPES = {
-    "gsm8k": ("dapo", "group", "token", None, False),
-    "verl_style": ("dapo", "group", "token", None, False),
-    "dapo": ("dapo", "group", "token", 0.28, True),
-    "dr_grpo": ("dr_grpo", "none", "token", None, False),
-    "gspo": ("grpo", "group", "sequence", 4e-4, False),
+    "gsm8k": {},
+    "verl_style": {},
+    "dapo": {"minibatches": 2, "epsilon_high": 0.28},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
+    "gspo": {
+        "minibatches": 4,
+        "loss_type": "grpo",
+        "importance_sampling_level": "sequence",
+        "epsilon": 3e-4,
+        "epsilon_high": 4e-4,
+    },
 }
 
 
@@ -26,7 +31,8 @@ def test_a_recipe_trains_its_own_objective_and_evaluates(project, tiny_model, re
     project.config = ROOT / "configs" / f"{recipe}.yaml"
     run = project.train(
         *(f"model.path={tiny_model}", "data={train: sums.jsonl, eval: sums.jsonl}", "steps=2"),
-        *("reward_workers=1", "log.to=[]", "optimizer.learning_rate=1e-3"),
+        *("reward_workers=1", "log={to: [], samples: all}", "precision.mode=fp32"),
+        "optimizer={learning_rate: 3.0e-3, eps: 1.0e-4}",
         # A random model solves nothing, so this gives it something to learn.
         f"rewards.{2 if recipe == 'dapo' else 1}.function=rewards.py:spread",
     )
@@ -36,13 +42,11 @@ def test_a_recipe_trains_its_own_objective_and_evaluates(project, tiny_model, re
     if recipe == "verl_style":
         assert run.metrics[0]["eval/gsm8k/rewards/compute_score/accuracy/mean"] == 0
 
-    grpo = yaml.safe_load((run.folder / "config.yaml").read_text())["grpo"]
-    keys = ["loss_type", "scale_rewards", "importance_sampling_level", "epsilon_high"]
     first = run.metrics[1]
-    assert (*map(grpo.get, keys), "dynamic_sampling/replaced" in first) == RECIPES[recipe]
+    assert ("dynamic_sampling/replaced" in first) == (recipe == "dapo")
     assert ("rewards/soft_length/mean" in first) == (recipe == "dapo")
-    assert first["updates"] == {"dapo": 2, "gspo": 4}.get(recipe, 1)
-    assert (first["clip_ratio/region_mean"] > 0.2) == (recipe == "gspo")
-    rewards, advantages = ([s[name] for s in run.samples[:8]] for name in ("reward", "advantage"))
-    scale = statistics.stdev(rewards) if recipe == "dr_grpo" else 1
-    assert statistics.stdev(advantages) == pytest.approx(scale, rel=1e-2)
+    settings = {"learning_rate": 3e-3, "adam_epsilon": 1e-4, "max_completion_length": 256}
+    trl = replay_in_trl(tiny_model, of_step(run.samples, 1), **settings | RECIPES[recipe])
+    for name in ("loss", "grad_norm"):
+        expected = statistics.mean(log[name] for log in trl.logs)
+        assert first[name] == pytest.approx(expected, rel=1e-3, abs=1e-6), name

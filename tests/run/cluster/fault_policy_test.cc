@@ -52,12 +52,11 @@ TEST(FaultPolicy, ARunWhoseWorkerKeepsDyingEndsWithItsLastStepSaved) {
   EXPECT_EQ(run.saves.at(0).position.step, std::ssize(run.steps));
 }
 
-TEST(FaultPolicy, OnlyTheLossOfARankOrOfItsMachineRulesOutASave) {
+TEST(FaultPolicy, AMachineTakesItsRanksWithItAndASilentRankRulesOutASave) {
   const FaultPolicy faults = three_machines();
-  for (const char* peer : {"rank-1", "machine-1"})
-    EXPECT_FALSE(faults.blame({peer}).failure.ranks_can_save) << peer;
-  for (const char* peer : {"text-worker", "machine-2"})
-    EXPECT_TRUE(faults.blame({peer}).failure.ranks_can_save) << peer;
+  EXPECT_EQ(faults.ranks_in("machine-1"), std::vector<std::string>{"rank-1"});
+  for (const char* peer : {"text-worker", "worker-0", "machine-2"})
+    EXPECT_FALSE(faults.holds_rank(peer)) << peer;
   EXPECT_FALSE(timeout_failure({"worker-0", "rank-0"}, 5).ranks_can_save);
   EXPECT_TRUE(timeout_failure({"text-worker"}, 5).ranks_can_save);
 }
@@ -65,17 +64,15 @@ TEST(FaultPolicy, OnlyTheLossOfARankOrOfItsMachineRulesOutASave) {
 TEST(FaultPolicy, ARanksDeathTakesTheBlameFromTheRankThatNoticedIt) {
   const FaultPolicy faults = three_machines();
   FaultPolicy::Blame blame = FaultPolicy::blame("rank-0", {.text = "Connection closed by peer"});
-  EXPECT_TRUE(blame.failure.ranks_can_save);
-  EXPECT_FALSE(faults.revise(blame, {"worker-0", "exited with status 1"}));
-  EXPECT_TRUE(faults.revise(blame, {"machine-2"}));
+  faults.revise(blame, {"worker-0", "exited with status 1"});
+  faults.revise(blame, {"machine-2"});
   EXPECT_EQ(blame.suspect, "rank-0");
 
-  EXPECT_TRUE(faults.revise(blame, {"rank-1"}));
+  faults.revise(blame, {"rank-1"});
   EXPECT_FALSE(blame.is_certain);
-  EXPECT_TRUE(faults.revise(blame, {"rank-1", "was killed by signal 9"}));
+  faults.revise(blame, {"rank-1", "was killed by signal 9"});
   EXPECT_TRUE(blame.is_certain);
   EXPECT_STREQ(blame.failure.what(), "rank-1 was killed by signal 9.");
-  EXPECT_FALSE(blame.failure.ranks_can_save);
 }
 
 TEST(FaultPolicy, BadInputAndNonFiniteWeightsNeedNoSecondOpinion) {

@@ -29,7 +29,7 @@ def hit_a_worker(process, run, number, chance, in_sync):
     if not in_sync:
         time.sleep(chance.uniform(0, 0.3))
     else:
-        seen = run.log(name).count("receiving version")
+        seen = run.log_so_far(name).count("receiving version")
         deadline = time.monotonic() + 10
         while run.log(name).count("receiving version") == seen and time.monotonic() < deadline:
             pass
@@ -76,7 +76,7 @@ def test_a_slow_worker_is_not_taken_for_dead(project):
     options.append("rollout={workers: 1, prompts_per_step: 1, max_completion_length: 1}")
     process = project.start_training(*options, "heartbeat_timeout_s=1.5")
     run = Run(project.folder / "out")
-    wait_until(lambda: "holds version" in run.log("worker-0"))
+    wait_until(lambda: "holds version" in run.log_so_far("worker-0"))
     worker = children_of(process)["worker-0"]
     for _ in range(10):
         worker.suspend()
@@ -105,7 +105,7 @@ def test_workers_join_and_leave_and_change_nothing(project, workers):
     options = ["steps=40", f"rollout.workers={workers}", "model.lora.rank=2", "listen=127.0.0.1"]
     process, run = start_gated(project, *options)
     leaver, stayer = project.join(run), project.join(run)
-    wait_until(lambda: "joiner-1 has joined" in run.log("coordinator"))
+    wait_until(lambda: "joiner-1 has joined" in run.log_so_far("coordinator"))
     leaver.send_signal(signal.SIGINT)
     finish(leaver, -signal.SIGINT)
     project.write("gate", "")
@@ -119,7 +119,7 @@ def test_workers_join_and_leave_and_change_nothing(project, workers):
 def test_a_killed_coordinator_leaves_no_process_not_even_a_joiner(project):
     process, run = start_gated(project, "rollout={workers: 2, max_staleness: 1}")
     joiner = project.join(run)
-    wait_until(lambda: "has joined" in run.log("coordinator"))
+    wait_until(lambda: "has joined" in run.log_so_far("coordinator"))
     children = children_of(process)
     children["worker-1"].suspend()
     process.kill()

@@ -32,7 +32,7 @@ def start_three(project, *options):
 def test_a_worker_is_replaced_on_its_machine_and_a_signal_on_any_machine_saves(project):
     machines, run = start_three(project, "learner.shard_size=2")
     children_of(machines[2])["worker-0"].kill()
-    wait_until(lambda: "holds version" in run.log("worker-1"))
+    wait_until(lambda: "holds version" in run.log_so_far("worker-1"))
     assert list(children_of(machines[2])) == ["worker-1"]
     machines[1].terminate()
     for machine in machines:
@@ -89,7 +89,7 @@ def test_torchrun_on_four_hosts_with_a_joiner_that_is_cut_off_and_comes_back(pro
         project.write("gate", "")
 
         def await_news(text):
-            wait_until(lambda: text in run.log("coordinator"), timeout_s=120)
+            wait_until(lambda: text in run.log_so_far("coordinator"), timeout_s=120)
             steps = len(run.metrics)
             wait_until(lambda: len(run.metrics) > steps + 3)
 

@@ -126,5 +126,5 @@ def test_bad_messages_are_refused_and_harm_nobody_else(gated):
 
 def wait_for_log(run, text, timeout_s):
     with contextlib.suppress(AssertionError):
-        wait_until(lambda: text in run.log("coordinator"), timeout_s)
+        wait_until(lambda: text in run.log_so_far("coordinator"), timeout_s)
     return text in run.log("coordinator")

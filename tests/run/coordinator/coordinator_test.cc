@@ -278,6 +278,57 @@ TEST(Coordinator, ARanksErrorAtAnyMomentSavesEveryUpdateThatWasMade) {
   EXPECT_GT(cut_short, 10);
 }
 
+TEST(Coordinator, AfterARanksDeathAtAnyMomentTheLivingReplicasSaveEveryUpdateThatWasMade) {
+  for (int moment = 0; moment < 600; ++moment) {
+    Config config = with_workers(4, moment % 2, 0);
+    config.learner = {.ranks = 4, .shard_size = 2};
+    config.learner.grpo.minibatches = 1 + (moment % 3);
+    config.checkpoint.every = 2;
+    Simulation run(config, moment);
+    run.failed_save_rate = 0.3;
+    while (run.steps.empty()) run.deliver_one();
+    for (int i = 0; i < moment / 6 && !run.coordinator.done(); ++i) run.deliver_one();
+    run.lose_rank(moment % 4);
+    run.finish();  // which checks that each shard has the updates of the saved position
+    ASSERT_EQ(run.saves.back().position.step, std::ssize(run.steps)) << moment;
+  }
+}
+
+TEST(Coordinator, AShardThatNoLivingRankHoldsIsNotWaitedFor) {
+  Simulation run(small_config(3, 2), 0);
+  while (run.steps.empty()) run.deliver_one();
+  EXPECT_THAT([&] { run.lose_rank(1); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("holds shard 1")));
+}
+
+TEST(Coordinator, TextWorkersThatAreLostAtAnyMomentChangeNoStep) {
+  const auto outcome = [](const Simulation& run) {
+    std::vector<std::vector<double>> facts;
+    for (const Step& step : run.steps) {
+      facts.push_back({static_cast<double>(step.position.cursor), step.completions().tokens});
+      for (const comm::Group& group : step.groups) facts.push_back(group.advantages);
+    }
+    for (const EvaluatedRow& row : run.evaluated_rows)
+      facts.push_back({static_cast<double>(row.step), static_cast<double>(row.group.prompt.group)});
+    return std::pair(facts, run.trained_groups);
+  };
+  for (int seed = 0; seed < 200; ++seed) {
+    Config config = with_workers(4, 2, seed % 3);
+    if (seed % 2 == 1) config.episodes.agent = "agent";
+    config.learner.grpo.dynamic_sampling = seed % 5 == 0 ? 2 : 0;
+    config.rollout.eval_generations = config.eval.every = 2;
+    const Coordinator::Start start{.eval_prompts = {3, {0, 0, {1}}}};
+    Simulation calm(config, seed, start);
+    calm.finish();
+    Simulation run(config, seed, start);
+    for (int i = 1; !run.coordinator.done(); ++i) {
+      if (i < 400 && i % (7 + seed) == 0) run.lose_text_worker();
+      run.deliver_one();
+    }
+    ASSERT_EQ(outcome(run), outcome(calm)) << seed;
+  }
+}
+
 TEST(Coordinator, ALargeEvaluationLeavesInOrderAndIsNeverHeldWhole) {
   Config config = small_config(1);
   config.rollout.eval_generations = 2;

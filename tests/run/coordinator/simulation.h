@@ -69,12 +69,29 @@ class Simulation {
     perform(coordinator.handle({comm::rank_name(0), comm::Failure{}}, now_));
   }
 
+  /// As a run takes a rank's death.
+  void lose_rank(int64_t rank) {
+    silence(comm::rank_name(rank));
+    peers_[comm::rank_name(rank)].is_dead = true;
+    interrupt();
+    perform(coordinator.handle({comm::rank_name(rank), comm::Lost{}}, now_));
+  }
+
+  /// As a run replaces the text worker.
+  void lose_text_worker() {
+    silence(comm::kTextWorker);
+    episodes_.clear();
+    unscored_episodes_.clear();
+    perform(coordinator.handle({comm::kTextWorker, comm::Lost{}}, now_));
+  }
+
   void finish() {
     while (!coordinator.done()) deliver_one();
   }
 
   Coordinator coordinator;
   double failure_rate = 0;  // per message
+  double failed_save_rate = 0;
   bool breaks_broadcasts = false;
   std::function<bool(size_t)> skips = [](size_t /*step*/) { return false; };
   std::function<bool(int64_t)> has_zero_variance = [](int64_t /*group*/) { return false; };
@@ -104,6 +121,11 @@ class Simulation {
     if (!holds) throw std::logic_error(problem);
   }
 
+  void silence(const std::string& name) {
+    peers_[name].answers.clear();
+    std::erase(speakers_, name);
+  }
+
   void start_worker(const std::string& name) {
     workers_.push_back(name_ = name);
     answer(comm::Hello{});
@@ -130,11 +152,13 @@ class Simulation {
     std::ranges::move(actions.evaluated_rows, std::back_inserter(evaluated_rows));
     if (actions.finished) steps.push_back(std::move(*actions.finished));
     if (actions.evaluated) evaluations.push_back(std::move(*actions.evaluated));
-    if (actions.saved) {
+    if (actions.saved && !actions.saved->error) {
       saves.push_back(*actions.saved);
       saved_step_ = saves.back().position.step;
-      for (const auto& [rank, updates] : saved_updates_) {
-        require(first_updates_ + updates == actions.saved->position.updates,
+      for (int64_t shard = 0; shard < config_.learner.shards(); ++shard) {
+        const auto rank = comm::index_in(actions.saved->checksums.at(shard));
+        require(rank % config_.learner.shards() == shard, "A shard has another's checksum.");
+        require(first_updates_ + saved_updates_.at(rank) == actions.saved->position.updates,
                 "A rank saved another step.");
       }
     }
@@ -144,6 +168,8 @@ class Simulation {
       if (!peer().is_dead)
         std::visit([this](const auto& message) { this->on(message); }, request.message);
     }
+    if (actions.saved)
+      perform(actions.saved->error ? coordinator.save_again() : coordinator.end_save());
   }
 
   comm::Capacity capacity() { return {static_cast<int64_t>(random_() % 200)}; }
@@ -227,13 +253,18 @@ class Simulation {
     if (!has_ended(episode)) {
       answer(comm::SampleTurn{{sampled.group, 0, {1}}, sampled.sequence, episode.ids});
     } else if (std::ranges::all_of(members, has_ended)) {
+      unscored_episodes_.insert(sampled.group);
       answer(comm::Played{sampled.group, std::move(episodes_.extract(sampled.group).mapped())});
     }
   }
   static void on(const comm::Forget& /*request*/) {}
   void on(const comm::Score& request) {
     comm::Scored scored{.group = request.group};
-    if (config_.episodes.is_on()) scored.transcripts.resize(request.completions.size());
+    if (config_.episodes.is_on()) {
+      require(unscored_episodes_.erase(request.group) > 0,
+              "Those episodes were never played here.");
+      scored.transcripts.resize(request.completions.size());
+    }
     for (const comm::TokenIds& ids : request.completions) {
       scored.rewards.push_back({has_zero_variance(request.group) ? 0 : ids[0]});
     }
@@ -257,8 +288,10 @@ class Simulation {
     answer(comm::Updated{});
   }
   void on(const comm::Save& /*request*/) {
-    saved_updates_[name_] = peer().updates;
-    answer(comm::Saved{});
+    saved_updates_[comm::index_in(name_)] = peer().updates;
+    comm::Saved saved{.checksum = name_};
+    if (std::bernoulli_distribution(failed_save_rate)(random_)) saved.error = "full";
+    answer(saved);
   }
   static void on(const auto& /*other*/) { require(false, "No peer takes that message."); }
 
@@ -269,6 +302,7 @@ class Simulation {
   int64_t saved_step_;
   std::unordered_map<std::string, Peer> peers_;
   std::map<int64_t, std::vector<comm::Completion>> episodes_;  // in the text worker, by group
+  std::set<int64_t> unscored_episodes_;
   std::vector<std::string> speakers_;  // a peer, once for each answer that is on its way
   std::vector<std::string> workers_;   // the living
   std::string name_;                   // of the peer that is acting
@@ -277,7 +311,7 @@ class Simulation {
   bool has_snapshot_ = false;
   bool is_interrupted_ = false;
   int64_t syncing_ = 0;
-  std::map<std::string, int64_t> saved_updates_;
+  std::map<int64_t, int64_t> saved_updates_;  // by rank
   double now_ = 0;
 };
 

@@ -6,7 +6,7 @@ import yaml
 
 from oracles import token_logprobs
 from runs import BUILD, HYBRID, finish, sample_of
-from tiny_models import load_model, make_family, make_model
+from tiny_models import TOKENS, edit_json, load_model, make_family, make_model
 
 pytestmark = pytest.mark.cuda_build
 
@@ -150,6 +150,7 @@ def test_a_gpu_takes_larger_micro_batches_and_a_resume_keeps_them(gpu):
         config = (gpu.train(*options, output=output).folder / "config.yaml").read_text()
         return yaml.safe_load(config)["learner"]["micro_batch_tokens"]
 
+    gpu.environment["STAND_IN_BYTES"] = str(8 << 30)
     assert tokens_after("steps=1") == 16384
     assert tokens_after("steps=2", "learner.micro_batch_tokens=40") == 40
     assert tokens_after("steps=3") == 40
@@ -207,3 +208,10 @@ def test_the_version_names_what_the_build_has(project):
     else:
         assert lines[2] == "No CUDA, no NCCL"
     assert lines[-1].startswith("Instruction sets: ")
+
+
+def test_suppressed_tokens_are_never_sampled(gpu):
+    model = make_model(gpu.folder / "m")
+    edit_json(model / "generation_config.json", suppress_tokens=[*range(10, len(TOKENS))])
+    run = gpu.train("model.path=m", "steps=1", "rollout.top_p=0.9")
+    assert max(id for sample in run.samples for id in sample["completion_ids"]) < 10

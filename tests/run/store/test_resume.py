@@ -144,8 +144,13 @@ def test_kill_9_at_random_moments(project, kills):
     newest = kills_during_saves = 0
     for kill in range(kills):
         process = project.start_training(*options, "steps=100000")
-        if kill % 6 == 5:
-            time.sleep(chance.uniform(0, 2))  # while it starts
+        if kill % 3 == 2:  # while it starts, and rolls the folder back
+            config = run.folder / "config.yaml"
+            written = config.stat().st_mtime_ns
+            if kill % 6 == 2:
+                wait_until(lambda: config.stat().st_mtime_ns != written)  # noqa: B023
+            else:
+                time.sleep(chance.uniform(0, 2))
         else:
             assert process.stderr.readline().startswith(("Training", "Resuming", "The earlier"))
             time.sleep(chance.uniform(0, 0.2))
@@ -174,7 +179,9 @@ def test_a_full_disk_harms_no_earlier_checkpoint(project, baseline):
         "checkpoint.keep=1",
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
     )
-    assert "shard_0.safetensors. Is the disk full?" in finish(process, 1)[1]
+    stderr = finish(process, 1)[1]
+    assert stderr.count("shard_0.safetensors. Is the disk full?") == 5
+    assert stderr.endswith("The checkpoint of step 2 stands.\n")
     assert os.listdir(run.folder / "checkpoints") == ["step_2"]
     project.train("steps=4").assert_repeats(whole)
 

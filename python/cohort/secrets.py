@@ -1,0 +1,62 @@
+"""Keeps the secrets among a reward's kwargs out of all that people pass around. docs/rewards.md
+says what counts as one, and run/config/secrets.cc has the same rule."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+HIDDEN = "[hidden]"
+SHORTEST_KEY = 8
+PASSWORD = re.compile("secret|passw|credential|authorization|cookie", re.IGNORECASE)
+KEY = re.compile("(key|token|auth|bearer)s?$", re.IGNORECASE)
+IN_TEXT = re.compile(
+    r"(://[^/\s:@]*:|[?&][\w-]*(?:key|token|secret|password|sig|signature)=|\bbearer "
+    r"|\b(?=(?:sk|hf|gsk|ghp)[-_][\w-]{16}))([^\s&@]{8,})",
+    re.IGNORECASE,
+)
+
+
+def _map_texts(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
+    """Replaces each text in a JSON value by `change(its name, the text)`."""
+    if isinstance(value, dict):
+        return {key: _map_texts(item, change, str(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(item, change, name) for item in value]
+    return change(name, value) if isinstance(value, str) else value
+
+
+def _is_named_as_secret(name: str, text: str) -> bool:
+    may_be_key = len(text) >= SHORTEST_KEY and not text.startswith("<")  # as <|im_end|> does
+    return bool(PASSWORD.search(name) or (may_be_key and KEY.search(name)))
+
+
+def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a run's config with HIDDEN in place of each secret."""
+
+    def hide(name: str, text: str) -> str:
+        return HIDDEN if _is_named_as_secret(name, text) else IN_TEXT.sub(rf"\1{HIDDEN}", text)
+
+    return config | {key: _map_texts(config[key], hide) for key in config.keys() & {"rewards"}}
+
+
+class Secrets:
+    """The secrets among some kwargs, to be found again in what the rewards say."""
+
+    def __init__(self, kwargs: Any) -> None:
+        found: set[str] = set()
+
+        def collect(name: str, text: str) -> str:
+            found.update(secret for _, secret in IN_TEXT.findall(text))
+            if _is_named_as_secret(name, text):
+                found.add(text)
+            return text
+
+        _map_texts(kwargs, collect)
+        # A very short one would be found in any text.
+        words = sorted((secret for secret in found if len(secret) > 3), key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, words))) if words else None
+
+    def hide_in(self, value: Any) -> Any:
+        if not (pattern := self._pattern):
+            return value
+        return _map_texts(value, lambda _, text: pattern.sub(HIDDEN, text))

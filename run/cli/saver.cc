@@ -1,0 +1,72 @@
+#include "run/cli/saver.h"
+
+#include <spdlog/spdlog.h>
+
+#include <fmt/format.h>
+#include <thread>
+
+namespace cohort::run {
+
+void Saver::record(const Coordinator::Actions& actions) {
+  if (!actions.finished) return;
+  valid_version_ = std::max(valid_version_, actions.finished->completions().newest_version);
+  if (actions.evaluated) valid_version_ = actions.evaluated->step;
+  tidy();
+}
+
+bool Saver::settle(const Coordinator::Saved& saved) {
+  const int tries = saved.is_last ? 5 : 3;
+  const int64_t step = saved.position.step;
+  try {
+    commit(saved);
+  } catch (const std::runtime_error& error) {
+    folder_.discard_save(step);
+    const std::string fault = fmt::format("Step {} could not be saved: {}", step, error.what());
+    if (++failures_ < tries) {
+      const std::chrono::seconds pause(1 << (failures_ - 1));
+      progress_.say(fmt::format("{} Trying again in {} s.", fault, pause.count()));
+      std::this_thread::sleep_for(pause);
+      return false;
+    }
+    const int64_t newest = folder_.saved_step();
+    const std::string standing = newest == 0
+                                     ? "There is no checkpoint yet."
+                                     : fmt::format("The checkpoint of step {} stands.", newest);
+    if (saved.is_last) throw LastSaveFailed(fmt::format("{} {}", fault, standing));
+    const std::string warning = fmt::format("{} The run goes on. {}", fault, standing);
+    progress_.say("Warning: " + warning);
+    folder_.note_warning(step, "failed save", "a save failed. " + warning);
+    folder_.revert_best();
+  }
+  failures_ = 0;
+  tidy();
+  return true;
+}
+
+void Saver::commit(const Coordinator::Saved& saved) {
+  if (saved.error) throw std::runtime_error(*saved.error);
+  folder_.commit(saved.position, saved.prefetched, saved.checksums);
+  spdlog::info("saved step {}", saved.position.step);
+  // A probe is a few tokens. While the run goes on, its samplers give a better proof.
+  if (saved.passed_probe && saved.is_last) valid_version_ = saved.position.step;
+}
+
+void Saver::tidy() {
+  try {
+    folder_.prune(valid_version_);  // first, since best/ may need the room
+    folder_.save_best(valid_version_);
+    folder_.prune(valid_version_);
+  } catch (const std::runtime_error& error) {
+    progress_.say(fmt::format(
+        "Warning: writing best/ or deleting an old checkpoint failed, and is tried again after the "
+        "next step. {}",
+        error.what()));
+  }
+}
+
+void Saver::finish(int64_t steps) const {
+  folder_.save_best(steps);
+  folder_.prune(valid_version_);
+}
+
+}  // namespace cohort::run
