@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 HIDDEN = "[hidden]"
-SHORTEST_KEY = 8
-PASSWORD = re.compile("secret|passw|credential|authorization|cookie", re.IGNORECASE)
-KEY = re.compile("(key|token|auth|bearer)s?$", re.IGNORECASE)
+SURE_NAME = re.compile(
+    "(?i)secret|passw|credential|authorization|cookie|api.?key|(access|auth|hf|hub).?(key|token)"
+)
+LIKELY_NAME = re.compile("(?i)key|token|auth|bearer")
+LIKELY_VALUE = re.compile(r"(?=\S*\d)[^\s<]{12,}")
 IN_TEXT = re.compile(
-    r"(://[^/\s:@]*:|[?&][\w-]*(?:key|token|secret|password|sig|signature)=|\bbearer "
-    r"|\b(?=(?:sk|hf|gsk|ghp)[-_][\w-]{16}))([^\s&@]{8,})",
-    re.IGNORECASE,
+    r"(?i)(://(?=[^/\s@]+@)|[?&][\w-]*(?:key|token|secret|password|sig|signature)="
+    r"|\bbearer (?=\S{12})|\b(?=(?:sk|hf|gsk|ghp)[-_][\w-]{16}))([^\s&@]+)"
 )
 
 
@@ -26,17 +27,19 @@ def _map_texts(value: Any, change: Callable[[str, str], str], name: str = "") ->
 
 
 def _is_named_as_secret(name: str, text: str) -> bool:
-    may_be_key = len(text) >= SHORTEST_KEY and not text.startswith("<")  # as <|im_end|> does
-    return bool(PASSWORD.search(name) or (may_be_key and KEY.search(name)))
+    return bool(
+        SURE_NAME.search(name) or (LIKELY_NAME.search(name) and LIKELY_VALUE.fullmatch(text))
+    )
 
 
 def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns a run's config with HIDDEN in place of each secret."""
+    """Returns a config, whose keys may be dotted, with HIDDEN in place of each secret."""
 
     def hide(name: str, text: str) -> str:
         return HIDDEN if _is_named_as_secret(name, text) else IN_TEXT.sub(rf"\1{HIDDEN}", text)
 
-    return config | {key: _map_texts(config[key], hide) for key in config.keys() & {"rewards"}}
+    keys = [key for key in config if str(key).startswith("rewards")]
+    return config | {key: _map_texts(config[key], hide, key) for key in keys}
 
 
 class Secrets:
@@ -46,7 +49,7 @@ class Secrets:
         found: set[str] = set()
 
         def collect(name: str, text: str) -> str:
-            found.update(secret for _, secret in IN_TEXT.findall(text))
+            found.update(secret.rpartition(":")[2] for _, secret in IN_TEXT.findall(text))
             if _is_named_as_secret(name, text):
                 found.add(text)
             return text
@@ -54,7 +57,10 @@ class Secrets:
         _map_texts(kwargs, collect)
         # A very short one would be found in any text.
         words = sorted((secret for secret in found if len(secret) > 3), key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, words))) if words else None
+        starts = [
+            rf"{re.escape(word[:10])}[\w-]*" for word in words if len(word) > 10
+        ]  # if cut short
+        self._pattern = re.compile("|".join([*map(re.escape, words), *starts])) if words else None
 
     def hide_in(self, value: Any) -> Any:
         if not (pattern := self._pattern):

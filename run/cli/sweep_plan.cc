@@ -8,6 +8,8 @@
 
 #include "base/errors.h"
 #include "run/config/config.h"
+#include "run/config/secrets.h"
+#include "run/config/setting.h"
 #include "run/store/resume.h"
 
 namespace cohort::run {
@@ -57,6 +59,18 @@ std::string folder_name(const std::string& text) {
   return name == text ? name : fmt::format("{}-{:08x}", name, stable_hash(text));
 }
 
+/// `key=value`, but with a hash in place of any secret.
+std::string label_of(const std::string& key, const std::string& value) {
+  std::string label = fmt::format("{}={}", key, value);
+  if (!key.starts_with("rewards")) return label;
+  Setting root;
+  apply_override(root, "value=" + value);
+  const nlohmann::json given = root.to_json()["value"];
+  const nlohmann::json hidden = without_secrets(given, key);
+  return hidden == given ? label
+                         : fmt::format("{}={}-{:08x}", key, hidden.dump(), stable_hash(value));
+}
+
 /// A combination's name holds the keys that have several values.
 std::vector<Trial> combine(const std::vector<std::string>& settings, int64_t seeds) {
   std::vector<Trial> all(1);
@@ -80,8 +94,7 @@ std::vector<Trial> combine(const std::vector<std::string>& settings, int64_t see
       for (const std::string& value : values) {
         Trial& trial = wider.emplace_back(narrow);
         trial.overrides.push_back(fmt::format("{}={}", key, value));
-        if (values.size() > 1)
-          trial.name += (trial.name.empty() ? "" : ",") + trial.overrides.back();
+        if (values.size() > 1) trial.name += (trial.name.empty() ? "" : ",") + label_of(key, value);
       }
     }
     all = std::move(wider);
@@ -107,8 +120,10 @@ class EarlierRuns {
       if (is_run || entry.depth() > 0) entry.disable_recursion_pending();
       if (!is_run || !fs::exists(folder / "config.yaml")) continue;
       const std::string name = folder.lexically_relative(output_);
-      configs_[name] = load_stored_config(folder);
-      names_[identity_of(configs_[name])] = name;
+      Config config = configs_[name] = load_stored_config(folder);
+      names_[identity_of(config)] = name;
+      config.learner.micro_batch_tokens.reset();  // which the run may have chosen by itself
+      names_[identity_of(config)] = name;
     }
   }
 
@@ -119,9 +134,12 @@ class EarlierRuns {
       trial.inherits_nearest = config.learner.rounding == policy::Rounding::kNearest;
       if (trial.inherits_nearest) trial.overrides.emplace_back("precision.rounding=nearest");
     }
-    const std::string identity = identity_of(config);
-    const auto same = names_.find(identity);
-    if (same != names_.end() && !configs_.contains(trial.name)) trial.name = same->second;
+    const auto same = names_.find(identity_of(config));
+    std::optional<int64_t>& micro_batch = config.learner.micro_batch_tokens;
+    const bool is_swept_as_null =
+        !micro_batch && trial.name.find("micro_batch_tokens") != std::string::npos;
+    if (same != names_.end() && !is_swept_as_null && !configs_.contains(trial.name))
+      trial.name = same->second;
     const auto stored = configs_.find(trial.name);
     if (stored == configs_.end()) return;
     const fs::path folder = output_ / trial.name;
@@ -129,7 +147,9 @@ class EarlierRuns {
         change && has_steps(trial.name)) {
       throw BadInput(*change + "; restore it, or choose another --output.");
     }
-    trial.is_finished = fs::exists(folder / "model") && identity_of(stored->second) == identity;
+    if (!micro_batch) micro_batch = stored->second.learner.micro_batch_tokens;
+    trial.is_finished =
+        fs::exists(folder / "model") && identity_of(stored->second) == identity_of(config);
   }
 
  private:

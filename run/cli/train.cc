@@ -86,6 +86,10 @@ class Run {
       throw;
     } catch (const Saver::LastSaveFailed&) {
       throw;
+    } catch (const Interrupted&) {
+      // A signal's exit status tells the caller that the run can go on from where it stopped.
+      if (!save_last_step()) throw std::runtime_error("The run has stopped without its last save.");
+      throw;
     } catch (const learner::NonFiniteGradients&) {
       save_last_step(/*can_resume=*/false);
       throw;
@@ -203,15 +207,17 @@ class Run {
   /// Returns the next message, or a Lost once a new text worker is ready in place of a lost one.
   comm::Envelope receive() {
     constexpr int kMaxLossesInAStep = 3;
-    try {
-      return peers_.receive([&] { return coordinator_.awaited(); });
-    } catch (const PeerFailure& failure) {
-      if (!failure.is_loss_of_text_worker || ++text_worker_losses_ == kMaxLossesInAStep) throw;
-      progress_.say(fmt::format("{} A new one takes its place.", failure.what()));
+    for (bool is_lost = false;; is_lost = true) {
+      try {
+        if (!is_lost) return peers_.receive([&] { return coordinator_.awaited(); });
+        replace_text_worker(peers_, task_);
+        open_log_of(comm::kTextWorker);
+        return {comm::kTextWorker, comm::Lost{}};
+      } catch (const PeerFailure& failure) {
+        if (!failure.is_loss_of_text_worker || ++text_worker_losses_ == kMaxLossesInAStep) throw;
+        progress_.say(fmt::format("{} A new one takes its place.", failure.what()));
+      }
     }
-    replace_text_worker(peers_, task_);
-    open_log_of(comm::kTextWorker);
-    return {comm::kTextWorker, comm::Lost{}};
   }
 
   /// Initializes a worker that has connected, and tells the user of workers that join or are lost,
@@ -239,19 +245,23 @@ class Run {
   }
 
   /// Saves the last finished step as the run ends. An error here is only printed, so that it does
-  /// not hide the one that ends the run.
-  void save_last_step(bool can_resume = true) {
+  /// not hide the one that ends the run. Returns false if the save could not be written.
+  bool save_last_step(bool can_resume = true) {
     progress_.status("Saving the last finished step");
     try {
       peers_.wind_down();
       recorder_.drop_unfinished_evaluation();
       run_until_done(coordinator_.interrupt(seconds_now(), folder_.saved_step()));
-      if (folder_.saved_step() == 0) return;
+      if (folder_.saved_step() == 0) return true;
       progress_.say(fmt::format("Step {} is saved{}.", folder_.saved_step(),
                                 can_resume ? ", and the same command resumes from there" : ""));
+    } catch (const Saver::LastSaveFailed& error) {
+      progress_.say(error.what());
+      return false;
     } catch (const std::exception& error) {
       progress_.say(fmt::format("The last steps could not be saved. {}", error.what()));
     }
+    return true;
   }
 
   [[nodiscard]] std::string advise_on_non_finite(int64_t version) const {

@@ -18,8 +18,12 @@ Config comparable(Config config) {
   config.model_base.reset();
   if (config.learner.teacher.path) config.learner.teacher.path = "a model";
   for (RewardConfig& reward : config.rewards) {
-    if (auto& model = reward.source.model) model = std::filesystem::path(*model).filename();
-    reward.source.kwargs = without_secrets(nlohmann::json::parse(reward.source.kwargs)).dump();
+    nlohmann::json kwargs = without_secrets(nlohmann::json::parse(reward.source.kwargs));
+    if (auto& model = reward.source.model) {
+      model = std::filesystem::path(*model).filename();
+      kwargs.erase("revision");  // which says where the model is, as a path does
+    }
+    reward.source.kwargs = kwargs.dump();
   }
   config.data.train.clear();
   config.data.chat_template.reset();
@@ -73,8 +77,24 @@ void refuse_changed_settings(const Config& earlier, const Config& now,
     throw BadInput(fmt::format("{}; restore it, {}.", *change, kRemedy));
 }
 
-std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs& now,
-                                        bool branches) {
+std::optional<std::string> changed_reward_code(const Checkpoint& earlier, const Inputs& now) {
+  const std::vector<std::string>& before = earlier.inputs.rewards;
+  for (size_t i = 0; i < std::min(before.size(), now.rewards.size()); ++i) {
+    if (before[i] == now.rewards[i]) continue;
+    if (i >= earlier.config.rewards.size())
+      return "the file of a tool, the environment or the agent";
+    // cohort's own files change with its releases, but what they score does not.
+    const comm::RewardSource& source = earlier.config.rewards[i].source;
+    if (!source.model && !source.function.starts_with("cohort."))
+      return fmt::format("the file of rewards.{}.function", i);
+  }
+  if (has_changed(earlier.inputs.text.reward_code, now.text.reward_code))
+    return "a file that the rewards import";
+  return {};
+}
+
+std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Config& config,
+                                        const Inputs& now, bool branches) {
   const auto refuse = [&](std::string_view change, std::string_view note = "") {
     throw BadInput(fmt::format(
         "{} than {} was trained with; restore them, {}.{}", change, earlier.folder.string(),
@@ -104,15 +124,18 @@ std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs&
         fmt::format("Warning: {} has changed since step {}.", file, earlier.position.step));
   };
   if (branches) return warnings;
-  for (size_t i = 0; i < now.rewards.size(); ++i) {
-    if (before.rewards.at(i) == now.rewards[i]) continue;
-    warn(i < earlier.config.rewards.size() ? fmt::format("the file of rewards.{}.function", i)
-                                           : "the file of a tool, the environment or the agent");
-  }
-  if (warnings.empty() && has_changed(before.text.reward_code, now.text.reward_code))
-    warn("a file that the rewards import");
-  if (has_changed(before.text.other_code, now.text.other_code) && warnings.empty())
+  if (const auto file = changed_reward_code(earlier, now)) {
+    warn(*file);
+  } else if (has_changed(before.text.other_code, now.text.other_code)) {
     warn("a file of the data's functions, the advantage function or the tool parser");
+  }
+  for (size_t i = 0; i < config.rewards.size(); ++i) {
+    const auto kwargs_in = [&](const Config& each) {
+      return nlohmann::json::parse(each.rewards.at(i).source.kwargs);
+    };
+    if (!config.rewards[i].source.model && kwargs_in(config) != kwargs_in(earlier.config))
+      warn(fmt::format("a secret in rewards.{}.kwargs", i));
+  }
   return warnings;
 }
 

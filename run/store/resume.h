@@ -30,10 +30,13 @@ std::optional<std::string> changed_setting(const Config& earlier, const Config& 
 void refuse_changed_settings(const Config& earlier, const Config& now,
                              const std::filesystem::path& run);
 
+/// Names a file of the rewards, the tools or the environment that has changed, if there is one.
+std::optional<std::string> changed_reward_code(const Checkpoint& earlier, const Inputs& now);
+
 /// Throws BadInput if a model or the data differ from the checkpoint's. Returns warnings of
 /// the user's code that has changed. A run that `branches` there may have other rewards, and
 /// another teacher.
-std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Inputs& now,
-                                        bool branches);
+std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Config& config,
+                                        const Inputs& now, bool branches);
 
 }  // namespace cohort::run

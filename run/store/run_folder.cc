@@ -19,6 +19,7 @@ namespace fs = std::filesystem;
 constexpr std::array kLineFiles = {"metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"};
 constexpr const char* kWarnings = "logs/warnings.jsonl";
 constexpr const char* kTrunkMetrics = "trunk_metrics.jsonl";
+constexpr const char* kUsedBy = "used_by";
 constexpr const char* kScratch = "checkpoints/.partial";
 
 /// What a run would replace, in the order in which it is set aside. The last two go last, so that
@@ -85,6 +86,17 @@ void refuse_inputs_of_run(Config config, const fs::path& folder) {
                       "Choose another output.",
                       input));
     }
+  }
+}
+
+/// Keeps the checkpoints whose models the run needs from being pruned by their own runs.
+void note_use_of_checkpoints(const Config& config, const fs::path& run) {
+  for (const fs::path model : {config.model_path, config.model_base.value_or(""),
+                               config.learner.teacher.path.value_or("")}) {
+    const fs::path checkpoint = model.parent_path();
+    if (!model.is_absolute() || !fs::exists(checkpoint / "shard_0.safetensors")) continue;
+    // Without a check, since that run's folder may be another user's.
+    std::ofstream(checkpoint / kUsedBy, std::ios::app) << run.string() << '\n';
   }
 }
 
@@ -170,7 +182,7 @@ std::vector<std::string> RunFolder::take_inputs(const Config& resolved, Inputs i
   config_ = resolved;
   inputs_ = std::move(inputs);
   if (!checkpoint_) return {};
-  std::vector<std::string> notices = compare_inputs(*checkpoint_, inputs_, branches_);
+  std::vector<std::string> notices = compare_inputs(*checkpoint_, config_, inputs_, branches_);
   std::optional<Best>& best = checkpoint_->best;
   const bool are_comparable = has_same_scores(*checkpoint_, config_, inputs_);
   if (best && (!are_comparable || config_.checkpoint.best.value_or(best->metric) != best->metric))
@@ -252,6 +264,7 @@ std::optional<fs::path> RunFolder::open(FileTexts settings, fs::path base_folder
   fs::create_directory(folder / "logs");
   replace_text(folder / "logs/comparable_after", fmt::format("{}\n", comparable_after()));
   scratch_.emplace(link() / kScratch);
+  if (step == 0 || branches_) note_use_of_checkpoints(config_, folder);
   if (branches_ && checkpoint_) {
     begin_branch(Checkpoint(*checkpoint_));
   } else if (step == 0) {  // a kill may have come before a branch's first checkpoint
@@ -269,8 +282,11 @@ void RunFolder::begin_branch(const Checkpoint& trunk) {
       {"from", config_.from.string()}, {"checkpoint", trunk.folder.string()}, {"step", step}};
   replace_text(path() / "branch.json", origin.dump(2) + '\n');
   share_shards(trunk, saving_folder(step));
-  // Episodes that were played ahead hold their scores, which a reward's new code may change.
-  const bool are_stale = config_.episodes.is_on() && trunk.inputs.rewards != inputs_.rewards;
+  // Episodes that were played ahead hold their scores, which a reward's new code or model may
+  // change.
+  const bool are_stale = config_.episodes.is_on() &&
+                         (changed_reward_code(trunk, inputs_) ||
+                          has_changed(trunk.inputs.text.reward_models, inputs_.text.reward_models));
   commit(trunk.position, are_stale ? std::vector<PrefetchedGroup>() : trunk.prefetched,
          trunk.shard_checksums);
 }
@@ -332,9 +348,10 @@ int64_t RunFolder::saved_step() const {
 }
 
 fs::path RunFolder::saving_folder(int64_t step) const {
-  // Each step has its own name: on NFS, another machine may still resolve a reused name to the
+  // Each save has its own name: on NFS, another machine may still resolve a reused name to the
   // folder that was renamed.
-  return path() / kScratch / fmt::format("saving_{}", step);
+  const std::string attempt = failed_saves_ > 0 ? fmt::format(".{}", failed_saves_) : "";
+  return path() / kScratch / fmt::format("saving_{}{}", step, attempt);
 }
 
 void RunFolder::commit(const Position& position, std::vector<PrefetchedGroup> prefetched,
@@ -348,13 +365,15 @@ void RunFolder::commit(const Position& position, std::vector<PrefetchedGroup> pr
     if (fs::exists(path() / file)) flush_to_disk(path() / file);
   }
   saved.folder = checkpoint_folder(position.step);
+  fs::remove_all(saved.folder);  // of an earlier try, whose rename may not have reached the disk
   move_into_place(saving_folder(position.step), saved.folder);
   checkpoint_ = std::move(saved);
 }
 
-void RunFolder::discard_save(int64_t step) const {
+void RunFolder::discard_save(int64_t step) {
   std::error_code ignored;
   fs::remove_all(saving_folder(step), ignored);
+  ++failed_saves_;
 }
 
 void RunFolder::prune(int64_t valid_version) const {
@@ -365,10 +384,12 @@ void RunFolder::prune(int64_t valid_version) const {
        {best_, checkpoint_ ? checkpoint_->best : best_, read_best(path() / "best")}) {
     if (best) all.erase(best->step);
   }
+  std::erase_if(all, [](const auto& each) { return fs::exists(each.second / kUsedBy); });
   for (;
        std::ssize(all) > config_.checkpoint.keep && std::next(all.begin())->first <= valid_version;
        all.erase(all.begin())) {
     // Moved first, so that a kill leaves no partial checkpoint.
+    fs::remove_all(trash);
     fs::create_directories(trash.parent_path());
     fs::rename(all.begin()->second, trash);
     fs::remove_all(trash);

@@ -85,7 +85,7 @@ class RunFolder {
               std::vector<std::string> shard_checksums);
 
   /// Frees the space of a save that has failed.
-  void discard_save(int64_t step) const;
+  void discard_save(int64_t step);
   /// Takes back a best step that could not be saved.
   void revert_best() { best_ = checkpoint_ ? checkpoint_->best : std::nullopt; }
 
@@ -105,7 +105,7 @@ class RunFolder {
 
   /// Deletes the oldest checkpoints beyond `checkpoint.keep`, each only if the next one is known to
   /// be valid. `valid_version` is the newest step whose weights have given finite logits. The best
-  /// step's checkpoint is kept besides.
+  /// step's checkpoint is kept besides, and so are those whose models other runs train with.
   void prune(int64_t valid_version) const;
 
   /// Renames the checkpoints from that step on, so that no run resumes them. Returns their new
@@ -131,6 +131,7 @@ class RunFolder {
   bool replaces_run_ = false;
   std::optional<Checkpoint> checkpoint_;
   bool branches_ = false;
+  int64_t failed_saves_ = 0;
   std::optional<Best> best_;
   nlohmann::json history_ = nlohmann::json::object();
   std::map<std::string, std::string> waiting_lines_;  // by file

@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
 from cohort.api import launch
+from cohort.secrets import without_secrets
 
 # HfArgumentParser reads the fields' types, and takes only a bare dict.
 # mypy: disable-error-code="type-arg"
@@ -159,6 +160,13 @@ class GRPOConfig(TrainingArguments):  # type: ignore[misc]
     @property
     def n_gpu(self) -> int:
         return 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """What transformers' loggers record."""
+        values: dict[str, Any] = super().to_dict()
+        if isinstance(self.cohort, dict):
+            values["cohort"] = without_secrets(self.cohort)
+        return values
 
     @property
     def world_size(self) -> int:

@@ -76,9 +76,18 @@ def _digest_of_all(table: Any) -> str:
     import pyarrow as pa
     import xxhash
 
+    def widened(kind: Any) -> Any:
+        """Libraries differ, and change, in the width of offsets that they choose."""
+        if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+            return pa.large_list(widened(kind.value_type))
+        if pa.types.is_struct(kind):
+            return pa.struct((field.name, widened(field.type)) for field in kind)
+        return pa.large_string() if pa.types.is_string(kind) else kind
+
+    schema = pa.schema((field.name, widened(field.type)) for field in table[:1].schema)
     digest = xxhash.xxh3_64()
     for first in range(0, len(table), ROWS_DIGESTED):
-        rows = table[first : first + ROWS_DIGESTED].combine_chunks()
+        rows = table[first : first + ROWS_DIGESTED].cast(schema).combine_chunks()
         # A copy, since a slice's padding holds its neighbours.
         for batch in rows.take(pa.array(range(len(rows)))).to_batches():
             digest.update(pa.ipc.read_message(batch.serialize()).body)

@@ -68,20 +68,20 @@ class CallResult:
                 self.faults.append((index, index + 1, what, ""))
 
     def _score(self, index: int, value: Any) -> float | None:
+        score = value["score"] if isinstance(value, Mapping) else value
+        is_text = isinstance(score, (str, bytes))
+        is_valid = score is None or (not is_text and abs(float(score)) <= MAX_SCORE)
         if isinstance(value, Mapping):
             for name, item in value.items():
                 if name == "score":
                     continue
                 self._add_extra(index, name, item)
                 number = self.extras[index][_name(name)]
-                if isinstance(number, (int, float)) and abs(number) <= MAX_SCORE:
+                if is_valid and isinstance(number, (int, float)) and abs(number) <= MAX_SCORE:
                     self.returned.append((_name(name), float(number)))
-            value = value["score"]
-        if value is None:
-            return None
-        if isinstance(value, (str, bytes)) or not abs(float(value)) <= MAX_SCORE:
-            raise ValueError(value)
-        return float(value)
+        if not is_valid:
+            raise ValueError(score)
+        return None if score is None else float(score)
 
     def _add_extra(self, index: int, name: str, value: Any) -> None:
         plain = to_json_value(value)

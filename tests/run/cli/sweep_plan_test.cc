@@ -137,5 +137,15 @@ TEST_F(SweepPlanTest, RefusesBeforeAnyRun) {
   EXPECT_THAT(refusal({"steps=1,2,3,4", "grpo.beta=1,2,3"}, 1000), HasSubstr("10000 runs"));
 }
 
+TEST_F(SweepPlanTest, NoFolderIsNamedAfterASecret) {
+  const auto trials = plan({"rewards.0.kwargs={api_key: SECRET, n: 1},{api_key: SECRET, n: 2}"});
+  for (const Trial& trial : trials) {
+    EXPECT_THAT(trial.name, testing::Not(HasSubstr("SECRET")));
+    EXPECT_THAT(trial.overrides[0], HasSubstr("SECRET"));
+  }
+  EXPECT_NE(trials.at(0).name, trials.at(1).name);
+  EXPECT_EQ(plan({"rewards.0.weight=1,2"})[1].name, "rewards.0.weight=2/seed=0");
+}
+
 }  // namespace
 }  // namespace cohort::run

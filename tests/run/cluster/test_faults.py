@@ -31,7 +31,9 @@ def hit_a_worker(process, run, number, chance, in_sync):
     else:
         seen = run.log_so_far(name).count("receiving version")
         deadline = time.monotonic() + 10
-        while run.log(name).count("receiving version") == seen and time.monotonic() < deadline:
+        while (
+            run.log_so_far(name).count("receiving version") == seen and time.monotonic() < deadline
+        ):
             pass
     children[name].send_signal(number)
     wait_until(lambda: name not in children_of(process))

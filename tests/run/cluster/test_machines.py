@@ -42,7 +42,7 @@ def test_a_worker_is_replaced_on_its_machine_and_a_signal_on_any_machine_saves(p
     project.train("learner.ranks=2").assert_repeats(project.train("learner.ranks=2", output="one"))
 
 
-@pytest.mark.parametrize(("lost", "checkpoints"), [(0, []), (1, []), (2, [1])])
+@pytest.mark.parametrize(("lost", "checkpoints"), [(0, []), (1, [1]), (2, [1])])
 def test_a_lost_machine_ends_the_run_everywhere(project, lost, checkpoints):
     machines, run = start_three(project)
     children = [child for machine in machines for child in children_of(machine).values()]

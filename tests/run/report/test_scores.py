@@ -17,7 +17,7 @@ def spread(solution_str, extra_info):
         step = (calls.tell() - 1) // 4
     is_right = extra_info["row"] < [0, 3, 1][step]
     if step == 2 and not is_right:
-        raise ValueError
+        return {"score": float("nan"), "accuracy": True} if extra_info["row"] == 1 else 1 / 0
     return {"score": 1 if is_right else -2, "accuracy": is_right}
 """
 RISING = """

@@ -6,12 +6,18 @@ from made_up_runs import run_compare
 
 SECRETS = {
     "api_key": "SECRET-of-a-key",
+    "JUDGE_KEY_2": "SECRET-0123456789",
     "password": "SECRET2",
     "headers": {"Authorization": "Basic SECRET-in-a-header", "X-Auth-Token": "SECRET-token"},
     "url": "https://me:SECRET-in-a-url@judge.invalid/v1?api-key=SECRET-in-a-query&version=2",
     "judges": [{"login": "sk-SECRET-0123456789abc"}],
 }
-PLAIN = {"mode": "strict", "tokens": 48, "key": "answer", "stop_token": "<|im_end|>"}
+PLAIN = {
+    "mode": "strict",
+    "tokens": 48,
+    "answer_key": "reference_answer",
+    "stop_token": "<|im_end|>",
+}
 REWARD = """
 def spread(completion_ids, log_extra, **kwargs):
     own = {name: value for name, value in kwargs.items() if name in NAMES}
@@ -46,6 +52,7 @@ def test_a_secret_stays_in_the_config_alone_and_may_be_replaced(project):
     other = project.train(kwargs("SECRETx", mode="lax"), output="other")
     refused = project.train(kwargs("SECRETy", mode="lax"), "steps=3", status=2)
     resumed = project.train(kwargs("SECRETy"), "steps=3")
+    assert "a secret in rewards.0.kwargs has changed" in resumed.stderr
     page = project.folder / "page.html"
     compared = run_compare(first.folder, other.folder, "--json", "--html", page)
 
@@ -59,4 +66,4 @@ def test_a_secret_stays_in_the_config_alone_and_may_be_replaced(project):
     assert "refused: {'api_key': '[hidden]'" in first.log("text-worker")
     assert "'api_key': '[hidden]'" in first.log("rewards")
     assert all(repr(value) in first.log("wandb") for value in PLAIN.values())
-    project.train(kwargs("SECRET", stop_token="<|other|>"), "steps=4", status=2)
+    project.train(kwargs("SECRET", answer_key="another_long_column"), "steps=4", status=2)

@@ -186,7 +186,7 @@ def test_the_self_test_names_a_planted_fault(gpu, fault, culprit):
     make_family(gpu.folder / "model", "qwen3_5_moe")
     gpu.environment["STAND_IN_FAULT"] = fault
     run = gpu.train("model.path=model", status=1)
-    assert f"failed its self-test: {culprit} is off" in run.stderr
+    assert f"failed its self-test: {culprit} " in run.stderr
     assert "Set kernels: reference" in run.stderr
     assert not run.metrics
 

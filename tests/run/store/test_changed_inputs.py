@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from datasets import Dataset
+from datasets import Dataset, Value
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification
 
@@ -62,14 +62,15 @@ def test_a_reward_model(project):
 
 
 def test_any_row_of_a_dataset_however_it_is_stored(project):
-    def save(name, changed=None, **options):
+    def save(name, changed=None, text="string", **options):
         rows = [{"prompt": "b" if n == changed else "a", "n": [n] * (n % 3)} for n in range(2500)]
-        Dataset.from_list(rows).save_to_disk(project.folder / name, **options)
+        dataset = Dataset.from_list(rows).cast_column("prompt", Value(text))
+        dataset.save_to_disk(project.folder / name, **options)
         return f"data.train={name}"
 
     project.train(save("first"), "steps=1")
     assert "other rows" in project.train(save("edited", changed=2498), status=2).stderr
-    project.train(save("in-shards", num_shards=7))
+    project.train(save("in-shards", text="large_string", num_shards=7))
 
 
 def test_code_that_the_users_functions_import(project):
@@ -94,3 +95,12 @@ def test_a_saved_model_in_a_runs_folder_does_not_hide_the_run(project, baseline)
         for name, path in (("of-run", "out"), ("of-model", "out/model"))
     )
     assert of_run.samples == of_model.samples != baseline("steps=1").samples
+
+
+def test_a_checkpoint_that_another_run_trains_from_is_not_pruned(project):
+    options = "model={path: first/checkpoints/step_1, lora: {rank: 2}}"
+    project.train("steps=1", output="first")
+    project.train(options, "steps=1")
+    first = project.train("steps=4", "checkpoint={every: 1, keep: 1}", output="first")
+    assert first.checkpoints == [1, 4]
+    assert project.train(options).column("step") == [1, 2]

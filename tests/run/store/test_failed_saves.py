@@ -69,3 +69,14 @@ def test_living_replicas_save_when_a_rank_dies(project, baseline, mesh, victim, 
     assert Run(project.folder / "out").checkpoints == [1] * is_saved
     project.write("gate", "")
     project.train(mesh).assert_repeats(baseline(mesh))
+
+
+@pytest.mark.long
+def test_a_stop_whose_save_fails_does_not_pass_for_a_clean_one(project):
+    project.write("rewards.py", GATED_REWARD)
+    process = project.start_training()
+    wait_until((project.folder / "at-gate").exists)
+    (project.folder / "out/checkpoints/.partial").rmdir()
+    project.write("out/checkpoints/.partial", "")
+    process.terminate()
+    assert "stopped without its last save" in finish(process, 1)[1]
