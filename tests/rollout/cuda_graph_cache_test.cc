@@ -42,8 +42,8 @@ TEST(GpuReplays, DecodeAsAnEagerPassDoesWhileTokensPositionsAndSlotsChange) {
     if (units.size() > 1) decoder.fuse_adapters(units.size() - 2, units.back());
   }
   const auto pass_over_new_cache = [&] {
-    std::vector<Memory> caches;
-    for (size_t layer = 0; layer < 4; ++layer) caches.push_back(decoder.make_cache(layer, 5600));
+    std::vector<Memory> caches(4);
+    for (size_t layer = 0; layer < 4; ++layer) caches[layer] = decoder.make_cache(layer, 5600);
     return [&, caches](const Batch& batch) {
       Stream stream = decoder.embed(units[0], batch);
       for (size_t layer = 0; layer < 4; ++layer)

@@ -123,7 +123,8 @@ Segments describe_in_cache(const Segments& segments, const AttentionShape& shape
   uint32_t keys = 512;
   for (const auto& [tokens, prefix, own] : all.list) {
     all.max_queries = std::max<int64_t>(all.max_queries, tokens.length);
-    keys = std::max<uint32_t>(keys, std::max(prefix.length, own.length));
+    keys =
+        std::max({keys, static_cast<uint32_t>(prefix.length), static_cast<uint32_t>(own.length)});
   }
   // A loose bound costs little, and lets one CUDA graph serve many decoding passes.
   all.max_keys = std::bit_ceil(keys);
@@ -215,7 +216,7 @@ at::Tensor decode_without_flash(const Qkv& qkv, const Segments& segments, double
                        .scale = static_cast<float>(1 / score_divisor),
                        .scratch = pointer_to<float>(scratch),
                        .out = rows_of(output)},
-         queries.size(0), AttendToCache::kTile * kPack);
+         queries.size(0), int64_t{AttendToCache::kTile} * kPack);
   return output.view(qkv.query.sizes());
 }
 
