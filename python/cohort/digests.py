@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,12 +26,32 @@ def digest_of_files(files: Iterable[Path], algorithm: Any = "sha256") -> str:
     return digest_of_parts(digests)
 
 
+def _imported_neighbours(file: Path) -> Iterator[Path]:
+    """The files beside this one that it imports, even if only inside a function."""
+    try:
+        nodes = ast.walk(ast.parse(read_source(str(file))))
+    except SyntaxError:  # which its import will report, if that ever comes
+        return
+    for node in nodes:
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            module = getattr(node, "module", None)
+            for name in [module] if module else [alias.name for alias in node.names]:
+                yield file.with_name(f"{name}.py")
+
+
 def digest_of_imports(earlier: Collection[str]) -> str:
-    """Of the user's own files that have been imported since sys.modules had the names `earlier`."""
-    files = {
-        str(vars(module).get("__file__"))
+    """Of the user's own files that have been imported since sys.modules had the names `earlier`,
+    and of those beside them that they may yet import."""
+    waiting = [
+        Path(str(vars(module).get("__file__")))
         for name, module in list(sys.modules.items())
         if name not in earlier and name.split(".")[0] != "cohort" and isinstance(module, ModuleType)
-    }
-    own = [f for f in files if f.endswith(".py") and not is_installed(f) and Path(f).is_file()]
-    return digest_of_parts(sorted(map(read_source, own)))
+    ]
+    sources: dict[Path, bytes] = {}
+    while waiting:
+        file = waiting.pop()
+        is_own = file.suffix == ".py" and not is_installed(str(file)) and file.is_file()
+        if is_own and file not in sources:
+            sources[file] = read_source(str(file))
+            waiting += _imported_neighbours(file)
+    return digest_of_parts(sorted(sources.values()))

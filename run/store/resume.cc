@@ -103,7 +103,10 @@ std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Config&
   const Inputs& before = earlier.inputs;
   if (before.model != now.model || has_changed(before.whole_model, now.whole_model) ||
       before.adapter != now.adapter)
-    refuse("model.path holds other weights");
+    refuse("model.path holds other weights",
+           earlier.config.model_path.ends_with("/model")
+               ? " A run that has gone on keeps its earlier model as model.old-N/."
+               : "");
   if (!branches) {
     if (before.teacher != now.teacher || has_changed(before.whole_teacher, now.whole_teacher))
       refuse("teacher.path holds other weights or settings");

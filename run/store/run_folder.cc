@@ -185,8 +185,15 @@ std::vector<std::string> RunFolder::take_inputs(const Config& resolved, Inputs i
   std::vector<std::string> notices = compare_inputs(*checkpoint_, config_, inputs_, branches_);
   std::optional<Best>& best = checkpoint_->best;
   const bool are_comparable = has_same_scores(*checkpoint_, config_, inputs_);
-  if (best && (!are_comparable || config_.checkpoint.best.value_or(best->metric) != best->metric))
+  if (best && (!are_comparable || config_.checkpoint.best.value_or(best->metric) != best->metric)) {
+    if (config_.checkpoint.best && !branches_) {
+      notices.push_back(fmt::format(
+          "The rewards, the held-out rows or the metric have changed, so the contest for best/ "
+          "starts anew. The model of step {} will be kept as best.old-N/.",
+          best->step));
+    }
     best.reset();
+  }
   best_ = best;
   if (are_comparable) {
     if (checkpoint_->history.is_object()) history_ = checkpoint_->history;

@@ -72,20 +72,30 @@ class Comparison:
 
 
 def _other_scoring(groups: list[Group], metric: str) -> list[str]:
-    """The settings that define the metric, if it is a score, and in which the groups differ."""
-    patterns = []
+    """What defines the metric, if it is a score, and differs between the groups."""
+    patterns, contents = [], {}
     if re.fullmatch(r"(eval/(.+/)?)?reward", metric):
         patterns.append(r"rewards\.\d+\.(function|model|weight|kwargs)")
+        contents |= {"reward_code": "the rewards' code", "reward_models": "the reward models"}
     if metric.startswith("eval/"):
         patterns.append(r"data\.eval|eval\.(max_rows|pass_\w+)")
+        contents["eval"] = "the held-out rows"
     configs = [group.settings for group in groups if group.settings]
-    return [
+    keys = [
         key
         for key in next(iter(configs), {})
         if any(re.fullmatch(pattern, key) for pattern in patterns)
         # A file goes by its name, since a project may have moved.
         and len({re.sub(r"/[^\",]*/", "", text_of(each[key])) for each in configs}) > 1
     ]
+    runs = [run for group in groups for run in group.runs if run.digests]
+
+    def differs(name: str) -> bool:
+        """Under any one seed, since rows that a function makes depend on it."""
+        pairs = {(run.seed, run.digests.get(name)) for run in runs}
+        return len(pairs) > len({run.seed for run in runs})
+
+    return keys or [words for name, words in contents.items() if differs(name)]
 
 
 def compare(groups: list[Group], options: Options) -> Comparison:

@@ -1,5 +1,6 @@
 """Reads cohort's run folders, TRL's trainer_state.json, and TensorBoard's event files."""
 
+import contextlib
 import json
 import math
 import re
@@ -205,6 +206,11 @@ def _read_lines_into(log: MetricLog, file: Path) -> list[str]:
     return [f"{file}: skipped {len(damaged)} of its lines as damaged, from line {damaged[0]} on."]
 
 
+def _step_of(manifest: Path) -> int:
+    number = manifest.parent.name.removeprefix("step_")
+    return int(number) if number.isdecimal() else -1
+
+
 def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
     log = MetricLog(wanted)
     trunk = folder / "trunk_metrics.jsonl"
@@ -214,6 +220,9 @@ def read_cohort(folder: Path, wanted: Iterable[str]) -> Run:
     run.notes = notes
     if _is_entry(origin := read_json(folder / "branch.json")):
         run.from_step = origin["step"]
+    for manifest in sorted(folder.glob("checkpoints/step_*/manifest.json"), key=_step_of)[-1:]:
+        with contextlib.suppress(InputError, OSError, KeyError, TypeError):  # it is old or pruned
+            run.digests = dict(read_json(manifest)["inputs"]["text"])
     if step := read_json(folder / "logs/comparable_after"):
         run.comparable_after = step if isinstance(step, int) else 0
         notes.append(f"{folder} has other rewards or held-out rows after step {step} than before.")

@@ -58,6 +58,7 @@ class Run:
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key; only cohort has them
     family: Path | None = None  # without settings: the path that its other seeds share
     notes: list[str] = field(default_factory=list)
+    digests: dict[str, str] = field(default_factory=dict)  # of its code and rows, if it has saved
     from_step: int = 0  # of a branch, whose curves are its trunk's up to there
     comparable_after: int = 0  # the step at which its rewards or held-out rows last changed
 

@@ -63,8 +63,8 @@ def test_other_rewards_or_rows_start_the_contest_anew_and_keep_its_winner(projec
         project.write("rewards.py", RISING.replace("HEIGHT", "10"))
     else:
         project.write("eval.jsonl", '{"prompt": "a"}')
-    for steps in (3, 4):
-        run = project.train(*options, f"steps={steps}")
+    assert "best/ starts anew" in project.train(*options, "steps=3").stderr
+    run = project.train(*options, "steps=4")
     assert run.column("eval/reward")[2] > run.column("eval/reward")[4]
     assert (best_of(run.folder / "best"), best_of(run.folder / "best.old-1")) == (4, 2)
     page = (run.folder / "report.html").read_text()
@@ -86,3 +86,13 @@ def test_compare_passes_no_verdict_of_a_score_that_means_something_else(tmp_path
     run_compare(moved, "--baseline", old, "--fail-if-worse")
     stderr = run_compare(scaled, "--baseline", old, "--fail-if-worse", status=1).stderr
     assert "differ in rewards.0.weight" in stderr
+
+
+def test_compare_notices_an_edit_to_a_reward(project):
+    for name, height in (("first", "0"), ("again", "0"), ("edited", "100")):
+        project.write("rewards.py", RISING.replace("HEIGHT", height))
+        project.train(output=name)
+    first, again, edited = (project.folder / name for name in ("first", "again", "edited"))
+    assert not json.loads(run_compare(first, again, "--json").stdout)["doubts"]
+    [doubt] = json.loads(run_compare(first, edited, "--json").stdout)["doubts"]
+    assert "differ in the rewards' code" in doubt

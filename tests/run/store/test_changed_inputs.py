@@ -74,7 +74,7 @@ def test_any_row_of_a_dataset_however_it_is_stored(project):
 
 
 def test_code_that_the_users_functions_import(project):
-    project.write("rewards.py", f"import helper\n{REWARDS}")
+    project.write("rewards.py", f"{REWARDS}\ndef later():\n    from helper import edits")
     project.write("own.py", "import other\ndef advantage(rewards): return rewards")
     for name in ("helper", "other", "unrelated"):
         project.write(f"{name}.py", "")
