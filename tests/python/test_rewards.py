@@ -142,8 +142,8 @@ def test_a_column_fills_no_default_of_verls_and_each_completion_has_its_own_row(
 
 @pytest.mark.parametrize("written", [json.dumps, repr])
 def test_verls_dicts_may_be_text_as_in_a_csv_file(make_task, written):
-    row = {"prompt": "a", "reward_model": written({"ground_truth": 7})}
-    row["extra_info"] = written({"index": 2, "is_hard": True})
+    row = {"prompt": "a", "Reward_Model": written({"ground_truth": 7})}
+    row["Extra Info"] = written({"index": 2, "is_hard": True})
     code = "def reward(solution_str, ground_truth, extra_info):\n"
     assert score(make_task([row], code + " return ground_truth + extra_info['index']")) == [9, 9]
 

@@ -142,7 +142,9 @@ class Reward:
         return self._function(**{**chosen, **self._kwargs})
 
     def _verl_arguments(self, inputs: RewardInput) -> dict[str, Any]:
-        row = inputs.row
+        find = column_finder(inputs.row)
+        names = "data_source", "reward_model", "ground_truth", "extra_info"
+        row = {name: inputs.row[find(name)] for name in names if find(name) is not None}
         model = _as_dict(row.get("reward_model"))
         holder = model if isinstance(model, dict) and "ground_truth" in model else row
         if "ground_truth" not in holder and self._standard_names[2] in self._named:

@@ -77,7 +77,8 @@ class Scorer:
         for source, summary in zip(self._sources, self.pool.summaries(), strict=True):
             given = [*columns, "environments"] if self._has_environments else columns
             missing = [name for name in summary["needs"] if find_column(name, given) is None]
-            if summary["needs_ground_truth"] and not {"reward_model", "ground_truth"} & {*columns}:
+            has_truth = find_column("reward_model", given) or find_column("ground_truth", given)
+            if summary["needs_ground_truth"] and not has_truth:
                 raise InputError(
                     f"{source.function} gets ground_truth from the column reward_model or "
                     f"ground_truth, but {key} has neither; add one, perhaps with data.map."
