@@ -73,7 +73,8 @@ class Comparison:
 
 def _other_scoring(groups: list[Group], metric: str) -> list[str]:
     """What defines the metric, if it is a score, and differs between the groups."""
-    patterns, contents = [], {}
+    patterns = []
+    contents: dict[str, str] = {}
     if re.fullmatch(r"(eval/(.+/)?)?reward", metric):
         patterns.append(r"rewards\.\d+\.(function|model|weight|kwargs)")
         contents |= {"reward_code": "the rewards' code", "reward_models": "the reward models"}
