@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from null_runs import of_kind, take_events, write_hollow_model
+from runs import REWARDS, Run, children_of, finish, wait_until
 from tiny_models import make_family
 from workloads import Batch, Workload
 
@@ -62,11 +63,24 @@ def test_the_host_waits_for_each_pass_and_twice_for_an_update(gpu, family, for_e
     assert waits[1] - waits[0] == for_each_pass * passes + 2
 
 
+def train_with_a_worker(gpu, steps, output):
+    """Holds the run back until its worker has connected. A late one would fetch over ZeroMQ, and
+    compare a checksum of the host's with one that the null driver never computed."""
+    waiting = "import os, time\nwhile not os.path.exists('gate'): time.sleep(0.01)\n"
+    gpu.write("rewards.py", waiting + REWARDS)
+    process = gpu.start_training("rollout.workers=1", f"steps={steps}", output=output)
+    wait_until(lambda: (w := children_of(process).get("worker-0")) and w.net_connections("all"))
+    gate = gpu.write("gate", "")
+    finish(process)
+    gate.unlink()
+    return Run(gpu.folder / output)
+
+
 def test_a_worker_keeps_its_graphs_and_no_weight_of_a_broadcast_visits_the_host(gpu):
     gpu.environment["NULL_DRIVER_GPUS"] = "2"
-    gpu.train("rollout.workers=1", "steps=1", output="first")
+    train_with_a_worker(gpu, 1, "first")
     first = take_events(gpu)
-    run = gpu.train("rollout.workers=1", "steps=4")
+    run = train_with_a_worker(gpu, 4, "out")
     longer = take_events(gpu)
     assert "version 3 by broadcast" in run.log("worker-0")
     assert 1 < len(of_kind(first, "capture", 1)) == len(of_kind(longer, "capture", 1))
