@@ -217,7 +217,6 @@ Inputs inputs_of(const Task& task, const std::optional<Checkpoint>& checkpoint) 
     if (checkpoint && checkpoint->inputs.settings == digest_of_settings(task, digest))
       settings = checkpoint->inputs.settings;
   }
-  const auto [eos_ids, suppressed_ids] = generation_of(source);
   return {.model = task.fingerprint,
           .revision = source.revision,
           .adapter = source.adapter
@@ -229,7 +228,7 @@ Inputs inputs_of(const Task& task, const std::optional<Checkpoint>& checkpoint) 
           .passes_window = passes_window(checkpoint),
           .teacher = task.teacher_fingerprint,
           .whole_model = policy::ModelFiles(source.folder, {}, task.model.tied_head).digest(),
-          .generation = digest_of({eos_ids, suppressed_ids}),
+          .generation = digest_of({task.generation.eos_ids, task.generation.suppressed_ids}),
           .whole_teacher = task.teacher ? digest_of_teacher(*task.teacher) : "",
           .text = task.prepared.digests};
 }
@@ -276,7 +275,8 @@ Task prepare(const AskTextWorker& ask, const Config& config,
   const policy::ModelConfig model = policy::read_model_config(request.model.folder);
   refuse_fp8_experts(config, model);
   request.embedding_rows = model.vocab_size;
-  request.eos_ids = generation_of(request.model).eos_ids;
+  const policy::GenerationConfig generation = generation_of(request.model);
+  request.eos_ids = generation.eos_ids;
   request.refuses_images = model.is_wrapped;
   policy::resolve_targets(config.lora, model);  // which refuses a wrong one
   limit_prompts(request, config, model, checkpoint);
@@ -315,6 +315,7 @@ Task prepare(const AskTextWorker& ask, const Config& config,
     throw BadInput("teacher.path has no embedding for some of the model's tokens.");
 
   if (!are_on_disk) find_weights();
+  task.generation = generation;
   task.request = std::move(request);
   return task;
 }
@@ -351,7 +352,7 @@ comm::InitSampler make_init_sampler(Config config, const Task& task,
           machine_info,
           config.lora.excluded,
           task.prepared.token_bytes,
-          generation_of(task.source).suppressed_ids};
+          task.generation.suppressed_ids};
 }
 
 void start_ranks(Peers& peers, const Config& config, const Task& task) {

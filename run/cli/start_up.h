@@ -20,6 +20,7 @@ struct Task {
   policy::ModelConfig model;
   /// The text of config.json, in which tie_word_embeddings is true only if the head really is tied.
   std::string config_json;
+  policy::GenerationConfig generation;  // the model's own, without a teacher's
   comm::Prepare request;
   comm::Prepared prepared;  // the text worker's summary of the tokenizer, data and rewards
   std::string fingerprint;  // of the base's weights
