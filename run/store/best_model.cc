@@ -37,8 +37,7 @@ bool has_same_scores(const Checkpoint& earlier, const Config& config, const Inpu
   return evaluation_of(earlier.config) == evaluation_of(config) &&
          !has_changed(before.eval, inputs.text.eval) &&
          std::ranges::none_of(changed_settings(earlier.config, config), is_of_rewards) &&
-         !changed_reward_code(earlier, inputs) &&
-         !has_changed(before.reward_models, inputs.text.reward_models);
+         !have_rewards_changed(earlier, inputs);
 }
 
 void refuse_foreign_best(const Config& config, const std::filesystem::path& run) {

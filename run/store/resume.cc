@@ -31,6 +31,23 @@ Config comparable(Config config) {
   return config;
 }
 
+/// Names a file of the rewards, the tools or the environment that has changed, if there is one.
+std::optional<std::string> changed_reward_code(const Checkpoint& earlier, const Inputs& now) {
+  const std::vector<std::string>& before = earlier.inputs.rewards;
+  for (size_t i = 0; i < std::min(before.size(), now.rewards.size()); ++i) {
+    if (before[i] == now.rewards[i]) continue;
+    if (i >= earlier.config.rewards.size())
+      return "the file of a tool, the environment or the agent";
+    // cohort's own files change with its releases, but what they score does not.
+    const comm::RewardSource& source = earlier.config.rewards[i].source;
+    if (!source.model && !source.function.starts_with("cohort."))
+      return fmt::format("the file of rewards.{}.function", i);
+  }
+  if (has_changed(earlier.inputs.text.reward_code, now.text.reward_code))
+    return "a file that the rewards import";
+  return {};
+}
+
 }  // namespace
 
 std::string SettingChange::text(const std::filesystem::path& folder) const {
@@ -77,20 +94,9 @@ void refuse_changed_settings(const Config& earlier, const Config& now,
     throw BadInput(fmt::format("{}; restore it, {}.", *change, kRemedy));
 }
 
-std::optional<std::string> changed_reward_code(const Checkpoint& earlier, const Inputs& now) {
-  const std::vector<std::string>& before = earlier.inputs.rewards;
-  for (size_t i = 0; i < std::min(before.size(), now.rewards.size()); ++i) {
-    if (before[i] == now.rewards[i]) continue;
-    if (i >= earlier.config.rewards.size())
-      return "the file of a tool, the environment or the agent";
-    // cohort's own files change with its releases, but what they score does not.
-    const comm::RewardSource& source = earlier.config.rewards[i].source;
-    if (!source.model && !source.function.starts_with("cohort."))
-      return fmt::format("the file of rewards.{}.function", i);
-  }
-  if (has_changed(earlier.inputs.text.reward_code, now.text.reward_code))
-    return "a file that the rewards import";
-  return {};
+bool have_rewards_changed(const Checkpoint& earlier, const Inputs& now) {
+  return changed_reward_code(earlier, now) ||
+         has_changed(earlier.inputs.text.reward_models, now.text.reward_models);
 }
 
 std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Config& config,

@@ -30,8 +30,8 @@ std::optional<std::string> changed_setting(const Config& earlier, const Config& 
 void refuse_changed_settings(const Config& earlier, const Config& now,
                              const std::filesystem::path& run);
 
-/// Names a file of the rewards, the tools or the environment that has changed, if there is one.
-std::optional<std::string> changed_reward_code(const Checkpoint& earlier, const Inputs& now);
+/// Whether a reward model has changed, or a file of the rewards, the tools or the environment.
+bool have_rewards_changed(const Checkpoint& earlier, const Inputs& now);
 
 /// Throws BadInput if a model or the data differ from the checkpoint's. Returns warnings of
 /// the user's code that has changed. A run that `branches` there may have other rewards, and

@@ -291,9 +291,7 @@ void RunFolder::begin_branch(const Checkpoint& trunk) {
   share_shards(trunk, saving_folder(step));
   // Episodes that were played ahead hold their scores, which a reward's new code or model may
   // change.
-  const bool are_stale = config_.episodes.is_on() &&
-                         (changed_reward_code(trunk, inputs_) ||
-                          has_changed(trunk.inputs.text.reward_models, inputs_.text.reward_models));
+  const bool are_stale = config_.episodes.is_on() && have_rewards_changed(trunk, inputs_);
   commit(trunk.position, are_stale ? std::vector<PrefetchedGroup>() : trunk.prefetched,
          trunk.shard_checksums);
 }
