@@ -57,9 +57,8 @@ class Secrets:
         _map_texts(kwargs, collect)
         # A very short one would be found in any text.
         words = sorted((secret for secret in found if len(secret) > 3), key=len, reverse=True)
-        starts = [
-            rf"{re.escape(word[:10])}[\w-]*" for word in words if len(word) > 10
-        ]  # if cut short
+        # An error's text may have cut one short.
+        starts = [rf"{re.escape(word[:10])}[\w-]*" for word in words if len(word) > 10]
         self._pattern = re.compile("|".join([*map(re.escape, words), *starts])) if words else None
 
     def hide_in(self, value: Any) -> Any:
