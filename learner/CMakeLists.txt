@@ -10,7 +10,10 @@ add_library(cohort_learner STATIC
   optimizer.cc
   packing.cc
   pass_input.cc
+  python_loss.cc
+  reference.cc
   schedule.cc
   state_files.cc
+  survey.cc
   unit_collectives.cc)
 target_link_libraries(cohort_learner PUBLIC cohort_policy cohort_comm)

@@ -96,13 +96,4 @@ std::vector<Unit> load_units(const policy::ModelFiles& files, const policy::Ops&
   return units;
 }
 
-std::vector<Unit> frozen_copy(std::vector<Unit> units) {
-  for (Unit& unit : units) {
-    for (Buffer& buffer : unit) {
-      if (buffer.trains()) buffer = {buffer.layout, buffer.begin, buffer.value.clone()};
-    }
-  }
-  return units;
-}
-
 }  // namespace cohort::learner

@@ -52,8 +52,4 @@ std::vector<Unit> load_units(const policy::ModelFiles& files, const policy::Ops&
                              const comm::ProcessGroup& shards, const Options& options,
                              bool trains = true);
 
-/// A snapshot of the current values, for the reference model. Buffers that are frozen already are
-/// shared, not copied.
-std::vector<Unit> frozen_copy(std::vector<Unit> units);
-
 }  // namespace cohort::learner

@@ -25,9 +25,9 @@ HeldPrompt::HeldPrompt(const policy::Decoder& decoder, const UnitWeights& root,
 void HeldPrompt::forward(const UnitWeights& weights) {
   const size_t layer = weights.layer();
   Layer& held = layers_[layer];
-  held.output =
-      decoder_.block(weights, prompt_, held.input,
-                     {.kept = &held.cache, .ends_when_kept = layer + 1 == layers_.size()});
+  held.output = decoder_.block(
+      weights, prompt_, held.input,
+      {.kept = &held.cache, .ends_when_kept = layer + 1 == layers_.size() && !prompt_.balance});
 }
 
 Stream HeldPrompt::block(const UnitWeights& weights, const policy::Batch& batch,
@@ -63,8 +63,12 @@ void HeldPrompt::block_backward(const UnitWeights& weights) {
     roots.tensors.push_back(held.cache[i]);
     roots.grads.push_back(held.cache_grads[i].to(held.cache[i].dtype()));
   }
-  if (layer + 1 < layers_.size())
+  if (layer + 1 < layers_.size()) {
     roots.add(held.output, std::exchange(layers_[layer + 1].input, {}));
+  } else if (prompt_.balance) {  // whose gradient is added on the way through the router
+    roots.tensors.push_back(held.output.hidden);
+    roots.grads.push_back(held.output.hidden.new_zeros(held.output.hidden.sizes()));
+  }
   held = {.input = held.input};
   roots.backward();
 }

@@ -53,22 +53,34 @@ class Totals {
   double tokens_ = 0;
 };
 
-/// Returns a model's log-probs for each of `passes`, which may outnumber the micro-batches. All
-/// ranks must call it.
-std::vector<at::Tensor> logprobs_of(const Model& model, std::span<const MicroBatch> micro_batches,
-                                    size_t passes,
+using Forward = std::function<at::Tensor(Pass& pass, std::optional<HeldPrompt>& held)>;
+
+Forward logprobs_of(const Model& model) { return std::bind_front(&Model::logprobs, &model); }
+
+/// Returns the result of each of `passes`, which may outnumber the micro-batches. All ranks must
+/// call it.
+std::vector<at::Tensor> forward_all(const Forward& forward,
+                                    std::span<const MicroBatch> micro_batches, size_t passes,
                                     const std::function<PassInput(const MicroBatch&)>& input_of,
                                     const ProgressCallback& on_progress,
                                     std::exception_ptr& failure) {
-  std::vector<at::Tensor> logprobs;
+  std::vector<at::Tensor> results;
   std::optional<HeldPrompt> held;
   for (size_t index = 0; index < passes; ++index) {
     Pass pass{.on_progress = on_progress, .failure = failure};
     if (index < micro_batches.size())
       pass.attempt([&] { pass.input = input_of(micro_batches[index]); });
-    logprobs.push_back(model.logprobs(pass, held));
+    results.push_back(forward(pass, held));
   }
-  return logprobs;
+  return results;
+}
+
+/// Every layer that has experts has the same.
+policy::ExpertsConfig experts_of(const policy::ModelConfig& model) {
+  const auto has_experts = [](const policy::LayerConfig& layer) {
+    return layer.experts.has_value();
+  };
+  return std::ranges::find_if(model.layers, has_experts)->experts.value_or(policy::ExpertsConfig());
 }
 
 std::vector<std::vector<int64_t>> count_expert_loads(const policy::ModelConfig& model,
@@ -95,29 +107,40 @@ Learner::Learner(const policy::Decoder& decoder, std::vector<Unit> units, const 
                  const Options& options)
     : decoder_(decoder),
       options_(options),
-      objective_(options),
+      mesh_(mesh),
       policy_(decoder, std::move(units), mesh, options),
       optimizer_(decoder_.ops(), policy_.units(), options.optimizer) {
-  if (objective_.reads(Column::kReferenceLogprobs)) {
-    scorers_.try_emplace(Column::kReferenceLogprobs, decoder, frozen_copy(policy_.units()), mesh,
-                         options);
+  if (Objective(options).reads(Column::kReferenceLogprobs)) {
+    scorers_.try_emplace(Column::kReferenceLogprobs, decoder,
+                         reference_.emplace(policy_.units(), options.grpo.sync_ref_model).units(),
+                         mesh, options);
   }
 }
 
-void Learner::load_teacher(const policy::Decoder& decoder, const policy::ModelFiles& files,
-                           const comm::Mesh& mesh) {
+void Learner::load_teacher(const policy::Decoder& decoder, const policy::ModelFiles& files) {
   scorers_.try_emplace(Column::kTeacherLogprobs, decoder,
-                       load_units(files, decoder.ops(), mesh.shards, options_, /*trains=*/false),
-                       mesh, options_);
+                       load_units(files, decoder.ops(), mesh_.shards, options_, /*trains=*/false),
+                       mesh_, options_);
+}
+
+bool Learner::restore(const StateFiles& files) {
+  files.restore(optimizer_.states());
+  return !reference_ || reference_->restore(files);
+}
+
+void Learner::end_warmup() {
+  optimizer_.restart();
+  if (reference_) reference_->move_to_policy(1);
 }
 
 int64_t Learner::add_share(const comm::Share& share) {
   Minibatch& minibatch = minibatches_[share.minibatch];
-  minibatch = {pack(share.groups, options_.tokens_per_pass()),
-               std::vector<at::Tensor>(share.passes), share.token_weight, share.loss_tokens};
+  minibatch = {pack(share.groups, options_.tokens_per_pass()), share,
+               std::vector<at::Tensor>(share.passes)};
+  minibatch.sizes.groups = {};
   if (!decoder_.ops().device().is_cpu()) begin_with_largest(minibatch.micro_batches);
   if (share.minibatch == 0) needs_check_ = true;
-  if (store_ != nullptr && !share.groups.empty())
+  if (store_ != nullptr && !share.groups.empty() && !share.is_supervised)
     minibatch.reuse.emplace(*store_, share.groups, std::exchange(needs_check_, false));
   int64_t tokens = 0;
   for (const MicroBatch& micro_batch : minibatch.micro_batches) {
@@ -130,7 +153,8 @@ int64_t Learner::add_share(const comm::Share& share) {
 
 PassInput Learner::policy_input(const Minibatch& share, const MicroBatch& micro_batch) const {
   PassInput input = input_of(micro_batch, decoder_);
-  replay_experts(input, micro_batch, decoder_);
+  input.batch.is_sampled = !share.sizes.is_supervised;
+  if (input.batch.is_sampled) replay_experts(input, micro_batch, decoder_);
   if (share.reuse) share.reuse->add_to(input, micro_batch);
   return input;
 }
@@ -141,8 +165,9 @@ void Learner::compute_old_logprobs(int64_t minibatch, const ProgressCallback& on
   const std::span computed(share.micro_batches.data(),
                            share.gap_tokens > 0 ? share.micro_batches.size() : 0);
   std::exception_ptr failure;
-  share.old_logprobs = logprobs_of(
-      policy_, computed, share.passes(),
+  score(share, on_progress, failure);  // as the reference may move too
+  share.old_logprobs = forward_all(
+      logprobs_of(policy_), computed, share.passes(),
       [&](const MicroBatch& micro_batch) { return policy_input(share, micro_batch); }, on_progress,
       failure);
   for (size_t index = computed.size(); index < share.micro_batches.size(); ++index)
@@ -169,56 +194,117 @@ bool Learner::is_finite_on(const comm::TokenIds& ids, const ProgressCallback& on
   return logprobs.cpu().isfinite().all().item<bool>();
 }
 
-TokenLosses Learner::losses_of(const Minibatch& share, size_t pass, LossInputs& inputs) const {
-  inputs.old_logprobs = share.old_logprobs[pass].to(at::kDouble);
-  for (const auto& [column, by_pass] : share.scores)
-    inputs.columns[column] = by_pass[pass].to(at::kDouble);
-  TokenLosses losses = objective_.token_losses(inputs);
-  if (options_.grpo.generation_batches > 1) {
-    const at::Tensor weights = at::tensor(share.micro_batches[pass].weights);
-    losses.loss = losses.loss.mul(policy::upload(weights, decoder_.ops().device()));
-  }
-  return losses;
-}
-
-comm::Trained Learner::train(const comm::Train& request, const ProgressCallback& on_progress) {
-  for (const AdamW::State& state : optimizer_.states()) state.buffer.grad.zero_();
-  Minibatch& share = minibatches_.at(request.minibatch);
-  const at::Device device = decoder_.ops().device();
-  Totals totals(device, objective_.metrics());
-  Stopwatch stopwatch;
-  std::exception_ptr failure;
+void Learner::score(Minibatch& share, const ProgressCallback& on_progress,
+                    std::exception_ptr& failure) const {
   for (const auto& [column, scorer] : scorers_) {
-    if (share.scores.contains(column)) continue;
-    share.scores[column] = logprobs_of(
-        scorer, share.micro_batches, share.passes(),
+    if (share.columns.contains(column) || share.sizes.is_supervised) continue;
+    share.columns[column] = forward_all(
+        logprobs_of(scorer), share.micro_batches, share.passes(),
         [&](const MicroBatch& micro_batch) { return input_of(micro_batch, scorer.decoder()); },
         on_progress, failure);
   }
+}
+
+Learner::Survey Learner::survey(Minibatch& share, const Objective& objective,
+                                const ProgressCallback& on_progress,
+                                std::exception_ptr& failure) const {
+  Survey found{share.sizes.loss_tokens};
+  const bool masks = objective.reads(Column::kHighEntropy);
+  if (!masks && !objective.balances_experts()) return found;
+
+  const at::Device device = decoder_.ops().device();
+  at::Tensor loads;
+  if (objective.balances_experts())
+    loads =
+        at::zeros({2, experts_of(decoder_.config()).count}, at::device(device).dtype(at::kDouble));
+  const auto forward = [&](Pass& pass, std::optional<HeldPrompt>& held) {
+    pass.with_entropies = masks;
+    return policy_.survey(pass, held);
+  };
+  const auto input_with_loads = [&](const MicroBatch& micro_batch) {
+    PassInput input = policy_input(share, micro_batch);
+    if (loads.defined()) add_balance(input, micro_batch, {.loads = loads});
+    return input;
+  };
+  const std::vector<at::Tensor> entropies = forward_all(
+      forward, share.micro_batches, share.passes(), input_with_loads, on_progress, failure);
+
+  if (masks) {
+    HighEntropy kept =
+        find_high_entropy(entropies, share.sizes.first_token, share.sizes.loss_tokens,
+                          options_.grpo.top_entropy_quantile, mesh_, device);
+    share.columns[Column::kHighEntropy] = std::move(kept.masks);
+    found.loss_tokens = kept.tokens;
+  }
+  if (loads.defined())
+    found.balancing = balancing_loss(loads, experts_of(decoder_.config()), mesh_);
+  return found;
+}
+
+LossInputs Learner::loss_inputs(const Minibatch& share, size_t pass) const {
+  const MicroBatch& micro_batch = share.micro_batches[pass];
+  const at::Device device = decoder_.ops().device();
+  LossInputs inputs{
+      .sampler_logprobs = policy::upload(at::tensor(micro_batch.sampler_logprobs), device),
+      .advantages = policy::upload(at::tensor(micro_batch.advantages), device),
+      .completions = policy::index_tensor(micro_batch.completions, device),
+      .token_weight = share.sizes.token_weight,
+      .completion_weight = share.sizes.completion_weight};
+  for (const auto& [column, by_pass] : share.columns)
+    inputs.columns[column] = by_pass[pass].to(at::kDouble);
+  if (options_.grpo.generation_batches > 1)
+    inputs.group_weights = policy::upload(at::tensor(micro_batch.weights), device);
+  return inputs;
+}
+
+comm::Trained Learner::train(const comm::Train& request, const ProgressCallback& on_progress,
+                             const AskPython& ask_python) {
+  for (const AdamW::State& state : optimizer_.states()) state.buffer.grad.zero_();
+
+  Minibatch& share = minibatches_.at(request.minibatch);
+  const Objective objective(share.sizes.is_supervised ? options_.for_warmup() : options_);
+  Totals totals(decoder_.ops().device(), objective.metrics());
+  std::vector<comm::MetricSum> means;
+  Stopwatch stopwatch;
+  std::exception_ptr failure;
+  score(share, on_progress, failure);
+  const Survey found = survey(share, objective, on_progress, failure);
+  const double balancing_weight = options_.grpo.router_aux_loss_coef;
+
   std::optional<HeldPrompt> held;
   for (size_t index = 0; index < share.passes(); ++index) {
     Pass pass{.is_last = index + 1 == share.passes(),
-              .with_entropies = objective_.reads(Column::kEntropies),
+              .with_entropies = objective.reads(Column::kEntropies),
               .on_progress = on_progress,
               .failure = failure};
-    LossInputs inputs{.token_weight = share.token_weight, .loss_tokens = share.loss_tokens};
+    LossInputs inputs;
     pass.attempt([&] {
       if (index >= share.micro_batches.size()) return;
-      const MicroBatch& micro_batch = share.micro_batches[index];
-      pass.input = policy_input(share, micro_batch);
-      inputs.sampler_logprobs = policy::upload(at::tensor(micro_batch.sampler_logprobs), device);
-      inputs.advantages = policy::upload(at::tensor(micro_batch.advantages), device);
-      inputs.completions = policy::index_tensor(micro_batch.completions, device);
+      PassInput& input = pass.input.emplace(policy_input(share, share.micro_batches[index]));
+      if (found.balancing) {
+        add_balance(
+            input, share.micro_batches[index],
+            {.gradient = found.balancing->gradient.mul(balancing_weight * request.loss_scale)});
+      }
+      inputs = loss_inputs(share, index);
     });
+    inputs.loss_tokens = found.loss_tokens;
+    inputs.ask_python = [&](comm::TokenValues values) {
+      comm::LossComputed answer =
+          ask_python({share.micro_batches[index].loss_rows, std::move(values)});
+      std::ranges::copy(answer.metrics, std::back_inserter(means));
+      return answer;
+    };
     policy_.accumulate_gradient(
         pass, held, [&](const at::Tensor& logprobs, const at::Tensor& entropies) {
-          inputs.logprobs = logprobs.to(at::kDouble);
           if (request.is_first) share.old_logprobs[index] = logprobs.detach();
+          inputs.logprobs = logprobs.to(at::kDouble);
+          inputs.old_logprobs = share.old_logprobs[index].to(at::kDouble);
           if (pass.with_entropies) inputs.columns[Column::kEntropies] = entropies.to(at::kDouble);
-          const TokenLosses losses = losses_of(share, index, inputs);
+          const TokenLosses losses = objective.token_losses(inputs);
           totals.add(inputs, losses);
           seconds_.forward += stopwatch.lap();
-          return losses.loss.sum().mul(share.token_weight * request.loss_scale);
+          return losses.loss.sum().mul(inputs.token_weight * request.loss_scale);
         });
     seconds_.backward += stopwatch.lap();
   }
@@ -232,9 +318,24 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
     totals.add_squares(decoder_.ops().sum_of_squares(state.buffer.grad.to(at::kFloat)));
   }
   comm::Trained trained = totals.read();
+  trained.loss *= share.sizes.token_weight;
+  if (found.balancing) {
+    const int ranks = mesh_.shards.size() * mesh_.replicas.size();
+    trained.loss += balancing_weight * found.balancing->value / ranks;
+    means.push_back({"aux_loss", found.balancing->value, 1});
+  }
+  trained.means = std::move(means);
   trained.gap_tokens = static_cast<double>(share.gap_tokens);
   trained.expert_loads = count_expert_loads(decoder_.config(), share.micro_batches);
   return trained;
+}
+
+comm::Updated Learner::update(const comm::Update& request) {
+  const comm::Updated sums = optimizer_.step(request);
+  const GrpoOptions& grpo = options_.grpo;
+  if (reference_ && grpo.sync_ref_model && request.number % grpo.ref_model_sync_steps == 0)
+    reference_->move_to_policy(grpo.ref_model_mixup_alpha);
+  return sums;
 }
 
 }  // namespace cohort::learner

@@ -10,6 +10,8 @@
 #include "learner/optimizer.h"
 #include "learner/options.h"
 #include "learner/packing.h"
+#include "learner/reference.h"
+#include "learner/survey.h"
 
 namespace cohort::learner {
 
@@ -22,12 +24,21 @@ class Learner {
     double backward = 0;
   };
 
+  /// Waits for the answer of a loss that is written in Python.
+  using AskPython = std::function<comm::LossComputed(const comm::ComputeLoss&)>;
+
   Learner(const policy::Decoder& decoder, std::vector<Unit> units, const comm::Mesh& mesh,
           const Options& options);
 
   /// Loads this rank's shard of the teacher, which is frozen.
-  void load_teacher(const policy::Decoder& decoder, const policy::ModelFiles& files,
-                    const comm::Mesh& mesh);
+  void load_teacher(const policy::Decoder& decoder, const policy::ModelFiles& files);
+
+  /// Reads this rank's shard of a checkpoint. Returns false if the objective has a reference model,
+  /// and the checkpoint does not.
+  bool restore(const StateFiles& files);
+
+  /// Makes the present weights the reference's, and forgets Adam's moments.
+  void end_warmup();
 
   /// From now on, looks up what this rank's sampler has kept. The store must outlive the learner.
   void reuse_from(policy::ActivationStore& store) { store_ = &store; }
@@ -38,8 +49,11 @@ class Learner {
 
   /// Computes a minibatch's gradient, and leaves this rank's shard of it for the optimizer. It
   /// changes no weight. All ranks must call it.
-  [[nodiscard]] comm::Trained train(const comm::Train& request,
-                                    const ProgressCallback& on_progress);
+  [[nodiscard]] comm::Trained train(const comm::Train& request, const ProgressCallback& on_progress,
+                                    const AskPython& ask_python = {});
+
+  /// Applies that gradient, and moves the reference model when that is due.
+  [[nodiscard]] comm::Updated update(const comm::Update& request);
 
   /// Computes and keeps the old log-probs of a minibatch that will be trained on only after other
   /// updates have changed the weights. All ranks must call it.
@@ -52,16 +66,18 @@ class Learner {
 
   [[nodiscard]] const Model& model() const { return policy_; }
   [[nodiscard]] const AdamW& optimizer() const { return optimizer_; }
+  [[nodiscard]] std::span<const Buffer> moved_reference() const {
+    return reference_ ? reference_->moved() : std::span<const Buffer>();
+  }
   [[nodiscard]] Timings seconds() const { return seconds_; }
 
  private:
   /// This rank's share of one minibatch.
   struct Minibatch {
     std::vector<MicroBatch> micro_batches;
+    comm::Share sizes;                     // as it came, but without its groups
     std::vector<at::Tensor> old_logprobs;  // by pass; passes may outnumber the micro-batches
-    double token_weight = 0;               // the weight of one token in the minibatch's loss
-    int64_t loss_tokens = 0;               // of all ranks
-    std::map<Column, std::vector<at::Tensor>> scores;  // by pass; from its first gradient on
+    std::map<Column, std::vector<at::Tensor>> columns;  // by pass: those without a gradient
     std::optional<ShareReuse> reuse;
     int64_t gap_tokens = 0;  // of the loss: those whose old log-probs the learner computes
 
@@ -71,14 +87,28 @@ class Learner {
   /// The policy replays the sampler's experts, and may reuse its activations.
   [[nodiscard]] PassInput policy_input(const Minibatch& share, const MicroBatch& micro_batch) const;
 
-  /// Adds a micro-batch's columns to `inputs`, and returns the objective's losses.
-  [[nodiscard]] TokenLosses losses_of(const Minibatch& share, size_t pass,
-                                      LossInputs& inputs) const;
+  /// Computes the scorers' columns, unless the share has them. All ranks must call it.
+  void score(Minibatch& share, const ProgressCallback& on_progress,
+             std::exception_ptr& failure) const;
+
+  /// What a survey has found, besides Column::kHighEntropy, which goes to the share.
+  struct Survey {
+    int64_t loss_tokens = 0;  // that the entropy's mask keeps
+    std::optional<BalancingLoss> balancing;
+  };
+
+  /// Makes one if the objective needs it. All ranks must call it.
+  Survey survey(Minibatch& share, const Objective& objective, const ProgressCallback& on_progress,
+                std::exception_ptr& failure) const;
+
+  /// All of a pass's inputs to the loss that do not come from the pass itself.
+  [[nodiscard]] LossInputs loss_inputs(const Minibatch& share, size_t pass) const;
 
   policy::Decoder decoder_;
   Options options_;
-  Objective objective_;
+  comm::Mesh mesh_;
   Model policy_;
+  std::optional<Reference> reference_;
   std::map<Column, Model> scorers_;  // frozen models, whose log-probs the objective reads
   AdamW optimizer_;
   std::map<int64_t, Minibatch> minibatches_;  // of the current step, by index

@@ -2,14 +2,23 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string_view>
 #include <vector>
 
+#include "comm/protocol/algorithm.h"
 #include "learner/objective.h"
 
 namespace cohort::learner {
+
+/// The columns that a loss in Python can name.
+constexpr std::array<std::pair<std::string_view, Column>, 3> kColumnArguments = {
+    {{"ref_logprobs", Column::kReferenceLogprobs},
+     {"teacher_logprobs", Column::kTeacherLogprobs},
+     {"entropies", Column::kEntropies}}};
 
 /// What the objective gets of one micro-batch, as [tokens] in fp64, but for `completions`.
 struct LossInputs {
@@ -22,7 +31,11 @@ struct LossInputs {
 
   // Of the minibatch, fixed before it is split among ranks and micro-batches.
   double token_weight = 1;  // of each token's loss
-  int64_t loss_tokens = 1;
+  int64_t loss_tokens = 1;  // that Column::kHighEntropy keeps, if there is that
+  double completion_weight = 1;
+
+  at::Tensor group_weights;  // undefined if they are all 1
+  std::function<comm::LossComputed(comm::TokenValues)> ask_python;
 
   /// Gives each token the sum over its completion.
   [[nodiscard]] at::Tensor completion_sums(const at::Tensor& values) const {
@@ -37,7 +50,8 @@ struct TokenLosses {
   at::Tensor lengths;  // of each token's completion
   at::Tensor ratio;    // of the current probability to the old one
   at::Tensor advantages;
-  at::Tensor loss;                  // undefined until the policy term
+  at::Tensor loss;  // undefined until the policy term
+  Average average;
   std::vector<at::Tensor> metrics;  // one for each term that names a metric
 };
 

@@ -73,7 +73,20 @@ at::Tensor Model::loss_logprobs(const UnitWeights& root, const PassInput& input,
       .index_select(0, input.predictions);
 }
 
+at::Tensor Model::loss_entropies(const UnitWeights& root, const PassInput& input,
+                                 const Stream& stream) const {
+  return decoder_.entropies(root, input.batch, stream.hidden).index_select(0, input.predictions);
+}
+
 at::Tensor Model::logprobs(const Pass& pass, std::optional<HeldPrompt>& held) const {
+  return forward(pass, held, &Model::loss_logprobs);
+}
+
+at::Tensor Model::survey(const Pass& pass, std::optional<HeldPrompt>& held) const {
+  return forward(pass, held, pass.with_entropies ? &Model::loss_entropies : nullptr);
+}
+
+at::Tensor Model::forward(const Pass& pass, std::optional<HeldPrompt>& held, Head head) const {
   const at::NoGradGuard no_grad;
   UnitGatherer gatherer = gather_in_order();
   UnitWeights root = weights_.root();
@@ -85,10 +98,11 @@ at::Tensor Model::logprobs(const Pass& pass, std::optional<HeldPrompt>& held) co
     pass.compute([&](const PassInput& input) { stream = block(weights, input, stream, held); });
     pass.on_progress();
   }
-  at::Tensor logprobs;
-  pass.compute([&](const PassInput& input) { logprobs = loss_logprobs(root, input, stream); });
+  at::Tensor values;
+  if (head != nullptr)
+    pass.compute([&](const PassInput& input) { values = (this->*head)(root, input, stream); });
   if (!pass.keeps_prompt()) held.reset();
-  return logprobs;
+  return values;
 }
 
 // The forward loop gathers a block's weights, runs the block and frees them, while the next block's
@@ -137,10 +151,8 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
   const std::vector<at::Tensor> root_grads = reducer.begin(unit_of(root));
   root.bind_gradients(root_grads);
   compute([&](const PassInput& input) {
-    const at::Tensor entropies = pass.with_entropies
-                                     ? decoder_.entropies(root, input.batch, stream.hidden)
-                                           .index_select(0, input.predictions)
-                                     : at::Tensor();
+    const at::Tensor entropies =
+        pass.with_entropies ? loss_entropies(root, input, stream) : at::Tensor();
     loss(loss_logprobs(root, input, stream), entropies).backward();
   });
   for (UnitWeights& weights : std::views::reverse(weights_.blocks())) {

@@ -69,6 +69,9 @@ class Model {
   /// Returns the log-probs of the loss's tokens, without a gradient.
   [[nodiscard]] at::Tensor logprobs(const Pass& pass, std::optional<HeldPrompt>& held) const;
 
+  /// The same pass for a survey. It returns the tokens' entropies, if the pass asks for them.
+  [[nodiscard]] at::Tensor survey(const Pass& pass, std::optional<HeldPrompt>& held) const;
+
   /// A scalar, from the tokens' log-probs and, if the pass asks for them, their entropies.
   using Loss = std::function<at::Tensor(const at::Tensor& logprobs, const at::Tensor& entropies)>;
 
@@ -76,6 +79,11 @@ class Model {
   void accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& held, const Loss& loss);
 
  private:
+  using Head = at::Tensor (Model::*)(const policy::UnitWeights& root, const PassInput& input,
+                                     const policy::Stream& stream) const;
+
+  [[nodiscard]] at::Tensor forward(const Pass& pass, std::optional<HeldPrompt>& held,
+                                   Head head) const;
   [[nodiscard]] policy::Stream embed(const policy::UnitWeights& root, const PassInput& input,
                                      std::optional<HeldPrompt>& held) const;
   [[nodiscard]] policy::Stream block(const policy::UnitWeights& weights, const PassInput& input,
@@ -83,6 +91,8 @@ class Model {
                                      std::optional<HeldPrompt>& held) const;
   [[nodiscard]] at::Tensor loss_logprobs(const policy::UnitWeights& root, const PassInput& input,
                                          const policy::Stream& stream) const;
+  [[nodiscard]] at::Tensor loss_entropies(const policy::UnitWeights& root, const PassInput& input,
+                                          const policy::Stream& stream) const;
   [[nodiscard]] const Unit& unit_of(const policy::UnitWeights& weights) const {
     return units_[weights.layout().index];
   }

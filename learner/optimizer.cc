@@ -49,6 +49,13 @@ at::Tensor AdamW::update_on_host(const State& state, const Piece& piece,
   return sums;
 }
 
+void AdamW::restart() const {
+  for (const State& state : states_) {
+    state.exp_avg.zero_();
+    state.exp_avg_sq.zero_();
+  }
+}
+
 comm::Updated AdamW::step(const comm::Update& request) const {
   const double clip = options_.max_grad_norm / (request.grad_norm + 1e-6);
   policy::AdamWStep step{.number = request.number,

@@ -27,6 +27,9 @@ class AdamW {
   /// Clips the gradients, updates the master weights, and rounds them to the compute dtype.
   [[nodiscard]] comm::Updated step(const comm::Update& request) const;
 
+  /// Zeroes the moments.
+  void restart() const;
+
   /// The state of each buffer that trains.
   [[nodiscard]] const std::vector<State>& states() const { return states_; }
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "policy/precision.h"
 
@@ -23,8 +24,8 @@ enum class ScaleRewards : uint8_t { kGroup, kBatch, kNone };
 enum class RatioLevel : uint8_t { kToken, kSequence };
 
 /// The importance-sampling correction, which weighs the loss by the learner's old probability over
-/// the sampler's, for each token or each sequence. A ratio above `correction_max` is truncated to
-/// it, or masked to 0.
+/// the sampler's, for each token or each sequence. A ratio outside `correction_min` and
+/// `correction_max` is truncated to them, or masked to 0.
 enum class Correction : uint8_t {
   kTokenTruncate,
   kTokenMask,
@@ -34,7 +35,7 @@ enum class Correction : uint8_t {
 };
 
 struct GrpoOptions {
-  std::string loss_type = "dapo";  // one of loss_types()
+  std::string loss_type = "dapo";  // one of loss_types(), or a user's function
   double epsilon = 0.2;
   std::optional<double> epsilon_high;  // unset: epsilon, or 5 for cispo
   double beta = 0;                     // the KL coefficient; with 0 there is no reference model
@@ -52,6 +53,25 @@ struct GrpoOptions {
   Aggregation multi_objective_aggregation = Aggregation::kSumThenNormalize;
   std::optional<double> delta;  // the dual clip: the most that a ratio counts for
   double entropy_coef = 0;
+  std::string loss_kwargs = "{}";  // JSON, for a user's function
+  double correction_min = 0;
+  double top_entropy_quantile = 1;
+  std::optional<double> off_policy_mask_threshold;
+  double router_aux_loss_coef = 0;
+
+  double sapo_temperature_pos = 1;
+  double sapo_temperature_neg = 1.05;
+
+  double vespo_k_pos = 2;
+  double vespo_lambda_pos = 3;
+  double vespo_k_neg = 3;
+  double vespo_lambda_neg = 2;
+
+  bool sync_ref_model = false;
+  double ref_model_mixup_alpha = 0.6;
+  int64_t ref_model_sync_steps = 512;  // in updates
+
+  [[nodiscard]] bool has_users_loss() const { return loss_type.find(':') != std::string::npos; }
 
   [[nodiscard]] int64_t updates_per_step() const { return num_iterations * minibatches; }
   [[nodiscard]] int64_t steps_for(int64_t updates) const {
@@ -109,6 +129,19 @@ struct Options {
   bool reuse_activations = true;   // where RunPlan::reuses_activations() allows it
   bool offload_optimizer = false;  // a GPU's master weights and Adam's moments lie on the host
   TeacherOptions teacher;
+
+  // These are no keys of the config.
+  std::vector<std::string> loss_arguments;  // that a loss in Python names
+  bool is_supervised = false;  // the loss is the negative log-likelihood, and nothing else
+
+  [[nodiscard]] Options for_warmup() const {
+    Options supervised = *this;
+    supervised.grpo = {.correction = Correction::kNone};
+    supervised.teacher = {};
+    supervised.loss_arguments = {};
+    supervised.is_supervised = true;
+    return supervised;
+  }
 
   [[nodiscard]] policy::Rounding rounding_or_default() const {
     return rounding.value_or(policy::Rounding::kDither);

@@ -26,8 +26,10 @@ class GroupPacker {
     const auto held = static_cast<int32_t>(is_held ? prompt.ids.size() - 1 : 0);
     prompt_ = append(std::span(prompt.ids).subspan(held), {}, {}, held);
     const auto first = prompt.experts.begin() + (held * width_);
-    if (is_held && !batch.prompt_to_hold.empty())
+    if (is_held && !batch.prompt_to_hold.empty()) {
       batch.held_experts.assign(prompt.experts.begin(), first);
+      batch.held_copies = group.completions.size();
+    }
     batch.experts.insert(batch.experts.end(), first, prompt.experts.end());
   }
 
@@ -40,13 +42,21 @@ class GroupPacker {
                  .tokens;
       append_experts(completion);
     }
+    batch_.copies.resize(batch_.ids.size());
+    for (const Span& span : {prompt_.tokens, rows}) {
+      for (int32_t row = span.begin; row < span.end(); ++row) ++batch_.copies[row];
+    }
+    batch_.loss_rows.push_back({group_.prompt.group, group_.prompt.row});
     const auto first = static_cast<int32_t>(batch_.predictions.size());
     for (int32_t token = 0; token <= rows.length; ++token) {
       if (!completion.mask[token]) continue;
       const int32_t row = token == 0 ? prompt_.tokens.end() - 1 : rows.begin + token - 1;
       batch_.predictions.push_back(prediction(row, completion.ids[token]));
       batch_.completions.push_back(first);
-      batch_.advantages.push_back(group_.advantages[member]);
+      batch_.loss_rows.back().positions.push_back(token);
+      batch_.advantages.push_back(completion.token_advantages.empty()
+                                      ? group_.advantages[member]
+                                      : completion.token_advantages[token]);
       batch_.weights.push_back(group_.weight);
       batch_.sampler_logprobs.push_back(completion.logprobs[token]);
     }
@@ -68,8 +78,8 @@ class GroupPacker {
     return segment;
   }
 
-  /// Ids that follow an episode's last turn were never computed, and no loss depends on them, so
-  /// they take expert 0.
+  /// Ids that follow an episode's last turn were never computed, and no log-prob depends on them,
+  /// so they take expert 0.
   void append_experts(const comm::Completion& completion) {
     if (width_ == 0) return;
     // The token after the last known one is predicted from that, so it may be sampled too.
@@ -78,6 +88,8 @@ class GroupPacker {
       throw std::runtime_error("A sampler left out the experts of some tokens.");
     batch_.experts.insert(batch_.experts.end(), completion.experts.begin(),
                           completion.experts.end());
+    for (size_t row = batch_.experts.size() / width_; row < batch_.ids.size(); ++row)
+      batch_.unrouted.push_back(static_cast<int32_t>(row));
     batch_.experts.resize(batch_.ids.size() * width_);
   }
 
@@ -134,10 +146,11 @@ std::vector<Work> work_of(std::span<const comm::Group> groups, const Options& op
   std::vector<Work> all;
   for (const comm::Group& group : groups) {
     for (size_t member = 0; member < group.completions.size(); ++member) {
-      if (group.completions[member].loss_tokens() > 0 &&
-          (group.advantages[member] != 0 || trains_every_token)) {
+      const comm::Completion& completion = group.completions[member];
+      const bool has_advantage =
+          group.advantages[member] != 0 || !completion.token_advantages.empty();
+      if (completion.loss_tokens() > 0 && (has_advantage || trains_every_token))
         all.push_back({&group, member});
-      }
     }
   }
   return all;
@@ -217,6 +230,14 @@ std::vector<std::vector<Slice>> plan_micro_batches(std::span<const comm::Group> 
   return batches;
 }
 
+int64_t loss_tokens_of(std::span<const comm::Group> groups) {
+  int64_t tokens = 0;
+  for (const comm::Group& group : groups) {
+    for (const comm::Completion& completion : group.completions) tokens += completion.loss_tokens();
+  }
+  return tokens;
+}
+
 std::vector<comm::Share> share_minibatch(std::span<const comm::Group> groups,
                                          const Options& options) {
   std::vector<Work> all = work_of(groups, options);
@@ -242,14 +263,12 @@ std::vector<comm::Share> share_minibatch(std::span<const comm::Group> groups,
     passes =
         std::max(passes, std::ssize(plan_micro_batches(share.groups, options.tokens_per_pass())));
   }
-  int64_t loss_tokens = 0;
-  for (const comm::Group& group : groups) {
-    for (const comm::Completion& completion : group.completions)
-      loss_tokens += completion.loss_tokens();
-  }
+  const int64_t loss_tokens = loss_tokens_of(groups);
+  int64_t first_token = 0;
   for (comm::Share& share : shares) {
     share.passes = passes;
     share.loss_tokens = loss_tokens;
+    share.first_token = std::exchange(first_token, first_token + loss_tokens_of(share.groups));
   }
   return shares;
 }
@@ -258,11 +277,7 @@ std::vector<comm::Share> share_minibatch(std::span<const comm::Group> groups,
 void weigh_generation_batches(std::span<comm::Group> groups, int64_t count, int64_t all_tokens) {
   const size_t size = groups.size() / count;
   for (size_t first = 0; first < groups.size(); first += size) {
-    int64_t tokens = 0;
-    for (const comm::Group& group : groups.subspan(first, size)) {
-      for (const comm::Completion& completion : group.completions)
-        tokens += completion.loss_tokens();
-    }
+    const int64_t tokens = loss_tokens_of(groups.subspan(first, size));
     for (comm::Group& group : groups.subspan(first, size)) {
       group.weight = static_cast<double>(all_tokens) /
                      static_cast<double>(count * std::max<int64_t>(1, tokens));
@@ -270,28 +285,38 @@ void weigh_generation_batches(std::span<comm::Group> groups, int64_t count, int6
   }
 }
 
+/// A last token is no input, as it predicts nothing. But it counts in the routers' balance.
+void make_last_token_an_input(comm::Completion& completion) {
+  if (completion.ids.empty()) return;
+  completion.ids.push_back(0);
+  completion.mask.push_back(false);
+}
+
 }  // namespace
 
 Shares split_batch(std::vector<comm::Group> groups, const Options& options,
                    int64_t max_completion_length) {
   const GrpoOptions& grpo = options.grpo;
-  Shares shares;
+  const Objective objective(options);
   int64_t completions = 0;
   for (comm::Group& group : groups) {
     for (comm::Completion& completion : group.completions) {
       if (grpo.mask_truncated_completions && !completion.stopped)
         completion.mask.assign(completion.mask.size(), false);
-      shares.loss_tokens += completion.loss_tokens();
+      if (objective.balances_experts()) make_last_token_an_input(completion);
       ++completions;
     }
   }
-  const Average average = Objective(options).average();
-  if (average == Average::kTokens && grpo.generation_batches > 1)
+  Shares shares{.loss_tokens = loss_tokens_of(groups)};
+
+  using enum Average;
+  const Average average = objective.average();
+  const bool is_over_tokens = average == kTokens || average == kUpdateTokens;
+  if (is_over_tokens && grpo.generation_batches > 1)
     weigh_generation_batches(groups, grpo.generation_batches, shares.loss_tokens);
-  const int64_t denominator = average == Average::kCompletions ? completions
-                              : average == Average::kFixedLength
-                                  ? completions * max_completion_length
-                                  : std::max<int64_t>(1, shares.loss_tokens);
+  const auto weight_among = [&](int64_t count) {
+    return static_cast<double>(grpo.minibatches) / static_cast<double>(std::max<int64_t>(1, count));
+  };
   for (int64_t index = 0; index < grpo.minibatches; ++index) {
     const auto border = [&](int64_t at) {
       return groups.begin() + (std::ssize(groups) * at / grpo.minibatches);
@@ -300,8 +325,13 @@ Shares split_batch(std::vector<comm::Group> groups, const Options& options,
         share_minibatch(split_by_prompt({border(index), border(index + 1)}), options));
     for (comm::Share& request : requests) {
       request.token_weight =
-          static_cast<double>(grpo.minibatches) / static_cast<double>(denominator);
+          weight_among(average == kTokens         ? shares.loss_tokens
+                       : average == kUpdateTokens ? grpo.minibatches * request.loss_tokens
+                       : average == kFixedLength  ? completions * max_completion_length
+                                                  : completions);
+      request.completion_weight = weight_among(completions);
       request.minibatch = index;
+      request.is_supervised = options.is_supervised;
     }
   }
   return shares;

@@ -29,11 +29,15 @@ struct MicroBatch {
 
   std::vector<int32_t> ids;
   std::vector<policy::Segment> segments;
-  std::vector<Owner> owners;            // of each segment
-  std::vector<int32_t> prompt_to_hold;  // empty but in the first micro-batch of such a group
-  bool keeps_prompt = false;            // the next micro-batch attends to the held prompt too
-  comm::ExpertIds experts;              // the sampler's, for `ids`
-  comm::ExpertIds held_experts;         // and for `prompt_to_hold`
+  std::vector<Owner> owners;             // of each segment
+  std::vector<int32_t> prompt_to_hold;   // empty but in the first micro-batch of such a group
+  bool keeps_prompt = false;             // the next micro-batch attends to the held prompt too
+  comm::ExpertIds experts;               // the sampler's, for `ids`
+  comm::ExpertIds held_experts;          // and for `prompt_to_hold`
+  std::vector<int32_t> unrouted;         // the rows that the sampler never computed
+  std::vector<float> copies;             // for each row, the completions that have it
+  size_t held_copies = 0;                // the same for each token of `prompt_to_hold`
+  std::vector<comm::LossRow> loss_rows;  // for each completion
 
   // One entry for each prediction: a row, and an id that follows it. No two are the same.
   std::vector<int32_t> outputs;

@@ -49,6 +49,18 @@ void replay_experts(PassInput& input, const MicroBatch& micro_batch,
   if (input.prompt_to_hold) decoder.replay_experts(*input.prompt_to_hold, micro_batch.held_experts);
 }
 
+void add_balance(PassInput& input, const MicroBatch& micro_batch, policy::Balance balance) {
+  const at::Device device = input.targets.device();
+  balance.copies = policy::upload(at::tensor(micro_batch.copies), device).unsqueeze(1);
+  if (std::optional<policy::Batch>& held = input.prompt_to_hold) {
+    held->balance.emplace(balance).copies = balance.copies.new_full(
+        {held->ids.numel(), 1}, static_cast<double>(micro_batch.held_copies));
+  }
+  if (!micro_batch.unrouted.empty())
+    balance.unrouted = policy::index_tensor(micro_batch.unrouted, device);
+  input.batch.balance = balance;
+}
+
 ShareReuse::ShareReuse(policy::ActivationStore& store, std::vector<comm::Group> groups, bool checks)
     : store_(&store), groups_(std::move(groups)), versions_(groups_.size()) {
   std::ranges::transform(groups_, versions_.begin(), only_version);

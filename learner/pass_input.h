@@ -27,6 +27,9 @@ PassInput input_of(const MicroBatch& micro_batch, const policy::Decoder& decoder
 void replay_experts(PassInput& input, const MicroBatch& micro_batch,
                     const policy::Decoder& decoder);
 
+/// Has the pass count the routers' loads or add their gradient, whichever `balance` has.
+void add_balance(PassInput& input, const MicroBatch& micro_batch, policy::Balance balance);
+
 /// Tells the policy which of a share's tokens to look up among the sampler's activations.
 class ShareReuse {
  public:

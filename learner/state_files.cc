@@ -11,6 +11,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kReference = "reference/";
+
 std::array<std::pair<std::string, at::Tensor>, 3> tensors_of(const AdamW::State& state) {
   return {{{"master/", state.buffer.master},
            {"exp_avg/", state.exp_avg},
@@ -24,20 +26,25 @@ fs::path shard_file(const fs::path& folder, int64_t shard) {
 }
 
 std::string save_shard(const fs::path& folder, int shard, std::span<const AdamW::State> states,
-                       const std::function<void()>& on_progress, bool with_moments) {
+                       const std::function<void()>& on_progress, bool with_moments,
+                       std::span<const Buffer> reference) {
   std::vector<policy::TensorSource> tensors;
+  const auto add = [&](const std::string& prefix, const Buffer& buffer, const at::Tensor& tensor) {
+    for (const Piece& piece : buffer.pieces()) {
+      tensors.emplace_back(prefix + piece.parameter->name, tensor.scalar_type(),
+                           std::vector{piece.size}, [&on_progress, values = piece.of(tensor)] {
+                             on_progress();
+                             return values;
+                           });
+    }
+  };
   for (const AdamW::State& state : states) {
     for (const auto& [prefix, tensor] : tensors_of(state)) {
-      for (const Piece& piece : state.buffer.pieces()) {
-        tensors.emplace_back(prefix + piece.parameter->name, tensor.scalar_type(),
-                             std::vector{piece.size}, [&on_progress, values = piece.of(tensor)] {
-                               on_progress();
-                               return values;
-                             });
-      }
+      add(prefix, state.buffer, tensor);
       if (!with_moments) break;
     }
   }
+  for (const Buffer& buffer : reference) add(kReference, buffer, buffer.master);
   return policy::write_safetensors(shard_file(folder, shard), tensors);
 }
 
@@ -58,6 +65,16 @@ void StateFiles::restore(std::span<const AdamW::State> states) const {
     }
     state.buffer.round_masters();
   }
+}
+
+bool StateFiles::has_reference() const {
+  return std::ranges::any_of(pieces_,
+                             [](const auto& each) { return each.first.starts_with(kReference); });
+}
+
+void StateFiles::read_reference(const Buffer& buffer) const {
+  for (const Piece& piece : buffer.pieces())
+    read(kReference, *piece.parameter, piece.first, piece.of(buffer.master));
 }
 
 std::set<std::string> StateFiles::names() const {

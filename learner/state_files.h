@@ -15,10 +15,12 @@ namespace cohort::learner {
 std::filesystem::path shard_file(const std::filesystem::path& folder, int64_t shard);
 
 /// Writes shard_N.safetensors, with this rank's piece of each parameter under `master/<name>`,
-/// `exp_avg/<name>` and `exp_avg_sq/<name>`. It needs no other rank. Returns the file's checksum.
+/// `exp_avg/<name>` and `exp_avg_sq/<name>`, and the masters of `reference` under
+/// `reference/<name>`. It needs no other rank. Returns the file's checksum.
 std::string save_shard(
     const std::filesystem::path& folder, int shard, std::span<const AdamW::State> states,
-    const std::function<void()>& on_progress = [] {}, bool with_moments = true);
+    const std::function<void()>& on_progress = [] {}, bool with_moments = true,
+    std::span<const Buffer> reference = {});
 
 /// Reads a checkpoint's master weights and Adam moments, however many ranks wrote it. A whole
 /// parameter is the concatenation of its flat pieces, in the order of the shard files.
@@ -28,6 +30,11 @@ class StateFiles {
 
   /// Fills this rank's shards in place.
   void restore(std::span<const AdamW::State> states) const;
+
+  [[nodiscard]] bool has_reference() const;
+
+  /// Fills the buffer's `master` in place.
+  void read_reference(const Buffer& buffer) const;
 
   /// The names of the parameters that the files hold.
   [[nodiscard]] std::set<std::string> names() const;

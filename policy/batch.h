@@ -21,6 +21,18 @@ enum class Mode : uint8_t {
   kDecoding,  // it has one token for each sequence
 };
 
+/// What the routers' balancing loss needs of a pass. One pass counts the loads, and once all
+/// tokens' are known, another adds the gradient.
+struct Balance {
+  at::Tensor copies;  // [tokens, 1], fp32: how often each row counts
+  at::Tensor
+      unrouted;  // int64: the rows that choose their own experts, whatever Batch::experts has
+  /// [2, experts], fp64: each one's tokens, and the sum of its probabilities. If it is defined,
+  /// each layer adds to it.
+  at::Tensor loads;
+  at::Tensor gradient;  // [experts]: otherwise, that of a token's probabilities
+};
+
 /// The input of one forward pass: the tokens of many sequences, end to end with no padding.
 struct Batch {
   /// What attention needs in the layers that have one shape and one RoPE.
@@ -38,6 +50,8 @@ struct Batch {
   at::Tensor experts;
   std::optional<Reuse> reuse;  // without it, every row is computed
   Mode mode = Mode::kTraining;
+  std::optional<Balance> balance;
+  bool is_sampled = true;  // or else the sampler's temperature does not apply to its log-probs
 };
 
 /// What passes from block to block. In most models that is the residual stream alone.

@@ -139,6 +139,11 @@ at::Tensor Decoder::layer_inputs(const UnitWeights& root, const at::Tensor& hidd
 void Decoder::embed_backward(const UnitWeights& root, const Batch& batch,
                              const Stream& embedded) const {
   const auto trains = [&](const char* module) { return root[module].grad.defined(); };
+  const auto add_to_rows = [&](const Weight& table, const at::Tensor& grad) {
+    const auto padding = config_.padding_id;
+    table.grad.index_add_(
+        0, batch.ids, padding ? grad.masked_fill(batch.ids.eq(*padding).unsqueeze(1), 0) : grad);
+  };
   const auto of_layer_inputs = {kEmbedding, kLayerEmbedding, kLayerProjection,
                                 kLayerProjectionNorm};
   if (config_.layer_input_size > 0 && std::ranges::any_of(of_layer_inputs, trains)) {
@@ -152,10 +157,10 @@ void Decoder::embed_backward(const UnitWeights& root, const Batch& batch,
     const at::Tensor looked_up =
         table.value.index_select(0, batch.ids).to(at::kFloat).requires_grad_();
     layer_inputs(root, embedded.hidden, looked_up).backward(at::stack(grads, 1));
-    if (trains(kLayerEmbedding)) table.grad.index_add_(0, batch.ids, looked_up.grad());
+    if (trains(kLayerEmbedding)) add_to_rows(table, looked_up.grad());
   }
   if (!trains(kEmbedding)) return;
-  root[kEmbedding].grad.index_add_(0, batch.ids, scaled(embedded.hidden.grad(), embedding_scale_));
+  add_to_rows(root[kEmbedding], scaled(embedded.hidden.grad(), embedding_scale_));
 }
 
 Stream Decoder::block(const UnitWeights& weights, const Batch& batch, Stream stream,
@@ -187,8 +192,10 @@ at::Tensor Decoder::head_input(const UnitWeights& root, const Batch& batch,
 at::Tensor Decoder::logprobs(const UnitWeights& root, const Batch& batch, const at::Tensor& hidden,
                              const at::Tensor& targets, const KnownLogprobs& known) const {
   const at::Tensor input = head_input(root, batch, hidden);
-  return batch.reuse ? as_cpu_logprobs(known, input, head_of(root), head_, targets)
-                     : ops_->logprobs(input, head_of(root), head_, targets);
+  HeadOptions head = head_;
+  if (!batch.is_sampled) head.temperature = config_.logit_divisor;
+  return batch.reuse ? as_cpu_logprobs(known, input, head_of(root), head, targets)
+                     : ops_->logprobs(input, head_of(root), head, targets);
 }
 
 at::Tensor Decoder::entropies(const UnitWeights& root, const Batch& batch,

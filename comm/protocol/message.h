@@ -4,6 +4,7 @@
 #include <string_view>
 #include <variant>
 
+#include "comm/protocol/algorithm.h"
 #include "comm/protocol/control.h"
 #include "comm/protocol/text.h"
 #include "comm/protocol/training.h"
@@ -19,8 +20,10 @@ using Message = std::variant<
     StartProcess, SignalReceived, StoreEntry,
     // text.h
     FindModel, ModelFound, Prepare, Prepared, FetchPrompts, PromptsFetched, FetchEvalPrompts,
-    EvalPromptsFetched, FetchExample, ExampleFetched, Score, Scored, ComputeAdvantages,
-    AdvantagesComputed,
+    EvalPromptsFetched, FetchExample, ExampleFetched, Score, Scored,
+    // algorithm.h
+    ComputeAdvantages, AdvantagesComputed, ComputeLoss, LossComputed, GatherState, StateGathered,
+    RestoreState, FetchDemonstrations, DemonstrationsFetched,
     // training.h
     InitSampler, Load, WriteMasters, MastersWritten, Loaded, Sample, Sampled, Capacity, Share,
     ComputeOldLogprobs, Train, Trained, Update, Updated,

@@ -48,13 +48,14 @@ struct RewardSource {
   COHORT_FIELDS(function, name, kwargs, timeout_s, model, device)
 };
 
-/// One item of the config's `data.train` or `data.eval`.
+/// One item of the config's `data.train`, `data.eval` or `warmup.data`.
 struct DataSource {
   std::string path;  // a file, a folder, file.py:function or a hub id
   std::optional<std::string> name;
   std::optional<std::string> split;
   std::optional<std::string> revision;
-  COHORT_FIELDS(path, name, split, revision)
+  std::optional<double> weight;  // its share of the rows that are drawn
+  COHORT_FIELDS(path, name, split, revision, weight)
 };
 
 /// The config's `data` section.
@@ -71,8 +72,11 @@ struct DataOptions {
   std::optional<int64_t> max_prompt_tokens;
   std::optional<int64_t> max_eval_rows;
   std::optional<std::string> filter;
+  std::optional<std::string> curriculum;
+  std::string curriculum_kwargs = "{}";  // JSON
   COHORT_FIELDS(train, eval, map, prompt_column, chat, system_prompt, chat_template,
-                chat_template_kwargs, shuffle, max_prompt_tokens, max_eval_rows, filter)
+                chat_template_kwargs, shuffle, max_prompt_tokens, max_eval_rows, filter, curriculum,
+                curriculum_kwargs)
 };
 
 struct RewardOptions {
@@ -96,6 +100,21 @@ struct Schedule {
                 updates, updates_per_step)
 };
 
+/// A loss that is written in Python.
+struct LossSource {
+  std::string function;
+  std::string kwargs;  // JSON
+  std::string grpo;    // JSON: that section of the config
+  double timeout_s = 0;
+  COHORT_FIELDS(function, kwargs, grpo, timeout_s)
+};
+
+struct WarmupSource {
+  std::vector<DataSource> data;
+  int64_t max_tokens = 0;  // of a sequence
+  COHORT_FIELDS(data, max_tokens)
+};
+
 /// Tells the text worker to load the tokenizer, the data and the rewards.
 struct Prepare {
   ModelFound model;
@@ -112,11 +131,13 @@ struct Prepare {
   bool serves = false;                   // a Serve will follow, and no data or rewards are needed
   std::optional<std::string> advantage;  // a user's function
   std::optional<ModelFound> teacher;     // whose vocabulary must be the model's
+  std::optional<LossSource> loss;
+  std::optional<WarmupSource> warmup;
   COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule, resumes,
-                 stop, refuses_images, episodes, eos_ids, serves, advantage, teacher)
+                 stop, refuses_images, episodes, eos_ids, serves, advantage, teacher, loss, warmup)
 };
 
-/// A stretch of an episode's text, which the loss either covers or leaves out.
+/// A stretch of an episode's or a demonstration's text, which the loss either covers or leaves out.
 struct MaskedText {
   std::string text;
   int64_t tokens = 0;
@@ -131,8 +152,9 @@ struct TextDigests {
   std::string eval;           // the same, and which rows are evaluated
   std::string reward_models;  // their weights and settings
   std::string reward_code;    // the user's files that rewards, tools and environments have imported
-  std::string other_code;     // those of the data's functions and of the advantage function
-  COHORT_FIELDS(tokenizer, train, eval, reward_models, reward_code, other_code)
+  std::string other_code;     // those of the data's and the algorithm's functions
+  std::string warmup;         // its rows, or empty
+  COHORT_FIELDS(tokenizer, train, eval, reward_models, reward_code, other_code, warmup)
   bool operator==(const TextDigests&) const = default;
 };
 
@@ -154,9 +176,14 @@ struct Prepared {
   std::vector<std::string> token_bytes;   // each id's part of the text, if there are stop strings
   std::vector<MaskedText> example_turns;  // made up, to show how an episode is rendered
   TextDigests digests;
+  std::vector<std::string> loss_arguments;  // that a loss in Python names
+  bool keeps_state = false;      // there is a curriculum, or a reward or an environment has a state
+  bool scores_in_order = false;  // one of the latter has, which must not depend on timing
+  std::vector<MaskedText> example_demonstration;  // the warm-up's first
   COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, steps, eval_prompts, warnings, reward_names,
                  data_digest, tokenizer_digests, reward_digests, prompt_lengths, token_bytes,
-                 example_turns, digests)
+                 example_turns, digests, loss_arguments, keeps_state, scores_in_order,
+                 example_demonstration)
 };
 
 /// Asks for the next prompts of the training data.
@@ -164,7 +191,9 @@ struct FetchPrompts {
   int64_t cursor = 0;  // the number of rows consumed so far, over all epochs
   int64_t first_group = 0;
   int64_t count = 0;
-  COHORT_MESSAGE(FetchPrompts, cursor, first_group, count)
+  int64_t step = 0;
+  int64_t trained_groups = 0;  // whose rows are no longer needed
+  COHORT_MESSAGE(FetchPrompts, cursor, first_group, count, step, trained_groups)
 };
 
 struct PromptsFetched {
@@ -260,22 +289,6 @@ struct Scored {
       return fault.reward == function && fault.first <= member && member < fault.end;
     });
   }
-};
-
-/// Asks for the advantages of a batch, from the user's function.
-struct ComputeAdvantages {
-  int64_t step = 0;
-  std::vector<std::vector<std::optional<double>>> rewards;  // [groups, members]
-  std::vector<std::vector<std::vector<std::optional<double>>>>
-      scores;                                 // [groups, members, functions]
-  std::vector<std::vector<int64_t>> lengths;  // in sampled tokens
-  COHORT_MESSAGE(ComputeAdvantages, step, rewards, scores, lengths)
-};
-
-struct AdvantagesComputed {
-  int64_t step = 0;
-  std::vector<std::vector<double>> advantages;  // [groups, members]
-  COHORT_MESSAGE(AdvantagesComputed, step, advantages)
 };
 
 }  // namespace cohort::comm

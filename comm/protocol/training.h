@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/protocol/algorithm.h"
 #include "comm/protocol/control.h"
 #include "comm/protocol/fields.h"
 #include "comm/protocol/text.h"
@@ -24,8 +25,9 @@ struct InitSampler {
   std::vector<std::string> lora_excluded;  // policy::LoraConfig::excluded
   std::vector<std::string> token_bytes;    // Prepared::token_bytes
   TokenIds suppressed_ids;
+  std::vector<std::string> loss_arguments;  // Prepared::loss_arguments, for a rank
   COHORT_MESSAGE(InitSampler, config, config_json, vocab_size, eos_ids, machine_info, lora_excluded,
-                 token_bytes, suppressed_ids)
+                 token_bytes, suppressed_ids, loss_arguments)
 };
 
 /// Tells a rank to load its shard of the model, which it can do before there is a tokenizer. An
@@ -40,8 +42,9 @@ struct Load {
   bool trains = true;                     // or else the rank will only sample, and needs no masters
   std::optional<ModelFound> teacher;
   std::string teacher_fingerprint;
+  int64_t step = 0;  // of the checkpoint
   COHORT_MESSAGE(Load, config, tied_head, machine_info, model, fingerprint, checkpoint, trains,
-                 teacher, teacher_fingerprint)
+                 teacher, teacher_fingerprint, step)
 };
 
 /// Asks a rank to write its shard of the master weights, of which a model is to be made.
@@ -84,8 +87,12 @@ struct Share {
   int64_t passes = 0;       // the most micro-batches of any rank; each rank makes that many passes
   double token_weight = 0;  // the weight of one token in the minibatch's loss
   int64_t minibatch = 0;
-  int64_t loss_tokens = 0;  // of the whole minibatch
-  COHORT_MESSAGE(Share, groups, passes, token_weight, minibatch, loss_tokens)
+  int64_t loss_tokens = 0;       // of the whole minibatch
+  int64_t first_token = 0;       // those of them that the ranks before this one have
+  double completion_weight = 0;  // in place of `token_weight`, for a mean over completions
+  bool is_supervised = false;    // it is of the warm-up
+  COHORT_MESSAGE(Share, groups, passes, token_weight, minibatch, loss_tokens, first_token,
+                 completion_weight, is_supervised)
 };
 
 /// Tells a rank to keep a minibatch's log-probs before the step's first update changes the weights.
@@ -106,21 +113,22 @@ struct Train {
 /// Sums over the tokens of one rank's share.
 struct Trained {
   double tokens = 0;
-  double loss = 0;
+  double loss = 0;                        // its part of the minibatch's
   std::map<std::string, double> metrics;  // those of the objective's terms
   double gap = 0;                         // |the learner's old log-prob − the sampler's|
   double gap_max = 0;
   double grad_squares = 0;  // over the rank's shard of the whole gradient, without the loss scale
   std::vector<std::vector<int64_t>> expert_loads;  // [layers with experts, experts]: their tokens
   double gap_tokens = 0;  // those whose old log-prob the learner computed, and did not look up
+  std::vector<MetricSum> means;  // a Python loss's metrics, and the balancing loss
   COHORT_MESSAGE(Trained, tokens, loss, metrics, gap, gap_max, grad_squares, expert_loads,
-                 gap_tokens)
+                 gap_tokens, means)
 };
 
 /// Tells a rank to apply the last gradient. All ranks get it or none does, so a Save always finds
 /// them at the same update.
 struct Update {
-  int64_t number = 0;  // from 1
+  int64_t number = 0;  // from 1, and from 1 again after a warm-up
   double learning_rate = 0;
   double grad_norm = 0;
   COHORT_MESSAGE(Update, number, learning_rate, grad_norm)

@@ -44,8 +44,9 @@ struct Completion {
   int64_t part = 0;               // above 0, it belongs to the member of the completion before it
   ExpertIds experts;         // of the sequence's ids after its prompt, as far as they were computed
   ExpertIds prompt_experts;  // at least one completion of each prompt has them
+  std::vector<double> token_advantages;  // one for each id, if a user's function gave those
   COHORT_FIELDS(ids, logprobs, versions, mask, entropy, stopped, prompt, part, experts,
-                prompt_experts)
+                prompt_experts, token_advantages)
 
   [[nodiscard]] int64_t loss_tokens() const { return std::count(mask.begin(), mask.end(), true); }
 };

@@ -25,20 +25,51 @@ at::Tensor apply_all_experts(const Block& block, const at::Tensor& normed,
   return block.ops.sum_rows(by_expert.flatten(0, 1), places, choices.shares);
 }
 
+void add_loads(const Balance& balance, const at::Tensor& logits, const at::Tensor& chosen) {
+  const at::Tensor copies = balance.copies.to(at::kDouble);
+  balance.loads[0].index_add_(0, chosen.flatten(), copies.expand_as(chosen).flatten());
+  balance.loads[1].add_(logits.to(at::kFloat).softmax(1).mul(copies).sum(0));
+}
+
+/// Returns the logits, whose gradient will have that of the balancing loss added.
+at::Tensor with_balancing(const Balance& balance, const at::Tensor& logits) {
+  const auto backward = [balance, saved = logits.detach()](const at::Tensor& grad) -> Grads {
+    const at::Tensor probabilities = saved.to(at::kFloat).softmax(1);
+    const at::Tensor mean = probabilities.mul(balance.gradient).sum(1, /*keepdim=*/true);
+    const at::Tensor own = probabilities.mul(balance.gradient.sub(mean)).mul(balance.copies);
+    return {own.add(grad).to(grad.scalar_type())};
+  };
+  return with_backward(logits.detach(), {logits}, backward);
+}
+
+/// The experts that the sampler chose, if the batch has them.
+ExpertChoices choose(const Block& block, const at::Tensor& logits, const ExpertsConfig& all) {
+  const Batch& batch = block.batch;
+  if (!batch.experts.defined())
+    return block.ops.choose_experts(logits, all.active, all.renormalizes);
+  at::Tensor chosen = batch.experts.narrow(1, block.plan.first_expert, all.active).to(at::kLong);
+  if (batch.balance && batch.balance->unrouted.defined()) {
+    const at::Tensor& rows = batch.balance->unrouted;
+    const at::Tensor own = logits.detach().index_select(0, rows);
+    chosen.index_copy_(0, rows,
+                       block.ops.choose_experts(own, all.active, all.renormalizes).experts);
+  }
+  return with_shares(chosen, logits, all.renormalizes);
+}
+
 }  // namespace
 
 at::Tensor Block::experts(const at::Tensor& normed, const ExpertsConfig& all,
                           Stream& stream) const {
   const Linear& gate_up = weights.linear(config.modules.experts_gate_up);
   const Linear& down = weights.linear(config.modules.experts_down);
-  const at::Tensor logits =
+  at::Tensor logits =
       ops.linear(normed, weights[config.modules.router], kNoWeight, OperandFormat::kPlain);
-  const ExpertChoices choices =
-      batch.experts.defined()
-          ? with_shares(batch.experts.narrow(1, plan.first_expert, all.active).to(at::kLong),
-                        logits, all.renormalizes)
-          : ops.choose_experts(logits, all.active, all.renormalizes);
+  const std::optional<Balance>& balance = batch.balance;
+  if (balance && balance->gradient.defined()) logits = with_balancing(*balance, logits);
+  const ExpertChoices choices = choose(*this, logits, all);
   const auto& [chosen, shares] = choices;
+  if (balance && balance->loads.defined()) add_loads(*balance, logits, chosen);
   stream.experts.push_back(chosen);
   if (batch.mode == Mode::kDecoding && ops.waits_for_groups(down.weight))
     return apply_all_experts(*this, normed, choices);

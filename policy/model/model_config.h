@@ -81,9 +81,10 @@ struct ModelConfig {
   bool has_dropout = false;      // which the decoder omits
   bool is_wrapped = false;       // it is the text model of a checkpoint that also reads images
   int64_t max_positions = 0;
-  std::vector<int32_t> eos_ids;     // from config.json and generation_config.json
-  LoraConfig lora;                  // from an adapter or from the run, not from config.json
-  std::vector<std::string> frozen;  // from the run: patterns of the parameters that do not train
+  std::vector<int32_t> eos_ids;       // from config.json and generation_config.json
+  std::optional<int64_t> padding_id;  // as in transformers, looking it up gives no gradient
+  LoraConfig lora;                    // from an adapter or from the run, not from config.json
+  std::vector<std::string> frozen;    // from the run: patterns of the parameters that do not train
 
   /// How the names of tensors begin that the files may hold, but that the decoder does not use.
   std::vector<std::string> unused_tensors;

@@ -28,6 +28,15 @@ class Completion:
     part: int = 0
     experts: bytes = b""
     prompt_experts: bytes = b""
+    token_advantages: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Group:
+    prompt: Prompt
+    completions: list[Completion]
+    advantages: list[float]
+    weight: float
 
 
 @dataclass
@@ -49,6 +58,11 @@ class EpisodeOptions:
     def takes_rows(self) -> bool:
         """Whether users' code gets whole rows, and may make the prompt itself."""
         return bool(self.environment or self.agent)
+
+    @property
+    def has_tasks(self) -> bool:
+        """Whether the environment is one of verifiers, which has rows of its own."""
+        return (self.environment or "").startswith("verifiers:")
 
 
 @dataclass
@@ -101,6 +115,7 @@ class DataSource:
     name: str | None
     split: str | None
     revision: str | None = None
+    weight: float | None = None
 
 
 @dataclass
@@ -117,6 +132,8 @@ class DataOptions:
     max_prompt_tokens: int
     max_eval_rows: int | None
     filter: str | None = None
+    curriculum: str | None = None
+    curriculum_kwargs: str = "{}"
 
 
 @dataclass
@@ -155,7 +172,7 @@ class StillWorking:
 @dataclass
 class Hello:
     name: str
-    protocol: int = 12
+    protocol: int = 13
 
 
 @dataclass
@@ -209,6 +226,20 @@ class ModelFound:
 
 
 @dataclass
+class LossSource:
+    function: str
+    kwargs: str
+    grpo: str
+    timeout_s: float
+
+
+@dataclass
+class WarmupSource:
+    data: list[DataSource]
+    max_tokens: int
+
+
+@dataclass
 class Prepare:
     model: ModelFound
     embedding_rows: int
@@ -224,6 +255,8 @@ class Prepare:
     serves: bool = False
     advantage: str | None = None
     teacher: ModelFound | None = None
+    loss: LossSource | None = None
+    warmup: WarmupSource | None = None
 
 
 @dataclass
@@ -234,6 +267,7 @@ class TextDigests:
     reward_models: str
     reward_code: str
     other_code: str
+    warmup: str
 
 
 @dataclass
@@ -252,6 +286,10 @@ class Prepared:
     token_bytes: list[bytes]
     example_turns: list[MaskedText]
     digests: TextDigests
+    loss_arguments: list[str]
+    keeps_state: bool
+    scores_in_order: bool
+    example_demonstration: list[MaskedText]
 
 
 @dataclass
@@ -259,6 +297,8 @@ class FetchPrompts:
     cursor: int
     first_group: int
     count: int
+    step: int = 0
+    trained_groups: int = 0
 
 
 @dataclass
@@ -319,13 +359,85 @@ class ComputeAdvantages:
     step: int
     rewards: list[list[float | None]]
     scores: list[list[list[float | None]]]
-    lengths: list[list[int]]
+    groups: list[Group]
 
 
 @dataclass
 class AdvantagesComputed:
     step: int
     advantages: list[list[float]]
+    token_advantages: list[list[list[float]]]
+
+
+@dataclass
+class LossRow:
+    group: int
+    row: int
+    positions: list[int]
+
+
+@dataclass
+class ComputeLoss:
+    completions: list[LossRow]
+    values: dict[str, list[float]]
+    step: int
+    rank: str
+
+
+@dataclass
+class MetricSum:
+    name: str
+    sum: float
+    count: float
+
+
+@dataclass
+class LossComputed:
+    rank: str
+    losses: list[float]
+    gradients: dict[str, list[float]]
+    is_per_completion: bool
+    metrics: list[MetricSum]
+
+
+@dataclass
+class GatherState:
+    step: int
+    cursor: int
+    groups: list[int]
+    rewards: list[list[float | None]]
+
+
+@dataclass
+class StateGathered:
+    state: str
+
+
+@dataclass
+class RestoreState:
+    state: str | None
+
+
+@dataclass
+class FetchDemonstrations:
+    cursor: int
+    count: int
+
+
+@dataclass
+class Demonstration:
+    row: int
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    mask: list[bool]
+    prompt: str = ""
+    completion: str = ""
+
+
+@dataclass
+class DemonstrationsFetched:
+    demonstrations: list[Demonstration]
+    cursor: int
 
 
 @dataclass
@@ -381,6 +493,10 @@ Request = (
     | FetchExample
     | Score
     | ComputeAdvantages
+    | ComputeLoss
+    | GatherState
+    | RestoreState
+    | FetchDemonstrations
     | Play
     | TurnSampled
     | Serve
@@ -397,6 +513,9 @@ Answer = (
     | ExampleFetched
     | Scored
     | AdvantagesComputed
+    | LossComputed
+    | StateGathered
+    | DemonstrationsFetched
     | Played
     | SampleTurn
     | Serving

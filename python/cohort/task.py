@@ -11,7 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from cohort import waiting
-from cohort.advantage import AdvantageFunction
+from cohort.algorithm.advantage import AdvantageFunction
+from cohort.algorithm.loss import LossFunction
+from cohort.algorithm.state import UserState
+from cohort.data.curriculum_rows import CurriculumRows
+from cohort.data.demonstrations import Demonstrations
 from cohort.data.encoder import Encoder
 from cohort.data.prompts import Prompts
 from cohort.data.rows import Row, Rows
@@ -23,8 +27,12 @@ from cohort.episodes.single_turn import SingleTurns
 from cohort.errors import InputError
 from cohort.hub import digest_of_loaded_model
 from cohort.messages import (
+    AdvantagesComputed,
+    ComputeAdvantages,
+    ComputeLoss,
     ExampleFetched,
     FetchExample,
+    FetchPrompts,
     Play,
     Prepare,
     Prepared,
@@ -34,7 +42,7 @@ from cohort.messages import (
     TextDigests,
     is_eval_group,
 )
-from cohort.processes.jobs import Case, is_of_script, verifiers_id
+from cohort.processes.jobs import Case, is_of_script
 from cohort.rewards.scorer import Group, Scorer
 from cohort.token_bytes import token_bytes
 from cohort.tokenizer import (
@@ -87,7 +95,7 @@ class Task:
         own_modules = set(sys.modules)
         data, schedule = request.data, request.schedule
         # A row may hold objects of classes that these files define.
-        code = [reference for reference in (data.map, *(s.path for s in data.train)) if reference]
+        code = [*filter(None, (data.map, data.curriculum, *(s.path for s in data.train)))]
         folders = [
             str(Path(file_of(reference)).parent) for reference in code if ".py:" in reference
         ]
@@ -97,7 +105,11 @@ class Task:
             or data.map
             or data.filter
             or request.advantage
-            or any(".py:" in source.path for source in data.eval)
+            or (data.curriculum and not data.curriculum.startswith("cohort."))
+            or any(
+                ".py:" in s.path
+                for s in data.eval + (request.warmup.data if request.warmup else [])
+            )
         )
 
         @functools.cache
@@ -106,9 +118,9 @@ class Task:
                 return load_tokenizer(request.model, data.chat_template)
 
         self._load_tokenizer = tokenizer
-        self._has_tasks = bool(verifiers_id(request.episodes.environment))
+        self._has_tasks = request.episodes.has_tasks
         eval_rows = self._open_rows(is_eval=True) if data.eval or self._has_tasks else None
-        only_evaluates = data.eval and not data.train
+        only_evaluates = data.eval and not data.train and not data.curriculum
         rows = eval_rows if eval_rows and only_evaluates else self._open_rows(is_eval=False)
         self.tokenizer = tokenizer()
         tokenizers = [self.tokenizer]
@@ -127,14 +139,27 @@ class Task:
             self._player = Player(request, self.scorer, self.policy)
         tools = self._player.tools if self._player else []
         self.prompts = Prompts(rows, encoder, request, tools)
-        self._prompt_lengths = [] if request.serves else self.prompts.check()
+        has_rows = not request.serves and (data.train or not data.curriculum)
+        self._prompt_lengths = self.prompts.check() if has_rows else []
+        curriculum = self._begin_curriculum(rows) if data.curriculum else None
+        self.demonstrations: Demonstrations | None = None
+        if request.warmup:
+            self.demonstrations = Demonstrations(request, encoder, self.prompts, tools)
         self._prompts_of_rows = functools.partial(
             Prompts, encoder=encoder, request=request, tools=tools
         )
         self._eval = self._prompts_of_rows(eval_rows) if eval_rows else None
-        self.advantage: AdvantageFunction | None = None
+        # A curriculum that goes on from a checkpoint has not yet shown its columns.
+        columns = None if curriculum and request.resumes else self.prompts.rows.columns
+        self._advantage = None
         if request.advantage:
-            self.advantage = AdvantageFunction(request.advantage, self.scorer.names, schedule.seed)
+            self._advantage = AdvantageFunction(
+                request.advantage, self.scorer.names, schedule.seed, columns
+            )
+        waiting.wait(self.scorer.pool.loaded())
+        self._loss = LossFunction(request, self.scorer.pool, columns) if request.loss else None
+        has_environment_state = bool(self._player and self._player.has_state)
+        self.user_state = UserState(request, self.scorer, curriculum, has_environment_state)
         self._code_digest = digest_of_imports(own_modules)
         self._steps = schedule.steps
         if schedule.epochs is not None:
@@ -145,10 +170,24 @@ class Task:
             if self._steps > MAX_STEPS:
                 raise InputError(f"epochs makes over {MAX_STEPS:,} steps, which is the limit.")
 
+    def _begin_curriculum(self, rows: Rows | ScriptRows) -> CurriculumRows:
+        """A new run's first batch is drawn now, to check it."""
+        assert isinstance(rows, Rows)
+        self.prompts.rows = curriculum = CurriculumRows(rows, self._request)
+        if self._request.resumes:
+            self._prompt_lengths = self._prompt_lengths or [1]  # which only a new run's plan needs
+        else:
+            first = FetchPrompts(0, 0, self._request.schedule.prompts_per_step, step=1)
+            self._prompt_lengths += [len(each.ids) for each in self.prompts.fetch(first).prompts]
+            self.scorer.check("data.curriculum", curriculum.columns)
+        return curriculum
+
     def _open_rows(self, is_eval: bool, of_script: bool = False) -> Rows | ScriptRows:
         request = self._request
         seed, takes_rows = request.schedule.seed, request.episodes.takes_rows
         sources = request.data.eval if is_eval else request.data.train
+        has_curriculum = bool(request.data.curriculum) and not is_eval
+        needs_all_columns = takes_rows or has_curriculum or request.advantage or request.loss
         rows: Rows | ScriptRows
         if of_script or any(is_of_script(source.path) for source in sources):
             rows = ScriptRows(self.scorer.pool, request, is_eval)
@@ -159,14 +198,15 @@ class Task:
                 is_eval,
                 seed,
                 self._load_tokenizer,
-                list if takes_rows else self.scorer.used_columns,
+                list if needs_all_columns else self.scorer.used_columns,
                 request.refuses_images,
-                needs_prompt=not takes_rows and not request.serves,
+                needs_prompt=not (takes_rows or request.serves or (has_curriculum and not sources)),
                 table=tasks_of_verifiers(self.scorer.pool, request.episodes, is_eval)
                 if self._has_tasks
                 else None,
             )
-        self.scorer.check("data.eval" if is_eval else "data.train", rows.columns)
+        if not has_curriculum:  # which may add columns
+            self.scorer.check("data.eval" if is_eval else "data.train", rows.columns)
         return rows
 
     def eval_prompts(self, of_script: bool) -> list[Prompt]:
@@ -183,6 +223,7 @@ class Task:
         )
         eval_prompts = self._eval.eval_prompts() if self._eval else []
         warnings = self.prompts.warnings if request.data.train else []
+        warnings = warnings + (self.demonstrations.warnings if self.demonstrations else [])
         code_digests = [summary.digest for summary in self.scorer.summaries]
         has_endpoint = request.episodes.agent or self._has_tasks or request.serves
         may_stop = request.stop or has_endpoint  # as a request asks
@@ -201,6 +242,10 @@ class Task:
             token_bytes=token_bytes(self.tokenizer, request.stop) if may_stop else [],
             example_turns=self._player.example_turns if self._player else [],
             digests=self._digests(eval_prompts),
+            loss_arguments=self._loss.arguments if self._loss else [],
+            keeps_state=bool(request.data.curriculum) or self.user_state.scores_in_order,
+            scores_in_order=self.user_state.scores_in_order,
+            example_demonstration=self.demonstrations.example if self.demonstrations else [],
         )
 
     def _digests(self, eval_prompts: list[Prompt]) -> TextDigests:
@@ -212,13 +257,15 @@ class Task:
         ]
         eval_rows = self._eval and self._eval.rows.whole_digest
         parser = digest_of_files([Path(request.episodes.tool_parser or "")])
+        loss = [self._loss.digest] if self._loss else []
         return TextDigests(
             tokenizer=digest_of_files(tokenizer_files(request.model)),
             train=self.prompts.rows.whole_digest,
             eval=digest_of_parts([eval_rows, *(prompt.row for prompt in eval_prompts)]),
             reward_models=digest_of_parts(reward_models),
             reward_code=waiting.wait(self.scorer.pool.loaded())[1],
-            other_code=digest_of_parts([self._code_digest, parser]),
+            other_code=digest_of_parts([self._code_digest, parser, *loss]),
+            warmup=self.demonstrations.digest if self.demonstrations else "",
         )
 
     @property
@@ -258,7 +305,24 @@ class Task:
         await (self._player or self.scorer).score(groups)
         for group in groups:
             self._send(group.scored)
-            self.prompts.rows.release(group.scored.group)
+
+    def compute_advantages(self, request: ComputeAdvantages) -> AdvantagesComputed:
+        assert self._advantage
+        prompts = [group.prompt for group in request.groups]
+        rows = [self.prompts.rows.row(prompt.row, prompt.group) for prompt in prompts]
+        return self._advantage.compute(request, rows)
+
+    def compute_loss(self, request: ComputeLoss) -> None:
+        """Starts to, and goes on while the text worker waits."""
+        loss = self._loss
+        assert loss
+        row_of = functools.cache(self.prompts.rows.row)
+        rows = [row_of(each.row, each.group) for each in request.completions if loss.reads_rows]
+
+        async def answer() -> None:
+            self._send(await loss.compute(request, rows))
+
+        waiting.spawn(answer())
 
     def _group_of(self, request: Score) -> Group:
         prompts = self._prompts_of(request.group)
@@ -279,6 +343,7 @@ class Task:
             "log_history": [],
         }
         source = rendered.row.get("data_source")
+        source = prompts.rows.source_of(request.row) if source is None else source
         scored = Scored(
             request.group,
             self.tokenizer.batch_decode([request.prompt])[0],

@@ -10,7 +10,7 @@ from pathlib import Path
 import zmq
 
 from cohort import messages, waiting
-from cohort.advantage import AdvantageFunction
+from cohort.data.demonstrations import Demonstrations
 from cohort.episodes.episode import Policy
 from cohort.errors import InputError, ServiceError, describe, without_controls
 from cohort.hub import find_model
@@ -93,10 +93,18 @@ class TextWorker:
                 self._send(task.example(request))
             case messages.Score() as request, Task() as task:
                 task.score(request)
-            case messages.ComputeAdvantages() as request, Task(
-                advantage=AdvantageFunction() as function
+            case messages.ComputeAdvantages() as request, Task() as task:
+                self._send(task.compute_advantages(request))
+            case messages.ComputeLoss() as request, Task() as task:
+                task.compute_loss(request)
+            case messages.GatherState() as request, Task() as task:
+                self._send(task.user_state.gather(request))
+            case messages.RestoreState(state), Task() as task:
+                task.user_state.restore(state)
+            case messages.FetchDemonstrations() as request, Task(
+                demonstrations=Demonstrations() as rows
             ):
-                self._send(function.compute(request))
+                self._send(rows.fetch(request))
             case messages.Play() as request, Task() as task:
                 task.play(request)
             case messages.TurnSampled() as sampled, Task(policy=Policy() as policy):

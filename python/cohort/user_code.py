@@ -21,7 +21,7 @@ from typing import Any
 
 from cohort.errors import InputError, describe
 from cohort.processes.frozen_sources import read_source
-from cohort.processes.jobs import is_of_script
+from cohort.processes.jobs import Signature, is_of_script
 
 
 def file_of(reference: str) -> str:
@@ -124,6 +124,24 @@ def named_parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Pa
 def required(named: dict[str, inspect.Parameter], given: list[str]) -> list[str]:
     """Returns the parameters that have no default and are not in `given`."""
     return [name for name, p in named.items() if p.default is p.empty and name not in given]
+
+
+def signature_of(function: Callable[..., Any], given: Collection[str] = ()) -> Signature:
+    """The arguments in `given` do not count as required."""
+    named, takes_all = named_parameters(function)
+    return Signature([*named], required(named, [*given]), takes_all)
+
+
+def name_of(function: Any) -> str:
+    """As TRL names a reward."""
+    function = getattr(function, "func", function)  # of a partial
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def owner_of(function: Any) -> Any:
+    """The object that a method or a partial belongs to, or else the function itself."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__self__", function)
 
 
 def is_decorated(function: Callable[..., Any]) -> bool:

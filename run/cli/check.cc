@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/errors.h"
+#include "learner/objective.h"
 #include "run/cli/commands.h"
 #include "run/cli/memory_report.h"
 #include "run/cli/start_up.h"
@@ -75,10 +76,47 @@ void show_scores(const comm::Scored& scored, const std::vector<std::string>& nam
   }
 }
 
-void show_example_turns(std::span<const comm::MaskedText> turns) {
-  if (!turns.empty())
-    std::cout << "Made-up turns, for which no tool has run. The loss covers mask 1:\n";
-  for (const auto& [text, tokens, mask] : turns)
+/// Has a loss in Python computed for three completions of different lengths. Returns what to show.
+std::string try_loss(TextWorkerClient& text_worker, const RunPlan& plan,
+                     const comm::Prompt& prompt) {
+  const learner::Objective objective(plan.learner);
+  comm::ComputeLoss request{.step = 1};
+  for (const auto& [length, advantage] : {std::pair(5, 1.0), {2, -0.75}, {4, -0.25}}) {
+    comm::LossRow& row = request.completions.emplace_back(comm::LossRow{0, prompt.row});
+    for (int32_t token = 0; token < length; ++token) {
+      row.positions.push_back(token);
+      const auto add = [&](const char* name, double value) {
+        request.values[name].push_back(value);
+      };
+      const double logprob = -0.5 * (token + 1);
+      add("logprobs", logprob);
+      add("old_logprobs", logprob - (0.05 * token));
+      add("sampler_logprobs", logprob - (0.05 * token));
+      add("advantages", advantage);
+      add("correction_weights", 1);
+      using enum learner::Column;
+      if (objective.reads(kReferenceLogprobs)) add("ref_logprobs", logprob - 0.25);
+      if (objective.reads(kTeacherLogprobs)) add("teacher_logprobs", logprob + 0.25);
+      if (objective.reads(kEntropies)) add("entropies", 1 - logprob);
+    }
+  }
+  const auto computed = std::get<comm::LossComputed>(text_worker.ask(request));
+  const bool has_gradient = std::ranges::any_of(computed.gradients, [](const auto& each) {
+    return std::ranges::count(each.second, 0.0) < std::ssize(each.second);
+  });
+  std::string metrics;
+  for (const auto& [name, sum, count] : computed.metrics)
+    metrics += fmt::format(", {} {:.4g}", printable(name), sum / count);
+  return fmt::format("On made-up tensors, the loss gave one value for each {}{}.\n{}",
+                     computed.is_per_completion ? "completion" : "token", metrics,
+                     has_gradient ? ""
+                                  : "Warning: its gradient was 0. It must be computed from "
+                                    "logprobs, without detaching them.\n");
+}
+
+void show_masked(std::string_view title, std::span<const comm::MaskedText> texts) {
+  if (!texts.empty()) std::cout << title << ". The loss covers mask 1:\n";
+  for (const auto& [text, tokens, mask] : texts)
     std::cout << fmt::format("  mask {:d}, {} tokens: {}\n", mask, tokens, printable(text));
 }
 
@@ -99,9 +137,10 @@ void check(const Config& config, const std::vector<std::string>& completions) {
   if (completions.size() > kMaxCompletions)
     throw BadInput(fmt::format("--completion may be given up to {} times.", kMaxCompletions));
   TextWorkerClient text_worker(config.timeout_s);
-  const RunPlan plan{config};
+  RunPlan plan{config};
   const Task task =
       prepare(std::bind_front(&TextWorkerClient::ask, &text_worker), plan, {}, [](const Task&) {});
+  plan.settle_code(task.prepared);
   auto [prompt, given] =
       std::get<comm::ExampleFetched>(text_worker.ask(comm::FetchExample{completions}));
 
@@ -117,6 +156,7 @@ void check(const Config& config, const std::vector<std::string>& completions) {
   for (int64_t member = 0; member < members; ++member)
     request.completions.push_back(tried[member % tried.size()]);
   const auto scored = std::get<comm::Scored>(text_worker.ask(request));
+  const std::string loss = task.request.loss ? try_loss(text_worker, plan, prompt) : "";
   const ProcessMemory measured = measure_processes();
   const Hardware hardware = this_machine(plan, measured);
   text_worker.stop();
@@ -127,7 +167,8 @@ void check(const Config& config, const std::vector<std::string>& completions) {
                            prompt.ids.size(), indented(scored.prompt));
   if (const std::string columns = columns_text(scored); !columns.empty())
     std::cout << "The row has " << columns << '\n';
-  show_example_turns(task.prepared.example_turns);
+  show_masked("Made-up turns, for which no tool has run", task.prepared.example_turns);
+  show_masked("The warm-up's first row", task.prepared.example_demonstration);
   if (!config.rollout.stop.empty())
     std::cout << "Stop strings, in JSON: " << nlohmann::json(config.rollout.stop).dump() << '\n';
   Progress progress;
@@ -151,7 +192,7 @@ void check(const Config& config, const std::vector<std::string>& completions) {
                     "would cut it off.",
                     i + 1, given[i].size()));
   }
-  std::cout << report_memory(plan, workload_of(task), measured, hardware);
+  std::cout << loss << report_memory(plan, workload_of(task), measured, hardware);
   warn_of_missing_gpus(config);
 }
 

@@ -102,8 +102,12 @@ ResidentBytes resident_bytes(const RunPlan& plan, const policy::ModelConfig& mod
       1 + (has_reference(plan) ? 1 : 0) + (plan.takes_workers() && !on_gpu ? 1 : 0);
   // Gathered units and their fp32 gradients. Gloo reduces a further copy of those.
   const double units_in_flight = on_gpu ? 4 : 8;
-  const double offloaded = on_gpu && plan.learner.offload_optimizer ? 0.75 * sizes.state : 0;
-  const double learner = ((sizes.state - offloaded + (copies * sizes.trained) + sizes.frozen) /
+  // A reference that follows the policy has masters too, which are a quarter of the state.
+  const double state =
+      sizes.state * (has_reference(plan) && plan.learner.grpo.sync_ref_model ? 1.25 : 1);
+  const double offloaded =
+      on_gpu && plan.learner.offload_optimizer ? state - (0.25 * sizes.state) : 0;
+  const double learner = ((state - offloaded + (copies * sizes.trained) + sizes.frozen) /
                           static_cast<double>(shards)) +
                          (shards > 1 ? units_in_flight * sizes.largest_unit : 0);
 

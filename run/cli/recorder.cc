@@ -31,6 +31,10 @@ void Recorder::record(const Coordinator::Actions& actions) {
   const auto& step = actions.finished;
   const auto& evaluation = actions.evaluated;
   if (!step && !evaluation) return;
+  if (step && step->is_warmup()) {
+    record_warmup(*step);
+    return;
+  }
   unfinished_evaluation_.reset();
   Json metrics = step ? metrics_of(*step, prepared_, plan_, floors_) : Json{{"step", 0}};
   const int64_t groups = plan_.log.samples.value_or(plan_.rollout.prompts_per_step);
@@ -55,6 +59,15 @@ void Recorder::record(const Coordinator::Actions& actions) {
   folder_.update_history(diagnosis_.history());
   folder_.update_history({{"score_floors", floors_}});
   refuse_missing_best(metrics, evaluation.has_value());
+}
+
+void Recorder::record_warmup(const Step& step) {
+  const Json metrics = warmup_metrics_of(step, plan_);
+  const int64_t count = std::ssize(step.demonstrations);
+  for (int64_t i = 0; i < std::min(count, plan_.log.samples.value_or(count)); ++i)
+    folder_.append("samples.jsonl", sample_of(step.demonstrations[i], i, metrics));
+  folder_.append("metrics.jsonl", metrics.dump() + '\n');
+  progress_.show_warmup(step, metrics, plan_.warmup.steps);
 }
 
 void Recorder::warn(int64_t step, const std::vector<Warning>& warnings) {

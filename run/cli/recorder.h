@@ -39,6 +39,7 @@ class Recorder {
  private:
   /// The step's Best, if it beats the earlier steps.
   [[nodiscard]] std::optional<Best> new_best(const nlohmann::ordered_json& metrics) const;
+  void record_warmup(const Step& step);
   void refuse_missing_best(const nlohmann::ordered_json& metrics, bool is_evaluated);
   void warn(int64_t step, const std::vector<Warning>& warnings);
 

@@ -28,10 +28,10 @@ bool Saver::settle(const Coordinator::Saved& saved) {
       std::this_thread::sleep_for(pause);
       return false;
     }
-    const int64_t newest = folder_.saved_step();
-    const std::string standing = newest == 0
-                                     ? "There is no checkpoint yet."
-                                     : fmt::format("The checkpoint of step {} stands.", newest);
+    const std::string standing =
+        !folder_.has_saved()
+            ? "There is no checkpoint yet."
+            : fmt::format("The checkpoint of step {} stands.", folder_.saved_step());
     if (saved.is_last) throw LastSaveFailed(fmt::format("{} {}", fault, standing));
     const std::string warning = fmt::format("{} The run goes on. {}", fault, standing);
     progress_.say("Warning: " + warning);
@@ -45,7 +45,7 @@ bool Saver::settle(const Coordinator::Saved& saved) {
 
 void Saver::commit(const Coordinator::Saved& saved) {
   if (saved.error) throw std::runtime_error(*saved.error);
-  folder_.commit(saved.position, saved.prefetched, saved.checksums);
+  folder_.commit(saved.position, saved.prefetched, saved.user_state, saved.checksums);
   spdlog::info("saved step {}", saved.position.step);
   // A probe is a few tokens. While the run goes on, its samplers give a better proof.
   if (saved.passed_probe && saved.is_last) valid_version_ = saved.position.step;

@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "base/json_file.h"
 #include "comm/protocol/peer_names.h"
+#include "learner/objective.h"
 #include "run/cli/memory_report.h"
 #include "run/store/migration.h"
 
@@ -174,7 +175,7 @@ nlohmann::json generation_config_of(const Task& task) {
   return settings;
 }
 
-bool has_weights(const comm::ModelFound& model) {
+bool is_downloaded(const comm::ModelFound& model) {
   return std::ranges::any_of(fs::directory_iterator(model.folder), [](const fs::path& file) {
     return file.extension() == ".safetensors";
   });
@@ -195,7 +196,10 @@ void send_loads(Peers& peers, const RunPlan& plan, const Task& task,
                   .trains = plan.trains(),
                   .teacher = task.teacher,
                   .teacher_fingerprint = task.teacher_fingerprint};
-  if (checkpoint) load.checkpoint = checkpoint->folder;
+  if (checkpoint) {
+    load.checkpoint = checkpoint->folder;
+    load.step = checkpoint->position.step;
+  }
   for (int64_t rank = 0; rank < plan.learner.ranks; ++rank) {
     load.machine_info = peers.machine_info_of(comm::rank_name(rank));
     peers.send({comm::rank_name(rank), load});
@@ -281,6 +285,13 @@ Task prepare(const AskTextWorker& ask, const RunPlan& plan,
   limit_prompts(request, plan, model, checkpoint);
   if (const auto* function = std::get_if<std::string>(&plan.learner.grpo.advantage))
     request.advantage = *function;
+  const learner::GrpoOptions& grpo = plan.learner.grpo;
+  if (const auto function = learner::loss_function_of(grpo))
+    request.loss = {*function, grpo.loss_kwargs, section_as_json(plan, "grpo"), plan.timeout_s};
+  if (grpo.router_aux_loss_coef != 0 && model.experts_per_token() == 0)
+    throw BadInput("grpo.router_aux_loss_coef is set, but the model has no experts to balance.");
+  if (plan.warmup.steps > 0)
+    request.warmup = {plan.warmup.data, context_of(plan, model, checkpoint).first};
   request.teacher = find_teacher(false);
   std::optional<policy::ModelConfig> teacher;
   if (request.teacher) {
@@ -298,7 +309,7 @@ Task prepare(const AskTextWorker& ask, const RunPlan& plan,
     on_weights(task);
   };
   const bool are_on_disk =
-      has_weights(request.model) && has_weights(request.teacher.value_or(request.model));
+      is_downloaded(request.model) && is_downloaded(request.teacher.value_or(request.model));
   if (are_on_disk) find_weights();
   task.prepared = std::get<comm::Prepared>(ask(request));
   const std::vector<std::string>& warnings = task.prepared.warnings;
@@ -339,7 +350,8 @@ comm::InitSampler make_init_sampler(const RunPlan& plan, const Task& task,
           machine_info,
           task.model.lora.excluded,
           task.prepared.token_bytes,
-          task.generation.suppressed_ids};
+          task.generation.suppressed_ids,
+          task.prepared.loss_arguments};
 }
 
 void start_ranks(Peers& peers, const RunPlan& plan, const Task& task) {

@@ -47,9 +47,21 @@ void make_output(const fs::path& output) {
   }
 }
 
+/// The arguments that have a new run branch from the end of another's equal warm-up, if any has
+/// one.
+std::vector<std::string> shared_warmup(const Trial& trial, const std::vector<Trial>& trials,
+                                       const fs::path& output) {
+  if (trial.warmup.empty() || fs::exists(output / trial.name / "metrics.jsonl")) return {};
+  for (const Trial& other : trials) {
+    const fs::path checkpoint = output / other.name / "checkpoints/step_0";
+    if (other.warmup == trial.warmup && fs::exists(checkpoint)) return {"--from", checkpoint};
+  }
+  return {};
+}
+
 /// Returns the names of the runs that failed.
 std::vector<std::string> train_all(const fs::path& config, const std::vector<Trial>& trials,
-                                   const Signals& signals) {
+                                   const fs::path& output, const Signals& signals) {
   std::vector<std::string> failed;
   auto left = std::ssize(trials) - std::ranges::count(trials, true, &Trial::is_finished);
   int64_t trained = 0;
@@ -70,6 +82,7 @@ std::vector<std::string> train_all(const fs::path& config, const std::vector<Tri
       std::cerr << "It uses precision.rounding=nearest, as this sweep's earlier runs did.\n";
     std::vector<std::string> command = {Child::own_program(), "train", fs::absolute(config)};
     command.insert(command.end(), trial.overrides.begin(), trial.overrides.end());
+    std::ranges::copy(shared_warmup(trial, trials, output), std::back_inserter(command));
     // Standard output is kept for the comparison.
     if (await(Child(command, {}, Child::Output::kToErrors), signals) != 0) {
       std::cerr << trial.name << " failed, and the sweep goes on.\n";
@@ -111,7 +124,7 @@ void sweep(const fs::path& config, const std::vector<std::string>& settings, int
   // From this, `cohort compare` takes the same baseline.
   replace_text(output / "sweep.json", nlohmann::json{{"runs", in_order(trials)}}.dump(2) + '\n');
   const Signals signals(/*needs_parent=*/false);
-  const std::vector<std::string> failed = train_all(config, trials, signals);
+  const std::vector<std::string> failed = train_all(config, trials, output, signals);
   const int status = compare_all(trials, output, signals);
   if (!failed.empty()) {
     const std::string names = fmt::format("{}", fmt::join(failed, ", "));

@@ -7,7 +7,8 @@
 #include <set>
 
 #include "base/errors.h"
-#include "run/config/config.h"
+#include "run/config/config_keys.h"
+#include "run/config/plan.h"
 #include "run/config/secrets.h"
 #include "run/config/setting.h"
 #include "run/store/migration.h"
@@ -109,6 +110,25 @@ std::string identity_of(Config config) {
   return to_yaml(config);
 }
 
+/// The settings of a config that may change what its warm-up does.
+std::string warmup_of(const Config& config) {
+  if (config.warmup.steps == 0) return "";
+  RunPlan plan = plan_warmup({config});  // which has reset grpo and the teacher
+  const auto is_in = [](const std::string& name, std::initializer_list<std::string_view> starts) {
+    return std::ranges::any_of(starts, [&](auto start) { return name.starts_with(start); });
+  };
+  nlohmann::json settings = {{"in_updates", config.updates.has_value()}};  // as a branch must be
+  for (const ConfigKey& key : keys_of(plan)) {
+    const bool is_only_for_grpo =
+        is_in(key.name,
+              {"output", "steps", "epochs", "rollout.", "reward", "eval.", "checkpoint.", "log.",
+               "data.train", "data.eval", "data.map", "data.filter", "data.curriculum"});
+    if (!is_only_for_grpo || is_in(key.name, {"rollout.tools", "rollout.environment"}))
+      settings[key.name] = key.write();
+  }
+  return settings.dump();
+}
+
 /// The runs that earlier sweeps left in the output, perhaps under other names.
 class EarlierRuns {
  public:
@@ -199,6 +219,7 @@ std::vector<Trial> plan_sweep(const fs::path& config, const std::vector<std::str
       const std::string seed = fmt::format("seed={}", resolved.seed);
       trial.name = fs::path(folder_name(combination.name)) / seed;
       trial.combination = index;
+      trial.warmup = warmup_of(resolved);
       earlier.match(trial, resolved);
       const fs::path folder = fs::absolute(output) / trial.name;
       const std::string quoted = nlohmann::json(folder.string()).dump();

@@ -15,6 +15,7 @@ struct Trial {
   bool is_finished = false;
   /// precision.rounding is unset, and the run takes `nearest` from the sweep's earlier runs.
   bool inherits_nearest = false;
+  std::string warmup;  // the settings that decide its warm-up, or empty without one
 };
 
 /// Every combination of `key=a,b` settings with the first seed, then each with the second, and so

@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "base/log.h"
 #include "comm/protocol/peer_names.h"
+#include "learner/objective.h"
 #include "run/cli/commands.h"
 #include "run/cli/export.h"
 #include "run/cli/memory_report.h"
@@ -53,6 +54,7 @@ Coordinator::Start start_of(const RunPlan& plan, const RunFolder& folder, const 
   if (const auto& checkpoint = folder.checkpoint()) {
     start.position = checkpoint->position;
     start.prefetched = checkpoint->prefetched;
+    start.user_state = checkpoint->user_state;
   }
   return start;
 }
@@ -89,7 +91,11 @@ class Run {
       throw;
     } catch (const Interrupted&) {
       // A signal's exit status tells the caller that the run can go on from where it stopped.
-      if (!save_last_step()) throw std::runtime_error("The run has stopped without its last save.");
+      // A loss in Python may be needed to finish the step. A script no longer answers by now.
+      const auto loss = learner::loss_function_of(plan_.learner.grpo);
+      if (!save_last_step(/*can_resume=*/true,
+                          /*keeps_text_worker=*/loss && !comm::is_of_script(*loss)))
+        throw std::runtime_error("The run has stopped without its last save.");
       throw;
     } catch (const learner::NonFiniteGradients&) {
       save_last_step(/*can_resume=*/false);
@@ -141,9 +147,9 @@ class Run {
     open_log_of(comm::kTextWorker);
     for (int64_t rank = 0; rank < plan_.learner.ranks; ++rank) open_log_of(comm::rank_name(rank));
     for (const std::string& line : notices) progress_.say(line);
-    const int64_t step = checkpoint ? checkpoint->position.step : 0;
+    const int64_t step = checkpoint ? checkpoint->position.step : plan_.first_step();
     announce(step);
-    if (step < plan_.steps) loggers_.emplace(plan_.log, folder_.link(), step == 0 ? 0 : step + 1);
+    if (step < plan_.steps) loggers_.emplace(plan_.log, folder_.link(), last_line_of(step) + 1);
     report_.emplace(folder_.link());
     peers_.admit_workers();
     return start_of(plan_, folder_, task_, recorder_);
@@ -158,14 +164,14 @@ class Run {
       progress_.say("Warning: bf16-pure rounds most updates away. Use bf16-mixed to train well.");
     }
     const std::string folder = folder_.path();
-    if (step == 0) {
+    if (step == plan_.first_step()) {
       progress_.say(fmt::format("Training into {} (rows: {}, on {})", folder, task_.prepared.rows,
                                 peers_.on_gpus() ? "GPUs" : "the CPU"));
     } else if (folder_.branches()) {
-      progress_.say(
-          fmt::format("Training into {}, from step {} of {}", folder, step, plan_.from.string()));
+      progress_.say(fmt::format("Training into {}, from {} of {}", folder, name_of_step(step),
+                                plan_.from.string()));
     } else if (step < plan_.steps) {
-      progress_.say(fmt::format("Resuming {} after step {}", folder, step));
+      progress_.say(fmt::format("Resuming {} after {}", folder, name_of_step(step)));
     } else if (!plan_.caller.leads) {
       progress_.say(fmt::format(
           "{} has finished its {} steps. Raise steps to extend it, or add --fresh to start again.",
@@ -177,7 +183,12 @@ class Run {
       progress_.say(fmt::format("To add a worker: cohort rollout --join {} --key {}/key",
                                 tcp->place.text(), folder));
     }
-    progress_.status(fmt::format("step {}/{}", step, plan_.steps));
+    progress_.status(step < 0 ? "warm-up" : fmt::format("step {}/{}", step, plan_.steps));
+  }
+
+  [[nodiscard]] std::string name_of_step(int64_t step) const {
+    return step > 0 ? fmt::format("step {}", step)
+                    : fmt::format("warm-up step {}", step - plan_.first_step());
   }
 
   CallerLink::Command ask_caller(const Coordinator::Paused& paused) {
@@ -257,7 +268,10 @@ class Run {
         open_log_of(comm::kTextWorker);
         return {comm::kTextWorker, comm::Lost{}};
       } catch (const PeerFailure& failure) {
-        if (!failure.is_loss_of_text_worker || ++text_worker_losses_ == kMaxLossesInAStep) throw;
+        // Users' state is lost with it, and only a checkpoint has the weights that go with theirs.
+        if (!failure.is_loss_of_text_worker || plan_.keeps_state ||
+            ++text_worker_losses_ == kMaxLossesInAStep)
+          throw;
         progress_.say(fmt::format("{} A new one takes its place.", failure.what()));
       }
     }
@@ -289,23 +303,25 @@ class Run {
 
   /// Saves the last finished step as the run ends. An error here is only printed, so that it does
   /// not hide the one that ends the run. Returns false if the save could not be written.
-  bool save_last_step(bool can_resume = true) {
-    const bool is_saved = try_last_save(can_resume);
+  bool save_last_step(bool can_resume = true, bool keeps_text_worker = false) {
+    const bool is_saved = try_last_save(can_resume, keeps_text_worker);
     peers_.await_text_worker();
     return is_saved;
   }
 
-  bool try_last_save(bool can_resume) {
+  bool try_last_save(bool can_resume, bool keeps_text_worker) {
     progress_.status("Saving the last finished step");
     try {
-      peers_.wind_down();
+      peers_.wind_down(keeps_text_worker);
       recorder_.drop_unfinished_evaluation();
-      run(coordinator_.interrupt(seconds_now(), folder_.saved_step()));
-      if (folder_.saved_step() == 0) return true;
+      run(coordinator_.interrupt(seconds_now(), folder_.saved_step(), keeps_text_worker));
+      if (!folder_.has_saved()) return true;
       if (plan_.caller.wants_checkpoints) saver_.save_for_trainer();
       const char* way =
           plan_.caller.leads ? "train(resume_from_checkpoint=True)" : "the same command";
-      progress_.say(fmt::format("Step {} is saved{}.", folder_.saved_step(),
+      std::string saved = name_of_step(folder_.saved_step());
+      saved[0] = static_cast<char>(std::toupper(saved[0]));
+      progress_.say(fmt::format("{} is saved{}.", saved,
                                 can_resume ? fmt::format(", and {} resumes from there", way) : ""));
     } catch (const Saver::LastSaveFailed& error) {
       progress_.say(error.what());
@@ -319,8 +335,8 @@ class Run {
   [[nodiscard]] std::string advise_on_non_finite(int64_t version) const {
     for (const auto& folder : folder_.set_aside_from(version))
       progress_.say(fmt::format("A checkpoint of such weights is now {}.", folder.string()));
-    if (version == 0) return "";
-    if (folder_.saved_step() == 0) return " Start it with --fresh.";
+    if (version == plan_.first_step()) return "";
+    if (!folder_.has_saved()) return " Start it with --fresh.";
     return fmt::format(
         " The last checkpoint with finite weights is {}. To go on from there with a lower "
         "learning rate, give it to --from, with another output.",
@@ -364,6 +380,7 @@ void run_on_first_machine(RunPlan plan, const Launch& launch, RunFolder& folder,
                                              ? std::optional(placement.local_shard_size())
                                              : std::nullopt);
   Task task = load_task(plan, folder, peers);
+  plan.settle_code(task.prepared);
   plan.settle_work(task.prepared.steps,
                    folder.checkpoint() ? folder.checkpoint()->position : Position(),
                    micro_batch_tokens_of(plan, folder, task, peers));

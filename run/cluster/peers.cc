@@ -208,6 +208,10 @@ std::optional<comm::Envelope> Peers::screen(comm::Envelope envelope) {
 std::optional<comm::Envelope> Peers::screen_for_last_save(comm::Envelope envelope) {
   const auto* failure = std::get_if<comm::Failure>(&envelope.message);
   const bool is_lost = std::holds_alternative<comm::Lost>(envelope.message);
+  if (envelope.peer == comm::kTextWorker && keeps_text_worker_) {
+    if (is_lost || failure != nullptr) return {{envelope.peer, comm::Lost{}}};
+    if (std::holds_alternative<comm::LossComputed>(envelope.message)) return envelope;
+  }
   if (!comm::is_rank(envelope.peer)) {
     for (const std::string& rank : faults_.ranks_in(envelope.peer)) {
       if (is_lost) unscreened_.push_front({rank, comm::Lost{rank}});
@@ -267,9 +271,19 @@ void Peers::check_signals() const {
   if (const auto number = signals_.received()) throw Interrupted(*number);
 }
 
-void Peers::wind_down() {
+void Peers::wind_down(bool keeps_text_worker) {
   winding_down_ = true;
-  std::erase_if(held_, [](const comm::Envelope& held) { return !comm::is_rank(held.peer); });
+  keeps_text_worker_ = keeps_text_worker;
+  std::erase_if(held_, [](const comm::Envelope& held) { return comm::is_worker(held.peer); });
+  if (!keeps_text_worker) end_text_worker();
+}
+
+void Peers::await_text_worker() {
+  if (std::exchange(keeps_text_worker_, false)) end_text_worker();
+  processes_.await_text_worker();
+}
+
+void Peers::end_text_worker() {
   if (plan_.episodes.environment) {
     send({comm::kTextWorker, comm::Stop{}});
   } else {

@@ -78,9 +78,10 @@ class Peers {
   /// Prepares for a last save: from now on signals are ignored, and only the ranks are heard.
   /// receive() then returns a rank's Failure as a message, and a Lost for each rank whose state is
   /// gone, also if that was the fault which ends the run.
-  void wind_down();
+  /// If it `keeps_text_worker`, it also returns that one's losses, or a Lost for it.
+  void wind_down(bool keeps_text_worker);
   /// After wind_down(), waits until the text worker has closed users' environments.
-  void await_text_worker() { processes_.await_text_worker(); }
+  void await_text_worker();
 
   /// Lets the children exit by themselves.
   void stop();
@@ -90,6 +91,7 @@ class Peers {
 
  private:
   void start(const comm::StartProcess& request);
+  void end_text_worker();
   void forget(const std::string& name);
   comm::Message hear_from_text_worker();
   std::optional<comm::Envelope> listen(WaitTimer& silence, const Awaited& awaited);
@@ -115,7 +117,8 @@ class Peers {
   Clock::time_point last_check_;           // of the local processes
   bool admits_workers_ = false;
   bool winding_down_ = false;
-  bool has_rank_failed_ = false;  // while winding down
+  bool keeps_text_worker_ = false;  // while winding down
+  bool has_rank_failed_ = false;    // while winding down
 };
 
 }  // namespace cohort::run

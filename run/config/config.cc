@@ -74,8 +74,10 @@ void find_missing_keys(const Setting& root, const Config& config, Purpose purpos
     const comm::RewardSource& source = config.rewards[index].source;
     require(!source.function.empty() || source.model, fmt::format("rewards.{}.function", index));
   }
+  require(config.warmup.steps == 0 || !config.warmup.data.empty(), "warmup.data");
+  require(config.warmup.data.empty() || root.find("warmup.steps") != nullptr, "warmup.steps");
   if (purpose != Purpose::kRun || config.episodes.environment || config.episodes.agent) return;
-  require(!config.data.train.empty(), "data.train");
+  require(!config.data.train.empty() || config.data.curriculum, "data.train");
   require(!config.rewards.empty() || config.learner.teacher.path, "rewards.0.function");
 }
 
@@ -93,6 +95,13 @@ void find_conflicts(const Setting& root, const Config& config, Problems& problem
     require(source.model || source.device == "cpu", fmt::format("rewards.{}.device", index),
             "cpu unless the reward is a model, as a function chooses its own");
   }
+
+  const comm::DataOptions& data = config.data;
+  require(!has_weights(data.eval), "data.eval", "without weights, as each row is evaluated once");
+  require(!data.curriculum || !has_weights(data.train), "data.curriculum",
+          "null beside weights in data.train, as a curriculum chooses the rows itself");
+  require(data.curriculum || data.curriculum_kwargs == "{}", "data.curriculum_kwargs",
+          "{} unless data.curriculum is set");
 
   const comm::EpisodeOptions& episodes = config.episodes;
   require(!episodes.agent || (episodes.tools.empty() && !episodes.environment), "rollout.agent",
@@ -135,6 +144,10 @@ void find_conflicts(const Setting& root, const Config& config, Problems& problem
           "a divisor of rollout.prompts_per_step");
   require(!grpo.delta || learner::loss_type_of(grpo).takes_delta, "grpo.delta",
           fmt::format("null with {}, which has no such clip", grpo.loss_type));
+  require(grpo.has_users_loss() || grpo.loss_kwargs == "{}", "grpo.loss_kwargs",
+          "{} unless grpo.loss_type is a function");
+  require(!grpo.sync_ref_model || grpo.beta > 0 || grpo.has_users_loss(), "grpo.sync_ref_model",
+          "false unless grpo.beta is above 0, as there is no reference model");
   const learner::GrpoOptions usual;
   const bool sums_first = grpo.multi_objective_aggregation == usual.multi_objective_aggregation;
   require(sums_first || grpo.advantage == usual.advantage, "grpo.advantage",
@@ -258,14 +271,24 @@ std::vector<double> Config::reward_weights(size_t count) const {
 
 std::vector<std::string*> Config::users_code() {
   std::vector<std::string*> all;
-  for (auto* setting :
-       {&data.map, &data.filter, &episodes.environment, &episodes.agent, &episodes.tool_parser}) {
+  for (auto* setting : {&data.map, &data.filter, &data.curriculum, &episodes.environment,
+                        &episodes.agent, &episodes.tool_parser}) {
     if (*setting) all.push_back(&**setting);
   }
   if (auto* function = std::get_if<std::string>(&learner.grpo.advantage)) all.push_back(function);
+  if (learner.grpo.has_users_loss()) all.push_back(&learner.grpo.loss_type);
   for (std::string& tool : episodes.tools) all.push_back(&tool);
   for (RewardConfig& reward : rewards) all.push_back(&reward.source.function);
   return all;
+}
+
+std::string section_as_json(Config config, const std::string& section) {
+  Json values;
+  for (const ConfigKey& key : keys_of(config)) {
+    if (key.name.starts_with(section + "."))
+      values[key.name.substr(section.size() + 1)] = key.write();
+  }
+  return values.dump();
 }
 
 uint32_t stable_hash(std::string_view text) {

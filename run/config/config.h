@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -48,6 +49,18 @@ struct CheckpointConfig {
   std::optional<std::string> best;  // the metric whose best step is kept
 };
 
+inline bool has_weights(const std::vector<comm::DataSource>& sources) {
+  return std::ranges::any_of(sources, [](const auto& source) { return source.weight.has_value(); });
+}
+
+/// Supervised steps before GRPO's first.
+struct WarmupConfig {
+  std::vector<comm::DataSource> data;
+  int64_t steps = 0;
+  int64_t rows_per_step = 16;
+  std::optional<double> learning_rate;  // unset: the optimizer's
+};
+
 /// Every setting of a run, checked, with absolute paths. docs/config.md describes each key.
 /// What a command makes of them is a RunPlan.
 struct Config {
@@ -79,6 +92,10 @@ struct Config {
   EvalConfig eval;
   CheckpointConfig checkpoint;
   LogConfig log;
+  WarmupConfig warmup;
+
+  /// Position::step before any training. The warm-up ends at 0, where GRPO begins.
+  [[nodiscard]] int64_t first_step() const { return -warmup.steps; }
 
   [[nodiscard]] const RewardConfig& reward(size_t index) const {
     return index < rewards.size() ? rewards[index] : own_reward;
@@ -96,6 +113,11 @@ struct Config {
   [[nodiscard]] bool evaluates_on_command() const {
     return eval.every == 0 && data.eval.size() == 1 &&
            data.eval[0].path.starts_with("<script>:eval_dataset@");
+  }
+
+  /// Whether the rows are GRPOTrainer's, which keeps its place in them even if they change.
+  [[nodiscard]] bool counts_rows_as_trl() const {
+    return !data.train.empty() && data.train[0].path.starts_with("<script>:batches@");
   }
 
   [[nodiscard]] bool takes_workers() const { return rollout.workers > 0 || listen; }
@@ -120,6 +142,9 @@ Config load_config(const std::filesystem::path& file, const std::vector<std::str
 /// The config with which `cohort serve` samples from a model. If `source` is a run or a checkpoint,
 /// that is its own config, with `source` as the model.
 Config load_serving_config(const std::string& source, const std::vector<std::string>& overrides);
+
+/// The keys of one section as a JSON object, by their last parts.
+std::string section_as_json(Config config, const std::string& section);
 
 /// A hash for folder names. Unlike std::hash, it does not change with the compiler.
 uint32_t stable_hash(std::string_view text);

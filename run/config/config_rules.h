@@ -157,6 +157,8 @@ struct DataSources {
     for (const Setting& child : setting.children) {
       if (child.key == "path") {
         source.path = FolderOrHubId::read(child);
+      } else if (child.key == "weight") {
+        if (child.kind != kNull) source.weight = read_weight(child);
       } else if (const auto field = optional.find(child.key); field != optional.end()) {
         if (child.kind != kNull) *field->second = Name::read(child);
       } else {
@@ -166,18 +168,28 @@ struct DataSources {
     }
     if (source.path.empty())
       throw Expected(
-          "a file, a folder, a file.py:function, {path, name, split, revision}, or a list of "
+          "a file, a folder, a file.py:function, {path, name, split, revision, weight}, or a list "
+          "of "
           "these");
     return source;
   }
 
+  static double read_weight(const Setting& setting) {
+    try {
+      return real(0, 1e9).read(setting);
+    } catch (const Expected& expected) {
+      throw Expected(fmt::format("sources whose weight is {}", expected.what()));
+    }
+  }
+
   static Json write(const std::vector<comm::DataSource>& sources) {
     Json all;
-    for (const auto& [path, name, split, revision] : sources) {
+    for (const auto& [path, name, split, revision, weight] : sources) {
       Json item = {{"path", path}};
       if (name) item["name"] = *name;
       if (split) item["split"] = *split;
       if (revision) item["revision"] = *revision;
+      if (weight) item["weight"] = *weight;
       all.push_back(item.size() == 1 && path.starts_with('/') ? Json(path) : item);
     }
     return all;
@@ -313,6 +325,20 @@ struct OnErrorRule {
   [[nodiscard]] Json write(const std::variant<OnError, double>& value) const {
     return value.index() == 0 ? words.write(std::get<OnError>(value))
                               : Json(std::get<double>(value));
+  }
+};
+
+/// `grpo.loss_type`: one of `words`, or a function.
+struct LossRule : Rule {
+  Choice<std::string> words;
+
+  [[nodiscard]] std::string read(const Setting& setting) const {
+    if (setting.text.find(':') != std::string::npos) return Function::read(setting);
+    try {
+      return words.read(setting);
+    } catch (const Expected& expected) {
+      throw Expected(fmt::format("{}, or else file.py:function", expected.what()));
+    }
   }
 };
 

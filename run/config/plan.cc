@@ -13,6 +13,9 @@ RunPlan on_one_rank(const Config& config, RunMode mode) {
   plan.checkpoint = {};
   plan.lora = {};
   plan.frozen = {};
+  plan.warmup = {};
+  plan.data.curriculum.reset();
+  plan.data.curriculum_kwargs = "{}";
   plan.learner = {.rounding = config.learner.rounding};
   plan.rollout.workers = plan.rollout.max_staleness = 0;
   return plan;
@@ -33,9 +36,27 @@ void RunPlan::settle_weights(policy::Rounding rounding, std::optional<int64_t> l
 
 void RunPlan::settle_work(int64_t data_steps, const Position& start, int64_t micro_batch_tokens) {
   learner.micro_batch_tokens = micro_batch_tokens;
-  updates_left_out =
-      (start.step * learner.grpo.updates_per_step()) - start.updates - start.skipped_updates;
+  if (start.step > 0) {
+    updates_left_out =
+        (start.step * learner.grpo.updates_per_step()) - start.updates - start.skipped_updates;
+  }
   steps = updates ? learner.grpo.steps_for(*updates + updates_left_out) : data_steps;
+}
+
+void RunPlan::settle_code(const comm::Prepared& prepared) {
+  learner.loss_arguments = prepared.loss_arguments;
+  keeps_state = prepared.keeps_state;
+  scores_in_order = prepared.scores_in_order;
+}
+
+RunPlan plan_warmup(RunPlan plan) {
+  plan.updates.reset();
+  plan.learner = plan.learner.for_warmup();
+  learner::OptimizerOptions& optimizer = plan.learner.optimizer;
+  optimizer.learning_rate = plan.warmup.learning_rate.value_or(optimizer.learning_rate);
+  optimizer.schedule = learner::Schedule::kConstant;
+  optimizer.warmup_steps = optimizer.min_lr_rate = 0;
+  return plan;
 }
 
 RunPlan plan_evaluation(const Config& config, const CallerOptions& caller) {

@@ -27,12 +27,18 @@ struct RunPlan : Config {
   RunMode mode = RunMode::kTrain;
   CallerOptions caller;
   int64_t updates_left_out = 0;  // by a resumed run's earlier steps that ended it inside a batch
+  bool keeps_state = false;      // this and the next are comm::Prepared's
+  bool scores_in_order = false;
 
   /// Whether the weights change. If not, a rank needs no masters and no optimizer.
   [[nodiscard]] bool trains() const { return mode == RunMode::kTrain; }
 
   /// The updates of a step, counted from 1. Only the last of a run in `updates` may have fewer.
   [[nodiscard]] int64_t updates_in(int64_t step) const;
+
+  /// Whether a checkpoint holds its prefetched groups' scores, since scoring them again would need
+  /// their environments, or change a reward's state once more.
+  [[nodiscard]] bool saves_scores() const { return episodes.is_on() || keeps_state; }
 
   /// Whether a rank on a CPU keeps what its sampler computes, for its learner.
   [[nodiscard]] bool reuses_activations() const {
@@ -48,7 +54,13 @@ struct RunPlan : Config {
 
   /// `data_steps` counts for a run in steps or epochs. One in `updates` counts from its `start`.
   void settle_work(int64_t data_steps, const Position& start, int64_t micro_batch_tokens);
+
+  /// Takes what the text worker has found out about users' code.
+  void settle_code(const comm::Prepared& prepared);
 };
+
+/// How the steps of a run's warm-up are trained: one update each, at a constant rate.
+RunPlan plan_warmup(RunPlan plan);
 
 /// `cohort eval` is the evaluation before a run's first step, on one rank with no workers.
 RunPlan plan_evaluation(const Config& config, const CallerOptions& caller);

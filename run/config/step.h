@@ -16,7 +16,7 @@
 
 namespace cohort::run {
 
-/// How far a run has come.
+/// How far a run has come. In a warm-up `step` rises to 0, where the other fields begin again.
 struct Position {
   int64_t step = 0;     // finished so far, which is also the version of the weights
   int64_t cursor = 0;   // rows consumed, over all epochs
@@ -29,7 +29,14 @@ struct Position {
   /// Added to `updates` for the learning rate's schedule, which thus keeps its place in a branch
   /// whose steps have another number of updates than its trunk's.
   int64_t schedule_offset = 0;
+  int64_t earlier_groups = 0;  // of a trunk with other data, which `cursor` does not count
+
+  [[nodiscard]] int64_t dropped_rows() const { return cursor - (groups - earlier_groups); }
 };
+
+/// The number of the last line of metrics.jsonl that a checkpoint of a step covers. The warm-up's
+/// lines end at −1, since 0 is the evaluation that follows its last checkpoint.
+constexpr int64_t last_line_of(int64_t step) { return step > 0 ? step : step - 1; }
 
 /// The rewards of one group, which is the completions of one prompt.
 struct ScoredGroup {
@@ -44,7 +51,7 @@ struct ScoredGroup {
 
 /// A group that was sampled ahead of the training, as a checkpoint holds it.
 struct PrefetchedGroup : comm::Group {
-  /// The rewards of episodes, whose environments a resume no longer has. Others are scored again.
+  /// Set if the run RunPlan::saves_scores(). Otherwise it is scored again.
   std::optional<comm::Scored> scored;
 };
 
@@ -60,9 +67,9 @@ struct UpdateTotals {
   comm::Trained sums;       // the loss and its statistics, summed over the ranks too
   comm::Updated weights;    // how the weights changed, summed over the ranks too
   int64_t loss_tokens = 0;  // the tokens that count in the loss, once for each update that has them
-  double token_weight = 0;
-  double loss_scale = 1;  // the first update's
-  double grad_norm = 0;   // the mean over the updates
+  double token_weight = 0;  // of the first minibatch
+  double loss_scale = 1;    // the first update's
+  double grad_norm = 0;     // the mean over the updates
   double learning_rate = 0;
   std::vector<UpdateLog> by_update;
 
@@ -128,6 +135,10 @@ struct Step {
   UpdateTotals update_totals;
   int64_t sync_bytes = 0;
   Times times;
+  std::string user_state;                           // after it, if the run keeps one
+  std::vector<comm::Demonstration> demonstrations;  // of a warm-up: `groups`, which has no scores
+
+  [[nodiscard]] bool is_warmup() const { return !demonstrations.empty(); }
 
   [[nodiscard]] CompletionTotals completions() const {
     CompletionTotals totals;

@@ -34,7 +34,9 @@ void Batches::fetch_next_batch() {
 
 void Batches::fetch_prompts(int64_t count) {
   fetching_ = count;
-  outbox_.push_back({comm::kTextWorker, comm::FetchPrompts{cursor_, next_group_, count}});
+  outbox_.push_back(
+      {comm::kTextWorker, comm::FetchPrompts{cursor_, next_group_, count, batches_.back().step,
+                                             batches_.front().first_group}});
 }
 
 std::optional<std::vector<comm::Prompt>> Batches::on(const comm::PromptsFetched& fetched) {
@@ -84,14 +86,32 @@ void Batches::fill(int64_t group, std::vector<comm::Completion> completions) {
   const Batch& batch = place(group, std::move(completions));
   // A batch after the last step is only for the last checkpoint.
   if (batch.step > plan_.steps && !saves_when_scored()) return;
-  // A call's groups follow each other, and replacements are fetched once all before are scored.
+  if (!plan_.scores_in_order) {
+    request_call(batch, group - batch.first_group);
+    return;
+  }
   const int64_t size = plan_.caller.prompts_per_call;
-  const int64_t first = (group - batch.first_group) / size * size;
+  for (Batch& each : batches_) {
+    while (each.in_order < std::ssize(each.groups)) {
+      if (!request_call(each, each.in_order)) return;
+      each.in_order = std::min(((each.in_order / size) + 1) * size, std::ssize(each.groups));
+    }
+  }
+}
+
+/// Requests the rewards of the call that has a batch's group. Returns false if one of its groups is
+/// not yet sampled. A call's groups follow each other, and replacements are fetched once all before
+/// are scored.
+bool Batches::request_call(const Batch& batch, int64_t index) {
+  const int64_t size = plan_.caller.prompts_per_call;
+  const int64_t first = index / size * size;
   std::vector<const comm::Group*> call;
-  for (int64_t index = first; index < std::min(first + size, std::ssize(batch.groups)); ++index) {
+  for (index = first; index < std::min(first + size, std::ssize(batch.groups)); ++index) {
     if (batch.scored_groups[index].rewards.empty()) call.push_back(&batch.groups[index]);
   }
-  scoring_ += request_scores(batch.step, call, outbox_);
+  const int64_t requests = request_scores(batch.step, call, outbox_);
+  scoring_ += requests;
+  return requests == std::ssize(call);
 }
 
 bool Batches::on(const comm::Scored& scored) {
@@ -154,7 +174,12 @@ void Batches::compute_advantages(Batch& batch) {
   for (size_t index = 0; index < rewards.size(); ++index) {
     request.rewards.push_back(rewards[index].totals);
     request.scores.push_back(rewards[index].scores);
-    request.lengths.push_back(batch.groups[batch.kept[index]].lengths());
+    comm::Group& group = request.groups.emplace_back(batch.groups[batch.kept[index]]);
+    for (comm::Completion& completion : group.completions)
+      completion = {.ids = completion.ids,
+                    .logprobs = completion.logprobs,
+                    .mask = completion.mask,
+                    .part = completion.part};
   }
   outbox_.push_back({comm::kTextWorker, std::move(request)});
   ++scoring_;
@@ -167,6 +192,7 @@ bool Batches::on(const comm::AdvantagesComputed& computed) {
     return false;
   }
   batch->advantages = computed.advantages;
+  batch->token_advantages = computed.token_advantages;
   --scoring_;
   return true;
 }
@@ -219,8 +245,11 @@ void Batches::copy_oldest(Step& step) const {
       continue;
     }
     const std::vector<double>& by_member = batch.advantages[step.groups.size()];
-    comm::Group& kept = step.groups.emplace_back(group);
+    comm::Group kept = group;
+    for (size_t i = 0; i < kept.completions.size() && !batch.token_advantages.empty(); ++i)
+      kept.completions[i].token_advantages = batch.token_advantages.at(step.groups.size()).at(i);
     for (const size_t member : group.members()) kept.advantages.push_back(by_member.at(member));
+    step.groups.push_back(std::move(kept));
     step.scored_groups.push_back(scored_group);
   }
 }
@@ -236,7 +265,7 @@ std::vector<PrefetchedGroup> Batches::sampled_groups(int64_t count) const {
     for (size_t index = 0; index < batch.groups.size(); ++index) {
       const comm::Group& group = batch.groups[index];
       const ScoredGroup& scored_group = batch.scored_groups[index];
-      if (!plan_.episodes.is_on()) {
+      if (!plan_.saves_scores()) {
         if (!group.completions.empty()) groups.push_back({group});
       } else if (!scored_group.rewards.empty()) {
         groups.push_back({group, scored_group.scored});

@@ -70,23 +70,26 @@ class Batches {
     std::vector<ScoredGroup> scored_groups;
     int64_t sampled = 0;
     int64_t scored = 0;
-    int64_t rounds = 0;  // rounds of replacements so far
+    int64_t in_order = 0;  // with RunPlan::scores_in_order, the groups that have had their turn
+    int64_t rounds = 0;    // rounds of replacements so far
     bool is_settled = false;
     std::vector<size_t> kept;                     // once it is settled, the groups to train on
     std::vector<std::vector<double>> advantages;  // of those, by member
+    std::vector<std::vector<std::vector<double>>> token_advantages;  // from a user's function
   };
 
   void fetch_next_batch();
   void fetch_prompts(int64_t count);
   void restore(PrefetchedGroup saved);
   Batch& place(int64_t group, std::vector<comm::Completion> completions);
+  bool request_call(const Batch& batch, int64_t index);
   void settle_or_replace(Batch& batch);
   void settle(Batch& batch);
   void compute_advantages(Batch& batch);
   Batch* batch_of(int64_t group);
   [[nodiscard]] bool is_dynamic() const { return plan_.learner.grpo.dynamic_sampling > 0; }
   /// Whether a batch must be scored before a checkpoint can hold it.
-  [[nodiscard]] bool saves_when_scored() const { return is_dynamic() || plan_.episodes.is_on(); }
+  [[nodiscard]] bool saves_when_scored() const { return is_dynamic() || plan_.saves_scores(); }
 
   const RunPlan& plan_;
   std::vector<comm::Envelope>& outbox_;

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "comm/protocol/peer_names.h"
+#include "learner/objective.h"
+#include "run/coordinator/update.h"
 
 namespace cohort::run {
 namespace {
@@ -21,17 +23,28 @@ comm::TokenIds probe_of(const comm::Group& group) {
   return ids;
 }
 
+comm::Group group_of(const comm::Demonstration& demonstration, int64_t number) {
+  const comm::TokenIds& ids = demonstration.completion_ids;
+  const comm::Completion completion{
+      .ids = ids, .logprobs = std::vector<float>(ids.size()), .mask = demonstration.mask};
+  return {{number, demonstration.row, demonstration.prompt_ids}, {completion}, {1}};
+}
+
 }  // namespace
 
 Coordinator::Coordinator(RunPlan plan, const Start& start)
     : plan_(std::move(plan)),
+      warmup_plan_(plan_warmup(plan_)),
       saving_folder_(start.saving_folder),
       is_best_(start.is_best),
-      batches_(plan_, start.position, start.prefetched, actions_.messages),
+      batches_(plan_, start.position.step < 0 ? Position() : start.position, start.prefetched,
+               actions_.messages),
       evaluator_(plan_, start.eval_prompts, actions_.messages),
       dispatcher_(plan_.rollout, start.vocab_size, actions_.messages),
+      losses_(actions_.messages),
       syncs_(plan_.rollout.sync, actions_.messages),
       finished_(start.position),
+      user_state_(start.user_state),
       saved_step_(start.position.step),
       step_{start.position} {
   if (plan_.rollout.workers > 0) return;
@@ -42,7 +55,11 @@ Coordinator::Coordinator(RunPlan plan, const Start& start)
 
 Coordinator::Actions Coordinator::start(double now) {
   now_ = now;
-  if (finished_.step < plan_.steps || plan_.caller.leads) {
+  if (!user_state_.empty())
+    actions_.messages.push_back({comm::kTextWorker, comm::RestoreState{user_state_}});
+  if (finished_.step < 0) {
+    fetch_demonstrations();
+  } else if (finished_.step < plan_.steps || plan_.caller.leads) {
     publish();
   } else {
     enter(Phase::kDone);
@@ -67,7 +84,7 @@ Coordinator::Actions Coordinator::handle(const comm::Envelope& envelope, double 
   return advance();
 }
 
-Coordinator::Actions Coordinator::interrupt(double now, int64_t saved_step) {
+Coordinator::Actions Coordinator::interrupt(double now, int64_t saved_step, bool has_text_worker) {
   set_time(now);
   saved_step_ = saved_step;
   interrupted_ = true;
@@ -82,6 +99,7 @@ Coordinator::Actions Coordinator::interrupt(double now, int64_t saved_step) {
   } else if (phase_ == Phase::kTraining && replies_.is_complete()) {
     finish_step_early();  // the last gradient itself was the error
   }
+  if (!has_text_worker || !has_changed_weights) give_up_losses();
   return advance();
 }
 
@@ -92,7 +110,20 @@ void Coordinator::on_after_interrupt(const std::string& sender, const comm::Mess
   if (const auto* saved = std::get_if<comm::Saved>(&message)) on(sender, *saved);
   if (std::holds_alternative<comm::Failure>(message) && phase_ == Phase::kTraining)
     finish_step_early();
-  if (std::holds_alternative<comm::Lost>(message)) lose_rank(sender);
+  if (const auto* request = std::get_if<comm::ComputeLoss>(&message)) on(sender, *request);
+  if (const auto* computed = std::get_if<comm::LossComputed>(&message)) on(sender, *computed);
+  if (!std::holds_alternative<comm::Lost>(message)) return;
+  if (sender == comm::kTextWorker) {
+    give_up_losses();
+  } else {
+    lose_rank(sender);
+  }
+}
+
+void Coordinator::give_up_losses() {
+  if (!learner::loss_function_of(plan_.learner.grpo) || step_.is_warmup()) return;
+  losses_.give_up();
+  if (phase_ == Phase::kTraining) finish_step_early();
 }
 
 void Coordinator::lose_rank(const std::string& rank) {
@@ -107,7 +138,9 @@ void Coordinator::lose_rank(const std::string& rank) {
 }
 
 std::vector<std::string> Coordinator::awaited() const {
+  if (losses_.awaits_text_worker()) return {comm::kTextWorker};
   if (!replies_.is_complete() || interrupted_) return replies_.awaited();
+  if (gathers_state_ || awaits_demonstrations()) return {comm::kTextWorker};
   if (!syncs_.is_quiet()) return syncs_.awaited();
   if (batches_.awaits_text_worker() || evaluator_.awaits_text_worker()) return {comm::kTextWorker};
   std::vector<std::string> samplers = dispatcher_.busy_samplers();
@@ -139,8 +172,12 @@ Coordinator::Actions Coordinator::advance() {
     begin_groups(evaluator_.release(dispatcher_.eval_window()));
     if (evaluator_.is_done()) end_evaluation();
   }
-  if (phase_ == Phase::kAwaitingBatch && batches_.is_scored(finished_.step + 1)) begin_training();
-  if (phase_ == Phase::kAwaitingWorkers) update_if_free();
+  if (phase_ == Phase::kAwaitingBatch && finished_.step >= 0 &&
+      batches_.is_scored(finished_.step + 1)) {
+    batches_.copy_oldest(step_);
+    begin_training();
+  }
+  if (phase_ == Phase::kAwaitingUpdate) update_if_free();
   if (!interrupted_) {
     replay_when_free();
     dispatcher_.hand_out(now_);
@@ -168,6 +205,8 @@ bool Coordinator::on(const std::string& sender, const comm::Lost& /*lost*/) {
 }
 
 void Coordinator::ask_text_worker_again() {
+  losses_.ask_again();
+  if (awaits_demonstrations()) fetch_demonstrations();
   for (const int64_t group : std::views::keys(playing_)) abandoned_.insert(group);
   for (const auto& unscored : {batches_.ask_again(), evaluator_.ask_again()}) {
     for (const comm::Group& group : unscored) {
@@ -262,27 +301,81 @@ bool Coordinator::on(const std::string& sender, const comm::AdvantagesComputed& 
   return sender == comm::kTextWorker && batches_.on(computed);
 }
 
+// The warm-up's batches.
+
+void Coordinator::fetch_demonstrations() {
+  enter(Phase::kAwaitingBatch);
+  actions_.messages.push_back(
+      {comm::kTextWorker, comm::FetchDemonstrations{finished_.cursor, plan_.warmup.rows_per_step}});
+}
+
+bool Coordinator::on(const std::string& sender, const comm::DemonstrationsFetched& fetched) {
+  if (sender != comm::kTextWorker || !awaits_demonstrations() || fetched.demonstrations.empty())
+    return false;
+  step_.demonstrations = fetched.demonstrations;
+  for (const comm::Demonstration& each : fetched.demonstrations)
+    step_.groups.push_back(group_of(each, std::ssize(step_.groups)));
+  step_.position.cursor = fetched.cursor;
+  step_.position.groups += plan_.warmup.rows_per_step;
+  begin_training();
+  return true;
+}
+
 // Training. The phases below are reached only while `trainer_` is set.
 
 void Coordinator::begin_training() {
-  batches_.copy_oldest(step_);
   ++step_.position.step;
-  trainer_ = std::make_unique<StepTrainer>(plan_, step_, actions_.messages);
+  trainer_ = std::make_unique<StepTrainer>(step_.is_warmup() ? warmup_plan_ : plan_, step_,
+                                           actions_.messages);
   ask_ranks(Phase::kTraining, trainer_->next_gradient());
+}
+
+bool Coordinator::on(const std::string& sender, const comm::ComputeLoss& request) {
+  return losses_.on(sender, request, step_.position.step);
+}
+
+bool Coordinator::on(const std::string& sender, const comm::LossComputed& computed) {
+  return sender == comm::kTextWorker && losses_.on(computed);
 }
 
 bool Coordinator::on(const std::string& sender, const comm::Trained& trained) {
   if (!take_reply(Phase::kTraining, sender, trained)) return false;
   if (!replies_.is_complete()) return true;
   trainer_->add_gradient(replies_.all<comm::Trained>());
-  enter(Phase::kAwaitingWorkers);
+  enter(Phase::kAwaitingUpdate);
+  return true;
+}
+
+/// Returns whether the step has its state. It gets that before it changes a weight, so that it can
+/// be saved without the text worker. At staleness 1 the state covers all of the next batch too.
+bool Coordinator::gather_state() {
+  if (!plan_.keeps_state || !step_.user_state.empty()) return true;
+  if (plan_.rollout.max_staleness == 1 && !batches_.is_scored(step_.position.step + 1))
+    return false;
+  if (std::exchange(gathers_state_, true)) return false;
+  comm::GatherState request{step_.position.step, step_.position.cursor};
+  for (const auto* groups : {&step_.scored_groups, &step_.replaced}) {
+    for (const ScoredGroup& group : *groups) {
+      request.groups.push_back(group.scored.group);
+      request.rewards.push_back(group.rewards);
+    }
+  }
+  actions_.messages.push_back({comm::kTextWorker, std::move(request)});
+  return false;
+}
+
+bool Coordinator::on(const std::string& sender, const comm::StateGathered& gathered) {
+  if (sender != comm::kTextWorker || !std::exchange(gathers_state_, false)) return false;
+  step_.user_state = gathered.state;
   return true;
 }
 
 void Coordinator::update_if_free() {
+  const bool is_sampling = !interrupted_ && !step_.is_warmup();
+  if (is_sampling && !gather_state()) return;
   // Workers can fetch the published version until the next replaces it. But without a snapshot they
   // fetch the very weights that an update changes.
-  if ((trainer_->is_at_last_update() || !has_snapshot_) && !interrupted_) {
+  if ((trainer_->is_at_last_update() || !has_snapshot_) && is_sampling) {
     // At staleness 1, delay the step's last update until the next batch is sampled, so that an
     // interrupt can still save the previous step with its prefetched batch.
     if (plan_.rollout.max_staleness == 1 && !batches_.is_sampled(step_.position.step + 1)) return;
@@ -305,11 +398,11 @@ bool Coordinator::on(const std::string& sender, const comm::Updated& updated) {
 }
 
 void Coordinator::after_update() {
-  if (!lost_ranks_.empty()) {
+  if (!lost_ranks_.empty() || losses_.has_given_up()) {
     finish_step_early();
   } else if (!trainer_->is_at_last_update()) {
     ask_ranks(Phase::kTraining, trainer_->next_gradient());
-  } else if (interrupted_) {
+  } else if (interrupted_ || step_.is_warmup()) {
     finish_step();
   } else {
     publish();
@@ -325,6 +418,7 @@ void Coordinator::finish_step_early() {
 // Bringing the new weights to the samplers.
 
 void Coordinator::publish() {
+  has_published_ = true;
   dispatcher_.publish(step_.position.step, now_);
   // At staleness 1, a worker that replaces a lost one may need this version between two updates.
   has_snapshot_ = syncs_.wants_deltas() ||
@@ -376,6 +470,7 @@ void Coordinator::begin_evaluation(bool is_commanded, bool is_recorded) {
 
 void Coordinator::end_evaluation() {
   Evaluation evaluation = evaluator_.take();
+  if (plan_.scores_in_order) actions_.messages.push_back({comm::kTextWorker, comm::RestoreState{}});
   if (records_evaluation_) {
     if (!evaluation_) evaluation_ = {evaluation.step};
     evaluation_->completions.add(evaluation.completions);
@@ -418,10 +513,17 @@ Coordinator::Actions Coordinator::evaluate(bool is_recorded) {
 void Coordinator::finish_step(bool must_save) {
   actions_.evaluated = std::exchange(evaluation_, {});
   if (step_.position.step > finished_.step) {
-    must_save |= is_best_ && is_best_(step_, actions_.evaluated);
+    if (!step_.is_warmup()) {
+      must_save |= is_best_ && is_best_(step_, actions_.evaluated);
+      batches_.pop();
+    }
     probe_ = probe_of(step_.groups.at(0));
     finished_ = step_.position;
-    batches_.pop();
+    user_state_ = step_.user_state;
+    if (finished_.step == 0) {  // the warm-up has ended
+      finished_ = {.scaler = first_position(plan_).scaler};
+      must_save = true;
+    }
     actions_.finished = std::move(step_);
   }
   save_or_continue(must_save);
@@ -438,6 +540,10 @@ void Coordinator::save_or_continue(bool must_save) {
     pause_or_finish();
   } else if (ends()) {
     enter(Phase::kDone);
+  } else if (finished_.step < 0) {
+    fetch_demonstrations();
+  } else if (!has_published_) {
+    publish();
   } else {
     enter(Phase::kAwaitingBatch);
     // At staleness 1 the last checkpoint holds a batch too, so that a longer run repeats exactly.
@@ -471,6 +577,7 @@ bool Coordinator::on(const std::string& sender, const comm::Saved& saved) {
   if (!replies_.is_complete()) return true;
   Saved whole{finished_, batches_.sampled_groups(plan_.rollout.max_staleness)};
   whole.is_last = ends();
+  whole.user_state = user_state_;
   for (const comm::Saved& reply : replies_.all<comm::Saved>()) {
     whole.checksums.push_back(reply.checksum);
     whole.passed_probe |= reply.passed_probe;

@@ -14,6 +14,7 @@
 #include "run/coordinator/batches.h"
 #include "run/coordinator/dispatcher.h"
 #include "run/coordinator/evaluator.h"
+#include "run/coordinator/loss_relay.h"
 #include "run/coordinator/rank_replies.h"
 #include "run/coordinator/step_trainer.h"
 #include "run/coordinator/weight_syncs.h"
@@ -27,6 +28,8 @@ namespace cohort::run {
 ///
 /// The batch of step n may be sampled once version n − 1 − max_staleness of the weights is
 /// published, and goes only to samplers that hold the published version. So no group is too stale.
+///
+/// A warm-up's steps come first. They take their batches ready-made, and publish nothing.
 ///
 /// If a script leads the run, it pauses before the first step and after each step's last update.
 /// There it takes one command at a time, and pauses again after each but go_on() and stop().
@@ -43,7 +46,8 @@ class Coordinator {
     /// Gives the folder in which the ranks are to write a step's shards.
     std::function<std::string(int64_t step)> saving_folder = [](int64_t) { return ""; };
     std::vector<comm::Prompt> eval_prompts;
-    IsBest is_best;  // if set, each such step is saved
+    IsBest is_best;          // if set, each such step is saved
+    std::string user_state;  // from a checkpoint
   };
 
   /// A step whose shards the ranks have written to its saving folder, or have tried to. The caller
@@ -55,6 +59,7 @@ class Coordinator {
     bool passed_probe = false;           // the weights gave finite logits on a few tokens
     bool is_last = false;                // the run ends with it
     std::optional<std::string> error;    // why a shard is missing
+    std::string user_state;
   };
 
   /// The run waits for a command.
@@ -86,8 +91,10 @@ class Coordinator {
   /// Begins to end the run, by saving the last finished step. From here on only the ranks get
   /// requests. A step that has changed the weights is finished first, without its remaining updates
   /// if a rank fails. Other replicas stand in for ranks that are lost, and handle() throws if there
-  /// is none. `saved_step` is the step of the newest checkpoint on the disk, or 0.
-  Actions interrupt(double now, int64_t saved_step);
+  /// is none. `saved_step` is the step of the newest checkpoint on the disk, or
+  /// Config::first_step(). Updates that need a loss in Python are made only if it
+  /// `has_text_worker`.
+  Actions interrupt(double now, int64_t saved_step, bool has_text_worker = false);
 
   /// Has the ranks write the shards of Actions::saved once more.
   Actions save_again();
@@ -123,7 +130,7 @@ class Coordinator {
     kSaving,
     kAwaitingBatch,
     kTraining,
-    kAwaitingWorkers,  // the gradient is ready, but workers still need the published version
+    kAwaitingUpdate,  // the gradient is ready, but the update must wait: see update_if_free()
     kUpdating,
     kDone
   };
@@ -144,6 +151,10 @@ class Coordinator {
   bool on(const std::string& sender, const comm::Capacity& capacity);
   bool on(const std::string& sender, const comm::Scored& scored);
   bool on(const std::string& sender, const comm::AdvantagesComputed& computed);
+  bool on(const std::string& sender, const comm::DemonstrationsFetched& fetched);
+  bool on(const std::string& sender, const comm::ComputeLoss& request);
+  bool on(const std::string& sender, const comm::LossComputed& computed);
+  bool on(const std::string& sender, const comm::StateGathered& gathered);
   bool on(const std::string& sender, const comm::Trained& trained);
   bool on(const std::string& sender, const comm::Updated& updated);
   static bool on(const std::string& /*sender*/, const auto& /*other*/) { return false; }
@@ -162,7 +173,13 @@ class Coordinator {
   void begin_evaluation(bool is_commanded, bool is_recorded);
   void end_evaluation();
   void pause_or_finish(std::optional<Evaluation> evaluation = {});
+  void give_up_losses();
+  void fetch_demonstrations();
+  [[nodiscard]] bool awaits_demonstrations() const {
+    return phase_ == Phase::kAwaitingBatch && finished_.step < 0;
+  }
   void begin_training();
+  bool gather_state();
   void update_if_free();
   void after_update();
   void finish_step_early();
@@ -179,6 +196,7 @@ class Coordinator {
   bool take_reply(Phase phase, const std::string& sender, const comm::Message& reply);
 
   const RunPlan plan_;
+  const RunPlan warmup_plan_;
   std::function<std::string(int64_t)> saving_folder_;
   IsBest is_best_;
   Actions actions_;
@@ -187,12 +205,16 @@ class Coordinator {
   Dispatcher dispatcher_;
   std::map<int64_t, comm::Prompt> playing_;  // the groups whose episodes have not yet ended
   std::set<int64_t> abandoned_;              // those of them that a lost text worker was playing
+  LossRelay losses_;
   WeightSyncs syncs_;
+  bool has_published_ = false;
   bool has_snapshot_ = false;  // the ranks keep a copy of the published version
   RankReplies replies_;
   std::set<std::string> lost_ranks_;
   Phase phase_ = Phase::kPublishing;
   Position finished_;                     // after the last finished step
+  std::string user_state_;                // after that step
+  bool gathers_state_ = false;            // it awaits that of the step in progress
   int64_t saved_step_;                    // of the newest save, even if it failed
   Step step_;                             // the step in progress
   std::unique_ptr<StepTrainer> trainer_;  // set once that step's batch is scored

@@ -19,6 +19,7 @@ double add_up(comm::Trained& sums, std::span<const comm::Trained> by_rank, int64
     sums.tokens += report.tokens;
     sums.loss += report.loss;
     for (const auto& [name, sum] : report.metrics) sums.metrics[name] += sum;
+    std::ranges::copy(report.means, std::back_inserter(sums.means));
     sums.gap += report.gap;
     sums.gap_tokens += report.gap_tokens;
     sums.gap_max = std::max(report.gap_max, sums.gap_max);
@@ -38,8 +39,8 @@ double add_up(comm::Trained& sums, std::span<const comm::Trained> by_rank, int64
 }  // namespace
 
 Position first_position(const RunPlan& plan) {
-  if (plan.precision != policy::Precision::kFp16Mixed) return {};
-  return {.scaler = learner::LossScaler::initial(plan.learner.scaler)};
+  if (plan.precision != policy::Precision::kFp16Mixed) return {plan.first_step()};
+  return {.step = plan.first_step(), .scaler = learner::LossScaler::initial(plan.learner.scaler)};
 }
 
 std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank,
@@ -53,8 +54,7 @@ std::optional<comm::Update> decide_update(std::span<const comm::Trained> by_rank
   const int64_t tick = (position.updates + position.schedule_offset) / updates_per_tick;
   learned.learning_rate =
       learner::learning_rate(plan.learner.optimizer, tick, plan.updates.value_or(plan.steps));
-  learned.by_update.push_back(
-      {(learned.sums.loss - earlier_loss) * learned.token_weight, norm, learned.learning_rate});
+  learned.by_update.push_back({learned.sums.loss - earlier_loss, norm, learned.learning_rate});
   const bool skipped = !std::isfinite(norm);
   ++(skipped ? position.skipped_updates : position.updates);
   position.skipped_in_a_row = skipped ? position.skipped_in_a_row + 1 : 0;

@@ -31,6 +31,10 @@ double largest_advantage(const Step& step) {
   for (const comm::Group& group : step.groups) {
     for (const double advantage : group.advantages)
       largest = std::max(largest, std::abs(advantage));
+    for (const comm::Completion& completion : group.completions) {
+      for (const double advantage : completion.token_advantages)
+        largest = std::max(largest, std::abs(advantage));
+    }
   }
   return largest;
 }
@@ -39,6 +43,9 @@ double largest_advantage(const Step& step) {
 std::string_view cause_of_no_gradient(const Step& step, const Config& config) {
   if (largest_advantage(step) == 0 && !config.learner.teacher.path)
     return "every advantage is 0. Check grpo.advantage and the rewards' weights.";
+  if (config.learner.grpo.has_users_loss())
+    return "the loss function gives none. It must be computed from logprobs, without detaching "
+           "them.";
   if (config.learner.grpo.mask_truncated_completions && step.completions().cut_off > 0) {
     return "grpo.mask_truncated_completions leaves out the completions that were cut off. Raise "
            "rollout.max_completion_length, or turn that off.";
@@ -137,7 +144,7 @@ void Diagnosis::check_zero_variance(const Json& metrics) {
   std::string advice =
       "Try the rewards on a right answer, as check --completion does for a config. If they are "
       "sound, give partial "
-      "credit, put an example in the prompt, or start from a stronger model.";
+      "credit, put an example in the prompt, add a warmup, or start from a stronger model.";
   if (number_in(metrics, "completions/clipped_ratio") >= 0.5)
     advice =
         "Most completions are cut off, which a higher rollout.max_completion_length may fix. " +

@@ -44,6 +44,43 @@ void add_rewards(Json& line, const ScoredGroups& groups, const std::vector<std::
   }
 }
 
+std::map<std::string, ScoredGroups> by_source(const ScoredGroups& all) {
+  constexpr size_t kMaxSources = 100;  // a column with more holds ids, not sources
+  std::map<std::string, ScoredGroups> sources;
+  for (const ScoredGroup* scored_group : all) {
+    if (const auto& source = scored_group->scored.data_source)
+      sources[*source].push_back(scored_group);
+  }
+  if (sources.size() > kMaxSources) sources.clear();
+  return sources;
+}
+
+void add_sources(Json& line, const ScoredGroups& all, const std::vector<std::string>& names) {
+  for (const auto& [source, groups] : by_source(all)) {
+    const auto count = static_cast<double>(groups.size());
+    const auto varying =
+        static_cast<double>(std::ranges::count_if(groups, &ScoredGroup::has_reward_variance));
+    Json own = {{"share", count / static_cast<double>(all.size())}};
+    add_rewards(own, groups, names);
+    own["frac_reward_zero_std"] = 1 - (varying / count);
+    for (const auto& [name, value] : own.items())
+      line[fmt::format("sources/{}/{}", source, name)] = value;
+  }
+}
+
+/// A loss in Python may fill in a metric for which cohort has no value, such as the clipped share.
+void add_means(Json& line, const std::vector<comm::MetricSum>& parts) {
+  std::map<std::string, std::pair<double, double>> sums;
+  for (const auto& [name, sum, count] : parts) {
+    sums[name].first += sum;
+    sums[name].second += count;
+  }
+  for (const auto& [name, sum] : sums) {
+    const bool is_taken = !line.value(name, Json()).is_null() || name.starts_with("eval/");
+    line[is_taken ? "extra/" + name : name] = sum.first / sum.second;
+  }
+}
+
 /// Turns and tool calls for each episode, and the share of those calls that failed.
 void add_turns(Json& line, const ScoredGroups& groups) {
   comm::Transcript sums;
@@ -162,13 +199,12 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const RunPlan&
   line.update(Json{
       {"frac_reward_zero_std",
        static_cast<double>(zero_variance_groups) / static_cast<double>(step.scored_groups.size())},
-      {"loss",
-       sums.loss * learned.token_weight / static_cast<double>(plan.updates_in(position.step))},
+      {"loss", sums.loss / static_cast<double>(plan.updates_in(position.step))},
       {"grad_norm", learned.grad_norm},
       {"learning_rate", learned.learning_rate},
       {"entropy", completions.entropy / completions.tokens},
       {"kl", nullptr},  // this and the next keep their places for the objective's metrics
-      {"clip_ratio/region_mean", 0.0},
+      {"clip_ratio/region_mean", nullptr},
       {"completions/mean_length", completions.tokens / completions.count},
       {"completions/max_length", completions.longest},
       {"completions/clipped_ratio", completions.cut_off / completions.count},
@@ -181,7 +217,7 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const RunPlan&
        only_if(learned.weights.attempted > 0, learned.weights.lost / learned.weights.attempted)},
       {"visible_updates",
        only_if(learned.weights.moved > 0, learned.weights.visible / learned.weights.moved)},
-      {"dropped_rows", position.cursor - position.groups},
+      {"dropped_rows", position.dropped_rows()},
       {"sync/bytes", step.sync_bytes},
       {"step_time", step.times.step},
       {"time/rollout", step.times.rollout},
@@ -198,13 +234,27 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const RunPlan&
     line["dynamic_sampling/replaced"] = step.replaced.size();
     line["dynamic_sampling/reward"] = or_null(moments_of_rewards(sampled).mean);
   }
+  add_sources(line, sampled, prepared.reward_names);
+  add_means(line, sums.means);
   add_reports(line, sampled, prepared.reward_names);
   return line;
 }
 
+Json warmup_metrics_of(const Step& step, const Config& config) {
+  const UpdateTotals& learned = step.update_totals;
+  return {{"step", last_line_of(step.position.step)},
+          {"warmup_step", step.position.step - config.first_step()},
+          {"warmup/loss", learned.sums.loss},
+          {"warmup/grad_norm", learned.grad_norm},
+          {"warmup/learning_rate", learned.learning_rate},
+          {"warmup/tokens", learned.loss_tokens},
+          {"warmup/skipped_updates", step.position.skipped_updates},
+          {"warmup/dropped_rows", step.position.dropped_rows()},
+          {"warmup/step_time", step.times.step}};
+}
+
 Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared, const Config& config,
                 ScoreFloors& floors) {
-  constexpr size_t kMaxSources = 100;  // a column with more holds ids, not sources
   const auto& names = prepared.reward_names;
   const auto& named = config.eval.pass_reward;
   const size_t pass_reward = named ? std::ranges::find(names, *named) - names.begin() : 0;
@@ -229,13 +279,7 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared, co
   Json line;
   for (const auto& [name, value] : whole.items()) line["eval/" + name] = value;
 
-  std::map<std::string, ScoredGroups> by_source;
-  for (const ScoredGroup* scored_group : all) {
-    if (const auto& source = scored_group->scored.data_source)
-      by_source[*source].push_back(scored_group);
-  }
-  if (by_source.size() > kMaxSources) return line;
-  for (const auto& [source, groups] : by_source) {
+  for (const auto& [source, groups] : by_source(all)) {
     const Json scores = scores_of(groups);
     for (const auto& [name, value] : scores.items())
       line.emplace(fmt::format("eval/{}/{}", source, name), Json(value));

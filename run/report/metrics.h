@@ -18,6 +18,9 @@ inline nlohmann::ordered_json or_null(const std::optional<double>& value) {
 nlohmann::ordered_json metrics_of(const Step& step, const comm::Prepared& prepared,
                                   const RunPlan& plan, ScoreFloors& floors);
 
+/// Those of a step of the warm-up. Each name but the step's two numbers begins with `warmup/`.
+nlohmann::ordered_json warmup_metrics_of(const Step& step, const Config& config);
+
 /// An evaluation's metrics. Each name begins with `eval/`.
 nlohmann::ordered_json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared,
                                   const Config& config, ScoreFloors& floors);

@@ -112,7 +112,7 @@ void Progress::show(const comm::Scored& scored, const comm::Prepared& prepared) 
 
 void Progress::add_scores(Items& items, const Json& metrics, const std::string& prefix) const {
   if (!reward_names_.empty()) items.push_back("reward " + score_text(metrics, prefix + "reward"));
-  if (const Json& failures = metrics[prefix + "reward_failures"]; failures != 0)
+  if (const Json& failures = metrics[prefix + "reward_failures"]; failures != 0 && !items.empty())
     items.back() += fmt::format(" ({} failed)", failures.dump());
   if (reward_names_.size() > 1) {
     for (const std::string& name : reward_names_) {
@@ -145,22 +145,34 @@ void Progress::show(const Evaluation& evaluation, const Json& metrics) const {
 }
 
 void Progress::show(const Step& step, const Json& metrics) {
-  const int64_t done = step.position.step;
+  Items items;
+  add_scores(items, metrics, "");
+  show_step(step, "step", step.position.step, steps_, std::move(items));
+}
+
+void Progress::show_warmup(const Step& step, const Json& metrics, int64_t steps) {
+  show_step(step, "warm-up", metrics["warmup_step"], steps,
+            {"loss " + score_text(metrics, "warmup/loss")});
+  if (step.position.step == 0) step_seconds_.reset();
+}
+
+void Progress::show_step(const Step& step, std::string_view kind, int64_t done, int64_t steps,
+                         Items items) {
   if (step.update_totals.skipped())
     say(fmt::format("Step {} skipped an update, as its gradient is not finite.", done));
-  if (step.position.cursor > step.position.groups && !std::exchange(warned_of_dropped_rows_, true))
+  if (step.position.dropped_rows() > 0 && !std::exchange(warned_of_dropped_rows_, true))
     say("Some prompts are too long or unusable, and are left out. See logs/text-worker.log.");
+
   step_seconds_ = std::lerp(step_seconds_.value_or(step.times.step), step.times.step, 0.25);
-  const std::string count = fmt::format("step {}/{}", done, steps_);
+  const std::string count = fmt::format("{} {}/{}", kind, done, steps);
   const std::string pace =
-      fmt::format("{:.0f} tokens/s  {} left", metrics["tokens_per_second"].get<double>(),
-                  clock_time(*step_seconds_ * static_cast<double>(steps_ - done)));
+      fmt::format("{:.0f} tokens/s  {} left", step.completions().tokens / step.times.step,
+                  clock_time(*step_seconds_ * static_cast<double>(steps - done)));
   constexpr int64_t kWidth = 20;
-  bar_ = done == steps_ ? ""
-                        : fmt::format("[{:.<{}}] {}  {}", std::string(kWidth * done / steps_, '#'),
-                                      kWidth, count, pace);
-  Items items = {count};
-  add_scores(items, metrics, "");
+  bar_ = done == steps ? ""
+                       : fmt::format("[{:.<{}}] {}  {}", std::string(kWidth * done / steps, '#'),
+                                     kWidth, count, pace);
+  items.insert(items.begin(), count);
   if (!on_terminal_) items.push_back(pace);
   say_items(items);
 }

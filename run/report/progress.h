@@ -30,6 +30,8 @@ class Progress {
   /// Shows a finished step, and tells of skipped updates and dropped rows.
   void show(const Step& step, const nlohmann::ordered_json& metrics);
 
+  void show_warmup(const Step& step, const nlohmann::ordered_json& metrics, int64_t steps);
+
   void show(const Evaluation& evaluation, const nlohmann::ordered_json& metrics) const;
 
   /// Shows each reward's first failure and first traceback, and how far an evaluation has come.
@@ -39,6 +41,9 @@ class Progress {
   using Items = std::vector<std::string>;
 
   void render() const;
+  /// Shows `items` as the line of a step, which is the `done`th of `steps`.
+  void show_step(const Step& step, std::string_view kind, int64_t done, int64_t steps, Items items);
+
   /// Prints items on one line. A terminal's line is broken between them.
   void say_items(const Items& items) const;
   /// The rewards and the lengths among the metrics whose names begin with `prefix`.

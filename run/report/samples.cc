@@ -44,6 +44,8 @@ std::string samples_of(int64_t step, const comm::Group& group, const ScoredGroup
         {"reward", or_null(scored_group.rewards[member])},
         {"advantage", is_eval ? Json() : Json(group.advantages[index])},
     };
+    if (!completion.token_advantages.empty())
+      line["token_advantages"] = completion.token_advantages;
     if (transcript.error) line.update({{"finish", "error"}, {"error", *transcript.error}});
     const Json extras = Json::parse(scored.extras[member]);
     for (const auto& [name, value] : extras.items())
@@ -52,6 +54,23 @@ std::string samples_of(int64_t step, const comm::Group& group, const ScoredGroup
     lines += line.dump() + '\n';
   }
   return lines;
+}
+
+std::string sample_of(const comm::Demonstration& demonstration, int64_t index,
+                      const nlohmann::ordered_json& metrics) {
+  const std::vector<bool>& mask = demonstration.mask;
+  const nlohmann::ordered_json line = {{"step", metrics["step"]},
+                                       {"warmup_step", metrics["warmup_step"]},
+                                       {"group", index},
+                                       {"row", demonstration.row},
+                                       {"prompt", demonstration.prompt},
+                                       {"completion", demonstration.completion},
+                                       {"prompt_ids", demonstration.prompt_ids},
+                                       {"completion_ids", demonstration.completion_ids},
+                                       {"mask", std::vector<int>(mask.begin(), mask.end())},
+                                       {"reward", nullptr},
+                                       {"advantage", nullptr}};
+  return line.dump() + '\n';
 }
 
 }  // namespace cohort::run

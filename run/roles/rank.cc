@@ -104,11 +104,17 @@ class Rank {
     if (load.teacher) {
       const policy::ModelFiles files = open_teacher(*load.teacher, load);
       context_.test_kernels(files.config());
-      learner_.load_teacher(context_.make_decoder(files.config(), sampling.vocab_size), files,
-                            mesh_);
+      learner_.load_teacher(context_.make_decoder(files.config(), sampling.vocab_size), files);
     }
-    if (load.checkpoint)
-      learner::StateFiles(*load.checkpoint).restore(learner_.optimizer().states());
+    if (load.checkpoint) {
+      const bool has_reference = learner_.restore(learner::StateFiles(*load.checkpoint));
+      if (!has_reference && plan.warmup.steps > 0 && load.step > 0) {
+        throw BadInput(fmt::format(
+            "The reference model is the warmed-up one, which {} lacks, as its run needed none. "
+            "Branch from that run's checkpoints/step_0.",
+            *load.checkpoint));
+      }
+    }
     if (plan.rollout.workers == 0) sampler_.emplace(context_.make_sampler(decoder_, sampling));
     if (plan.reuses_activations() && context_.device_info.device.is_cpu()) {
       policy::ActivationStore& store = store_.emplace(policy::ActivationStore::tokens_within(
@@ -167,6 +173,7 @@ class Rank {
 
   void on(const comm::Publish& request) {
     using enum learner::UnitGatherer::Buffers;
+    if (request.version == 0 && context_.config.warmup.steps > 0) learner_.end_warmup();
     comm::Published answer{request.version};
     if (sampler_) {
       const int64_t before = mesh_.shards.traffic().gathered_bytes;
@@ -203,7 +210,8 @@ class Rank {
   }
 
   void on(const comm::Train& request) {
-    const comm::Trained report = learner_.train(request, [&] { report_progress_and_save(); });
+    const comm::Trained report = learner_.train(
+        request, [&] { report_progress_and_save(); }, std::bind_front(&Rank::ask_python, this));
     spdlog::info("trained on {} tokens, and took the gap of {}", report.tokens, report.gap_tokens);
     socket_.send(report);
   }
@@ -215,7 +223,7 @@ class Rank {
   void on(const comm::Update& request) {
     Stopwatch stopwatch;
     if (store_) store_->reset();
-    const comm::Updated sums = learner_.optimizer().step(request);
+    const comm::Updated sums = learner_.update(request);
     optimizer_seconds_ += stopwatch.lap();
     const auto [prefill, decode] = sampler_ ? sampler_->seconds() : rollout::Sampler::Timings();
     const auto [forward, backward] = learner_.seconds();
@@ -232,9 +240,9 @@ class Rank {
     comm::Saved answer{.passed_probe = probe(request)};
     try {
       fs::create_directories(request.folder);
-      answer.checksum =
-          learner::save_shard(request.folder, mesh_.shards.rank(), learner_.optimizer().states(),
-                              [&] { report_progress_(); });
+      answer.checksum = learner::save_shard(
+          request.folder, mesh_.shards.rank(), learner_.optimizer().states(),
+          [&] { report_progress_(); }, /*with_moments=*/true, learner_.moved_reference());
     } catch (const std::exception&) {
       answer.error = current_failure().text;
     }
@@ -277,16 +285,31 @@ class Rank {
     throw policy::NonFiniteWeights(request.version, decoder_.ops().dtype());
   }
 
-  /// The progress callback of long work. It also handles a Save at once, so that saving need not
-  /// wait for that work to end. Other requests are queued.
+  /// The progress callback of long work.
   void report_progress_and_save() {
-    auto message = report_progress_() ? socket_.receive(0s) : std::nullopt;
-    if (!message) return;
-    const auto* save = std::get_if<comm::Save>(&*message);
-    if (save != nullptr) {
+    if (auto message = report_progress_() ? socket_.receive(0s) : std::nullopt)
+      take_while_busy(std::move(*message));
+  }
+
+  /// The supervisor limits this wait, and knows what it is for.
+  comm::LossComputed ask_python(const comm::ComputeLoss& request) {
+    socket_.send(request);
+    while (true) {
+      std::optional<comm::Message> message = socket_.receive(1s);
+      if (!message) continue;
+      if (auto* computed = std::get_if<comm::LossComputed>(&*message)) return std::move(*computed);
+      take_while_busy(std::move(*message));
+    }
+  }
+
+  /// Writing the weights need not wait for other work to end. Other requests are queued.
+  void take_while_busy(comm::Message message) {
+    if (const auto* save = std::get_if<comm::Save>(&message)) {
       on(*save);
+    } else if (const auto* write = std::get_if<comm::WriteMasters>(&message)) {
+      on(*write);
     } else {
-      waiting_.push_back(std::move(*message));
+      waiting_.push_back(std::move(message));
     }
   }
 
@@ -329,8 +352,9 @@ void run_rank(const comm::Endpoint& coordinator, const std::string& name) {
         Shard loaded = std::move(*shard);
         shard.reset();
         const auto& sampling = std::get<comm::InitSampler>(*message);
-        const RunPlan plan{from_yaml(sampling.config),
-                           loaded.load.trains ? RunMode::kTrain : RunMode::kEvaluate};
+        RunPlan plan{from_yaml(sampling.config),
+                     loaded.load.trains ? RunMode::kTrain : RunMode::kEvaluate};
+        plan.learner.loss_arguments = sampling.loss_arguments;
         rank.emplace(socket, std::move(loaded), plan, sampling, index);
         socket.send(comm::Loaded{});
       }

@@ -12,6 +12,15 @@ namespace cohort::run {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+bool holds_scores(const Checkpoint& checkpoint) {
+  return std::ranges::any_of(checkpoint.prefetched,
+                             [](const PrefetchedGroup& group) { return group.scored.has_value(); });
+}
+
+}  // namespace
+
 Checkpoint open_trunk(const Config& config) {
   Checkpoint trunk = open_checkpoint(find_checkpoint(config.from));
   bool keeps_prefetched = true;
@@ -19,23 +28,23 @@ Checkpoint open_trunk(const Config& config) {
     const auto is_in = [&](std::initializer_list<std::string_view> sections) {
       return std::ranges::any_of(sections, [&](auto name) { return change.key.starts_with(name); });
     };
-    if (is_in({"seed", "updates", "model.", "data.", "precision."})) {
+    if (is_in({"seed", "updates", "model.", "warmup.", "precision."})) {
       throw BadInput(fmt::format(
           "{}, which a branch cannot change. Restore it, or give the checkpoint as model.path, to "
           "start from its weights alone.",
           change.text(trunk.folder)));
     }
-    if (config.epochs && change.key == "rollout.prompts_per_step") {
+    if (config.epochs && trunk.position.step > 0 && change.key == "rollout.prompts_per_step") {
       throw BadInput(
           fmt::format("{}, so epochs cannot count the branch's steps. Set steps in its place.",
                       change.text(trunk.folder)));
     }
     // Groups that were sampled ahead are sampled again, unless they would come out the same.
-    const bool are_scored = config.episodes.is_on();
-    if (is_in({"rollout."}) || (are_scored && is_in({"rewards"}))) keeps_prefetched = false;
+    if (is_in({"rollout."}) || (holds_scores(trunk) && is_in({"rewards"})))
+      keeps_prefetched = false;
   }
   if (!keeps_prefetched) trunk.prefetched.clear();
-  if (Position& position = trunk.position; !config.updates) {
+  if (Position& position = trunk.position; !config.updates && position.step > 0) {
     const int64_t before = trunk.config.learner.grpo.updates_per_step();
     const int64_t after = config.learner.grpo.updates_per_step();
     position.schedule_offset =
@@ -44,6 +53,30 @@ Checkpoint open_trunk(const Config& config) {
   // The branch has no earlier checkpoint than this one.
   if (trunk.best && trunk.best->step != trunk.position.step) trunk.best.reset();
   return trunk;
+}
+
+bool fit_to_inputs(Checkpoint& trunk, const Config& config, const Inputs& inputs) {
+  if (holds_scores(trunk) && have_rewards_changed(trunk, inputs)) trunk.prefetched.clear();
+  const auto is_of_data = [](const SettingChange& change) {
+    return change.key.starts_with("data.");
+  };
+  const bool has_other_data =
+      (have_rows_changed(trunk, inputs) && !config.counts_rows_as_trl()) ||
+      std::ranges::any_of(changed_settings(trunk.config, config), is_of_data);
+  if (!has_other_data || trunk.position.step <= 0) return false;
+  if (config.epochs)
+    throw BadInput(
+        "The branch has other data than its trunk, so epochs cannot count its steps. Set steps in "
+        "its place.");
+  trunk.position.cursor = 0;
+  trunk.position.earlier_groups = trunk.position.groups;
+  trunk.prefetched.clear();
+  if (!trunk.user_state.empty()) {
+    auto state = nlohmann::ordered_json::parse(trunk.user_state);
+    state.erase("curriculum");
+    trunk.user_state = state.dump();
+  }
+  return true;
 }
 
 void share_shards(const Checkpoint& trunk, const fs::path& folder) {

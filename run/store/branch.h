@@ -12,6 +12,10 @@ namespace cohort::run {
 /// BadInput if that changes a setting that a branch must keep.
 Checkpoint open_trunk(const Config& config);
 
+/// Makes the trunk's checkpoint fit the branch's inputs. With other data, it begins at their start.
+/// Returns whether they are other data. Throws BadInput.
+bool fit_to_inputs(Checkpoint& trunk, const Config& config, const Inputs& inputs);
+
 /// Puts the trunk's shards into `folder`. They are hard links where the file system allows.
 void share_shards(const Checkpoint& trunk, const std::filesystem::path& folder);
 

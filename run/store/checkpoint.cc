@@ -22,7 +22,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Completion, ids, logprobs, versi
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RewardFault, reward, first, end, summary, traceback,
                                    lost_process)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TextDigests, tokenizer, train, eval, reward_models,
-                                                reward_code, other_code)
+                                                reward_code, other_code, warmup)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LoggedMetric, name, value)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Transcript, prompt, completion, messages, turns, has_tools,
                                    calls, failed_calls, error)
@@ -35,7 +35,7 @@ namespace cohort::run {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Position, step, cursor, groups, tokens, updates,
                                                 skipped_updates, skipped_in_a_row, scaler,
-                                                schedule_offset)
+                                                schedule_offset, earlier_groups)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Inputs, model, revision, adapter, settings, data,
                                                 rewards, passes_window, teacher, whole_model,
                                                 generation, whole_teacher, text)
@@ -48,6 +48,7 @@ using nlohmann::json;
 
 constexpr int kFormatVersion = 1;
 constexpr const char* kPrefetchedFile = "ahead.jsonl";
+constexpr const char* kUserStateFile = "user_state.json";
 
 std::string own_checksum(json manifest) {
   manifest.erase("checksum");
@@ -95,6 +96,8 @@ void seal(const Checkpoint& checkpoint) {
   }
   for (const PrefetchedGroup& group : checkpoint.prefetched)
     append_text(checkpoint.folder / kPrefetchedFile, json(group).dump() + '\n');
+  if (!checkpoint.user_state.empty())
+    append_text(checkpoint.folder / kUserStateFile, checkpoint.user_state);
   append_text(checkpoint.folder / "config.yaml", to_yaml(checkpoint.config));
   for (const auto& entry : fs::recursive_directory_iterator(checkpoint.folder)) {
     const std::string name = entry.path().lexically_relative(checkpoint.folder);
@@ -121,6 +124,8 @@ Checkpoint open_checkpoint(const fs::path& folder) {
     if (found == manifest.at("files").end()) break;
     checkpoint.shard_checksums.push_back(*found);
   }
+  if (manifest.at("files").contains(kUserStateFile))
+    std::getline(std::ifstream(folder / kUserStateFile), checkpoint.user_state);
   std::ifstream prefetched(folder / kPrefetchedFile);
   for (std::string line;
        manifest.at("files").contains(kPrefetchedFile) && std::getline(prefetched, line);) {

@@ -50,6 +50,7 @@ struct Checkpoint {
   std::optional<Best> best;
   nlohmann::json history;  // of RunFolder
   std::vector<std::string> shard_checksums;
+  std::string user_state;  // JSON, of the curriculum, the rewards and the environments; or empty
 
   /// The model's own files, all but its weights.
   [[nodiscard]] std::filesystem::path settings() const { return folder / "settings"; }

@@ -26,10 +26,14 @@ Config comparable(Config config) {
     }
     reward.source.kwargs = kwargs.dump();
   }
-  config.data.train.clear();
+  for (auto* sources : {&config.data.train, &config.warmup.data}) {
+    if (!has_weights(*sources)) sources->clear();
+    for (comm::DataSource& source : *sources) source = {.weight = source.weight};
+  }
   config.data.chat_template.reset();
-  std::string& kwargs = config.episodes.environment_kwargs;
-  kwargs = without_secrets(nlohmann::json::parse(kwargs)).dump();
+  for (std::string* kwargs : {&config.episodes.environment_kwargs, &config.data.curriculum_kwargs,
+                              &config.learner.grpo.loss_kwargs})
+    *kwargs = without_secrets(nlohmann::json::parse(*kwargs)).dump();
   for (std::string* file : config.users_code())
     *file = std::filesystem::path(place_in_script(*file)).filename();
   return config;
@@ -111,6 +115,10 @@ bool have_rewards_changed(const Checkpoint& earlier, const Inputs& now) {
          has_changed(earlier.inputs.text.reward_models, now.text.reward_models);
 }
 
+bool have_rows_changed(const Checkpoint& earlier, const Inputs& now) {
+  return earlier.inputs.data != now.data || has_changed(earlier.inputs.text.train, now.text.train);
+}
+
 std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Config& config,
                                         const Inputs& now, bool branches) {
   const auto refuse = [&](std::string_view change, std::string_view note = "") {
@@ -134,8 +142,9 @@ std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Config&
   if (before.settings != now.settings || has_changed(before.generation, now.generation) ||
       has_changed(before.text.tokenizer, now.text.tokenizer))
     refuse("model.path holds other settings or another tokenizer");
+  if (before.text.warmup != now.text.warmup) refuse("warmup.data holds or yields other rows");
   const bool has_other_rows =
-      before.data != now.data || has_changed(before.text.train, now.text.train);
+      have_rows_changed(earlier, now) && (!branches || config.counts_rows_as_trl());
   if (has_other_rows && !is_of_objects(now.data)) {
     refuse("data.train holds or yields other rows, or data.map returns other rows,",
            " A function with a random generator of its own must seed it.");
@@ -151,8 +160,13 @@ std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Config&
   if (const auto file = changed_reward_code(earlier, now)) {
     warn(*file);
   } else if (has_changed(before.text.other_code, now.text.other_code)) {
-    warn("a file of the data's functions, the advantage function or the tool parser");
+    warn(
+        "a file of the data's functions, the curriculum, the loss, the advantage function or the "
+        "tool parser");
   }
+  if (const std::string& loss = config.learner.grpo.loss_type;
+      comm::is_of_script(loss) && loss != earlier.config.learner.grpo.loss_type)
+    warn("the script's loss");
   for (size_t i = 0; i < config.rewards.size(); ++i) {
     const auto kwargs_in = [&](const Config& each) {
       return nlohmann::json::parse(each.rewards.at(i).source.kwargs);

@@ -33,9 +33,12 @@ void refuse_changed_settings(const Config& earlier, const Config& now,
 /// Whether a reward model has changed, or a file of the rewards, the tools or the environment.
 bool have_rewards_changed(const Checkpoint& earlier, const Inputs& now);
 
+/// Whether the training data's rows have changed.
+bool have_rows_changed(const Checkpoint& earlier, const Inputs& now);
+
 /// Throws BadInput if a model or the data differ from the checkpoint's. Returns warnings of
-/// the user's code that has changed. A run that `branches` there may have other rewards, and
-/// another teacher.
+/// the user's code that has changed. A run that `branches` there may have other data, other
+/// rewards, and another teacher.
 std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Config& config,
                                         const Inputs& now, bool branches);
 

@@ -77,7 +77,7 @@ void refuse_inputs_of_run(Config config, const fs::path& folder) {
   std::vector<std::string> inputs = {config.model_path, config.model_base.value_or(""),
                                      config.learner.teacher.path.value_or(""),
                                      config.data.chat_template.value_or(""), config.from};
-  for (const auto* sources : {&config.data.train, &config.data.eval}) {
+  for (const auto* sources : {&config.data.train, &config.data.eval, &config.warmup.data}) {
     for (const comm::DataSource& source : *sources) inputs.push_back(source.path);
   }
   for (const std::string* file : config.users_code()) inputs.push_back(*file);
@@ -190,6 +190,8 @@ std::vector<std::string> RunFolder::take_inputs(const Config& resolved, Inputs i
   inputs_ = std::move(inputs);
   if (!checkpoint_) return {};
   std::vector<std::string> notices = compare_inputs(*checkpoint_, config_, inputs_, branches_);
+  if (branches_ && fit_to_inputs(*checkpoint_, config_, inputs_))
+    notices.emplace_back("The branch has other data than its trunk, and begins at their start.");
   std::optional<Best>& best = checkpoint_->best;
   const bool are_comparable = has_same_scores(*checkpoint_, config_, inputs_);
   if (best && (!are_comparable || config_.checkpoint.best.value_or(best->metric) != best->metric)) {
@@ -205,7 +207,7 @@ std::vector<std::string> RunFolder::take_inputs(const Config& resolved, Inputs i
   if (are_comparable) {
     if (checkpoint_->history.is_object()) history_ = checkpoint_->history;
   } else {
-    history_["comparable_after"] = checkpoint_->position.step;
+    history_["comparable_after"] = std::max<int64_t>(0, checkpoint_->position.step);
   }
   return notices;
 }
@@ -259,30 +261,32 @@ std::optional<fs::path> RunFolder::open(FileTexts settings, fs::path base_folder
   if (!lock_) create();
   std::optional<fs::path> earlier = replaces_run_ ? std::optional(set_run_aside()) : std::nullopt;
   const fs::path folder = path();
-  const int64_t step = checkpoint_ ? checkpoint_->position.step : 0;
+  const int64_t step = checkpoint_ ? checkpoint_->position.step : config_.first_step();
   // First of all, since what a kill left may have filled the disk.
   fs::remove_all(folder / kScratch);
   fs::remove_all(folder / "model.partial");
-  if (step > 0) std::ignore = set_aside_from(step + 1);
+  if (checkpoint_) std::ignore = set_aside_from(step + 1);
   // model/ exists only while the run is finished, so it is never that of another step.
   const bool is_finished = step == config_.steps && !has_metrics_after(folder, step);
   if (!is_finished && fs::exists(folder / "model")) {
     fs::rename(folder / "model", unused_name(folder / "model"));
   }
   fs::remove(folder / "address");
+  const bool is_new = !checkpoint_ || branches_;
+  const int64_t last_line = is_new ? std::numeric_limits<int64_t>::min() : last_line_of(step);
   for (const char* file : kLineFiles) {
     if (file != kLineFiles.back() || config_.has_eval_rows()) append(file, "");
-    cut_after(file, step == 0 || branches_ ? -1 : step);
+    cut_after(file, last_line);
   }
-  cut_after(kWarnings, step == 0 || branches_ ? -1 : step);
+  cut_after(kWarnings, last_line);
   replace_text(folder / "config.yaml", to_yaml(config_));
   fs::create_directory(folder / "logs");
   replace_text(folder / "logs/comparable_after", fmt::format("{}\n", comparable_after()));
   scratch_.emplace(link() / kScratch);
-  if (step == 0 || branches_) note_use_of_checkpoints(config_, folder);
+  if (is_new) note_use_of_checkpoints(config_, folder);
   if (branches_ && checkpoint_) {
     begin_branch(Checkpoint(*checkpoint_));
-  } else if (step == 0) {  // a kill may have come before a branch's first checkpoint
+  } else if (is_new) {  // a kill may have come before a branch's first checkpoint
     for (const char* file : {"branch.json", kTrunkMetrics}) fs::remove(folder / file);
   }
   return earlier;
@@ -291,17 +295,13 @@ std::optional<fs::path> RunFolder::open(FileTexts settings, fs::path base_folder
 void RunFolder::begin_branch(const Checkpoint& trunk) {
   const int64_t step = trunk.position.step;
   const fs::path run = trunk.folder / "../..";
-  replace_text(path() / kTrunkMetrics,
-               lines_up_to(run / kTrunkMetrics, step) + lines_up_to(run / "metrics.jsonl", step));
+  replace_text(path() / kTrunkMetrics, lines_up_to(run / kTrunkMetrics, last_line_of(step)) +
+                                           lines_up_to(run / "metrics.jsonl", last_line_of(step)));
   const nlohmann::json origin = {
       {"from", config_.from.string()}, {"checkpoint", trunk.folder.string()}, {"step", step}};
   replace_text(path() / "branch.json", origin.dump(2) + '\n');
   share_shards(trunk, saving_folder(step));
-  // Episodes that were played ahead hold their scores, which a reward's new code or model may
-  // change.
-  const bool are_stale = config_.episodes.is_on() && have_rewards_changed(trunk, inputs_);
-  commit(trunk.position, are_stale ? std::vector<PrefetchedGroup>() : trunk.prefetched,
-         trunk.shard_checksums);
+  commit(trunk.position, trunk.prefetched, trunk.user_state, trunk.shard_checksums);
 }
 
 fs::path RunFolder::log_file(const std::string& process) const {
@@ -357,7 +357,7 @@ fs::path RunFolder::checkpoint_folder(int64_t step) const {
 
 int64_t RunFolder::saved_step() const {
   const auto all = list_checkpoints(path() / "checkpoints");
-  return all.empty() ? 0 : all.rbegin()->first;
+  return all.empty() ? config_.first_step() : all.rbegin()->first;
 }
 
 fs::path RunFolder::saving_folder(int64_t step) const {
@@ -368,9 +368,10 @@ fs::path RunFolder::saving_folder(int64_t step) const {
 }
 
 void RunFolder::commit(const Position& position, std::vector<PrefetchedGroup> prefetched,
-                       std::vector<std::string> shard_checksums) {
+                       std::string user_state, std::vector<std::string> shard_checksums) {
   Checkpoint saved{saving_folder(position.step), config_, position, inputs_,
-                   std::move(prefetched),        best_,   history_, std::move(shard_checksums)};
+                   std::move(prefetched),        best_,   history_, std::move(shard_checksums),
+                   std::move(user_state)};
   write_waiting_lines();
   write_folder(saved.settings(), settings_);
   seal(saved);
@@ -384,7 +385,9 @@ void RunFolder::commit(const Position& position, std::vector<PrefetchedGroup> pr
 }
 
 void RunFolder::save_for_trainer() const {
-  if (!checkpoint_ || list_trainer_checkpoints(path()).contains(checkpoint_->position.step)) return;
+  if (!checkpoint_ || checkpoint_->position.step <= 0 ||
+      list_trainer_checkpoints(path()).contains(checkpoint_->position.step))
+    return;
   const TemporaryFolder scratch(path() / kScratch / "trainer");
   const fs::path written = scratch.path() / "model";
   write_model(*checkpoint_, written);
@@ -422,6 +425,7 @@ void RunFolder::prune(int64_t valid_version) const {
   if (!config_.checkpoint.keep) return;
   const fs::path trash = path() / kScratch / "old";
   auto all = list_checkpoints(path() / "checkpoints");
+  all.erase(0);
   for (const auto& best :
        {best_, checkpoint_ ? checkpoint_->best : best_, read_best(path() / "best")}) {
     if (best) all.erase(best->step);

@@ -59,8 +59,9 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path log_file(const std::string& process) const;
   [[nodiscard]] std::filesystem::path checkpoint_folder(int64_t step) const;
 
-  /// The step of the newest checkpoint that is on the disk now, or 0.
+  /// The step of the newest checkpoint that is on the disk now, or Config::first_step().
   [[nodiscard]] int64_t saved_step() const;
+  [[nodiscard]] bool has_saved() const { return saved_step() > config_.first_step(); }
 
   /// Records the id of the launcher's job that has opened the run.
   void note_job(const std::string& job) const;
@@ -83,7 +84,7 @@ class RunFolder {
 
   /// Turns the saving folder into a checkpoint.
   void commit(const Position& position, std::vector<PrefetchedGroup> prefetched,
-              std::vector<std::string> shard_checksums);
+              std::string user_state, std::vector<std::string> shard_checksums);
 
   /// Writes checkpoint-N for the newest checkpoint, unless it is there.
   void save_for_trainer() const;
@@ -114,8 +115,8 @@ class RunFolder {
 
   /// Deletes the oldest checkpoints beyond `checkpoint.keep`, each only if the next one is known to
   /// be valid. `valid_version` is the newest step whose weights have given finite logits. The best
-  /// step's checkpoint is kept besides, and so are those whose models other runs train with. One
-  /// that has a checkpoint-N counts, but stays.
+  /// step's checkpoint is kept besides, and so are the warm-up's last, and those whose models other
+  /// runs train with. One that has a checkpoint-N counts, but stays.
   void prune(int64_t valid_version) const;
 
   /// Renames the checkpoints from that step on, so that no run resumes them. Returns their new

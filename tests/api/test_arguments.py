@@ -86,9 +86,8 @@ def test_all_refusals_come_together_and_what_is_ignored_is_said_once(tiny_model,
         def on_pre_optimizer_step(self, *_, **__): ...
 
     args = GRPOConfig(
-        loss_type="vespo",
         repetition_penalty=1.1,
-        off_policy_mask_threshold=0.0,
+        use_adaptive_entropy=True,
         per_device_train_batch_size=4,
         steps_per_generation=2,
     )
@@ -96,7 +95,7 @@ def test_all_refusals_come_together_and_what_is_ignored_is_said_once(tiny_model,
     with pytest.raises(ValueError) as error:
         Own(str(tiny_model), lambda solution, **_: 0, args, ROWS, **more)
     assert {line.strip().partition(":")[0] for line in str(error.value).split("\n")[1:]} == {
-        *("loss_type", "repetition_penalty", "off_policy_mask_threshold", "peft_config.use_dora"),
+        *("repetition_penalty", "use_adaptive_entropy", "peft_config.use_dora"),
         *("per_device_train_batch_size", "rollout_func", "Own.compute_loss"),
         *("Clip.on_pre_optimizer_step", "reward_funcs"),
     }
@@ -121,9 +120,10 @@ def test_what_the_model_asks_for_is_refused_by_name(tiny_model, tmp_path):
         return str(error.value)
 
     experts = str(make_family(tmp_path / "experts", "qwen3_moe"))
-    assert "router_aux_loss_coef: its default" in refusal(experts)
+    settings = GRPOTrainer(experts, print, GRPOConfig(), ROWS)._convert().settings
+    assert settings["grpo.router_aux_loss_coef"] == 0.001  # the model's own, as in TRL
     usual = LoraConfig(target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"])
-    assert "PEFT adapts the experts" in refusal(experts, usual, router_aux_loss_coef=0)
+    assert "PEFT adapts the experts" in refusal(experts, usual)
     assert "PEFT adapts lm_head" in refusal(str(tiny_model), LoraConfig(target_modules=["lm_head"]))
     assert "all of it is frozen" in refusal(load_model(tiny_model).requires_grad_(False))
     assert 'set it to "reward"' in refusal(

@@ -25,7 +25,8 @@ TEST(Codec, WritesWhatAnotherMsgpackLibraryReads) {
   json expected = json::parse(R"(["Sampled", {"group": {
       "prompt": {"group": 3, "row": 4, "ids": [1, 2]}, "advantages": [0.5], "weight": 1,
       "completions": [{"ids": [9], "logprobs": [-0.25], "versions": [7], "mask": [true],
-                       "entropy": 1.5, "stopped": true, "part": 0, "prompt": []}]}}])");
+                       "entropy": 1.5, "stopped": true, "part": 0, "prompt": [],
+                       "token_advantages": []}]}}])");
   json& group = expected[1]["group"];
   group["prompt"]["experts"] = json::binary({});
   for (const char* name : {"experts", "prompt_experts"})

@@ -77,6 +77,15 @@ TEST(Loss, EachCorrectionWeighsTokensOrWholeCompletions) {
   }
 }
 
+TEST(Loss, ACorrectionHasALowerLimitToo) {
+  const Token unlikely{.sampler_gap = std::log(0.25)};
+  EXPECT_DOUBLE_EQ(differentiate(unlikely, {.correction_min = 0.2}).grad, -0.25);
+  EXPECT_DOUBLE_EQ(differentiate(unlikely, {.correction_min = 0.5}).grad, -0.5);
+  EXPECT_EQ(
+      differentiate(unlikely, {.correction = Correction::kTokenMask, .correction_min = 0.5}).grad,
+      0);
+}
+
 TEST(Loss, KlWithAndWithoutBiasCorrection) {
   const Token token{.advantage = 0, .reference_gap = 0.5};
   const Result plain = differentiate(token, {.beta = 2, .use_bias_correction_kl = false});

@@ -237,7 +237,8 @@ TEST_F(ShardingTest, ABf16BaseAndItsFp32FactorsAreGatheredInBf16AndStayExact) {
   for (int64_t number = 1; number <= 100; ++number) cluster.update(number, 1e-3);
   cluster.train();
   EXPECT_FALSE(cluster.whole(&Buffer::master).equal(masters));
-  const std::vector<Unit> reference = frozen_copy(cluster.ranks[1]->model().units());
+  const std::vector<Unit> reference =
+      Reference(cluster.ranks[1]->model().units(), /*follows=*/false).units();
   for (size_t unit = 0; unit < reference.size(); ++unit) {
     for (size_t i = 0; i < reference[unit].size(); ++i) {
       const Buffer& buffer = cluster.ranks[1]->model().units()[unit][i];

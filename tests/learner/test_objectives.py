@@ -2,14 +2,24 @@
 
 import itertools
 import json
+import re
 import statistics
 
 import pytest
 import torch
 
-from oracles import REVEALING, assert_close, of_step, replay_in_trl, revealed_gradient
-from runs import long_but_for
-from tiny_models import load_model, make_model
+from oracles import (
+    ADAM,
+    FP32,
+    REVEALING,
+    assert_close,
+    assert_gradient,
+    of_step,
+    replay_in_trl,
+    revealed_gradient,
+)
+from runs import long_but_for, sample_of
+from tiny_models import load_model, make_family, make_model
 
 OBJECTIVES = {
     **{name: {"loss_type": name} for name in ("grpo", "dapo", "dr_grpo", "cispo", "sapo")},
@@ -24,6 +34,28 @@ OBJECTIVES = {
     "masked": {"mask_truncated_completions": True, "scale_rewards": "none", "epsilon_high": 0.28},
     "dual_clip": {"delta": 1.02, "epsilon": 0.01},
     "normalize_first": {"multi_objective_aggregation": "normalize_then_sum"},
+    **{name: {"loss_type": name, "beta": 0.1} for name in ("bnpo", "luspo", "vespo")},
+    "other_vespo": {
+        "loss_type": "vespo",
+        "vespo_k_pos": 5.0,
+        "vespo_lambda_pos": 0.5,
+        "vespo_k_neg": 1.0,
+        "vespo_lambda_neg": 6.0,
+    },
+    "other_sapo": {"loss_type": "sapo", "sapo_temperature_pos": 9.0, "sapo_temperature_neg": 4.0},
+    "high_entropy": {
+        "top_entropy_quantile": 0.3,
+        "entropy_coef": 0.2,
+        "beta": 0.1,
+        "epsilon": 0.02,
+    },
+    "off_policy_mask": {"off_policy_mask_threshold": 0.01, "epsilon": 0.02},
+    "moving_reference": {
+        "beta": 0.5,
+        "sync_ref_model": True,
+        "ref_model_sync_steps": 1,
+        "epsilon": 0.02,
+    },
     "masked_grpo": {"loss_type": "grpo", "mask_truncated_completions": True, "beta": 0.1},
 }
 
@@ -46,6 +78,7 @@ IN_TRL |= {"max_grad_norm": 0.0}
         "masked",
         "dual_clip",
         "normalize_first",
+        "high_entropy",
         grid=OBJECTIVES,
     ),
 )
@@ -85,7 +118,7 @@ def test_loss_and_gradient_on_and_off_policy(project, tiny_model, objective, pas
         for name in ("loss", "grad_norm"):
             by_step = itertools.batched((log[name] for log in trl.logs), passes**2, strict=True)
             assert run.column(name) == pytest.approx(list(map(statistics.mean, by_step)), abs=2e-5)
-        if passes > 1 and "sapo" not in objective and objective not in ("cispo", "dr_grpo"):
+        if passes > 1 and not re.search("sapo|vespo|^cispo|dr_grpo", objective):
             assert max(run.column("clip_ratio/region_mean")) > 0
 
 
@@ -111,6 +144,33 @@ def test_the_entropy_bonus(project, family, kernels, loss_type):
     assert run.metrics[0]["loss"] == pytest.approx(trl.logs[0]["loss"], abs=1e-5)
     gradient = revealed_gradient(load_model(folder).state_dict(), run.weights)
     assert_close(gradient, trl.gradients[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    sample_of(
+        [
+            ("qwen3_moe", "learner={ranks: 4, shard_size: 2, micro_batch_tokens: 16}"),
+            ("qwen3_moe", "learner={reuse_activations: true, micro_batch_tokens: 16}"),
+            ("qwen3_5_moe", "learner={activation_checkpointing: true, micro_batch_tokens: 16}"),
+            ("granite_moe", "learner.ranks=1"),
+        ],
+        1,
+    ),
+)
+def test_the_routers_balancing_loss(project, family, options):
+    """Small micro-batches hold their prompts. Only the first row has rewards that differ."""
+    folder = make_family(project.folder / "model", family)
+    project.write("rewards.py", SOMETIMES_CONSTANT)
+    run = project.train(
+        *FP32, ADAM, "steps=1", "data.shuffle=false", "grpo.router_aux_loss_coef=2", options
+    )
+    trl = replay_in_trl(folder, run.samples, router_aux_loss_coef=2.0, max_grad_norm=0.0)
+    for name in "loss", "aux_loss":
+        assert run.metrics[0][name] == pytest.approx(trl.logs[0][name], rel=1e-5)
+    assert run.metrics[0]["logprob_gap/max"] == 0
+    assert_gradient(run, 1, trl.gradients[0])
+    assert "no experts to balance" in project.refusal("grpo.router_aux_loss_coef=0.1")
 
 
 def test_a_schedule_in_updates_may_end_inside_a_batch(project, tiny_model):

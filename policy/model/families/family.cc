@@ -42,6 +42,10 @@ ModelConfig read_decoder(const Settings& settings, RopeOn rope_on) {
                     .tied_head = settings.get<bool>("tie_word_embeddings", false),
                     .has_dropout = settings.get<double>("attention_dropout", 0) != 0,
                     .max_positions = settings.size("max_position_embeddings", kMaxPositions, 2048)};
+  if (settings.has("pad_token_id")) {
+    const auto id = settings.get<int64_t>("pad_token_id");
+    model.padding_id = id < 0 ? id + model.vocab_size : id;
+  }
   const LayerConfig layer{
       Attention(read_attention(settings, model, rope_on)),
       {settings.size("intermediate_size", kMaxWidth), read_activation(settings)}};

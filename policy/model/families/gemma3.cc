@@ -6,6 +6,7 @@ namespace cohort::policy::families {
 ModelConfig gemma3(Settings settings) {
   // The larger models' files leave out every key that has its default.
   settings.add_defaults({{"vocab_size", 262208},
+                         {"pad_token_id", 0},
                          {"hidden_size", 2304},
                          {"intermediate_size", 9216},
                          {"num_hidden_layers", 26},

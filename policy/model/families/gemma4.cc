@@ -77,6 +77,7 @@ void share_keys(const Settings& settings, ModelConfig& model) {
 
 ModelConfig gemma4(Settings settings) {
   settings.add_defaults({{"num_attention_heads", 8},
+                         {"pad_token_id", 0},
                          {"num_key_value_heads", 4},
                          {"head_dim", 256},
                          {"max_position_embeddings", 131072},

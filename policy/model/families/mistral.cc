@@ -14,6 +14,7 @@ ModelConfig mistral(Settings settings) {
 ModelConfig ministral3(Settings settings) {
   settings.add_defaults({{"max_position_embeddings", 262144},
                          {"head_dim", 128},
+                         {"pad_token_id", 11},
                          {"rms_norm_eps", 1e-5},
                          {"sliding_window", nullptr}});
   settings.values.erase("layer_types");  // its window, if it has one, is in every layer

@@ -4,7 +4,7 @@
 namespace cohort::policy::families {
 
 ModelConfig olmo2(Settings settings) {
-  settings.add_defaults({{"rms_norm_eps", 1e-5}});
+  settings.add_defaults({{"rms_norm_eps", 1e-5}, {"pad_token_id", 1}});
   ModelConfig model = read_decoder(settings);
   read_attention_bias(settings, model);
   for (LayerConfig& layer : model.layers) {

@@ -6,6 +6,7 @@ namespace cohort::policy::families {
 ModelConfig phi3(Settings settings) {
   settings.add_defaults({{"max_position_embeddings", 4096},
                          {"original_max_position_embeddings", 4096},
+                         {"pad_token_id", 32000},
                          {"rms_norm_eps", 1e-5}});
   settings.values.erase("layer_types");  // its window, if it has one, is in every layer
   if (const auto type = settings.section("rope_scaling").get<std::string>("type", "");

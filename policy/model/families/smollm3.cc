@@ -7,6 +7,7 @@ ModelConfig smollm3(Settings settings) {
   settings.add_defaults({{"max_position_embeddings", 32768},
                          {"num_key_value_heads", 4},
                          {"rope_theta", 2e6},
+                         {"pad_token_id", 128004},
                          {"tie_word_embeddings", true}});
   ModelConfig model = llama(settings);
 

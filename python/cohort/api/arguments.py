@@ -17,6 +17,7 @@ RENAMED = {
     "weight_decay": "optimizer.weight_decay",
     "adam_epsilon": "optimizer.eps",
     "max_grad_norm": "optimizer.max_grad_norm",
+    "vllm_importance_sampling_clip_min": "grpo.correction_min",
     "chat_template_kwargs": "data.chat_template_kwargs",
     **{
         name: f"rollout.{name}"
@@ -26,7 +27,9 @@ RENAMED = {
         name: f"grpo.{name}"
         for name in """beta num_iterations epsilon epsilon_high delta importance_sampling_level
         multi_objective_aggregation loss_type mask_truncated_completions entropy_coef
-        use_bias_correction_kl""".split()
+        use_bias_correction_kl sapo_temperature_pos sapo_temperature_neg vespo_k_pos vespo_k_neg
+        vespo_lambda_pos vespo_lambda_neg top_entropy_quantile off_policy_mask_threshold
+        sync_ref_model ref_model_mixup_alpha ref_model_sync_steps""".split()
     },
 }
 # Arguments that `Conversion` converts.
@@ -75,9 +78,8 @@ torch_compile_mode torch_empty_cache_steps transformers_continuous_batching_conf
 use_cache use_liger_kernel use_transformers_continuous_batching use_transformers_paged
 vllm_enable_sleep_mode vllm_gpu_memory_utilization vllm_group_port vllm_max_model_length vllm_mode
 vllm_model_impl vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout
-vllm_tensor_parallel_size data_seed ref_model_mixup_alpha ref_model_sync_steps entropy_coef_min
-entropy_coef_max entropy_coef_delta entropy_target vespo_k_pos vespo_lambda_pos vespo_k_neg
-vespo_lambda_neg""".split()
+vllm_tensor_parallel_size data_seed entropy_coef_min entropy_coef_max entropy_coef_delta
+entropy_target""".split()
 DERIVED = "accelerator_config", "dataloader_pin_memory"  # which transformers fills in
 
 _REMEDIES = {
@@ -85,22 +87,15 @@ _REMEDIES = {
     "ignore_data_skip": "a resume goes on in the data at no cost; remove it",
     "label_smoothing_factor neftune_noise_alpha train_sampling_strategy": "remove it",
     "log_completions_hub_repo": "the completions are in samples.jsonl; upload that",
-    "off_policy_mask_threshold vllm_importance_sampling_clip_min": "the nearest is "
-    "vllm_importance_sampling_mode",
     "optim_args optim_target_modules": "the optimizer is plain AdamW; remove it",
     "parallelism_config": "cohort shards over all of a launch's devices, as FSDP does; remove it",
     "repetition_penalty": "there is none; trl.rewards.get_repetition_penalty_reward is a reward",
     "restore_callback_states_from_checkpoint": "a callback can save its state in on_save",
-    "sapo_temperature_neg sapo_temperature_pos": "they are fixed at 1.05 and 1",
-    "sync_ref_model": "the reference model never moves; "
-    "lower beta, or start a new run from the result",
-    "top_entropy_quantile": "all sampled tokens are trained on; remove it",
     "use_adaptive_entropy": "the entropy bonus is constant; set entropy_coef",
     "vllm_structured_outputs_regex": "sampling is not constrained; reward the format",
 }
 REFUSED = {name: remedy for names, remedy in _REMEDIES.items() for name in names.split()}
 
-ABSENT_LOSS_TYPES = {"bnpo": "dapo", "luspo": "dr_grpo", "vespo": "cispo"}  # and the nearest
 SCHEDULES = {
     "constant": "constant",
     "constant_with_warmup": "constant",
@@ -269,13 +264,8 @@ class Conversion:
 
     def _convert_loss(self) -> None:
         args, settings = self._args, self.settings
-        if args.loss_type in ABSENT_LOSS_TYPES:
-            self.refuse(
-                "loss_type",
-                f"the nearest to {args.loss_type} is {ABSENT_LOSS_TYPES[args.loss_type]}",
-            )
-        if args.router_aux_loss_coef:
-            self.refuse("router_aux_loss_coef", "there is no balancing loss; set it to 0")
+        if args.loss_type == "bnpo" and args.per_device_train_batch_size == 1:
+            settings["grpo.loss_type"] = "grpo"  # as TRL takes the mean within each device's batch
         settings.setdefault("grpo.epsilon_high", args.epsilon)
         if args.multi_objective_aggregation == "sum_then_normalize":
             scale = args.scale_rewards
@@ -336,6 +326,16 @@ class Conversion:
         if args.push_to_hub and args.hub_strategy not in ("end", "every_save"):
             self.refuse("hub_strategy", "only models are pushed; set it to end or every_save")
         self.settings["checkpoint.keep"] = args.save_total_limit or "all"
+
+    def add_balancing_loss(self, model_config: Any) -> None:
+        """As in TRL, its weight is by default the model's own."""
+        weight = self._args.router_aux_loss_coef
+        has_experts = getattr(model_config, "num_local_experts", 0) or getattr(
+            model_config, "num_experts", 0
+        )
+        if weight is None and has_experts and hasattr(model_config, "output_router_logits"):
+            weight = getattr(model_config, "router_aux_loss_coef", 0)
+        self.settings["grpo.router_aux_loss_coef"] = weight or 0
 
     def add_tools(self) -> None:
         if (iterations := self._args.max_tool_calling_iterations) is not None:

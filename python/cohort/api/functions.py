@@ -1,4 +1,4 @@
-"""A trainer's rewards, tools and environment, as a config's settings. An object runs in the script.
+"""A trainer's rewards, loss, tools and environment, as settings. An object runs in the script.
 A text names a function as a config does, or else a reward model, and runs in another process."""
 
 from collections.abc import Callable, Iterable, Sequence
@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from cohort.api.script import Script, distinct, name_of
+from cohort.api.script import Script, distinct
 from cohort.processes.reward import is_async
+from cohort.user_code import name_of, owner_of
 
 if TYPE_CHECKING:
     from cohort.api.trainer import BaseTrainer
@@ -39,7 +40,10 @@ def settings_of(
         rollout["environment"] = reference("environment", factory)
     if any(map(callable, [factory, *trainer.tools])):
         rollout["tool_timeout_s"] = TIMEOUT_S
-    return {"rewards": items, "rollout": rollout}
+    settings: dict[str, Any] = {"rewards": items, "rollout": rollout}
+    if loss := trainer.compute_loss_func:
+        settings["grpo.loss_type"] = reference("loss", loss)
+    return settings
 
 
 def _reward_item(trainer: "BaseTrainer", script: Script, index: int) -> dict[str, Any]:
@@ -86,4 +90,6 @@ def _called_as_in_trl(trainer: "BaseTrainer", reward: Callable[[], Any]) -> Call
     async def awaiting(**arguments: Any) -> Any:
         return without_nan(await call(arguments))
 
-    return awaiting if is_async(reward()) else blocking
+    wrapper: Callable[..., Any] = awaiting if is_async(reward()) else blocking
+    vars(wrapper)["__self__"] = owner_of(reward())  # which may have a state
+    return wrapper

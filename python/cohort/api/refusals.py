@@ -11,10 +11,9 @@ from transformers import TrainerCallback
 
 from cohort.api import launch
 from cohort.api.arguments import Conversion
-from cohort.api.script import name_of
 from cohort.api.weights import Weights
 from cohort.processes.reward import TRL_ARGUMENTS
-from cohort.user_code import parameters_of
+from cohort.user_code import name_of, parameters_of
 
 OF_QUANTIZATION = "quantization_config: pass a 16-bit model, with peft_config."
 # The methods that TRL's trainer adds to transformers'. Of both, cohort calls only those that its
@@ -27,7 +26,7 @@ TRL_PARTS = {  # attributes of TRL's trainer that a script may set
     "optimizer": "AdamW runs in other processes; set it up in args",
     "lr_scheduler": "the schedule runs in other processes; set lr_scheduler_type",
     "rollout_func": 'write an agent, and name it in cohort={"rollout.agent": ...}',
-    "ref_model": "the reference is the model that the run begins with",
+    "ref_model": "the reference is the model that the run begins with; see sync_ref_model",
     "generation_config": "set temperature, top_p, top_k, min_p or generation_kwargs in args",
     "generation_kwargs": "set args.generation_kwargs",
     "chat_template": "set processing_class.chat_template",
@@ -55,14 +54,17 @@ def of_trainer(trainer: Any, own_class: type) -> list[str]:
     if trainer.eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
         name = "eval_on_start" if args.eval_on_start else "eval_strategy"
         lines.append(f"{name}: it needs an eval_dataset.")
+    if trainer.compute_loss_func and args.loss_type != "dapo":
+        lines.append("loss_type: compute_loss_func takes its place; remove one of them.")
     for name, remedy in TRL_PARTS.items():
         if vars(trainer).get(name) is not None:
             lines.append(f"{name}: {remedy}.")
     for name in _overrides_of(trainer, own_class):
         lines.append(
             f"{type(trainer).__name__}.{name}: the training loop is not Python's, so it would "
-            "never be called. Callbacks, rewards, log, evaluate and save_model are, and for "
-            "turns of your own, environment_factory."
+            "never be called. Give a loss as compute_loss_func, advantages as "
+            'cohort={"grpo.advantage": "file.py:function"}, and turns of your own as '
+            "environment_factory. Callbacks, log, evaluate and save_model are called."
         )
     for callback in trainer.callback_handler.callbacks:
         for event in UNSUPPORTED_EVENTS:
@@ -113,16 +115,9 @@ def of_lora_config(lora: Any) -> list[str]:
     return [f"peft_config.{name}: only plain LoRA and rsLoRA are trained." for name in changed]
 
 
-def of_model(weights: Weights, args: Any, conversion: Conversion) -> list[str]:
+def of_model(weights: Weights, conversion: Conversion) -> list[str]:
     """Also adds what is ignored of it to the conversion."""
     lines = [OF_QUANTIZATION] if getattr(weights.base, "is_quantized", False) else []
-    text = weights.base.config.get_text_config()
-    has_loss = hasattr(text, "output_router_logits") and getattr(text, "router_aux_loss_coef", None)
-    if has_loss and args.router_aux_loss_coef is None:
-        lines.append(
-            "router_aux_loss_coef: its default adds this model's balancing loss, which cohort "
-            "lacks; set it to 0."
-        )
     if len(weights.adapters) > 1:
         return [*lines, "model: it has several active adapters; choose one with set_adapter."]
     if weights.adapters:

@@ -72,13 +72,13 @@ class ServedRows:
         if size == 0:
             raise ValueError("The data set has no rows.")
         first = [*map(self._plain, self._first)]
-        examples = first or [self.draw(cursor=0, group=0, scored=[])[1]]
+        examples = first or [self.draw(cursor=0, group=0, trained_groups=0)[1]]
         columns = [*dict.fromkeys(name for row in examples for name in row)]
         return {"size": size, "columns": columns, "first": first}
 
-    def draw(self, cursor: int, group: int, scored: list[int]) -> tuple[int, Row]:
-        for done in scored:
-            self._drawn.pop(done, None)
+    def draw(self, cursor: int, group: int, trained_groups: int) -> tuple[int, Row]:
+        while self._drawn and (oldest := next(iter(self._drawn))) < trained_groups:
+            del self._drawn[oldest]
         if self._drawn.get(group, [None])[0] != cursor:
             if cursor != self._cursor:
                 self._order = itertools.islice(self._whole_order(), cursor, None)
@@ -99,9 +99,10 @@ class ServedRows:
             return self._passes_over_the_stream()
         if self._batch:
             return ((index, None) for index in self._order_of_trl(self._size, self._batch))
-        from cohort.data.rows import index_at
+        from cohort.data.order import Epochs
 
-        return ((index_at(each, self._size, self._seed), None) for each in itertools.count())
+        epochs = Epochs(self._size, self._seed)
+        return ((epochs.index_at(each), None) for each in itertools.count())
 
     def _order_of_trl(self, size: int, batch: int) -> Iterator[int]:
         import torch

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from cohort.api import link
 from cohort.api.rows import ServedRows
-from cohort.api.script import Script, distinct, name_of
+from cohort.api.script import Script, distinct
 from cohort.errors import InputError
+from cohort.user_code import name_of
 
 if TYPE_CHECKING:
     from cohort.comparing.comparison import Comparison
 
 PathLike = str | os.PathLike[str]
+SOURCE_KEYS = {"path", "name", "split", "revision", "weight"}
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,8 @@ def train(
 ) -> Run:
     """As `cohort train`, with a config's file or a dict. `settings` override it, such as `steps=20`
     or `rollout={"workers": 1}`. `rewards` replace its rewards: each is a function, or a config's
-    item whose `function` may be one. Tools, an environment, an agent and rows may be objects too.
-    `from_checkpoint` is `--from`. An interrupt saves, and the same call resumes."""
+    item whose `function` may be one. A loss, tools, an environment, an agent and rows may be
+    objects too. `from_checkpoint` is `--from`. An interrupt saves, and the same call resumes."""
     script = Script()
     layers = [config] if isinstance(config, Mapping) else []
     layers += [settings, {"rewards": rewards} if rewards else {}]
@@ -82,10 +84,12 @@ def train(
 
 def _served(key: str, value: Any, script: Script) -> Any:
     """Returns a setting with references in place of the objects that the script serves."""
-    if key in ("data", "rollout") and isinstance(value, Mapping):
+    if key in ("data", "rollout", "grpo") and isinstance(value, Mapping):
         return {name: _served(f"{key}.{name}", each, script) for name, each in value.items()}
     if key in ("rollout.environment", "rollout.agent") and callable(value):
         return script.add_function(key.removeprefix("rollout."), value)
+    if key == "grpo.loss_type" and callable(value):
+        return script.add_function("loss", value)
     if key == "rollout.tools" and isinstance(value, (list, tuple)):
         return [
             script.add_function(f"tool_{i}", t) if callable(t) else t for i, t in enumerate(value)
@@ -109,7 +113,7 @@ def _is_rows(value: Any) -> bool:
     """Whether a setting holds rows, rather than the sources that a config names."""
 
     def is_source(each: Any) -> bool:
-        is_keys = isinstance(each, Mapping) and {*each} <= {"path", "name", "split", "revision"}
+        is_keys = isinstance(each, Mapping) and {*each} <= SOURCE_KEYS
         return is_keys or each is None or isinstance(each, (str, os.PathLike))
 
     return not all(map(is_source, value[:1] if isinstance(value, (list, tuple)) else [value]))

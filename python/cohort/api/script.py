@@ -23,6 +23,7 @@ from cohort.processes.jobs import (
     EpisodeJob,
     Job,
     Loaded,
+    LossJob,
     RewardJob,
     Row,
     RowsJob,
@@ -33,6 +34,7 @@ from cohort.processes.jobs import (
 from cohort.processes.results import CallResult
 from cohort.processes.server import Server
 from cohort.processes.threads import MainThread
+from cohort.user_code import name_of, owner_of
 
 MAX_DIGESTED_ITEMS = 1000  # of one list or dict
 
@@ -116,7 +118,7 @@ class Script(Server):
         own: Row = copy_of_containers(self.rows[is_held_out].own(key))
         return own
 
-    def begin_call(self, job: RewardJob) -> None:
+    def begin_call(self, job: RewardJob | LossJob) -> None:
         if not self._is_trls:
             super().begin_call(job)
 
@@ -152,12 +154,6 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def name_of(function: Any) -> str:
-    """A reward's name, as TRL logs it."""
-    function = getattr(function, "func", function)  # of a partial
-    return str(getattr(function, "__name__", type(function).__name__))
-
-
 def distinct(names: list[str]) -> list[str]:
     """Numbers the names that repeat, such as those of lambdas."""
     repeats = [names[:index].count(name) for index, name in enumerate(names)]
@@ -189,9 +185,8 @@ def _digest_of(function: Any) -> str:
         variables = tuple(v for _, v in sorted({**used.globals, **used.nonlocals}.items()))
         return facts_of((value.__code__, value.__defaults__, variables))
 
-    inner = getattr(function, "func", function)
-    module = getattr(inner, "__module__", None)
-    owner = getattr(inner, "__self__", inner)  # of a method
+    module = getattr(getattr(function, "func", function), "__module__", None)
+    owner = owner_of(function)
     kind = owner if inspect.isclass(owner) else type(owner)
     members = (*getattr(owner, "__dict__", {}).values(), *vars(kind).values())
     return digest_of_parts([name_of(function), facts_of((function, *members))])

@@ -58,6 +58,7 @@ class BaseTrainer:
         tools: Sequence[Any] | None = None,
         rollout_func: Any = None,
         environment_factory: Any = None,
+        compute_loss_func: Any = None,
     ) -> None:
         model = str(model) if isinstance(model, Path) else model
         name: str = model if isinstance(model, str) else model.name_or_path
@@ -72,7 +73,7 @@ class BaseTrainer:
         self.reward_processing_classes = _as_list(reward_processing_classes)
         self.tools, self.environment_factory = list(tools or []), environment_factory
         self.optimizer, self.lr_scheduler = optimizers
-        self.rollout_func = rollout_func
+        self.rollout_func, self.compute_loss_func = rollout_func, compute_loss_func
         self.run = Run(Path(args.output_dir).absolute())
         self.hub_model_id: str | None = args.hub_model_id
         self.accelerator = launch.Copies()
@@ -303,10 +304,11 @@ class BaseTrainer:
         if isinstance(data, Mapping):
             raise ValueError('train_dataset must be one split, such as dataset["train"].')
         conversion = Conversion(self.args, len(data) if hasattr(data, "__len__") else None)
+        conversion.add_balancing_loss(self._weights.base.config.get_text_config())
         if self.tools or self.environment_factory:
             conversion.add_tools()
         lines = [*conversion.refusals, *more_refusals, *refusals.of_trainer(self, GRPOTrainer)]
-        if lines := lines + refusals.of_model(self._weights, self.args, conversion):
+        if lines := lines + refusals.of_model(self._weights, conversion):
             raise ValueError("\n  ".join(["cohort cannot honour these arguments:", *lines]))
         return conversion
 
@@ -337,8 +339,8 @@ class BaseTrainer:
 class GRPOTrainer(BaseTrainer):
     """TRL's GRPOTrainer, on cohort. `args.output_dir` becomes the run's folder, which `run` reads.
 
-    The training is in other processes. Rewards, tools, environments, rows and callbacks run here,
-    and `model` fetches the trained weights when something uses them.
+    The training is in other processes. Rewards, tools, environments, rows, callbacks and any
+    `compute_loss_func` run here, and `model` fetches the trained weights when something uses them.
     """
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:

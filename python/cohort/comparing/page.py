@@ -14,7 +14,16 @@ from cohort.comparing import wording
 from cohort.comparing.bands import AXES, COLOURS, band_of
 from cohort.comparing.comparison import Comparison
 from cohort.comparing.groups import Group, settings_of, text_of
-from cohort.comparing.panels import HEALTH, TOTAL, Panel, pass_panels, score_panels, title_of
+from cohort.comparing.panels import (
+    HEALTH,
+    TOTAL,
+    WARMUP,
+    Panel,
+    pass_panels,
+    score_panels,
+    source_panels,
+    title_of,
+)
 from cohort.comparing.run import Floats
 from cohort.comparing.samples import examples_of, held_out_pairs
 from cohort.comparing.status import status_of
@@ -42,16 +51,19 @@ def _chart(groups: list[Group], panel: Panel) -> dict[str, Any]:
     bands = []
     for index, group in enumerate(groups):
         for line, (label, metric) in enumerate(panel.lines.items()):
-            if band := band_of(group, metric):
+            if band := band_of(group, metric, has_trunk=panel is WARMUP):
                 x = {axis: _numbers(values) for axis, values in band.x.items()}
+                if panel is WARMUP:  # which has no place on the other axes
+                    x = dict.fromkeys(x, x["step"])
                 values = {name: _numbers(getattr(band, name)) for name in ("mean", "low", "high")}
                 bands.append({"group": index, "line": line, "label": label, "x": x, **values})
-    return {"title": panel.title, "hint": panel.hint, "bands": bands}
+    own_axis = "Warm-up step" if panel is WARMUP else None
+    return {"title": panel.title, "hint": panel.hint, "axis": own_axis, "bands": bands}
 
 
 def _sections(groups: list[Group], metric: str) -> dict[str, list[dict[str, Any]]]:
     """The charts, under `scores`, `health` and `folded`."""
-    scores = score_panels(groups) + pass_panels(groups)
+    scores = [*score_panels(groups), *pass_panels(groups), *source_panels(groups), WARMUP]
     if metric not in TOTAL.lines.values():  # the metric that is compared comes first
         scores.insert(0, Panel(title_of(metric), {"": metric}))
     quiet = [panel for panel in HEALTH if panel.is_quiet(groups)]

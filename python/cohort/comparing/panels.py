@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from cohort.comparing.groups import Group
-from cohort.comparing.run import SCORE
+from cohort.comparing.run import SCORE, SOURCE
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,12 @@ def _panel(metric: str, title: str, hint: str, quiet: tuple[float, float] | None
     return Panel(title, {"": metric}, hint, quiet)
 
 
+MAX_SOURCE_LINES = 10
 ZERO, ALWAYS = (0, 0), (-math.inf, math.inf)
 TOTAL = Panel("Reward", {"training": "reward", "held out": "eval/reward"})
 TEACHER = _panel("teacher/kl", "KL from the teacher", "")
 
+WARMUP = _panel("warmup/loss", "Warm-up loss", "By the warm-up's own steps.")
 # In the order of docs/metrics.md's advice.
 HEALTH = [
     _panel("frac_reward_zero_std", "Groups with zero variance", "These give no gradient.", ZERO),
@@ -44,7 +46,8 @@ HEALTH = [
     _panel("tools/call_frequency", "Tool calls", "In an episode."),
     _panel("tools/failure_frequency", "Failed share of calls", "See the transcripts.", ZERO),
     _panel("experts/max_load", "Load of the busiest expert", "Over the mean of its layer."),
-    _panel("kl", "KL", "From the initial model."),
+    _panel("aux_loss", "Balancing loss", "With even loads it is the experts of one token."),
+    _panel("kl", "KL", "From the reference model."),
     _panel("dropped_rows", "Dropped rows", "Too long or unusable; see logs/text-worker.log.", ZERO),
     _panel("lost_updates", "Lost updates", "Near 1, rounding undoes the updates.", (0, 0.25)),
     _panel("visible_updates", "Visible updates", "Far below 1, rounding hides them.", (0.75, 1.25)),
@@ -65,7 +68,9 @@ HEALTH = [
     ),
 ]
 # The metrics to read for the page, besides those of each reward.
-PANELS = {metric: panel for panel in (TOTAL, TEACHER, *HEALTH) for metric in panel.lines.values()}
+PANELS = {
+    metric: panel for panel in (TOTAL, TEACHER, WARMUP, *HEALTH) for metric in panel.lines.values()
+}
 
 
 def title_of(metric: str) -> str:
@@ -98,6 +103,20 @@ def score_panels(groups: list[Group]) -> list[Panel]:
     elif not panels and "teacher/kl" not in metrics:
         panels.append(TOTAL)
     return panels + [TEACHER] * ("teacher/kl" in metrics)
+
+
+def source_panels(groups: list[Group]) -> list[Panel]:
+    """Each source's reward, and its share of the prompts."""
+    matches = [match for metric in _metrics_of(groups) if (match := SOURCE.fullmatch(metric))]
+    return [
+        Panel(title, lines)
+        for kind, title in (("reward", "Reward by source"), ("share", "Share of the prompts"))
+        if (
+            lines := {
+                m["source"]: m[0] for m in matches[: MAX_SOURCE_LINES * 2] if m["metric"] == kind
+            }
+        )
+    ]
 
 
 def pass_panels(groups: list[Group]) -> list[Panel]:

@@ -14,7 +14,7 @@ import numpy as np
 import orjson
 import yaml
 
-from cohort.comparing.run import SCORE, SECONDS, TOKENS, Curve, Run
+from cohort.comparing.run import SCORE, SECONDS, SOURCE, TOKENS, Curve, Run
 from cohort.errors import InputError, describe
 from cohort.secrets import without_secrets
 
@@ -27,12 +27,26 @@ YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may be bui
 # How a release ran that did not yet have the key, so that its runs group with today's.
 BEFORE_THE_KEY: dict[str, Any] = {
     "checkpoint.best": None,
+    "data.curriculum": None,
     "data.filter": None,
     "grpo.advantage": "group",
+    "grpo.correction_min": 0.0,
     "grpo.delta": None,
     "grpo.entropy_coef": 0.0,
     "grpo.generation_batches": 1,
     "grpo.multi_objective_aggregation": "sum_then_normalize",
+    "grpo.off_policy_mask_threshold": None,
+    "grpo.ref_model_mixup_alpha": 0.6,
+    "grpo.ref_model_sync_steps": 512,
+    "grpo.router_aux_loss_coef": 0.0,
+    "grpo.sapo_temperature_neg": 1.05,
+    "grpo.sapo_temperature_pos": 1.0,
+    "grpo.sync_ref_model": False,
+    "grpo.top_entropy_quantile": 1.0,
+    "grpo.vespo_k_neg": 3.0,
+    "grpo.vespo_k_pos": 2.0,
+    "grpo.vespo_lambda_neg": 2.0,
+    "grpo.vespo_lambda_pos": 3.0,
     "learner.offload_optimizer": False,
     "learner.reuse_activations": True,  # the default, since it changes no result
     "model.base": None,
@@ -52,6 +66,10 @@ BEFORE_THE_KEY: dict[str, Any] = {
     "teacher.path": None,
     "teacher.weight": 1.0,
     "updates": None,
+    "warmup.data": None,
+    "warmup.learning_rate": None,
+    "warmup.rows_per_step": 16,
+    "warmup.steps": 0,
 }
 BEFORE_A_REWARDS_KEY = {"device": "cpu", "model": None}
 
@@ -86,7 +104,9 @@ class MetricLog:
     def add(self, step: float, values: dict[str, Any]) -> None:
         if new := values.keys() - self._metrics:
             self._metrics |= new
-            self._wanted |= dict.fromkeys(name for name in values if SCORE.fullmatch(name))
+            self._wanted |= dict.fromkeys(
+                name for name in values if SCORE.fullmatch(name) or SOURCE.fullmatch(name)
+            )
         for name in self._wanted:
             if name in values:
                 self._values[name][step] = values[name]
@@ -118,10 +138,8 @@ def _running_total(per_step: Curve) -> Curve:
     return Curve(per_step.steps, np.cumsum(per_step.values * np.diff(per_step.steps, prepend=0)))
 
 
-def _is_entry(entry: Any) -> bool:
-    return (
-        isinstance(entry, dict) and isinstance(step := entry.get("step"), int) and 0 <= step < 2**53
-    )
+def _is_entry(entry: Any, key: str = "step") -> bool:
+    return isinstance(entry, dict) and isinstance(step := entry.get(key), int) and 0 <= step < 2**53
 
 
 def _cohort_name(name: str) -> str:
@@ -200,7 +218,9 @@ def _read_lines_into(log: MetricLog, file: Path) -> list[str]:
     damaged = []
     with file.open("rb") as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_BYTES), b""), 1):
-            if _is_entry(entry := parse_line(line)):
+            if _is_entry(entry := parse_line(line), "warmup_step"):  # on an axis of its own
+                log.add(entry.pop("warmup_step"), entry)
+            elif _is_entry(entry):
                 log.add(entry["step"], entry)
             elif line.endswith(b"\n") and line.strip():  # without an end it is still being written
                 damaged.append(number)

@@ -15,6 +15,7 @@ TOKENS = "num_tokens"
 SECONDS = "total_time"
 # Each reward's mean and pass@k, which are read whether or not they are asked for.
 SCORE = re.compile(r"(eval/)?rewards/(?P<reward>.+)/(mean|pass@\d+)|eval/pass@\d+", re.DOTALL)
+SOURCE = re.compile(r"sources/(?P<source>.+)/(?P<metric>reward|share)", re.DOTALL)  # and these
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ MAX_COMPLETIONS = 8  # of a group
 MAX_HELD_OUT_ROWS = 20
 MAX_CHARACTERS = 4000
 NEWEST_STEPS = 5  # which are shown besides those that are spread over the run
-STEP = re.compile(rb'\{"step": ?(\d{1,18})')
+STEP = re.compile(rb'\{"step": ?(-?\d{1,18})')
 
 Sample = dict[str, Any]
 

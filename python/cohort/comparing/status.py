@@ -27,6 +27,11 @@ def read_ending(mark: Path) -> str | None:
 def status_of(run: Run) -> Status:
     steps = run.curve("step_time").steps
     lines = [f"Step {steps[-1] if steps.size else 0:.0f} of {run.settings.get('steps')}."]
+    if (losses := run.curve("warmup/loss").finite()).steps.size:
+        lines.append(
+            f"Warm-up step {losses.steps[-1]:.0f} of {run.settings.get('warmup.steps')}, with a "
+            f"loss of {_change(losses, 1)}."
+        )
     match read_json(run.path / "branch.json"):
         case {"checkpoint": checkpoint}:
             lines.append(f"It is a branch from {checkpoint}.")

@@ -4,15 +4,16 @@ Training reads the rows as an endless sequence of epochs, and a cursor is a posi
 sequence: divmod(cursor, number of rows) gives the epoch and the position within it. With
 data.shuffle, each epoch is a permutation that depends only on the seed and the epoch's number, so
 the cursor is all that a resume needs. A row that is invalid or too long is skipped, but still
-advances the cursor.
+advances the cursor. A mix of sources and a curriculum choose the row at a cursor in their own ways.
 """
 
 import logging
 from dataclasses import dataclass
 
 from cohort.data.chats import Chat, as_plain_text, ends_with_prefill, parse_chat, with_system_prompt
+from cohort.data.curriculum_rows import CurriculumRows
 from cohort.data.encoder import Encoder, Tools
-from cohort.data.rows import Row, Rows
+from cohort.data.rows import Row, Rows, with_prompt
 from cohort.data.script_rows import ScriptRows
 from cohort.errors import InputError
 from cohort.messages import FetchPrompts, Prepare, Prompt, PromptsFetched
@@ -20,6 +21,8 @@ from cohort.messages import FetchPrompts, Prepare, Prompt, PromptsFetched
 MAX_DROPPED_IN_A_ROW = 10_000
 ROWS_TRIED_AT_THE_START = 1000
 MAX_EVAL_ROWS = 100_000
+
+AnyRows = Rows | ScriptRows | CurriculumRows
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +41,7 @@ class Prompts:
     """The prompts of one data set. The caller keeps the cursor, so the same request always gets the
     same answer."""
 
-    def __init__(
-        self, rows: Rows | ScriptRows, encoder: Encoder, request: Prepare, tools: Tools
-    ) -> None:
+    def __init__(self, rows: AnyRows, encoder: Encoder, request: Prepare, tools: Tools) -> None:
         self.rows = rows
         self.warnings: list[str] = []  # from check() and eval_prompts()
         self._encoder = encoder
@@ -53,11 +54,16 @@ class Prompts:
         was drawn for `group`."""
         row = self.rows.row(index, group)
         try:
-            return self._render(row)
+            return self._render(row, self._tools)
         except ValueError as error:
             raise InputError(f"{self.rows.place(index)}: {error}.") from error
 
-    def _render(self, row: Row) -> Rendered:
+    def render_prompt(self, prompt: object, tools: Tools) -> Rendered:
+        """The same for a prompt that is no row's of these. Raises ValueError."""
+        column = self._options.prompt_column
+        return self._render(with_prompt({column: prompt}, column, is_needed=True), tools)
+
+    def _render(self, row: Row, tools: Tools) -> Rendered:
         options = self._options
         prompt = row.get(options.prompt_column) or ""  # which an environment or an agent may make
         if isinstance(prompt, str) and options.chat is not False:
@@ -73,7 +79,7 @@ class Prompts:
             )
         prompt = with_system_prompt(prompt, options.system_prompt)
         chat = as_plain_text(prompt)
-        text = self._encoder.render_prompt(chat, self._tools, ends_with_prefill(chat))
+        text = self._encoder.render_prompt(chat, tools, ends_with_prefill(chat))
         return Rendered(row, prompt, text, str(chat[-1].get("content") or ""))
 
     def check(self) -> list[int]:
@@ -103,6 +109,7 @@ class Prompts:
         """Returns the next `request.count` usable prompts, and the cursor after them."""
         prompts: list[Prompt] = []
         cursor = request.cursor
+        self.rows.begin_fetch(request)
         for group in range(request.first_group, request.first_group + request.count):
             cursor, index, ids = self._next_that_fits(cursor, group, self._options.shuffle)
             prompts.append(Prompt(group, index, ids))
@@ -118,7 +125,8 @@ class Prompts:
         its row's index, and its token ids."""
         size = len(self.rows)
         # Twice the size, as a row may open one epoch and close the next.
-        tries = min(2 * size, MAX_DROPPED_IN_A_ROW)
+        has_epochs = not self._options.curriculum and len(self._options.train) < 2
+        tries = min(2 * size, MAX_DROPPED_IN_A_ROW) if has_epochs else MAX_DROPPED_IN_A_ROW
         for cursor in range(first, first + tries):
             index = self.rows.draw(cursor, group, shuffle)
             try:

@@ -2,22 +2,20 @@
 
 import bisect
 import contextlib
-import functools
 import hashlib
 import itertools
 import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import numpy as np
-
 from cohort.data.arrow_tables import SelectColumns
 from cohort.data.chats import is_chat
-from cohort.data.sources import canonical_bytes, filter_rows, open_source
+from cohort.data.order import Epochs, Mix
+from cohort.data.sources import canonical_bytes, filter_rows, names_of, open_source
 from cohort.data.spool import RowCache, Spool, Table
 from cohort.digests import digest_of_parts
 from cohort.errors import InputError, describe
-from cohort.messages import DataOptions
+from cohort.messages import DataOptions, FetchPrompts
 from cohort.user_code import (
     column_finder,
     file_of,
@@ -33,18 +31,6 @@ ROWS_CHECKED_AT_THE_START = 10_000
 ROWS_MAPPED_AT_THE_START = 1000
 
 Row = dict[str, Any]
-
-
-@functools.lru_cache(maxsize=2)
-def _permutation(seed: int, epoch: int, size: int) -> Any:
-    # RandomState's stream is frozen, so a seed means the same order under every NumPy.
-    return np.random.RandomState([*divmod(seed, 1 << 32), epoch % (1 << 32)]).permutation(size)
-
-
-def index_at(cursor: int, size: int, seed: int | None) -> int:
-    """Which of `size` rows is at a cursor. Without a seed they are not shuffled."""
-    epoch, index = divmod(cursor, size)
-    return index if seed is None else int(_permutation(seed, epoch, size)[index])
 
 
 class Rows:
@@ -79,7 +65,10 @@ class Rows:
             others = (find_column(name, columns) for name in names)
             return {prompt, *others, *reward_columns(columns)}
 
-        for source in options.eval if is_eval else options.train:
+        sources = options.eval if is_eval else options.train
+        self._source_names = names_of(sources)
+        sizes = []
+        for source in sources:
             tables = open_source(
                 source, "test" if is_eval else "train", options.prompt_column, used_columns
             )
@@ -91,8 +80,18 @@ class Rows:
                 if not any(map(len, tables)):
                     raise InputError(f"data.filter keeps no row of {source.path}.")
             self._tables += filter(len, tables)
+            sizes.append(sum(map(len, tables)))
         self._tables = self._tables or [table or Spool("row ", [(1, b"{}")], json.loads)]
         self._starts = [0, *itertools.accumulate(map(len, self._tables))]
+        self._source_ends = [*itertools.accumulate(sizes)]
+        is_mixed = any(source.weight is not None for source in sources)
+        weights = [1 if source.weight is None else source.weight for source in sources]
+        if is_mixed and not any(weights):
+            raise InputError("Every source has a weight of 0, so no row could be drawn.")
+        self._orders = {  # by whether they shuffle
+            key is not None: Mix(sizes, weights, key) if is_mixed else Epochs(len(self), key)
+            for key in (seed, None)
+        }
         self.known = len(self)  # the first rows, which can be read without drawing them
         self._map = load_function(options.map) if options.map else None
         # Cached because data.map may not be deterministic, and a reward must see the row that its
@@ -130,15 +129,20 @@ class Rows:
         except ValueError as error:
             raise InputError(f"{table.place(offset)}: {error}.") from error
 
+    def begin_fetch(self, request: FetchPrompts) -> None:
+        """Comes before the draws for one request."""
+
     def draw(self, cursor: int, group: int, shuffle: bool) -> int:
         """The index of the row at a cursor, for that group's prompt."""
-        return index_at(cursor, len(self), self._seed if shuffle else None)
+        return self._orders[shuffle].index_at(cursor)
 
     def row(self, index: int, group: int | None) -> Row:
         return self[index]
 
-    def release(self, group: int) -> None:
-        """The group has been scored."""
+    def source_of(self, index: int) -> str | None:
+        """The name of a row's source, if there are several."""
+        names = self._source_names
+        return names[bisect.bisect(self._source_ends, index)] if len(names) > 1 else None
 
     def place(self, index: int) -> str:
         """Says where a row comes from, for messages: for example, `train.csv:12`."""

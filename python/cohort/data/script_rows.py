@@ -5,7 +5,7 @@ from typing import Any
 from cohort import waiting
 from cohort.data.rows import Row, refuse_images, with_prompt
 from cohort.errors import InputError
-from cohort.messages import DataOptions, Prepare
+from cohort.messages import DataOptions, FetchPrompts, Prepare
 from cohort.processes.jobs import RowsJob, ScriptRow
 from cohort.processes.pool import Pool
 
@@ -22,7 +22,7 @@ class ScriptRows:
         self.columns: dict[str, None] = dict.fromkeys(description["columns"])
         self._first: list[Row] = description["first"]  # which reading does not change
         self._drawn: dict[int, Row] = {}  # by group
-        self._scored: list[int] = []  # groups whose rows the script still keeps
+        self._trained_groups = 0
         self.known = len(self._first)
         self._size: int | None = description["size"]
         if self._size is None and request.schedule.epochs:
@@ -31,14 +31,15 @@ class ScriptRows:
     def __len__(self) -> int:
         return self._size or self._request.schedule.steps * self._request.schedule.prompts_per_step
 
-    def draw(self, cursor: int, group: int, shuffle: bool) -> int:
-        scored, self._scored = self._scored, []
-        index, self._drawn[group] = self._ask("draw", cursor=cursor, group=group, scored=scored)
-        return int(index)
+    def begin_fetch(self, request: FetchPrompts) -> None:
+        self._trained_groups = trained = request.trained_groups
+        self._drawn = {group: row for group, row in self._drawn.items() if group >= trained}
 
-    def release(self, group: int) -> None:
-        if self._drawn.pop(group, None) is not None:
-            self._scored.append(group)
+    def draw(self, cursor: int, group: int, shuffle: bool) -> int:
+        index, self._drawn[group] = self._ask(
+            "draw", cursor=cursor, group=group, trained_groups=self._trained_groups
+        )
+        return int(index)
 
     def row(self, index: int, group: int | None) -> Row:
         if group is None or self._is_eval:
@@ -59,6 +60,9 @@ class ScriptRows:
     def place(self, index: int) -> str:
         return f"row {index} of the script's {'held-out ' * self._is_eval}data"
 
+    def source_of(self, index: int) -> None:
+        return None
+
     def _ask(self, method: str, **arguments: Any) -> Any:
         result = waiting.wait(self._pool.call(RowsJob(self._is_eval, method, arguments)))
         if result.failure:
@@ -68,9 +72,9 @@ class ScriptRows:
 
 def _digest_of_source(options: DataOptions, is_eval: bool) -> str:
     sources = options.eval if is_eval else options.train
-    if len(sources) > 1 or options.map or options.filter:
+    if len(sources) > 1 or options.map or options.filter or (options.curriculum and not is_eval):
         raise InputError(
-            "Rows that a script hands over take no data.map, data.filter or second source. Map, "
-            "filter or join them in the script."
+            "Rows that a script hands over take no data.map, data.filter, data.curriculum or "
+            "second source. Map, filter, choose or join them in the script."
         )
     return "".join(source.path[source.path.rfind("@") :] for source in sources)

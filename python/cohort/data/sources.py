@@ -70,6 +70,21 @@ def open_source(
     return [_slice(table, split[2], split[3]) for table in tables]
 
 
+def names_of(sources: list[DataSource]) -> list[str]:
+    """For the metrics: each one's file without its endings, or its function. Where that is not
+    enough, its name, folder or number tells it apart."""
+
+    def candidates(number: int, source: DataSource) -> list[str]:
+        path = Path(source.path)
+        stem = path.name.partition(".py:")[2] or path.name.partition(".")[0]
+        stem = path.parent.name if glob.has_magic(stem) else stem
+        return [stem, source.name or path.parent.name, f"{stem}_{number}"]
+
+    every = [candidates(number, source) for number, source in enumerate(sources)]
+    kinds = ([*names] for names in zip(*every, strict=True))
+    return next((names for names in kinds if len({*names}) == len(names)), [])
+
+
 def _slice(table: Table, start: str | None, stop: str | None) -> Table:
     """The part of a table that a split such as train[:100] or train[:5%] selects."""
 

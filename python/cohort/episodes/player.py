@@ -18,6 +18,7 @@ from cohort.episodes.episode import Episode, Part, Policy
 from cohort.episodes.turn_reader import Message
 from cohort.errors import InputError
 from cohort.messages import EpisodeOptions, Play, Played, Prepare, RewardFault, Scored, TurnOptions
+from cohort.processes import states
 from cohort.processes.episodes import CLOSE_TIMEOUT_S
 from cohort.processes.jobs import Case, EpisodeJob, EpisodeKey, verifiers_id
 from cohort.processes.pool import Pool
@@ -129,6 +130,7 @@ class Player:
         self.tools: Tools = description["tools"]
         self.digest: str = description["digest"]
         self._hooks: list[str] = description["hooks"]
+        self.has_state = {*states.METHODS} <= {*self._hooks}
         names = [tool["function"]["name"] for tool in self.tools]
         if repeated := [name for index, name in enumerate(names) if name in names[:index]]:
             raise InputError(f"Two tools are named {repeated[0]}; rename one.")

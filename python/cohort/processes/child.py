@@ -32,13 +32,18 @@ class ChildServer(Server):
     def load(self, setup: Setup) -> Loaded:
         sys.path += setup.folders
         rewards = [reference for reference, _ in setup.rewards.values()]
-        files = map(file_of, rewards + setup.episode_references)
+        loss = [setup.loss.function] if setup.loss else []
+        files = map(file_of, rewards + loss + setup.episode_references)
         freeze_sources(setup.copies, [os.path.dirname(f) for f in files if f.endswith(".py")])
         own_modules = set(sys.modules)
         if setup.episode_references:
             own_random.install()
             _ignore_alarms_in_threads()
             asyncio.get_event_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
+        if setup.loss:
+            os.environ["OMP_NUM_THREADS"] = (
+                "1"  # its tensors are small, and the ranks need the cores
+            )
         loaded = super().load(setup)
         loaded.code_digest = digest_of_imports(own_modules)
         return loaded

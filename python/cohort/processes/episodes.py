@@ -17,8 +17,8 @@ from typing import Any
 
 from cohort.errors import InputError, describe
 from cohort.lifetime import allow_more_open_files
-from cohort.processes import own_random
-from cohort.processes.jobs import Case, EpisodeJob, EpisodeKey, Setup, verifiers_id
+from cohort.processes import own_random, states
+from cohort.processes.jobs import Case, EpisodeJob, EpisodeKey, Setup, StateJob, verifiers_id
 from cohort.processes.results import MAX_TRACEBACK, CallResult, to_json_value
 from cohort.processes.reward import is_async
 from cohort.processes.threads import Late, OwnThread, in_time
@@ -55,6 +55,11 @@ class Station:
         call = functools.partial(contextvars.copy_context().run, function, *arguments, **keywords)
         result = call() if is_async(function) else await self.call_on_thread(call, timeout_s)
         return await in_time(result, timeout_s) if inspect.isawaitable(result) else result
+
+    async def make(self, factory: Any, seed: int, timeout_s: float) -> None:
+        """All environments begin alike, and without using up an episode's random numbers."""
+        own_random.current.set(own_random.seeded(seed, "environment"))
+        self.environment = await self.run(factory, timeout_s)
 
     async def close(self) -> None:
         try:
@@ -128,6 +133,27 @@ class Episodes:
         if self.verifiers:
             await self.verifiers.close()
 
+    async def exchange_states(self, job: StateJob) -> list[str]:
+        """Returns the state of each environment, or makes one environment for each of the job's."""
+        texts = job.environments or []
+        while len(self._idle) < len(texts) or not (self._idle or self._episodes):
+            station = Station(next(self._threads))
+            await station.make(self.factory, job.seed, job.timeout_s)
+            self._idle.append(station)
+        if not job.loads:
+            stations = self._idle + [episode.station for episode in self._episodes.values()]
+            made = [each for each in stations if each.environment is not None]
+            return [
+                states.to_text(await s.run(s.environment.state_dict, job.timeout_s)) for s in made
+            ]
+
+        self._idle, others = self._idle[: len(texts)], self._idle[len(texts) :]
+        await asyncio.gather(*(station.close() for station in others))
+        for station, text in zip([*self._idle], texts):
+            load = station.environment.load_state_dict
+            await station.run(load, job.timeout_s, states.from_text(text))
+        return []
+
     def environments_of(self, cases: list[Case]) -> Sequence[Any] | None:
         keys = [case.episode for case in cases if case.episode]
         if not self.factory or not keys:
@@ -158,13 +184,11 @@ class Episode:
         self._is_overdue = asyncio.Event()
 
     async def make(self, _: CallResult, seed: int) -> None:
-        """Makes the environment, unless an earlier episode has left one. All begin alike, and
-        without using up the episode's random numbers."""
+        """Makes the environment, unless an earlier episode has left one."""
         if self._code.verifiers:
             await self._run(self._code.verifiers.start)
         elif self._code.factory and self.station.environment is None:
-            own_random.current.set(own_random.seeded(seed, "environment"))
-            self.station.environment = await self._run(self._code.factory)
+            await self.station.make(self._code.factory, seed, self.timeout_s)
 
     async def describe(self, _: CallResult) -> dict[str, Any]:
         """Returns what the player must know before any episode, or {"refusal": why}."""

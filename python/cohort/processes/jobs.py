@@ -11,13 +11,17 @@ import asyncio
 import json
 import pickle
 from dataclasses import dataclass, field
-from typing import Any, Union
+from typing import Any, Literal, Union
 
 SCRIPT = "<script>"  # in a reference, in place of a file
 SCRIPT_ADDRESS = "COHORT_SCRIPT"  # the variable that names the socket at which a script listens
 ROWS_TIMEOUT_S = 1800
+STATE_TIMEOUT_S = 600
 KEY_IS_MODEL = "key-is-model"  # the API key of a client that has its real one in a request's model
 
+# Where a job can run: in any reward process, in the one that holds the reward models, in the one
+# that holds the loss, or in the script.
+Place = Literal["workers", "models", "loss", "script"]
 Row = dict[str, Any]
 EpisodeKey = tuple[int, int]  # its group and member
 
@@ -38,6 +42,25 @@ class ScriptRow(Row):
 
 
 @dataclass
+class Signature:
+    """The arguments that a function takes."""
+
+    named: list[str]
+    required: list[str]
+    takes_all: bool
+
+    def select(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {n: value for n, value in arguments.items() if self.takes_all or n in self.named}
+
+
+@dataclass
+class LossSetup:
+    function: str
+    kwargs: dict[str, Any]
+    grpo: dict[str, Any]
+
+
+@dataclass
 class Setup:
     rewards: dict[int, tuple[str, dict[str, Any]]]  # by index: the reference, and the kwargs
     tools: list[str] = field(default_factory=list)
@@ -47,6 +70,7 @@ class Setup:
     copies: str = ""  # the folder of frozen_sources
     environment_kwargs: dict[str, Any] = field(default_factory=dict)
     threads: int = 1  # for episodes' blocking calls
+    loss: LossSetup | None = None
 
     @property
     def episode_references(self) -> list[str]:
@@ -64,6 +88,7 @@ class RewardSummary:
     columns: list[str] | None  # that it may read, or None for all
     needs_ground_truth: bool
     digest: str
+    has_state: bool
 
 
 @dataclass
@@ -71,6 +96,8 @@ class Loaded:
     rewards: list[dict[str, Any]] = field(default_factory=list)  # RewardSummary's, as in the Setup
     code_digest: str = ""  # of the user's files that loading has imported
     refusal: str | None = None
+    loss_name: str = ""
+    loss_signature: dict[str, Any] = field(default_factory=dict)  # a Signature's
 
 
 @dataclass
@@ -140,7 +167,45 @@ class RowsJob:
     late = f"gave no row for {ROWS_TIMEOUT_S} seconds"
 
 
-Job = Union[RewardJob, EpisodeJob, RowsJob]
+@dataclass
+class LossJob:
+    name: str
+    positions: list[list[int]]  # of each completion's tokens in the loss
+    values: dict[str, list[float]]  # of all those tokens, by the name of their tensor
+    arguments: dict[str, Any]  # the others
+    seed: tuple[object, ...]
+    timeout_s: float
+    can_share = False
+
+    @property
+    def subject(self) -> str:
+        return f"The loss {self.name}"
+
+    @property
+    def late(self) -> str:
+        return f"ran past timeout_s, which is {self.timeout_s:g}"
+
+
+@dataclass
+class StateJob:
+    """Has the objects in one place load these states, or else return theirs."""
+
+    place: Place
+    seed: int
+    rewards: dict[int, str | None] = field(default_factory=dict)  # by index
+    environments: list[str] | None = None  # of each one, if they have a state
+    loads: bool = True
+    timeout_s = STATE_TIMEOUT_S
+    can_share = True
+    subject = "The state_dict or load_state_dict of a reward or the environment"
+    late = f"took over {STATE_TIMEOUT_S} seconds"
+
+    def for_gathering(self) -> StateJob:
+        environments: list[str] | None = None if self.environments is None else []
+        return StateJob(self.place, self.seed, dict.fromkeys(self.rewards), environments, False)
+
+
+Job = Union[RewardJob, EpisodeJob, RowsJob, LossJob, StateJob]
 
 
 def count_of(job: Job) -> int:

@@ -18,20 +18,24 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from cohort import waiting
 from cohort.errors import InputError, ServiceError
 from cohort.lifetime import RunningClock
-from cohort.messages import EpisodeOptions, RewardOptions, RewardSource
+from cohort.messages import EpisodeOptions, LossSource, RewardOptions, RewardSource
 from cohort.processes.jobs import (
     SCRIPT_ADDRESS,
     EpisodeJob,
     Job,
     Loaded,
+    LossJob,
+    LossSetup,
+    Place,
     RewardJob,
     RewardSummary,
     Setup,
+    StateJob,
     is_of_script,
 )
 from cohort.processes.output import Output
@@ -44,9 +48,6 @@ MODEL_REWARD = "cohort.rewards.model:RewardModel"
 EXIT_TIMEOUT_S = 3  # for users' exit handlers
 CLOSE_ALL_TIMEOUT_S = 20  # for all environments of one process
 
-# Where a job can run: in any reward process, in the one that holds the reward models, or in the
-# script.
-Place = Literal["workers", "models", "script"]
 Found = TypeVar("Found")
 
 
@@ -77,6 +78,7 @@ class Pool:
         episodes: EpisodeOptions,
         folders: list[str],
         has_script_rows: bool,
+        loss: LossSource | None = None,
     ) -> None:
         """Starts the processes, without waiting for them to load the rewards. `folders` are added
         to their sys.path."""
@@ -87,6 +89,8 @@ class Pool:
         self._secrets = Secrets([json.loads(kwargs) for kwargs in all_kwargs])
         self._summaries: dict[int, RewardSummary] = {}
         self._code_digest = ""
+        self._first_job: StateJob | None = None  # of the one reward process, if there is only one
+        self.loss: Loaded | None = None  # from the process that has it
         self._lines = collections.defaultdict[object, asyncio.Lock](asyncio.Lock)
         self._has_changed = asyncio.Event()
         self.clock = RunningClock()
@@ -100,16 +104,23 @@ class Pool:
         in_script = any(map(is_of_script, playing.episode_references))
         self.place_of_episodes: Place = "script" if in_script else "workers"
 
+        self._place_of_loss: Place = "script" if loss and is_of_script(loss.function) else "loss"
+
         def setup_for(place: Place) -> Setup:
             sources = enumerate(options.sources)
             rewards = {index: _loadable(each) for index, each in sources if place_of(each) == place}
+            setup = Setup(rewards, folders=folders, copies=copies)
             if place == self.place_of_episodes:
-                return replace(playing, rewards=rewards)
-            return Setup(rewards, folders=folders, copies=copies)
+                setup = replace(playing, rewards=rewards)
+            if loss and place == self._place_of_loss:
+                setup.loss = LossSetup(
+                    loss.function, json.loads(loss.kwargs), json.loads(loss.grpo)
+                )
+            return setup
 
         self._processes = collections.defaultdict[Place, list[Process]](list)
         address = os.environ.pop(SCRIPT_ADDRESS, None)  # which is not for rewards' own programs
-        if (setup := setup_for("script")).rewards or in_script or has_script_rows:
+        if (setup := setup_for("script")).rewards or setup.loss or in_script or has_script_rows:
             self._processes["script"] = [script := ScriptProcess(address, setup, self.clock)]
             waiting.spawn(self._watch_script(script))
         if (setup := setup_for("workers")).rewards or setup.episode_references:
@@ -117,10 +128,13 @@ class Pool:
                 self._start_child("workers", setup)
         if (setup := setup_for("models")).rewards:
             self._start_child("models", setup)
+        if (setup := setup_for("loss")).loss:
+            self._start_child("loss", setup)
         waiting.spawn(self.output.pass_on_forever())
 
     def _start_child(self, place: Place, setup: Setup) -> None:
-        child = Child(self._python, setup, self.clock, self.output.writer)
+        python = sys.executable if place == "loss" else self._python  # which has PyTorch
+        child = Child(python, setup, self.clock, self.output.writer)
         if place == "models":
             # A call's time runs while it waits for the device, and a CPU takes one group at a time.
             on_gpu = any(source.device != "cpu" for source in self._sources)
@@ -134,6 +148,15 @@ class Pool:
         kinds = self._processes.values()
         await self._until(lambda: all(any(each.is_ready for each in kind) for kind in kinds))
         return [self._summaries[index] for index in range(len(self._sources))], self._code_digest
+
+    def keep_one_worker(self, first_job: StateJob) -> None:
+        """For objects with a state, of which there must be only one. A process that replaces it
+        begins with that job, as it then is."""
+        self._first_job = first_job
+        workers = self._processes["workers"]
+        kept = max(workers, key=lambda each: (each.is_ready, each.most_episodes))
+        for process in workers:
+            process.needs_restart |= process is not kept
 
     @property
     def is_calling(self) -> bool:
@@ -160,6 +183,10 @@ class Pool:
             place = place_of(self._sources[job.reward])
         elif isinstance(job, EpisodeJob):
             place = self.place_of_episodes
+        elif isinstance(job, LossJob):
+            place = self._place_of_loss
+        elif isinstance(job, StateJob):
+            place = job.place
         can_share = job.can_share
         while True:
             if home and home.loss and isinstance(job, EpisodeJob):
@@ -250,14 +277,15 @@ class Pool:
         if has_ended:
             listening.result()
         if not child.is_ready:
-            raise InputError(
-                f"The process that loads the rewards, {self._python}, {child.exit_reason}."
-            )
+            code = "the loss" if place == "loss" else f"the rewards, {self._python},"
+            raise InputError(f"The process that loads {code} {child.exit_reason}.")
         if child.is_spent and child.setup.environment:
             await self._let_exit([child])
         child.kill()
         self._processes[place].remove(child)
-        self._start_child(place, child.setup)
+        is_spare = self._first_job and place == "workers"
+        if not (is_spare and any(not each.needs_restart for each in self._processes[place])):
+            self._start_child(place, child.setup)
         self._has_changed.set()
 
     async def _watch_script(self, script: ScriptProcess) -> None:
@@ -284,7 +312,15 @@ class Pool:
                 )
         if process in self._processes.get("workers", []):
             self._code_digest = self._code_digest or loaded.code_digest
+            if self._first_job and not process.needs_restart:
+                waiting.spawn(self._begin_with(self._first_job, process))
+        if process.setup.loss:
+            self.loss = loaded
         self._has_changed.set()
+
+    async def _begin_with(self, job: StateJob, process: Process) -> None:
+        if (result := await process.call(job)) and result.failure:
+            raise InputError(f"{job.subject} {result.faults[0][2]}.")
 
     async def _let_exit(self, children: list[Child]) -> None:
         for child in children:

@@ -185,7 +185,8 @@ class Child(Process):
     @property
     def is_spent(self) -> bool:
         """Whether it needs a restart, and is idle."""
-        return self.needs_restart and not (self.seats or self.waiting or self.episodes)
+        is_busy = self.seats or self.waiting or self.episodes
+        return self.is_ready and self.needs_restart and not is_busy
 
     def ask_to_exit(self) -> None:
         if self._writer:

@@ -15,6 +15,7 @@ from cohort.errors import InputError, describe
 from cohort.processes.jobs import Case, RewardSummary
 from cohort.processes.native import load_native
 from cohort.processes.results import CallResult
+from cohort.processes.states import has_state
 from cohort.user_code import (
     column_finder,
     digest_of,
@@ -22,6 +23,7 @@ from cohort.user_code import (
     is_decorated,
     is_library,
     named_parameters,
+    owner_of,
     required,
 )
 
@@ -55,6 +57,7 @@ class Reward:
         else:
             self._function, kwargs = _instantiate(reference, load(reference), kwargs)
         self._kwargs = kwargs
+        self.owner = owner_of(self._function)
         self._named, self._has_var_kwargs = named_parameters(self._function)
         is_plural = "solution_strs" in self._named
         self._standard_names = (
@@ -101,6 +104,7 @@ class Reward:
             columns=self._columns,
             needs_ground_truth=self._names("ground_truth"),
             digest=digest_of(self.reference),
+            has_state=has_state(self.owner),
         )
 
     def call(

@@ -17,14 +17,17 @@ from dataclasses import replace
 from typing import Any
 
 from cohort.errors import InputError, describe
+from cohort.processes import states
 from cohort.processes.episodes import Episodes
 from cohort.processes.jobs import (
     EpisodeJob,
     Job,
     Loaded,
+    LossJob,
     RewardJob,
     Row,
     Setup,
+    StateJob,
     answer_frame,
     count_of,
     read_frame,
@@ -79,9 +82,18 @@ class Server:
                 index: Reward(reference, kwargs, self.function)
                 for index, (reference, kwargs) in setup.rewards.items()
             }
+            loaded = Loaded([vars(reward.summary()) for reward in self._rewards.values()])
+            if setup.loss:
+                from cohort.processes.loss import Loss  # which imports PyTorch
+
+                self._loss = Loss(setup.loss, self.function)
+                loaded.loss_name, loaded.loss_signature = (
+                    self._loss.name,
+                    vars(self._loss.signature),
+                )
         except InputError as error:
             return Loaded(refusal=str(error))
-        return Loaded([vars(reward.summary()) for reward in self._rewards.values()])
+        return loaded
 
     def function(self, reference: str) -> Callable[..., Any]:
         return load_function(reference)
@@ -90,13 +102,12 @@ class Server:
         """Each completion gets a row of its own, as a reward may change it."""
         return copy.deepcopy(row)
 
-    def begin_call(self, job: RewardJob) -> None:
+    def begin_call(self, job: RewardJob | LossJob) -> None:
         seed_user_code(*job.seed)
 
     async def run(self, job: Job) -> CallResult:
         result, began = CallResult.for_count(count_of(job)), time.monotonic()
-        reward = self._rewards[job.reward] if isinstance(job, RewardJob) else None
-        file = file_of(reward.reference if reward else self._episodes.reference)
+        file = file_of(self._reference_of(job))
         try:
             await self.work_on(job, result)
         except Late:
@@ -108,13 +119,41 @@ class Server:
         result.seconds = time.monotonic() - began
         return result
 
+    def _reference_of(self, job: Job) -> str:
+        if isinstance(job, RewardJob):
+            return self._rewards[job.reward].reference
+        return self._loss.reference if isinstance(job, LossJob) else self._episodes.reference
+
     async def work_on(self, job: Job, result: CallResult) -> None:
         if isinstance(job, EpisodeJob):
             if "row" in job.arguments:
                 job.arguments["row"] = self.row_for_user(job.arguments["row"])
             result.value = await self._episodes.call(job, result)
-            return
-        assert isinstance(job, RewardJob)
+        elif isinstance(job, LossJob):
+            await self.main_thread.call(lambda: self._compute_loss(job, result))
+        elif isinstance(job, StateJob):
+            texts = await self.main_thread.call(lambda: self._exchange_reward_states(job))
+            has_environments = job.environments is not None
+            result.value = (
+                texts,
+                await self._episodes.exchange_states(job) if has_environments else None,
+            )
+        elif isinstance(job, RewardJob):
+            await self._score(job, result)
+
+    def _compute_loss(self, job: LossJob, result: CallResult) -> None:
+        self.begin_call(job)
+        self._loss.call(job, result)
+
+    def _exchange_reward_states(self, job: StateJob) -> list[str]:
+        owners = [self._rewards[index].owner for index in job.rewards]
+        if not job.loads:
+            return [states.to_text(owner.state_dict()) for owner in owners]
+        for owner, text in zip(owners, job.rewards.values()):
+            owner.load_state_dict(states.from_text(text or "null"))
+        return []
+
+    async def _score(self, job: RewardJob, result: CallResult) -> None:
         reward = self._rewards[job.reward]
 
         def record(value: Any) -> None:

@@ -8,8 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from cohort.errors import InputError, describe
+from cohort.processes import states
 
-HOOKS = "reset", "get_reward", "is_done", "respond", "close"  # an environment's methods for cohort
+# An environment's methods for cohort. TRL does not know the others, which may be meant as tools.
+CERTAIN_HOOKS = "reset", "get_reward", *states.METHODS
+HOOKS = *CERTAIN_HOOKS, "is_done", "respond", "close"
 VERL_TOOLS = "verl.tools.function_tool"
 
 
@@ -58,12 +61,11 @@ def as_tool(function: Callable[..., Any], reference: str) -> Tool:
 
 
 def hooks_of(environment: object) -> list[str]:
-    """TRL knows only the first two, so a method with another's name may be meant as a tool."""
     methods = {name: getattr(environment, name, None) for name in HOOKS}
     return [
         name
         for name, method in methods.items()
-        if callable(method) and (name in HOOKS[:2] or not _is_written_as_tool(method))
+        if callable(method) and (name in CERTAIN_HOOKS or not _is_written_as_tool(method))
     ]
 
 

@@ -53,7 +53,7 @@ class Scorer:
             model = (source.model or "").rpartition("/")[2]
             self.add_reward(source.name or model or source.function.rpartition(":")[2])
         has_script_rows = any(is_of_script(source.path) for source in data.train + data.eval)
-        self.pool = Pool(options, request.episodes, folders, has_script_rows)
+        self.pool = Pool(options, request.episodes, folders, has_script_rows, request.loss)
 
     def add_reward(self, name: str) -> None:
         """The reward that an environment or an agent gives its episodes comes last."""

@@ -1,0 +1,32 @@
+"""A task for a base model: find who lives in a city, and answer in tags. The demonstrations show
+only the format, with one person. The rows have up to eight."""
+
+import random
+from collections.abc import Iterator
+
+NAMES = "Ana Ben Carla Dev Elena Grace Hugo Jon Kira Leo Mia Noah Olga Paul Rosa Sam".split()
+CITIES = "Paris Rome Oslo Cairo Lima Tokyo Delhi Berlin Madrid Sydney Boston Vienna".split()
+
+Row = dict[str, str]
+
+
+def demonstrations() -> Iterator[Row]:
+    for _ in range(200):
+        row = _row(people=1)
+        yield {"prompt": row["prompt"], "completion": row["answer"]}
+
+
+def rows() -> Iterator[Row]:
+    for _ in range(2000):
+        yield _row(people=random.randint(2, 8))
+
+
+def exact(completions: list[str], answer: list[str]) -> list[float]:
+    return [float(text == wanted) for text, wanted in zip(completions, answer, strict=True)]
+
+
+def _row(people: int) -> Row:
+    homes = [*zip(random.sample(NAMES, people), random.sample(CITIES, people), strict=True)]
+    facts = " ".join(f"{name} lives in {city}." for name, city in homes)
+    name, city = random.choice(homes)
+    return {"prompt": f"{facts} Who lives in {city}?\n", "answer": f"<answer>{name}</answer>"}
