@@ -12,8 +12,8 @@ namespace cohort::learner {
 namespace {
 
 at::Tensor sum_over_ranks(const at::Tensor& flat, const comm::Mesh& mesh) {
-  const at::ScalarType dtype = flat.scalar_type();
-  return mesh.replicas.all_reduce(mesh.shards.all_reduce(flat, dtype)(), dtype)().cpu();
+  const at::Tensor of_replica = mesh.shards.all_reduce(flat, at::kFloat)();
+  return mesh.replicas.all_reduce(of_replica, at::kFloat)().cpu();
 }
 
 }  // namespace
@@ -41,12 +41,12 @@ HighEntropy find_high_entropy(std::span<const at::Tensor> entropies, int64_t fir
 
 BalancingLoss balancing_loss(const at::Tensor& loads, const policy::ExpertsConfig& experts,
                              const comm::Mesh& mesh) {
-  const at::Tensor all = sum_over_ranks(loads.flatten(), mesh).view_as(loads);
+  const at::Tensor all =
+      sum_over_ranks(loads.flatten().to(at::kFloat), mesh).view_as(loads).to(at::kDouble);
   const double tokens =
       std::max(1.0, all[0].sum().item<double>() / static_cast<double>(experts.active));
   const at::Tensor gradient = all[0] * static_cast<double>(experts.count) / (tokens * tokens);
-  // As a float, since the last bits of the probabilities' sums depend on the threads.
-  return {gradient.dot(all[1]).item<float>(),
+  return {gradient.dot(all[1]).item<double>(),
           policy::upload(gradient.to(at::kFloat), loads.device())};
 }
 

@@ -24,12 +24,20 @@ PROGRAM = BUILD / "cohort"
 TIMEOUT_S = 120
 HYBRID = "learner={ranks: 4, shard_size: 2}"
 
+WHOLE_OBJECTIVE = (  # for a model with experts
+    "warmup={data: 'rewards.py:demonstrations', steps: 2, rows_per_step: 3}",
+    "grpo={loss_type: vespo, beta: 0.1, sync_ref_model: true, ref_model_sync_steps: 1}",
+    "grpo={top_entropy_quantile: 0.5, off_policy_mask_threshold: 0.1, router_aux_loss_coef: 0.1}",
+)
 REWARDS = """
 def spread(completion_ids):
     return [sum(ids) % 17 / 17 for ids in completion_ids]
 
 def constant(completions):
     return [0.35] * len(completions)
+
+def demonstrations():
+    return [{"prompt": f"{n}+{n}=", "completion": f"so {2 * n}"} for n in range(8)]
 """
 
 

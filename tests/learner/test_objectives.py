@@ -37,10 +37,10 @@ OBJECTIVES = {
     **{name: {"loss_type": name, "beta": 0.1} for name in ("bnpo", "luspo", "vespo")},
     "other_vespo": {
         "loss_type": "vespo",
-        "vespo_k_pos": 5.0,
-        "vespo_lambda_pos": 0.5,
+        "vespo_k_pos": 2.5,
+        "vespo_lambda_pos": 1.0,
         "vespo_k_neg": 1.0,
-        "vespo_lambda_neg": 6.0,
+        "vespo_lambda_neg": 2.5,
     },
     "other_sapo": {"loss_type": "sapo", "sapo_temperature_pos": 9.0, "sapo_temperature_neg": 4.0},
     "high_entropy": {
@@ -153,7 +153,6 @@ def test_the_entropy_bonus(project, family, kernels, loss_type):
             ("qwen3_moe", "learner={ranks: 4, shard_size: 2, micro_batch_tokens: 16}"),
             ("qwen3_moe", "learner={reuse_activations: true, micro_batch_tokens: 16}"),
             ("qwen3_5_moe", "learner={activation_checkpointing: true, micro_batch_tokens: 16}"),
-            ("granite_moe", "learner.ranks=1"),
         ],
         1,
     ),

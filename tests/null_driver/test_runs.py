@@ -5,7 +5,7 @@ import torch
 
 from families import FAMILIES
 from null_runs import of_kind, take_events
-from runs import BUILD, HYBRID, finish
+from runs import BUILD, HYBRID, WHOLE_OBJECTIVE, finish
 from tiny_models import make_family
 from tool_models import make_chat_model
 
@@ -24,6 +24,7 @@ CASES = {
     "fp32": ("qwen3_5_moe", "precision.mode=fp32", "grpo.generation_batches=3"),
     "bf16-pure": ("gemma4 with values from keys", "precision.mode=bf16-pure", FROZEN),
     "fp8": ("gemma4", "precision.mode=fp8-mixed", "grpo.entropy_coef=0.01"),
+    "a warm-up and the rest of the objective": ("qwen3_5_moe", *WHOLE_OBJECTIVE),
     "reference": ("qwen3_5_moe", "kernels=reference"),
 }
 ENVIRONMENT = """

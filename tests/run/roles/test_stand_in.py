@@ -5,7 +5,7 @@ import torch
 import yaml
 
 from oracles import token_logprobs
-from runs import BUILD, HYBRID, finish, sample_of
+from runs import BUILD, HYBRID, WHOLE_OBJECTIVE, finish, sample_of
 from tiny_models import TOKENS, edit_json, load_model, make_family, make_model
 
 pytestmark = pytest.mark.cuda_build(only=True)
@@ -39,6 +39,16 @@ def test_the_reference_ops_train_as_on_the_cpu(gpu):
     for name in ("loss", "kl", "grad_norm", "entropy"):
         assert run.column(name) == pytest.approx(on_cpu.column(name), rel=1e-4, abs=1e-6)
     assert_same_gradient(run, on_cpu, 1e-5)
+
+
+def test_a_warm_up_and_the_whole_objective_train_as_on_the_cpu(gpu):
+    make_family(gpu.folder / "model", "qwen3_moe")
+    options = (*WHOLE_OBJECTIVE, "model.path=model", "precision.mode=fp32", "learner.ranks=2")
+    run = gpu.train(*options, "learner.offload_optimizer=true")
+    on_cpu = gpu.train(*options, "device=cpu", output="cpu")
+    for ours, theirs in zip(run.metrics, on_cpu.metrics, strict=True):
+        for name in {"warmup/loss", "loss", "kl", "aux_loss", "grad_norm"} & theirs.keys():
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-6), name
 
 
 def test_the_reference_ops_compute_in_bf16(gpu, tiny_model):
