@@ -1,12 +1,11 @@
 # A base model never writes the answer's tags by itself, so GRPO alone gets no gradient. A few
 # supervised steps teach it the tags, and GRPO then teaches it the task.
-steps: 30
+steps: 60
 model:
   path: HuggingFaceTB/SmolLM2-135M
 warmup:
   data: ../examples/lookup.py:demonstrations
-  steps: 8
-  rows_per_step: 8
+  steps: 5
   learning_rate: 1.0e-4
 data:
   train: ../examples/lookup.py:rows

@@ -1,5 +1,5 @@
-"""A task for a base model: find who lives in a city, and answer in tags. The demonstrations show
-only the format, with one person. The rows have up to eight."""
+"""A task for a base model: find where someone lives, and answer in tags. The demonstrations
+have two people, and the rows up to eight."""
 
 import random
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ Row = dict[str, str]
 
 def demonstrations() -> Iterator[Row]:
     for _ in range(200):
-        row = _row(people=1)
+        row = _row(people=2)
         yield {"prompt": row["prompt"], "completion": row["answer"]}
 
 
@@ -29,4 +29,4 @@ def _row(people: int) -> Row:
     homes = [*zip(random.sample(NAMES, people), random.sample(CITIES, people), strict=True)]
     facts = " ".join(f"{name} lives in {city}." for name, city in homes)
     name, city = random.choice(homes)
-    return {"prompt": f"{facts} Who lives in {city}?\n", "answer": f"<answer>{name}</answer>"}
+    return {"prompt": f"{facts} Where does {name} live?\n", "answer": f"<answer>{city}</answer>"}

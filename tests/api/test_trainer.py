@@ -584,3 +584,54 @@ def test_a_notebook_resumes_after_its_kernel_restarts(tiny_model):
     assert f"after step {saved}" in shown and f"{saved + 2}/{saved + 2}" in shown, shown
     assert "has changed" not in shown
     assert run.column("step") == [*range(1, saved + 3)]
+
+
+def test_a_scripts_loss_runs_there_and_its_rewards_state_is_resumed(tiny_model):
+    class Counting:
+        calls = 0
+
+        def __call__(self, completion_ids, **_):
+            self.calls += 1
+            return [sum(ids) % (self.calls + 5) for ids in completion_ids]
+
+        def state_dict(self):
+            return self.calls
+
+        def load_state_dict(self, calls):
+            self.calls = calls
+
+    steps = []
+
+    def loss(logprobs, advantages, step, answer, **_):
+        steps.append(step)
+        return -logprobs * advantages, {"answer": torch.tensor(answer)}
+
+    built_in = make_trainer(tiny_model, "built-in", reward_funcs=Counting())
+    built_in.train()
+    for updates in 2, 4:
+        more = {"reward_funcs": Counting(), "compute_loss_func": loss}
+        trainer = make_trainer(tiny_model, "out", {"max_steps": updates}, **more)
+        trainer.train(resume_from_checkpoint=updates == 4)
+    assert_same_weights(trainer.model, built_in.model)
+    assert steps == [1, 2, 3, 4] and 0 < trainer.state.log_history[0]["answer"] < 11
+
+
+@pytest.mark.long
+def test_a_scripts_faulty_loss_raises_there_after_a_save(tiny_model):
+    def my_loss(logprobs, step):
+        return logprobs.sum() if step == 3 else logprobs
+
+    trainer = make_trainer(tiny_model, compute_loss_func=my_loss)
+    with pytest.raises(ValueError, match=r"The loss my_loss returned the shape \[\]"):
+        trainer.train()
+    assert trainer.run.saved_step == 2
+
+
+@pytest.mark.long
+def test_a_trainer_warms_up_before_its_first_step(tiny_model):
+    Path("shown.jsonl").write_text('{"prompt": "1+1=", "completion": "2"}')
+    own = {"warmup": {"data": "shown.jsonl", "steps": 2}}
+    trainer = make_trainer(tiny_model, settings={"cohort": own, "loss_type": "vespo"})
+    assert trainer.train().global_step == 4
+    assert [line["step"] for line in trainer.run.metrics] == [-2, -1, 1, 2, 3, 4]
+    assert [log["vespo/phi_seq_mean"] for log in trainer.state.log_history[:4]] == [1] * 4

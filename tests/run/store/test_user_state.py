@@ -23,7 +23,7 @@ class Levels:
         level = int(sum(total * key for key, total in self.sums.items())) % 50
         made = [{"prompt": f"{level}+{random.randrange(9)}*{self.made}=", "level": step % 2}
                 for _ in range(count)]
-        return [made[0], random.randrange(len(self.rows)), *made[2:]] if self.rows and count > 1 else made
+        return [random.randrange(len(self.rows)), *made[1:]]
 
     def update(self, rows, rewards):
         for row, group in zip(rows, rewards, strict=True):
@@ -72,7 +72,7 @@ class Counting:
         self.played, Counting.begun = state
 
 def advantages(rewards, logprobs):
-    return [[[r * (1 + p) for p in ps] for r, ps in zip(*group)] for group in zip(rewards, logprobs)]
+    return [[[r * (1 + p) for p in own] for r, own in zip(*g)] for g in zip(rewards, logprobs)]
 
 def loss(logprobs, old_logprobs, advantages, ref_logprobs, level):
     import torch
