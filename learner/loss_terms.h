@@ -50,7 +50,8 @@ struct TokenLosses {
   at::Tensor lengths;  // of each token's completion
   at::Tensor ratio;    // of the current probability to the old one
   at::Tensor advantages;
-  at::Tensor loss;  // undefined until the policy term
+  at::Tensor weights;  // of the policy term
+  at::Tensor loss;     // undefined until the policy term
   Average average;
   std::vector<at::Tensor> metrics;  // one for each term that names a metric
 };

@@ -71,7 +71,9 @@ at::Tensor distil(const LossInputs& inputs, const Options& options, TokenLosses&
 }
 
 at::Tensor policy_term(const LossInputs& inputs, const Options& options, TokenLosses& losses) {
-  return loss_type_of(options.grpo).policy_term(inputs, options, losses);
+  at::Tensor is_clipped = loss_type_of(options.grpo).policy_term(inputs, options, losses);
+  losses.loss = losses.loss * losses.weights;
+  return is_clipped;
 }
 
 at::Tensor negative_log_likelihood(const LossInputs& inputs, const Options& /*options*/,
@@ -108,19 +110,19 @@ at::Tensor mask_off_policy(const LossInputs& inputs, const Options& options, Tok
       inputs.completion_sums(inputs.sampler_logprobs - inputs.logprobs.detach()) / losses.lengths;
   const at::Tensor is_far = kl > options.grpo.off_policy_mask_threshold.value_or(0);
   const at::Tensor is_masked = is_far.logical_and(losses.advantages < 0);
-  losses.loss = losses.loss.masked_fill(is_masked, 0);
+  losses.weights = losses.weights.masked_fill(is_masked, 0);
   return is_masked;
 }
 
 at::Tensor mask_low_entropy(const LossInputs& inputs, const Options& /*options*/,
                             TokenLosses& losses) {
-  losses.loss = losses.loss * inputs.columns.at(Column::kHighEntropy);
+  losses.weights = losses.weights * inputs.columns.at(Column::kHighEntropy);
   return {};
 }
 
 at::Tensor correct_for_sampler(const LossInputs& inputs, const Options& options,
                                TokenLosses& losses) {
-  losses.loss = losses.loss * correction_weights(inputs, options.grpo);
+  losses.weights = losses.weights * correction_weights(inputs, options.grpo);
   return {};
 }
 
@@ -158,20 +160,14 @@ at::Tensor weigh_groups(const LossInputs& inputs, const Options& /*options*/, To
   return {};
 }
 
-/// They apply in this order. One that changes the advantages goes before `policy_term`. One that
-/// adds to the loss, and is averaged with it, goes just before `divide_by_length`.
+/// They apply in this order. One that changes the advantages or the weights goes before
+/// `policy_term`. One that adds to the loss, and is averaged with it, goes just before
+/// `divide_by_length`.
 constexpr std::array kTerms = {
     LossTerm{.apply = distil,
              .is_on = [](const Options& run) { return run.teacher.path.has_value(); },
              .metric = "teacher/kl",
              .reads = Column::kTeacherLogprobs,
-             .trains_every_token = true},
-    LossTerm{.apply = policy_term,
-             .is_on = [](const Options& run) { return !is_in_python(run) && !run.is_supervised; },
-             .metric = "clip_ratio/region_mean"},
-    LossTerm{.apply = python_term, .is_on = is_in_python, .trains_every_token = true},
-    LossTerm{.apply = negative_log_likelihood,
-             .is_on = [](const Options& run) { return run.is_supervised; },
              .trains_every_token = true},
     LossTerm{
         .apply = mask_off_policy,
@@ -187,6 +183,13 @@ constexpr std::array kTerms = {
                    return run.grpo.correction != Correction::kNone &&
                           !loss_names(run, "correction_weights");
                  }},
+    LossTerm{.apply = policy_term,
+             .is_on = [](const Options& run) { return !is_in_python(run) && !run.is_supervised; },
+             .metric = "clip_ratio/region_mean"},
+    LossTerm{.apply = python_term, .is_on = is_in_python, .trains_every_token = true},
+    LossTerm{.apply = negative_log_likelihood,
+             .is_on = [](const Options& run) { return run.is_supervised; },
+             .trains_every_token = true},
     LossTerm{.apply = add_kl,
              .is_on = [](const Options& run) { return run.grpo.beta != 0; },
              .metric = "kl",
@@ -244,10 +247,11 @@ std::vector<std::string_view> Objective::metrics() const {
 }
 
 TokenLosses Objective::token_losses(const LossInputs& inputs) const {
-  TokenLosses losses{
-      .lengths = inputs.completion_sums(inputs.advantages.new_ones(inputs.advantages.sizes())),
-      .advantages = inputs.advantages,
-      .average = average()};
+  const at::Tensor ones = inputs.advantages.new_ones(inputs.advantages.sizes());
+  TokenLosses losses{.lengths = inputs.completion_sums(ones),
+                     .advantages = inputs.advantages,
+                     .weights = ones,
+                     .average = average()};
   at::Tensor log_ratio = inputs.logprobs - inputs.old_logprobs;
   if (options_.grpo.importance_sampling_level == RatioLevel::kSequence)
     log_ratio = inputs.completion_sums(log_ratio) / losses.lengths;

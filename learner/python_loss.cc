@@ -12,7 +12,8 @@ void apply_python_loss(const LossInputs& inputs, std::map<std::string, at::Tenso
   arguments.insert({{"logprobs", inputs.logprobs},
                     {"old_logprobs", inputs.old_logprobs},
                     {"sampler_logprobs", inputs.sampler_logprobs},
-                    {"advantages", losses.advantages}});
+                    {"advantages", losses.advantages},
+                    {"weights", losses.weights}});
   for (const auto& [name, column] : kColumnArguments) {
     if (inputs.columns.contains(column)) arguments.emplace(name, inputs.columns.at(column));
   }

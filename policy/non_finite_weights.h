@@ -11,10 +11,8 @@ namespace cohort::policy {
 struct NonFiniteWeights : std::runtime_error {
   NonFiniteWeights(int64_t non_finite_version, c10::ScalarType dtype)
       : std::runtime_error(fmt::format(
-            "Version {} of the weights gives logits that are not finite. {}{}", non_finite_version,
-            non_finite_version == 0 ? "Check the model's files"
-                                    : "A new run needs a lower optimizer.learning_rate",
-            dtype == c10::kHalf ? ", or try bf16-mixed, which has more range." : ".")),
+            "The weights give logits that are not finite{}.",
+            dtype == c10::kHalf ? " in fp16, which has less range than bf16-mixed" : "")),
         version(non_finite_version) {}
 
   int64_t version;

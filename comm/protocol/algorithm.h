@@ -39,7 +39,8 @@ struct LossRow {
   COHORT_FIELDS(group, row, positions)
 };
 
-/// A value for each token of a micro-batch's loss, by the name of a loss function's argument.
+/// A value for each token of a micro-batch's loss, by the name of a loss function's argument. The
+/// `weights` are no argument: they multiply what it returns.
 using TokenValues = std::map<std::string, std::vector<double>>;
 
 /// A rank asks for a micro-batch's loss, and waits. The coordinator passes the request on.
@@ -70,7 +71,7 @@ struct LossComputed {
 };
 
 /// Tells the curriculum how a step's groups were rewarded, and asks for the state of users' objects
-/// that a checkpoint of that step needs.
+/// that a checkpoint of that step needs. Without groups it only asks.
 struct GatherState {
   int64_t step = 0;
   int64_t cursor = 0;  // after the step

@@ -180,10 +180,11 @@ struct Prepared {
   bool keeps_state = false;      // there is a curriculum, or a reward or an environment has a state
   bool scores_in_order = false;  // one of the latter has, which must not depend on timing
   std::vector<MaskedText> example_demonstration;  // the warm-up's first
+  int64_t longest_demonstration = 0;              // in tokens, of those that were checked
   COHORT_MESSAGE(Prepared, vocab_size, eos_ids, rows, steps, eval_prompts, warnings, reward_names,
                  data_digest, tokenizer_digests, reward_digests, prompt_lengths, token_bytes,
                  example_turns, digests, loss_arguments, keeps_state, scores_in_order,
-                 example_demonstration)
+                 example_demonstration, longest_demonstration)
 };
 
 /// Asks for the next prompts of the training data.

@@ -290,6 +290,7 @@ class Prepared:
     keeps_state: bool
     scores_in_order: bool
     example_demonstration: list[MaskedText]
+    longest_demonstration: int
 
 
 @dataclass

@@ -12,6 +12,7 @@ from typing import Any
 
 from cohort import waiting
 from cohort.algorithm.advantage import AdvantageFunction
+from cohort.algorithm.arguments import Arguments
 from cohort.algorithm.loss import LossFunction
 from cohort.algorithm.state import UserState
 from cohort.data.curriculum_rows import CurriculumRows
@@ -37,6 +38,7 @@ from cohort.messages import (
     Prepare,
     Prepared,
     Prompt,
+    PromptsFetched,
     Score,
     Scored,
     TextDigests,
@@ -118,6 +120,9 @@ class Task:
                 return load_tokenizer(request.model, data.chat_template)
 
         self._load_tokenizer = tokenizer
+        self._advantage = None
+        if request.advantage:
+            self._advantage = AdvantageFunction(request.advantage, self.scorer.names, schedule.seed)
         self._has_tasks = request.episodes.has_tasks
         eval_rows = self._open_rows(is_eval=True) if data.eval or self._has_tasks else None
         only_evaluates = data.eval and not data.train and not data.curriculum
@@ -149,15 +154,8 @@ class Task:
             Prompts, encoder=encoder, request=request, tools=tools
         )
         self._eval = self._prompts_of_rows(eval_rows) if eval_rows else None
-        # A curriculum that goes on from a checkpoint has not yet shown its columns.
-        columns = None if curriculum and request.resumes else self.prompts.rows.columns
-        self._advantage = None
-        if request.advantage:
-            self._advantage = AdvantageFunction(
-                request.advantage, self.scorer.names, schedule.seed, columns
-            )
-        waiting.wait(self.scorer.pool.loaded())
-        self._loss = LossFunction(request, self.scorer.pool, columns) if request.loss else None
+        if not curriculum:
+            self._check_algorithm()
         has_environment_state = bool(self._player and self._player.has_state)
         self.user_state = UserState(request, self.scorer, curriculum, has_environment_state)
         self._code_digest = digest_of_imports(own_modules)
@@ -170,6 +168,33 @@ class Task:
             if self._steps > MAX_STEPS:
                 raise InputError(f"epochs makes over {MAX_STEPS:,} steps, which is the limit.")
 
+    @functools.cached_property
+    def _loss(self) -> LossFunction | None:
+        """Its first use waits for the loss's process."""
+        return LossFunction(self._request, self.scorer.pool) if self._request.loss else None
+
+    @property
+    def _algorithm(self) -> list[Arguments]:
+        return [each.arguments for each in (self._advantage, self._loss) if each]
+
+    def _check_algorithm(self) -> None:
+        for arguments in self._algorithm:
+            arguments.take_columns(self.prompts.rows.columns)
+
+    def _used_columns(self, columns: list[str]) -> set[str]:
+        used = self.scorer.used_columns(columns)
+        for arguments in self._algorithm:
+            used |= {*arguments.columns_among(columns).values()}
+        return used
+
+    def fetch_prompts(self, request: FetchPrompts) -> PromptsFetched:
+        """A curriculum shows its columns only with its rows."""
+        fetched = self.prompts.fetch(request)
+        if isinstance(rows := self.prompts.rows, CurriculumRows):
+            self.scorer.check("data.curriculum", rows.columns)
+            self._check_algorithm()
+        return fetched
+
     def _begin_curriculum(self, rows: Rows | ScriptRows) -> CurriculumRows:
         """A new run's first batch is drawn now, to check it."""
         assert isinstance(rows, Rows)
@@ -178,8 +203,7 @@ class Task:
             self._prompt_lengths = self._prompt_lengths or [1]  # which only a new run's plan needs
         else:
             first = FetchPrompts(0, 0, self._request.schedule.prompts_per_step, step=1)
-            self._prompt_lengths += [len(each.ids) for each in self.prompts.fetch(first).prompts]
-            self.scorer.check("data.curriculum", curriculum.columns)
+            self._prompt_lengths += [len(each.ids) for each in self.fetch_prompts(first).prompts]
         return curriculum
 
     def _open_rows(self, is_eval: bool, of_script: bool = False) -> Rows | ScriptRows:
@@ -187,7 +211,6 @@ class Task:
         seed, takes_rows = request.schedule.seed, request.episodes.takes_rows
         sources = request.data.eval if is_eval else request.data.train
         has_curriculum = bool(request.data.curriculum) and not is_eval
-        needs_all_columns = takes_rows or has_curriculum or request.advantage or request.loss
         rows: Rows | ScriptRows
         if of_script or any(is_of_script(source.path) for source in sources):
             rows = ScriptRows(self.scorer.pool, request, is_eval)
@@ -198,7 +221,7 @@ class Task:
                 is_eval,
                 seed,
                 self._load_tokenizer,
-                list if needs_all_columns else self.scorer.used_columns,
+                list if takes_rows or has_curriculum else self._used_columns,
                 request.refuses_images,
                 needs_prompt=not (takes_rows or request.serves or (has_curriculum and not sources)),
                 table=tasks_of_verifiers(self.scorer.pool, request.episodes, is_eval)
@@ -242,10 +265,11 @@ class Task:
             token_bytes=token_bytes(self.tokenizer, request.stop) if may_stop else [],
             example_turns=self._player.example_turns if self._player else [],
             digests=self._digests(eval_prompts),
-            loss_arguments=self._loss.arguments if self._loss else [],
+            loss_arguments=self._loss.own_arguments if self._loss else [],
             keeps_state=bool(request.data.curriculum) or self.user_state.scores_in_order,
             scores_in_order=self.user_state.scores_in_order,
             example_demonstration=self.demonstrations.example if self.demonstrations else [],
+            longest_demonstration=self.demonstrations.longest if self.demonstrations else 0,
         )
 
     def _digests(self, eval_prompts: list[Prompt]) -> TextDigests:

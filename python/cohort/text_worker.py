@@ -86,7 +86,7 @@ class TextWorker:
                 task.scorer.pool.output.open_log(Path(file).with_name("rewards.log"))
                 log.info("Python %s, tokenizer %s", sys.version, task.tokenizer.name_or_path)
             case messages.FetchPrompts() as request, Task() as task:
-                self._send(task.prompts.fetch(request))
+                self._send(task.fetch_prompts(request))
             case messages.FetchEvalPrompts(of_script), Task() as task:
                 self._send(messages.EvalPromptsFetched(task.eval_prompts(of_script)))
             case messages.FetchExample() as request, Task() as task:

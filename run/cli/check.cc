@@ -94,6 +94,7 @@ std::string try_loss(TextWorkerClient& text_worker, const RunPlan& plan,
       add("sampler_logprobs", logprob - (0.05 * token));
       add("advantages", advantage);
       add("correction_weights", 1);
+      add("weights", 1);
       using enum learner::Column;
       if (objective.reads(kReferenceLogprobs)) add("ref_logprobs", logprob - 0.25);
       if (objective.reads(kTeacherLogprobs)) add("teacher_logprobs", logprob + 0.25);

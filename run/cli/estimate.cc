@@ -147,9 +147,12 @@ int64_t training_tokens(const RunPlan& plan, std::span<const int64_t> prompt_len
       tokens_of_prompts(prompt_lengths, divide_up(completions, rollout.num_generations)) +
       (completions * rollout.max_completion_length);
   const int64_t longest = std::ranges::max(prompt_lengths);
+  const int64_t warmup_share =
+      plan.longest_demonstration * divide_up(plan.warmup.rows_per_step, plan.learner.ranks);
   return std::max(
-      longest + rollout.max_completion_length,
-      std::min(share, learner::max_tokens_with(longest, plan.learner.tokens_per_pass())));
+      {longest + rollout.max_completion_length,
+       std::min(share, learner::max_tokens_with(longest, plan.learner.tokens_per_pass())),
+       plan.longest_demonstration, std::min(warmup_share, plan.learner.tokens_per_pass())});
 }
 
 double training_bytes(const RunPlan& plan, const policy::ModelConfig& model,

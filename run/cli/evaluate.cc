@@ -44,8 +44,8 @@ void evaluate(const RunPlan& plan, const std::filesystem::path& samples) {
       throw_if_all_failed(evaluation->scored_groups);
       peers.stop();
       progress.status("");
-      ScoreFloors floors;
-      std::cout << metrics_of(*evaluation, task.prepared, plan, floors).dump() << '\n';
+      MetricsHistory history;
+      std::cout << metrics_of(*evaluation, task.prepared, plan, history).dump() << '\n';
       return;
     }
     for (comm::Envelope& envelope : actions.messages) peers.send(std::move(envelope));

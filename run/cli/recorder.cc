@@ -19,7 +19,8 @@ Recorder::Recorder(const RunPlan& plan, const comm::Prepared& prepared, RunFolde
       progress_(progress),
       examples_(plan.steps, prepared.reward_names),
       diagnosis_(plan, prepared.reward_names, folder.history()),
-      floors_(folder.history().value("score_floors", ScoreFloors())) {}
+      history_{folder.history().value("score_floors", ScoreFloors()),
+               folder.history().value("sources", std::set<std::string>())} {}
 
 void Recorder::record(const Coordinator::Actions& actions) {
   for (const EvaluatedRow& row : actions.evaluated_rows) {
@@ -36,13 +37,13 @@ void Recorder::record(const Coordinator::Actions& actions) {
     return;
   }
   unfinished_evaluation_.reset();
-  Json metrics = step ? metrics_of(*step, prepared_, plan_, floors_) : Json{{"step", 0}};
+  Json metrics = step ? metrics_of(*step, prepared_, plan_, history_) : Json{{"step", 0}};
   const int64_t groups = plan_.log.samples.value_or(plan_.rollout.prompts_per_step);
   for (int64_t i = 0; step && i < std::min(groups, std::ssize(step->groups)); ++i) {
     folder_.append("samples.jsonl", samples_of(step->position.step, step->groups[i],
                                                step->scored_groups[i], prepared_));
   }
-  if (evaluation) metrics.update(metrics_of(*evaluation, prepared_, plan_, floors_));
+  if (evaluation) metrics.update(metrics_of(*evaluation, prepared_, plan_, history_));
   folder_.append("metrics.jsonl", metrics.dump() + '\n');
   if (step) {
     if (const auto best = new_best(metrics)) folder_.set_best(*best);
@@ -57,7 +58,7 @@ void Recorder::record(const Coordinator::Actions& actions) {
     warn(evaluation->step, diagnosis_.add(*evaluation, metrics));
   }
   folder_.update_history(diagnosis_.history());
-  folder_.update_history({{"score_floors", floors_}});
+  folder_.update_history({{"score_floors", history_.floors}, {"sources", history_.sources}});
   refuse_missing_best(metrics, evaluation.has_value());
 }
 
@@ -80,9 +81,9 @@ void Recorder::warn(int64_t step, const std::vector<Warning>& warnings) {
 
 bool Recorder::is_best(const Step& step, const std::optional<Evaluation>& evaluation) const {
   if (!plan_.checkpoint.best) return false;
-  ScoreFloors floors = floors_;
-  Json metrics = metrics_of(step, prepared_, plan_, floors);
-  if (evaluation) metrics.update(metrics_of(*evaluation, prepared_, plan_, floors));
+  MetricsHistory history = history_;
+  Json metrics = metrics_of(step, prepared_, plan_, history);
+  if (evaluation) metrics.update(metrics_of(*evaluation, prepared_, plan_, history));
   return new_best(metrics).has_value();
 }
 

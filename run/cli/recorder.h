@@ -7,7 +7,6 @@
 #include "run/report/examples.h"
 #include "run/report/metrics.h"
 #include "run/report/progress.h"
-#include "run/report/score_floors.h"
 #include "run/store/run_folder.h"
 
 namespace cohort::run {
@@ -23,8 +22,8 @@ class Recorder {
 
   /// The metrics that record() would write of a Step or an Evaluation.
   [[nodiscard]] nlohmann::ordered_json preview(const auto& result) const {
-    ScoreFloors floors = floors_;
-    return metrics_of(result, prepared_, plan_, floors);
+    MetricsHistory history = history_;
+    return metrics_of(result, prepared_, plan_, history);
   }
 
   /// A Coordinator::IsBest.
@@ -49,7 +48,7 @@ class Recorder {
   Progress& progress_;
   Examples examples_;
   Diagnosis diagnosis_;
-  ScoreFloors floors_;
+  MetricsHistory history_;
   size_t warnings_ = 0;
   int lines_without_best_ = 0;                    // that should have had a value of its metric
   std::optional<int64_t> unfinished_evaluation_;  // its step, once some of its rows are written

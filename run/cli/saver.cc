@@ -5,11 +5,17 @@
 #include <fmt/format.h>
 #include <thread>
 
+#include "run/report/terminal_text.h"
+
 namespace cohort::run {
 
 void Saver::record(const Coordinator::Actions& actions) {
   if (!actions.finished) return;
-  valid_version_ = std::max(valid_version_, actions.finished->completions().newest_version);
+  if (const Step& step = *actions.finished; !step.is_warmup()) {
+    valid_version_ = std::max(valid_version_, step.completions().newest_version);
+  } else if (std::isfinite(step.update_totals.sums.loss)) {
+    valid_version_ = step.position.step - 1;
+  }
   if (actions.evaluated) valid_version_ = actions.evaluated->step;
   tidy();
 }
@@ -21,17 +27,18 @@ bool Saver::settle(const Coordinator::Saved& saved) {
     commit(saved);
   } catch (const std::runtime_error& error) {
     folder_.discard_save(step);
-    const std::string fault = fmt::format("Step {} could not be saved: {}", step, error.what());
+    const std::string fault = fmt::format("{} could not be saved: {}",
+                                          capitalized(config_.name_of_step(step)), error.what());
     if (++failures_ < tries) {
       const std::chrono::seconds pause(1 << (failures_ - 1));
       progress_.say(fmt::format("{} Trying again in {} s.", fault, pause.count()));
       std::this_thread::sleep_for(pause);
       return false;
     }
-    const std::string standing =
-        !folder_.has_saved()
-            ? "There is no checkpoint yet."
-            : fmt::format("The checkpoint of step {} stands.", folder_.saved_step());
+    const std::string standing = !folder_.has_saved()
+                                     ? "There is no checkpoint yet."
+                                     : fmt::format("The checkpoint of {} stands.",
+                                                   config_.name_of_step(folder_.saved_step()));
     if (saved.is_last) throw LastSaveFailed(fmt::format("{} {}", fault, standing));
     const std::string warning = fmt::format("{} The run goes on. {}", fault, standing);
     progress_.say("Warning: " + warning);

@@ -16,7 +16,8 @@ class Saver {
     using std::runtime_error::runtime_error;
   };
 
-  Saver(RunFolder& folder, const Progress& progress) : folder_(folder), progress_(progress) {}
+  Saver(const Config& config, RunFolder& folder, const Progress& progress)
+      : config_(config), folder_(folder), progress_(progress) {}
 
   /// Takes note of a finished step and its evaluation, which prove some weights finite.
   void record(const Coordinator::Actions& actions);
@@ -35,10 +36,12 @@ class Saver {
   void commit(const Coordinator::Saved& saved);
   void tidy();
 
+  const Config& config_;
   RunFolder& folder_;
   const Progress& progress_;
-  int64_t valid_version_ = 0;  // the newest weights that have given finite logits
-  int failures_ = 0;           // of the save in progress
+  int64_t valid_version_ =
+      config_.first_step();  // the newest weights that have given finite logits
+  int failures_ = 0;         // of the save in progress
 };
 
 }  // namespace cohort::run

@@ -64,7 +64,7 @@ std::string folder_name(const std::string& text) {
 /// `key=value`, but with a hash in place of any secret.
 std::string label_of(const std::string& key, const std::string& value) {
   std::string label = fmt::format("{}={}", key, value);
-  if (!key.starts_with("rewards") && !key.starts_with("rollout.environment_kwargs")) return label;
+  if (!key.starts_with("rewards") && key.find("_kwargs") == std::string::npos) return label;
   Setting root;
   apply_override(root, "value=" + value);
   const nlohmann::json given = root.to_json()["value"];

@@ -72,7 +72,7 @@ class Run {
         progress_(plan.steps, task.prepared.reward_names, /*shows_scores=*/!plan.caller.leads),
         task_(std::move(task)),
         recorder_(plan, task_.prepared, folder, progress_),
-        saver_(folder, progress_),
+        saver_(plan, folder, progress_),
         coordinator_(plan, open(launch)) {}
 
   void take_steps() {
@@ -93,8 +93,9 @@ class Run {
       // A signal's exit status tells the caller that the run can go on from where it stopped.
       // A loss in Python may be needed to finish the step. A script no longer answers by now.
       const auto loss = learner::loss_function_of(plan_.learner.grpo);
-      if (!save_last_step(/*can_resume=*/true,
-                          /*keeps_text_worker=*/loss && !comm::is_of_script(*loss)))
+      if (!save_last_step(
+              /*can_resume=*/true,
+              /*keeps_text_worker=*/loss && !comm::is_of_script(*loss) && !lacks_text_worker_))
         throw std::runtime_error("The run has stopped without its last save.");
       throw;
     } catch (const learner::NonFiniteGradients&) {
@@ -168,10 +169,10 @@ class Run {
       progress_.say(fmt::format("Training into {} (rows: {}, on {})", folder, task_.prepared.rows,
                                 peers_.on_gpus() ? "GPUs" : "the CPU"));
     } else if (folder_.branches()) {
-      progress_.say(fmt::format("Training into {}, from {} of {}", folder, name_of_step(step),
+      progress_.say(fmt::format("Training into {}, from {} of {}", folder, plan_.name_of_step(step),
                                 plan_.from.string()));
     } else if (step < plan_.steps) {
-      progress_.say(fmt::format("Resuming {} after {}", folder, name_of_step(step)));
+      progress_.say(fmt::format("Resuming {} after {}", folder, plan_.name_of_step(step)));
     } else if (!plan_.caller.leads) {
       progress_.say(fmt::format(
           "{} has finished its {} steps. Raise steps to extend it, or add --fresh to start again.",
@@ -184,11 +185,6 @@ class Run {
                                 tcp->place.text(), folder));
     }
     progress_.status(step < 0 ? "warm-up" : fmt::format("step {}/{}", step, plan_.steps));
-  }
-
-  [[nodiscard]] std::string name_of_step(int64_t step) const {
-    return step > 0 ? fmt::format("step {}", step)
-                    : fmt::format("warm-up step {}", step - plan_.first_step());
   }
 
   CallerLink::Command ask_caller(const Coordinator::Paused& paused) {
@@ -264,7 +260,9 @@ class Run {
         if (!is_lost)
           return peers_.receive([&] { return coordinator_.awaited(); },
                                 [&] { write_model_if_asked(); });
+        lacks_text_worker_ = true;
         replace_text_worker(peers_, task_);
+        lacks_text_worker_ = false;
         open_log_of(comm::kTextWorker);
         return {comm::kTextWorker, comm::Lost{}};
       } catch (const PeerFailure& failure) {
@@ -319,9 +317,8 @@ class Run {
       if (plan_.caller.wants_checkpoints) saver_.save_for_trainer();
       const char* way =
           plan_.caller.leads ? "train(resume_from_checkpoint=True)" : "the same command";
-      std::string saved = name_of_step(folder_.saved_step());
-      saved[0] = static_cast<char>(std::toupper(saved[0]));
-      progress_.say(fmt::format("{} is saved{}.", saved,
+      progress_.say(fmt::format("{} is saved{}.",
+                                capitalized(plan_.name_of_step(folder_.saved_step())),
                                 can_resume ? fmt::format(", and {} resumes from there", way) : ""));
     } catch (const Saver::LastSaveFailed& error) {
       progress_.say(error.what());
@@ -335,12 +332,15 @@ class Run {
   [[nodiscard]] std::string advise_on_non_finite(int64_t version) const {
     for (const auto& folder : folder_.set_aside_from(version))
       progress_.say(fmt::format("A checkpoint of such weights is now {}.", folder.string()));
-    if (version == plan_.first_step()) return "";
-    if (!folder_.has_saved()) return " Start it with --fresh.";
+    if (version == plan_.first_step()) return " Check the model's files.";
+    const std::string remedy =
+        fmt::format(" They are those of {}. A new run needs a lower {}.learning_rate.",
+                    plan_.name_of_step(version), version > 0 ? "optimizer" : "warmup");
+    if (!folder_.has_saved() || version <= 0) return remedy + " Start it with --fresh.";
     return fmt::format(
-        " The last checkpoint with finite weights is {}. To go on from there with a lower "
+        "{} The last checkpoint with finite weights is {}. To go on from there with a lower "
         "learning rate, give it to --from, with another output.",
-        folder_.checkpoint_folder(folder_.saved_step()).string());
+        remedy, folder_.checkpoint_folder(folder_.saved_step()).string());
   }
 
   const RunPlan& plan_;
@@ -353,9 +353,10 @@ class Run {
   Saver saver_;
   std::optional<Loggers> loggers_;
   std::optional<LiveReport> report_;
-  Coordinator coordinator_;      // after all that open() uses
-  int64_t failed_version_ = -1;  // the last version whose broadcast failed
-  int text_worker_losses_ = 0;   // since the last step ended
+  Coordinator coordinator_;         // after all that open() uses
+  int64_t failed_version_ = -1;     // the last version whose broadcast failed
+  bool lacks_text_worker_ = false;  // as one is being replaced
+  int text_worker_losses_ = 0;      // since the last step ended
 };
 
 Task load_task(const RunPlan& plan, const RunFolder& folder, Peers& peers) {

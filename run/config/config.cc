@@ -263,6 +263,11 @@ std::string block_yaml(const Json& map, const std::string& indent) {
 Refusals::Refusals(std::vector<std::string> all)
     : BadInput(fmt::format("{}", fmt::join(all, " "))), lines(std::move(all)) {}
 
+std::string Config::name_of_step(int64_t step) const {
+  return step > 0 || warmup.steps == 0 ? fmt::format("step {}", step)
+                                       : fmt::format("warm-up step {}", step - first_step());
+}
+
 std::vector<double> Config::reward_weights(size_t count) const {
   std::vector<double> weights(count);
   for (size_t index = 0; index < count; ++index) weights[index] = reward(index).weight;

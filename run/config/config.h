@@ -96,6 +96,8 @@ struct Config {
 
   /// Position::step before any training. The warm-up ends at 0, where GRPO begins.
   [[nodiscard]] int64_t first_step() const { return -warmup.steps; }
+  /// As in "step 3" or "warm-up step 20".
+  [[nodiscard]] std::string name_of_step(int64_t step) const;
 
   [[nodiscard]] const RewardConfig& reward(size_t index) const {
     return index < rewards.size() ? rewards[index] : own_reward;

@@ -47,6 +47,7 @@ void RunPlan::settle_code(const comm::Prepared& prepared) {
   learner.loss_arguments = prepared.loss_arguments;
   keeps_state = prepared.keeps_state;
   scores_in_order = prepared.scores_in_order;
+  longest_demonstration = prepared.longest_demonstration;
 }
 
 RunPlan plan_warmup(RunPlan plan) {

@@ -12,9 +12,9 @@ struct CallerOptions {
   bool exists = false;
   bool leads = false;  // the run pauses after each step for its commands, and shows no progress
   bool shows_completions = true;
-  bool wants_checkpoints = false;  // an interrupted run leaves a checkpoint-N too
-  int64_t resume_step = 0;         // the checkpoint to go on from, or 0 for the newest
-  int64_t prompts_per_call = 1;    // of its rewards
+  bool wants_checkpoints = false;      // an interrupted run leaves a checkpoint-N too
+  std::optional<int64_t> resume_step;  // the checkpoint to go on from; unset: the newest
+  int64_t prompts_per_call = 1;        // of its rewards
   int64_t eval_prompts_per_call = 1;
 };
 
@@ -27,8 +27,9 @@ struct RunPlan : Config {
   RunMode mode = RunMode::kTrain;
   CallerOptions caller;
   int64_t updates_left_out = 0;  // by a resumed run's earlier steps that ended it inside a batch
-  bool keeps_state = false;      // this and the next are comm::Prepared's
+  bool keeps_state = false;      // this and the next two are comm::Prepared's
   bool scores_in_order = false;
+  int64_t longest_demonstration = 0;
 
   /// Whether the weights change. If not, a rank needs no masters and no optimizer.
   [[nodiscard]] bool trains() const { return mode == RunMode::kTrain; }

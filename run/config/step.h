@@ -72,6 +72,7 @@ struct UpdateTotals {
   double grad_norm = 0;     // the mean over the updates
   double learning_rate = 0;
   std::vector<UpdateLog> by_update;
+  int64_t left_out = 0;  // updates, as the run had to end between two
 
   [[nodiscard]] bool skipped() const { return !std::isfinite(grad_norm); }
 };

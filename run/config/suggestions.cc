@@ -185,10 +185,13 @@ std::string advice_on_key(const std::string& unknown, std::span<const std::strin
            (conversions().contains(name) ? " " + conversions().at(name) : "");
   }
   const auto distance = [&](const std::string& key) {
-    return std::pair(edit_distance(name, last_part(key)), edit_distance(unknown, key));
+    // The warm-up's keys have namesakes that are meant more often.
+    return std::tuple(edit_distance(name, last_part(key)),
+                      key.starts_with("warmup.") != unknown.starts_with("warm"),
+                      edit_distance(unknown, key));
   };
   const std::string& nearest = *std::ranges::min_element(known, {}, distance);
-  if (distance(nearest).first > 1 + (name.size() / 4)) return "docs/config.md lists them.";
+  if (std::get<0>(distance(nearest)) > 1 + (name.size() / 4)) return "docs/config.md lists them.";
   return "did you mean " + nearest + "?";
 }
 

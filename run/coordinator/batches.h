@@ -49,6 +49,7 @@ class Batches {
   [[nodiscard]] bool is_sampled(int64_t step) const;
   /// Whether the step's batch is ready to train on.
   [[nodiscard]] bool is_scored(int64_t step) const;
+  [[nodiscard]] bool are_all_scored() const { return is_scored(released_step_); }
   /// Whether the oldest batch is sampled, but some of its rewards are missing.
   [[nodiscard]] bool awaits_only_rewards() const;
   [[nodiscard]] bool awaits_text_worker() const { return fetching_ > 0 || scoring_ > 0; }

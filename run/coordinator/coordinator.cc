@@ -91,8 +91,7 @@ Coordinator::Actions Coordinator::interrupt(double now, int64_t saved_step, bool
   actions_ = {};
   evaluation_.reset();
   const bool has_changed_weights = trainer_ && trainer_->has_changed_weights();
-  if (phase_ == Phase::kPublishing || phase_ == Phase::kSyncing || phase_ == Phase::kEvaluating ||
-      phase_ == Phase::kPaused) {
+  if (phase_ <= Phase::kPaused) {
     finish_step();
   } else if (!has_changed_weights && (phase_ != Phase::kSaving || replies_.is_complete())) {
     save_or_continue();
@@ -347,10 +346,11 @@ bool Coordinator::on(const std::string& sender, const comm::Trained& trained) {
 }
 
 /// Returns whether the step has its state. It gets that before it changes a weight, so that it can
-/// be saved without the text worker. At staleness 1 the state covers all of the next batch too.
+/// be saved without the text worker. At staleness 1, and wherever scoring changes the state, that
+/// covers all the batches ahead too.
 bool Coordinator::gather_state() {
   if (!plan_.keeps_state || !step_.user_state.empty()) return true;
-  if (plan_.rollout.max_staleness == 1 && !batches_.is_scored(step_.position.step + 1))
+  if ((plan_.rollout.max_staleness == 1 || plan_.scores_in_order) && !batches_.are_all_scored())
     return false;
   if (std::exchange(gathers_state_, true)) return false;
   comm::GatherState request{step_.position.step, step_.position.cursor};
@@ -367,7 +367,22 @@ bool Coordinator::gather_state() {
 bool Coordinator::on(const std::string& sender, const comm::StateGathered& gathered) {
   if (sender != comm::kTextWorker || !std::exchange(gathers_state_, false)) return false;
   step_.user_state = gathered.state;
+  if (phase_ == Phase::kGathering) std::exchange(after_gathering_, {})();
   return true;
+}
+
+/// A script's callbacks may change its rewards and environments during any pause. So their state is
+/// taken anew after one, and no RestoreState is on its way when one begins.
+void Coordinator::gather_state_again(std::function<void()> then) {
+  if (!plan_.scores_in_order) {
+    then();
+    return;
+  }
+  enter(Phase::kGathering);
+  gathers_state_ = true;
+  after_gathering_ = std::move(then);
+  actions_.messages.push_back(
+      {comm::kTextWorker, comm::GatherState{step_.position.step, step_.position.cursor}});
 }
 
 void Coordinator::update_if_free() {
@@ -464,8 +479,10 @@ void Coordinator::evaluate_if_due() {
 void Coordinator::begin_evaluation(bool is_commanded, bool is_recorded) {
   records_evaluation_ =
       is_recorded && (step_.position.step > finished_.step || finished_.step == 0);
-  enter(Phase::kEvaluating);
-  evaluator_.begin(step_.position.step, is_commanded);
+  gather_state_again([this, is_commanded] {
+    enter(Phase::kEvaluating);
+    evaluator_.begin(step_.position.step, is_commanded);
+  });
 }
 
 void Coordinator::end_evaluation() {
@@ -484,14 +501,16 @@ void Coordinator::pause_or_finish(std::optional<Evaluation> evaluation) {
     finish_step();
     return;
   }
-  enter(Phase::kPaused);
-  awaits_go_on_ = true;
-  actions_.paused = Paused{std::move(evaluation)};
+  gather_state_again([this, evaluation = std::move(evaluation)] {
+    enter(Phase::kPaused);
+    awaits_go_on_ = true;
+    actions_.paused = Paused{evaluation};
+  });
 }
 
 Coordinator::Actions Coordinator::go_on() {
   awaits_go_on_ = false;
-  finish_step();
+  gather_state_again([this] { finish_step(); });
   return advance();
 }
 
@@ -501,7 +520,7 @@ Coordinator::Actions Coordinator::stop() {
 }
 
 Coordinator::Actions Coordinator::save_now() {
-  finish_step(/*must_save=*/true);
+  gather_state_again([this] { finish_step(/*must_save=*/true); });
   return advance();
 }
 

@@ -126,6 +126,7 @@ class Coordinator {
     kPublishing,
     kSyncing,
     kEvaluating,
+    kGathering,  // see gather_state_again()
     kPaused,
     kSaving,
     kAwaitingBatch,
@@ -180,6 +181,7 @@ class Coordinator {
   }
   void begin_training();
   bool gather_state();
+  void gather_state_again(std::function<void()> then);
   void update_if_free();
   void after_update();
   void finish_step_early();
@@ -212,9 +214,10 @@ class Coordinator {
   RankReplies replies_;
   std::set<std::string> lost_ranks_;
   Phase phase_ = Phase::kPublishing;
-  Position finished_;                     // after the last finished step
-  std::string user_state_;                // after that step
-  bool gathers_state_ = false;            // it awaits that of the step in progress
+  Position finished_;           // after the last finished step
+  std::string user_state_;      // after that step
+  bool gathers_state_ = false;  // it awaits that of the step in progress
+  std::function<void()> after_gathering_;
   int64_t saved_step_;                    // of the newest save, even if it failed
   Step step_;                             // the step in progress
   std::unique_ptr<StepTrainer> trainer_;  // set once that step's batch is scored

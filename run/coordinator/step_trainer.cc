@@ -54,7 +54,8 @@ void StepTrainer::add_update(std::span<const comm::Updated> by_rank) {
 
 void StepTrainer::skip_remaining_updates() {
   const int64_t made = step_.position.updates - start_.updates;
-  step_.position.skipped_updates = start_.skipped_updates + plan_.updates_in(start_.step) - made;
+  const int64_t skipped = start_.skipped_updates + plan_.updates_in(start_.step) - made;
+  step_.update_totals.left_out = skipped - std::exchange(step_.position.skipped_updates, skipped);
 }
 
 bool StepTrainer::is_at_last_update() const { return gradients_ == plan_.updates_in(start_.step); }

@@ -9,6 +9,7 @@
 
 #include "base/environment.h"
 #include "base/errors.h"
+#include "base/json_file.h"
 
 namespace cohort::run {
 

@@ -44,8 +44,9 @@ void add_rewards(Json& line, const ScoredGroups& groups, const std::vector<std::
   }
 }
 
+constexpr size_t kMaxSources = 100;  // a column with more holds ids, not sources
+
 std::map<std::string, ScoredGroups> by_source(const ScoredGroups& all) {
-  constexpr size_t kMaxSources = 100;  // a column with more holds ids, not sources
   std::map<std::string, ScoredGroups> sources;
   for (const ScoredGroup* scored_group : all) {
     if (const auto& source = scored_group->scored.data_source)
@@ -55,8 +56,11 @@ std::map<std::string, ScoredGroups> by_source(const ScoredGroups& all) {
   return sources;
 }
 
-void add_sources(Json& line, const ScoredGroups& all, const std::vector<std::string>& names) {
+void add_sources(Json& line, const ScoredGroups& all, const std::vector<std::string>& names,
+                 std::set<std::string>& known) {
   for (const auto& [source, groups] : by_source(all)) {
+    if (known.size() < kMaxSources) known.insert(source);
+    if (!known.contains(source)) continue;
     const auto count = static_cast<double>(groups.size());
     const auto varying =
         static_cast<double>(std::ranges::count_if(groups, &ScoredGroup::has_reward_variance));
@@ -177,7 +181,7 @@ void add_pass_at_k(Json& line, std::string_view prefix, const ScoredGroups& grou
 }  // namespace
 
 Json metrics_of(const Step& step, const comm::Prepared& prepared, const RunPlan& plan,
-                ScoreFloors& floors) {
+                MetricsHistory& history) {
   const Position& position = step.position;
   const UpdateTotals& learned = step.update_totals;
   const comm::Trained& sums = learned.sums;
@@ -188,8 +192,8 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const RunPlan&
   const auto zero_variance_groups =
       std::ssize(step.scored_groups) -
       std::ranges::count_if(step.scored_groups, &ScoredGroup::has_reward_variance);
-  const std::vector<ScoredGroup> kept = count_failures(step.scored_groups, plan, floors);
-  const std::vector<ScoredGroup> replaced = count_failures(step.replaced, plan, floors);
+  const std::vector<ScoredGroup> kept = count_failures(step.scored_groups, plan, history.floors);
+  const std::vector<ScoredGroup> replaced = count_failures(step.replaced, plan, history.floors);
   const ScoredGroups sampled = concatenate_groups({kept, replaced});
   Json line = {{"step", position.step},
                {"updates", position.updates},
@@ -234,7 +238,7 @@ Json metrics_of(const Step& step, const comm::Prepared& prepared, const RunPlan&
     line["dynamic_sampling/replaced"] = step.replaced.size();
     line["dynamic_sampling/reward"] = or_null(moments_of_rewards(sampled).mean);
   }
-  add_sources(line, sampled, prepared.reward_names);
+  add_sources(line, sampled, prepared.reward_names, history.sources);
   add_means(line, sums.means);
   add_reports(line, sampled, prepared.reward_names);
   return line;
@@ -254,7 +258,7 @@ Json warmup_metrics_of(const Step& step, const Config& config) {
 }
 
 Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared, const Config& config,
-                ScoreFloors& floors) {
+                MetricsHistory& history) {
   const auto& names = prepared.reward_names;
   const auto& named = config.eval.pass_reward;
   const size_t pass_reward = named ? std::ranges::find(names, *named) - names.begin() : 0;
@@ -269,7 +273,8 @@ Json metrics_of(const Evaluation& evaluation, const comm::Prepared& prepared, co
     add_reports(scores, groups, names);
     return scores;
   };
-  const std::vector<ScoredGroup> rows = count_failures(evaluation.scored_groups, config, floors);
+  const std::vector<ScoredGroup> rows =
+      count_failures(evaluation.scored_groups, config, history.floors);
   const ScoredGroups all = concatenate_groups({rows});
   const CompletionTotals& completions = evaluation.completions;
   Json whole = scores_of(all);

@@ -160,6 +160,9 @@ void Progress::show_step(const Step& step, std::string_view kind, int64_t done, 
                          Items items) {
   if (step.update_totals.skipped())
     say(fmt::format("Step {} skipped an update, as its gradient is not finite.", done));
+  if (const int64_t updates = step.update_totals.left_out; updates > 0)
+    say(fmt::format("Warning: step {} lacks its last {} update{}, as the run is ending.", done,
+                    updates, updates > 1 ? "s" : ""));
   if (step.position.dropped_rows() > 0 && !std::exchange(warned_of_dropped_rows_, true))
     say("Some prompts are too long or unusable, and are left out. See logs/text-worker.log.");
 

@@ -44,4 +44,9 @@ std::string excerpt(std::string_view text, size_t max_bytes) {
          printable(text.substr(start_of_character(text.size() - (max_bytes / 2))));
 }
 
+std::string capitalized(std::string text) {
+  text.at(0) = static_cast<char>(std::toupper(text.at(0)));
+  return text;
+}
+
 }  // namespace cohort::run

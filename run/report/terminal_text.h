@@ -18,4 +18,7 @@ std::string indented(std::string_view text);
 /// A printable text, whose middle is left out if it has more than `max_bytes`.
 std::string excerpt(std::string_view text, size_t max_bytes);
 
+/// With a capital as its first letter.
+std::string capitalized(std::string text);
+
 }  // namespace cohort::run

@@ -19,6 +19,31 @@ bool holds_scores(const Checkpoint& checkpoint) {
                              [](const PrefetchedGroup& group) { return group.scored.has_value(); });
 }
 
+void forget_state(Checkpoint& trunk, const char* owner) {
+  if (trunk.user_state.empty()) return;
+  auto state = nlohmann::ordered_json::parse(trunk.user_state);
+  state.erase(owner);
+  trunk.user_state = state.dump();
+}
+
+/// A reward that has been replaced, or has other arguments, must not get the trunk's state.
+void forget_changed_rewards(Checkpoint& trunk, const Config& config) {
+  if (trunk.user_state.empty()) return;
+  auto state = nlohmann::ordered_json::parse(trunk.user_state);
+  const Config before = comparable(trunk.config);
+  const Config after = comparable(config);
+  for (const RewardConfig& reward : before.rewards) {
+    const comm::RewardSource& was = reward.source;
+    const auto is_same = [&](const RewardConfig& now) {
+      return now.source.function == was.function && now.source.kwargs == was.kwargs &&
+             now.source.name == was.name;
+    };
+    if (std::ranges::none_of(after.rewards, is_same))
+      state["rewards"].erase(was.name.value_or(was.function.substr(was.function.rfind(':') + 1)));
+  }
+  trunk.user_state = state.dump();
+}
+
 }  // namespace
 
 Checkpoint open_trunk(const Config& config) {
@@ -42,7 +67,9 @@ Checkpoint open_trunk(const Config& config) {
     // Groups that were sampled ahead are sampled again, unless they would come out the same.
     if (is_in({"rollout."}) || (holds_scores(trunk) && is_in({"rewards"})))
       keeps_prefetched = false;
+    if (is_in({"rollout.environment"})) forget_state(trunk, "environments");
   }
+  forget_changed_rewards(trunk, config);
   if (!keeps_prefetched) trunk.prefetched.clear();
   if (Position& position = trunk.position; !config.updates && position.step > 0) {
     const int64_t before = trunk.config.learner.grpo.updates_per_step();
@@ -71,11 +98,7 @@ bool fit_to_inputs(Checkpoint& trunk, const Config& config, const Inputs& inputs
   trunk.position.cursor = 0;
   trunk.position.earlier_groups = trunk.position.groups;
   trunk.prefetched.clear();
-  if (!trunk.user_state.empty()) {
-    auto state = nlohmann::ordered_json::parse(trunk.user_state);
-    state.erase("curriculum");
-    trunk.user_state = state.dump();
-  }
+  forget_state(trunk, "curriculum");
   return true;
 }
 

@@ -12,33 +12,6 @@ namespace {
 
 constexpr std::string_view kRemedy = "add --fresh to set that run aside, or choose another output";
 
-/// Removes the paths, since a project may move, and compare_inputs() recognizes its files by
-/// content. It removes the secrets too, since a key may be replaced, and errors show the settings.
-Config comparable(Config config) {
-  config.model_path.clear();
-  config.model_base.reset();
-  if (config.learner.teacher.path) config.learner.teacher.path = "a model";
-  for (RewardConfig& reward : config.rewards) {
-    nlohmann::json kwargs = without_secrets(nlohmann::json::parse(reward.source.kwargs));
-    if (auto& model = reward.source.model) {
-      model = std::filesystem::path(*model).filename();
-      kwargs.erase("revision");  // which says where the model is, as a path does
-    }
-    reward.source.kwargs = kwargs.dump();
-  }
-  for (auto* sources : {&config.data.train, &config.warmup.data}) {
-    if (!has_weights(*sources)) sources->clear();
-    for (comm::DataSource& source : *sources) source = {.weight = source.weight};
-  }
-  config.data.chat_template.reset();
-  for (std::string* kwargs : {&config.episodes.environment_kwargs, &config.data.curriculum_kwargs,
-                              &config.learner.grpo.loss_kwargs})
-    *kwargs = without_secrets(nlohmann::json::parse(*kwargs)).dump();
-  for (std::string* file : config.users_code())
-    *file = std::filesystem::path(place_in_script(*file)).filename();
-  return config;
-}
-
 /// The digest of a script's objects, which cannot be compared with that of a file.
 bool is_of_objects(const std::string& digest) { return digest.starts_with('@'); }
 
@@ -65,6 +38,31 @@ std::optional<std::string> changed_reward_code(const Checkpoint& earlier, const 
 }
 
 }  // namespace
+
+Config comparable(Config config) {
+  config.model_path.clear();
+  config.model_base.reset();
+  if (config.learner.teacher.path) config.learner.teacher.path = "a model";
+  for (RewardConfig& reward : config.rewards) {
+    nlohmann::json kwargs = without_secrets(nlohmann::json::parse(reward.source.kwargs));
+    if (auto& model = reward.source.model) {
+      model = std::filesystem::path(*model).filename();
+      kwargs.erase("revision");  // which says where the model is, as a path does
+    }
+    reward.source.kwargs = kwargs.dump();
+  }
+  for (auto* sources : {&config.data.train, &config.warmup.data}) {
+    if (!has_weights(*sources)) sources->clear();
+    for (comm::DataSource& source : *sources) source = {.weight = source.weight};
+  }
+  config.data.chat_template.reset();
+  for (std::string* kwargs : {&config.episodes.environment_kwargs, &config.data.curriculum_kwargs,
+                              &config.learner.grpo.loss_kwargs})
+    *kwargs = without_secrets(nlohmann::json::parse(*kwargs)).dump();
+  for (std::string* file : config.users_code())
+    *file = std::filesystem::path(place_in_script(*file)).filename();
+  return config;
+}
 
 std::string SettingChange::text(const std::filesystem::path& folder) const {
   return fmt::format("{} is {:.200}, but the run in {} has {:.200}",
@@ -152,8 +150,8 @@ std::vector<std::string> compare_inputs(const Checkpoint& earlier, const Config&
   // Code may change, since that is how a fault in it is fixed.
   std::vector<std::string> warnings;
   const auto warn = [&](std::string_view file) {
-    warnings.push_back(
-        fmt::format("Warning: {} has changed since step {}.", file, earlier.position.step));
+    warnings.push_back(fmt::format("Warning: {} has changed since {}.", file,
+                                   config.name_of_step(earlier.position.step)));
   };
   if (has_other_rows && is_of_objects(before.data)) warn("the script's training data");
   if (branches) return warnings;

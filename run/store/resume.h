@@ -11,6 +11,10 @@
 /// Checks that a run can be resumed with a config. Failures throw BadInput, and name the key.
 namespace cohort::run {
 
+/// Removes the paths, since a project may move, and compare_inputs() recognizes its files by
+/// content. It removes the secrets too, since a key may be replaced, and errors show the settings.
+Config comparable(Config config);
+
 /// A setting that defines a run, and that differs between two configs.
 struct SettingChange {
   std::string key;  // `rewards` if their number differs

@@ -136,7 +136,7 @@ bool has_metrics_after(const fs::path& folder, int64_t step) {
 
 }  // namespace
 
-RunFolder::RunFolder(const Config& config, bool fresh, int64_t resume_step)
+RunFolder::RunFolder(const Config& config, bool fresh, std::optional<int64_t> resume_step)
     : output_(fs::weakly_canonical(config.output.value_or(""))),
       rounding_(config.learner.rounding_or_default()) {
   if (fs::exists(output_) && !fs::is_directory(output_)) {
@@ -160,10 +160,10 @@ RunFolder::RunFolder(const Config& config, bool fresh, int64_t resume_step)
   if (!config.epochs && !config.updates) refuse_fewer_steps(config);
 }
 
-void RunFolder::prepare_resume(const Config& config, int64_t step) {
+void RunFolder::prepare_resume(const Config& config, std::optional<int64_t> step) {
   const auto all = list_checkpoints(output_ / "checkpoints");
-  if (step > 0) {
-    checkpoint_ = open_checkpoint(checkpoint_folder(step));
+  if (step) {
+    checkpoint_ = open_checkpoint(checkpoint_folder(*step));
   } else if (!all.empty()) {
     checkpoint_ = open_checkpoint(all.rbegin()->second);
   }

@@ -27,9 +27,9 @@ namespace cohort::run {
 class RunFolder {
  public:
   /// Changes nothing yet. Throws BadInput unless the folder has no file that a run would replace,
-  /// or holds a run that `config` can resume or that `fresh` sets aside. A `resume_step` above 0
+  /// or holds a run that `config` can resume or that `fresh` sets aside. A `resume_step`
   /// chooses another checkpoint than the newest.
-  RunFolder(const Config& config, bool fresh, int64_t resume_step = 0);
+  RunFolder(const Config& config, bool fresh, std::optional<int64_t> resume_step = {});
 
   /// The newest checkpoint, which this object has verified or written. Until a new branch is
   /// opened, that is its trunk's.
@@ -127,7 +127,7 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path save_model() const;
 
  private:
-  void prepare_resume(const Config& config, int64_t step);
+  void prepare_resume(const Config& config, std::optional<int64_t> step);
   void refuse_fewer_steps(const Config& config) const;
   [[nodiscard]] int64_t comparable_after() const { return history_.value("comparable_after", 0); }
   void create();

@@ -7,7 +7,7 @@ import pytest
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import Trainer, TrainerCallback
+from transformers import Qwen3MoeConfig, Trainer, TrainerCallback
 
 from cohort import GRPOConfig, GRPOTrainer
 from cohort.api.arguments import CONVERTED, HONOURED, IGNORED, REFUSED, RENAMED, Conversion
@@ -39,7 +39,7 @@ def test_the_trainer_has_the_signature_of_trls_and_uses_all_of_it():
     def parameters(trainer):
         return [(p.name, p.default) for p in inspect.signature(trainer).parameters.values()]
 
-    assert parameters(GRPOTrainer) == parameters(trl.GRPOTrainer)
+    assert parameters(GRPOTrainer) == [*parameters(trl.GRPOTrainer), ("compute_loss_func", None)]
     body = inspect.getsource(GRPOTrainer.__init__).partition("-> None:")[2]
     assert [name for name, _ in parameters(trl.GRPOTrainer) if name not in body] == []
 
@@ -56,6 +56,8 @@ OTHER_VALUES = {
     "activation_checkpointing": False,
     "bf16": False,
     "fp16": True,
+    "vespo_k_pos": 1.5,
+    "vespo_lambda_neg": 1.5,
 }
 
 
@@ -66,6 +68,7 @@ def test_an_honoured_argument_changes_the_run(name):
     def outcome(**changed):
         conversion = Conversion(GRPOConfig(**base | changed), rows=1000)
         conversion.add_tools()
+        conversion.add_balancing_loss(Qwen3MoeConfig())
         return (
             conversion.settings,
             conversion.refusals,

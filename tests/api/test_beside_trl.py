@@ -34,6 +34,7 @@ completions/mean_length train_loss train_runtime eval_reward eval_runtime""".spl
 # The intended differences, as docs/python.md lists them, and how a script's notes leave each out.
 DIFFERENCES = {
     "Random numbers": "of completions, only their form counts",
+    "A device's batch": "no script uses those settings",
     "Reading rows": "a transform may be a batch behind",
     "Several updates of a batch": "no script evaluates or saves inside a batch",
     "An epoch's last update": "no script has one that is partial",

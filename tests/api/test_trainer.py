@@ -635,3 +635,43 @@ def test_a_trainer_warms_up_before_its_first_step(tiny_model):
     assert trainer.train().global_step == 4
     assert [line["step"] for line in trainer.run.metrics] == [-2, -1, 1, 2, 3, 4]
     assert [log["vespo/phi_seq_mean"] for log in trainer.state.log_history[:4]] == [1] * 4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("last", [-1, 0])
+def test_a_trainer_resumes_in_its_warm_up_or_at_its_end(tiny_model, last):
+    Path("shown.jsonl").write_text('{"prompt": "1+1=", "completion": "2"}')
+    own = {"warmup": {"data": "shown.jsonl", "steps": 2}, "checkpoint": {"every": 1, "keep": "all"}}
+    calm, again = (make_trainer(tiny_model, name, {"cohort": own}) for name in ("calm", "out"))
+    calm.train()
+    shutil.copytree(f"calm/checkpoints/step_{last}", f"out/checkpoints/step_{last}")
+    assert again.train(resume_from_checkpoint=True).global_step == 4
+    assert_same_weights(again.model, calm.model)
+
+
+@pytest.mark.long
+def test_what_a_callback_changes_in_a_reward_outlasts_evaluations_and_is_saved(tiny_model):
+    class Reward(TrainerCallback):
+        level = 0
+
+        def __call__(self, completions, **_):
+            return [self.level] * len(completions)
+
+        def on_step_end(self, *_, **__):
+            self.level += 1
+
+        def state_dict(self):
+            return self.level
+
+        def load_state_dict(self, level):
+            self.level = level
+
+    for updates in 2, 4:
+        reward, settings = (
+            Reward(),
+            {"max_steps": updates, "eval_strategy": "steps", "eval_steps": 1},
+        )
+        more = {"reward_funcs": reward, "callbacks": [reward], "eval_dataset": ROWS}
+        trainer = make_trainer(tiny_model, "out", settings, **more)
+        trainer.train(resume_from_checkpoint=updates == 4)
+    assert [line["reward"] for line in trainer.run.metrics] == [0, 1, 2, 3]

@@ -5,7 +5,15 @@ import json
 import pytest
 import torch
 
-from oracles import ADAM, REVEALING, assert_close, of_step, revealed_gradient, token_logprobs
+from oracles import (
+    ADAM,
+    REVEALING,
+    assert_close,
+    assert_gradient,
+    of_step,
+    revealed_gradient,
+    token_logprobs,
+)
 from runs import HYBRID, ROOT, sample_of
 from tiny_models import load_model, make_model
 
@@ -26,7 +34,7 @@ GENTLE = "optimizer={learning_rate: 0.1, betas: [0, 0], eps: 1, max_grad_norm: 0
 
 @pytest.mark.parametrize(
     ("name", "mesh"),
-    sample_of([(n, m) for n in BUILT_IN for m in MESHES], 0, [("grpo", "2x2"), ("cispo", "one")]),
+    sample_of([(n, m) for n in BUILT_IN for m in MESHES], 0, [("grpo", "2x2"), ("gspo", "one")]),
 )
 def test_a_built_in_loss_written_in_python_gives_its_weights(project, tiny_model, name, mesh):
     """With four updates for each batch, so that ratios leave 1. On one rank the sampler is a step
@@ -35,7 +43,7 @@ def test_a_built_in_loss_written_in_python_gives_its_weights(project, tiny_model
     shared = {"num_iterations": 2, "minibatches": 2, "epsilon": 0.02}
     shared["beta"] = 0 if name in ("luspo", "dr_grpo") else 0.2  # they sum the KL term too
     options = ["precision.mode=fp32", GENTLE, MESHES[mesh], "learner.micro_batch_tokens=40"]
-    if mesh == "one" and name != "gspo":
+    if mesh == "one":
         options.append("rollout={workers: 1, max_staleness: 1}")
     own = built_in | {"loss_type": f"{EXAMPLES}:{name}", "loss_kwargs": kwargs}
     theirs, ours = (
@@ -49,6 +57,23 @@ def test_a_built_in_loss_written_in_python_gives_its_weights(project, tiny_model
         for metric in "loss", "clip_ratio/region_mean":
             assert ours.column(metric) == pytest.approx(theirs.column(metric))
         assert min(ours.column("clip_ratio/region_mean")) > 0
+
+
+PAIRED = """
+def loss(logprobs):
+    sums = logprobs.sum(1)
+    return (sums - sums.mean()) ** 2 / 100
+"""
+
+
+@pytest.mark.long
+def test_a_loss_that_compares_the_completions_of_a_call_gets_its_true_gradient(project, tiny_model):
+    project.write("own.py", PAIRED)
+    run = project.train("grpo.loss_type=own.py:loss", "steps=1", "precision.mode=fp32", ADAM)
+    model = load_model(tiny_model, torch.float64)
+    sums = torch.stack([token_logprobs(model, sample).sum() for sample in run.samples])
+    ((sums - sums.mean()) ** 2 / 100).mean().backward()
+    assert_gradient(run, 1, {name: each.grad for name, each in model.named_parameters()})
 
 
 EVERYTHING = """

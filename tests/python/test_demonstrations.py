@@ -65,7 +65,7 @@ def test_only_the_assistants_turns_train_each_up_to_its_eos(tmp_path, name):
 def test_the_mask_is_that_of_transformers_where_a_template_marks_the_assistants_tokens(
     tmp_path, name
 ):
-    """But for the line break after an EOS, which the model never samples."""
+    """But for a line break or a second EOS after an EOS, which the model never samples."""
     assert "endgeneration" in template_of_trl(name)
     form = format_of(name)
     [ours] = sequences_of(tmp_path, form, [{"messages": CHAT}])
@@ -77,7 +77,7 @@ def test_the_mask_is_that_of_transformers_where_a_template_marks_the_assistants_
     length = len(ours.prompt_ids + ours.completion_ids)
     assert ours.prompt_ids + ours.completion_ids == ids[:length]
     assert [False] * len(ours.prompt_ids) + ours.mask == expected[:length]
-    assert not any(expected[length:])
+    assert {*itertools.compress(ids[length:], expected[length:])} <= form.eos_ids
 
 
 def test_a_template_that_drops_earlier_thoughts_gives_a_sequence_for_each_turn(tmp_path):

@@ -3,10 +3,9 @@
 import itertools
 import math
 import statistics
-from collections.abc import Collection
 from typing import Any
 
-from cohort.algorithm.arguments import check_signature, columns_for
+from cohort.algorithm.arguments import Arguments
 from cohort.errors import InputError, describe
 from cohort.messages import AdvantagesComputed, Completion, ComputeAdvantages, Group
 from cohort.processes.jobs import Row
@@ -18,21 +17,18 @@ Member = list[Completion]  # its parts
 
 
 class AdvantageFunction:
-    def __init__(
-        self, reference: str, reward_names: list[str], seed: int, columns: Collection[str] | None
-    ) -> None:
+    def __init__(self, reference: str, reward_names: list[str], seed: int) -> None:
         self._reference, self._reward_names, self._seed = reference, reward_names, seed
         self._function = load_function(reference)
-        self._signature = signature_of(self._function)
-        check_signature(reference, self._signature, ARGUMENTS, columns)
+        self.arguments = Arguments(reference, signature_of(self._function), ARGUMENTS)
 
     def compute(self, request: ComputeAdvantages, rows: list[Row]) -> AdvantagesComputed:
         """`rows` are those of the request's groups."""
         groups = [_members_of(group) for group in request.groups]
-        arguments = self._arguments(request, groups) | columns_for(self._signature, ARGUMENTS, rows)
+        arguments = self._arguments(request, groups) | self.arguments.of_rows(rows)
         seed_user_code(self._seed, "advantage", request.step)
         try:
-            result = self._function(**self._signature.select(arguments))
+            result = self._function(**self.arguments.signature.select(arguments))
             values = [[*map(_numbers_of, group)] for group in result]
         except (Exception, SystemExit) as error:
             cause = describe(error, file_of(self._reference))

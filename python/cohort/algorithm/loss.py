@@ -1,9 +1,9 @@
 """A loss that is written in Python, which runs in a process of its own or in the script."""
 
 import logging
-from collections.abc import Collection
 
-from cohort.algorithm.arguments import check_signature, columns_for
+from cohort import waiting
+from cohort.algorithm.arguments import Arguments
 from cohort.errors import InputError
 from cohort.messages import ComputeLoss, LossComputed, MetricSum, Prepare
 from cohort.processes.jobs import LossJob, Row, Signature, is_of_script
@@ -16,22 +16,23 @@ log = logging.getLogger(__name__)
 
 
 class LossFunction:
-    def __init__(self, request: Prepare, pool: Pool, columns: Collection[str] | None) -> None:
-        """The pool must have loaded it."""
+    def __init__(self, request: Prepare, pool: Pool) -> None:
+        waiting.wait(pool.loaded())
         assert request.loss and pool.loss
         self._pool, self._source, self._seed = pool, request.loss, request.schedule.seed
         reference = request.loss.function
         self._name = pool.loss.loss_name if is_of_script(reference) else reference
-        self._signature = Signature(**pool.loss.loss_signature)
+        signature = Signature(**pool.loss.loss_signature)
+        self.arguments = Arguments(f"The loss {self._name}", signature, ARGUMENTS)
         self.digest = pool.loss.code_digest
-        subject = f"The loss {self._name}"
-        check_signature(subject, self._signature, ARGUMENTS, columns)
-        if "teacher_logprobs" in self._signature.required and not request.teacher:
-            raise InputError(f"{subject} needs teacher_logprobs, but teacher.path is not set.")
+        if "teacher_logprobs" in signature.required and not request.teacher:
+            raise InputError(
+                f"The loss {self._name} needs teacher_logprobs, but teacher.path is not set."
+            )
 
         given = {*ARGUMENTS} - (set() if request.teacher else {"teacher_logprobs"})
-        self.arguments = [name for name in self._signature.named if name in given]
-        self.reads_rows = self._signature.takes_all or bool({*self._signature.named} - {*ARGUMENTS})
+        self.own_arguments = [name for name in signature.named if name in given]
+        self.reads_rows = signature.takes_all or bool({*signature.named} - {*ARGUMENTS})
 
     async def compute(self, request: ComputeLoss, rows: list[Row]) -> LossComputed:
         """`rows` are those of the request's completions, if it `reads_rows`."""
@@ -39,7 +40,7 @@ class LossFunction:
             self._name,
             [completion.positions for completion in request.completions],
             request.values,
-            columns_for(self._signature, ARGUMENTS, rows) | {"step": request.step},
+            self.arguments.of_rows(rows) | {"step": request.step},
             (self._seed, "loss", request.step, request.completions[0].group),
             self._source.timeout_s,
         )

@@ -42,7 +42,7 @@ class Resumed:
         path = run.path if given is True else Path(str(given)).absolute()
         places = "", "step_*/", "checkpoints/step_*/", "checkpoint-*/step_*/"
         found = (file.parent for each in places for file in path.glob(f"{each}manifest.json"))
-        steps = [each for each in found if each.name.removeprefix("step_").isdigit()]
+        steps = [each for each in found if each.name.removeprefix("step_").lstrip("-").isdigit()]
         if not steps:
             is_model = (path / STATE_FILE).exists() or any(path.glob(f"*/{STATE_FILE}"))
             remedy = " To start from another trainer's, give it as the model." * is_model
@@ -66,6 +66,8 @@ class Resumed:
         """Returns the trainer's state, and restores the script's random numbers. A script that was
         killed has saved neither. Its logs since its last save then come from the run's metrics."""
         position, trunk = self.position, Run(self.folder.parent.parent)
+        if position["step"] <= 0:  # of the warm-up
+            return TrainerState()
         updates = position["updates"] + position["skipped_updates"]
         saved = {
             int(f.parent.name[11:]): f for f in trunk.path.glob(f"checkpoint-*[0-9]/{STATE_FILE}")

@@ -27,7 +27,7 @@ class CallerOptions:
     leads: bool = False
     shows_completions: bool = True
     wants_checkpoints: bool = False
-    resume_step: int = 0
+    resume_step: int | None = None
     prompts_per_call: int = 1
     eval_prompts_per_call: int = 1
 

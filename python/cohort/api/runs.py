@@ -46,7 +46,7 @@ class Run:
 
     @property
     def saved_step(self) -> int:
-        """The step of the newest checkpoint, or 0."""
+        """The step of the newest checkpoint, or 0. A warm-up's steps do not count."""
         steps = (folder.name[len("step_") :] for folder in self.path.glob("checkpoints/step_*"))
         return max((int(step) for step in steps if step.isdigit()), default=0)
 

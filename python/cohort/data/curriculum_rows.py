@@ -3,7 +3,7 @@
 import itertools
 import json
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from cohort.data.rows import Row, Rows, check_depth, refuse_images, with_prompt
@@ -92,7 +92,7 @@ class CurriculumRows:
         """Tells the curriculum of a step's rewards. Returns the state after that step."""
         scored = sorted(zip(request.groups, request.rewards, strict=True))
         rows = [self._drawn[self._cursors[group]] for group, _ in scored]
-        if hasattr(self._curriculum, "update"):
+        if rows and hasattr(self._curriculum, "update"):
             rewards = [each for _, each in scored]
             self._call("update", lambda: self._curriculum.update(rows, rewards), request.step)
 
@@ -106,6 +106,7 @@ class CurriculumRows:
     def restore(self, text: str) -> None:
         state = states.from_text(text)
         self._drawn = state["ahead"]
+        self._note_columns(self._drawn.values())
         if states.has_state(self._curriculum) and state["own"] is not None:
             self._call("load_state_dict", lambda: self._curriculum.load_state_dict(state["own"]))
 
@@ -125,10 +126,13 @@ class CurriculumRows:
                 f"return {count} rows as dicts{indices}."
             )
         drawn = [dict(each) if isinstance(each, Mapping) else int(each) for each in items]
+        self._note_columns(drawn)
+        return drawn
+
+    def _note_columns(self, drawn: Iterable[int | Row]) -> None:
         for row in drawn:
             if isinstance(row, dict):  # a fault of the curriculum's would be in all its rows
                 self.columns = self.columns | dict.fromkeys(self._checked(row))
-        return drawn
 
     def _checked(self, row: Row) -> Row:
         request = self._request

@@ -70,6 +70,7 @@ class Demonstrations:
             f"out, as they are {too_long}."
         ] * (len(usable) < count)
         self.example = self._masked_texts(usable[0][0])
+        self.longest = max(len(s.prompt_ids + s.completion_ids) for row in usable for s in row)
 
     def fetch(self, request: FetchDemonstrations) -> DemonstrationsFetched:
         """A row that is too long or unusable is skipped, but still advances the cursor."""

@@ -44,6 +44,7 @@ class Loss:
             name: torch.zeros_like(mask).masked_scatter(is_sampled, mask.new_tensor(values))
             for name, values in job.values.items()
         }
+        weights = tensors.pop("weights")
         leaves = {n: tensors[n].requires_grad_() for n in DIFFERENTIATED if n in tensors}
         # Copies, so that the function may change them in place.
         arguments = {name: each.clone() for name, each in (tensors | {"mask": mask}).items()}
@@ -57,14 +58,18 @@ class Loss:
         try:
             # An overflow in the model is not the function's fault, and its update will be skipped.
             must_be_finite = all(each.isfinite().all() for each in tensors.values())
-            result.value = _differentiate(loss, leaves, is_sampled, must_be_finite)
+            result.value = _differentiate(loss, weights, leaves, is_sampled, must_be_finite)
             result.value["metrics"] = _sums_of(metrics, is_sampled)
         except _WrongResult as error:
             result.fail(str(error))
 
 
 def _differentiate(
-    loss: Any, leaves: dict[str, torch.Tensor], is_sampled: torch.Tensor, must_be_finite: bool
+    loss: Any,
+    weights: torch.Tensor,
+    leaves: dict[str, torch.Tensor],
+    is_sampled: torch.Tensor,
+    must_be_finite: bool,
 ) -> dict[str, Any]:
     shape = [*is_sampled.shape]
     if not isinstance(loss, torch.Tensor) or [*loss.shape] not in (shape, shape[:1]):
@@ -75,9 +80,13 @@ def _differentiate(
         )
 
     is_per_completion = loss.dim() == 1
-    by_token = loss.double().reshape(shape[0], -1).expand(shape)[is_sampled]
-    total = by_token.sum() + sum(0 * leaf.sum() for leaf in leaves.values())  # which uses them all
-    gradients = [each[is_sampled] for each in torch.autograd.grad(total, [*leaves.values()])]
+    # The learner divides a completion's own loss, and its gradient, among that completion's tokens.
+    lengths = is_sampled.sum(1, keepdim=True) if is_per_completion else 1
+    weighted = loss.reshape(shape[0], -1) * weights
+    by_token = weighted[is_sampled]
+    total = (weighted / lengths)[is_sampled].sum()
+    total += sum(0 * leaf.sum() for leaf in leaves.values())  # so that it uses them all
+    gradients = [(g * lengths)[is_sampled] for g in torch.autograd.grad(total, [*leaves.values()])]
     if must_be_finite and not by_token.isfinite().all():
         raise _WrongResult("returned NaN or an infinite value")
     if must_be_finite and not all(each.isfinite().all() for each in gradients):

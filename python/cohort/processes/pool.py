@@ -86,6 +86,7 @@ class Pool:
         self._sources = options.sources
         self._copies = tempfile.TemporaryDirectory(dir=os.environ.get("COHORT_SCRATCH"))
         all_kwargs = [episodes.environment_kwargs, *(source.kwargs for source in options.sources)]
+        all_kwargs += [loss.kwargs] if loss else []
         self._secrets = Secrets([json.loads(kwargs) for kwargs in all_kwargs])
         self._summaries: dict[int, RewardSummary] = {}
         self._code_digest = ""

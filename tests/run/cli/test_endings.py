@@ -167,9 +167,7 @@ def test_weights_that_are_not_finite(project, every, placement):
     # Past 2 / learning_rate, decay makes the weights grow even once the gradients have died out.
     options = [*UNSTABLE, "optimizer.warmup_steps=40", "optimizer.weight_decay=3", placement]
     run = project.train(*options, "steps=100", f"checkpoint.every={every}", status=1)
-    version = int(
-        re.search(r"Version (\d+) of the weights gives logits that are not", run.stderr)[1]
-    )
+    version = int(re.search(r"not finite.* They are those of step (\d+)\.", run.stderr)[1])
     assert run.checkpoints[-1] == (version - 1) // every * every
     assert "resumes" not in run.stderr and not (run.folder / "model").exists()
 
@@ -184,7 +182,7 @@ def test_a_last_step_that_is_not_finite_is_no_finished_model(project):
         project.folder / "m", hidden_size=256, intermediate_size=1024, initializer_range=0.02
     )
     run = project.train(*UNSTABLE, "model.path=m", "steps=1", status=1)
-    assert "Version 1 of the weights" in run.stderr
+    assert "They are those of step 1. A new run needs a lower optimizer" in run.stderr
     assert not run.checkpoints and not (run.folder / "model").exists()
 
 

@@ -145,7 +145,7 @@ TEST_F(ConfigTest, ARefusalNamesThePlaceTheKeyAndTheRemedy) {
       {"grpo: {minibatches: 5}", "at most rollout.prompts_per_step"},
       {"eval: {every: 5}", "0 unless data.eval is set"},
       {"eval: {num_generations: 4}", "1 unless eval.temperature"},
-      {"data.eval: {path: a, subset: b}", "{path, name, split, revision}"},
+      {"data.eval: {path: a, subset: b}", "{path, name, split, revision, weight}"},
       {"log: {to: [neptune]}", "tensorboard, wandb and mlflow"},
       {"rollout: {stop: ['']}", "each of 1 to 1000 bytes"},
       {"rollout: {stop: [Answer: ]}", "strings in quotes"},

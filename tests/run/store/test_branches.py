@@ -75,8 +75,6 @@ def test_a_branch_may_change_its_objective_and_keeps_its_place_in_the_schedule(p
         assert "another output" in refused.stderr and trunk.checkpoints == [2, 4]
     outputs = {project.run("output", "run.yaml", *flags)[0] for flags in ((), AT_2)}
     assert len(outputs) == 2
-    project.write("rows.jsonl", '{"prompt": "another"}')
-    assert "other rows" in project.refusal(*TRUNK, *AT_2)
 
 
 def assert_best_is(project, run, step):

@@ -52,6 +52,20 @@ class Novelty:
     def load_state_dict(self, state):
         vars(self).update(state)
 
+class Tally:
+    def __init__(self, start=0):
+        self.calls = start
+
+    def __call__(self, completions):
+        self.calls += 1
+        return [self.calls] * len(completions)
+
+    def state_dict(self):
+        return self.calls
+
+    def load_state_dict(self, calls):
+        self.calls = calls
+
 class Counting:
     begun = 0  # by all of them
 
@@ -172,6 +186,40 @@ def test_a_resume_has_the_state_of_each_environment_and_of_their_class(project):
     project.train(*options, "steps=1")
     run = project.train(*options)
     assert run.column("rewards/Counting/mean") == pytest.approx([12.01, 24.02, 36.03])
+
+
+@pytest.mark.long
+def test_a_reward_that_is_ahead_keeps_all_its_calls_through_evaluations(project):
+    options = "rewards.0.function=own.py:Tally", "rollout={workers: 1, max_staleness: 3}", "steps=6"
+    run = project.train(*options, "data.eval=rows.jsonl", "eval={every: 1, max_rows: 2}")
+    assert [sample["reward"] for sample in run.samples[::4]] == [*range(1, 19)]
+
+
+@pytest.mark.long
+def test_a_branch_gives_a_state_only_to_the_object_that_it_came_from(project):
+    tallies = "rewards=[{function: 'own.py:Tally', name: a}, {function: 'own.py:Tally', name: b}]"
+    project.train(tallies, "steps=1", output="trunk")
+    run = project.train(tallies, "rewards.1.kwargs.start=100", "--from", "trunk")
+    assert run.column("rewards/a/mean") + run.column("rewards/b/mean") == pytest.approx([5, 102])
+
+
+@pytest.mark.long
+def test_a_branch_with_a_curriculum_names_a_column_that_its_new_loss_lacks(project):
+    project.write("more.py", "def loss(logprobs, depth): ...")
+    project.train(*WITH_STATE, "steps=1", output="trunk")
+    run = project.train(*WITH_STATE, "grpo.loss_type=more.py:loss", "--from", "trunk", status=1)
+    assert "needs the argument depth" in run.stderr
+
+
+@pytest.mark.long
+def test_a_column_of_ids_gives_only_so_many_sources_their_metrics(project):
+    rows = [{"prompt": f"{n}=", "data_source": f"id{n}"} for n in range(120)]
+    project.write("ids.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    options = "data.train=ids.jsonl", "rollout.prompts_per_step=60"
+    project.train(*options, "steps=1")
+    assert (
+        sum(n.endswith("/share") for line in project.train(*options).metrics for n in line) == 100
+    )
 
 
 def test_a_curriculum_needs_no_data_and_hears_of_every_group(project):
