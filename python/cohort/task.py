@@ -247,6 +247,8 @@ class Task:
         eval_prompts = self._eval.eval_prompts() if self._eval else []
         warnings = self.prompts.warnings if request.data.train else []
         warnings = warnings + (self.demonstrations.warnings if self.demonstrations else [])
+        if isinstance(self.prompts.rows, CurriculumRows):
+            warnings += self.prompts.rows.warnings
         code_digests = [summary.digest for summary in self.scorer.summaries]
         has_endpoint = request.episodes.agent or self._has_tasks or request.serves
         may_stop = request.stop or has_endpoint  # as a request asks

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
+#include <cmath>
 #include <iostream>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -76,12 +77,12 @@ void show_scores(const comm::Scored& scored, const std::vector<std::string>& nam
   }
 }
 
-/// Has a loss in Python computed for three completions of different lengths. Returns what to show.
-std::string try_loss(TextWorkerClient& text_worker, const RunPlan& plan,
-                     const comm::Prompt& prompt) {
+/// For the first `count` of three completions of different lengths.
+comm::ComputeLoss made_up_tensors(const RunPlan& plan, const comm::Prompt& prompt, size_t count) {
+  constexpr std::pair<int32_t, double> kCompletions[] = {{5, 1.0}, {2, -0.75}, {4, -0.5}};
   const learner::Objective objective(plan.learner);
   comm::ComputeLoss request{.step = 1};
-  for (const auto& [length, advantage] : {std::pair(5, 1.0), {2, -0.75}, {4, -0.25}}) {
+  for (const auto& [length, advantage] : std::span(kCompletions).first(count)) {
     comm::LossRow& row = request.completions.emplace_back(comm::LossRow{0, prompt.row});
     for (int32_t token = 0; token < length; ++token) {
       row.positions.push_back(token);
@@ -101,18 +102,35 @@ std::string try_loss(TextWorkerClient& text_worker, const RunPlan& plan,
       if (objective.reads(kEntropies)) add("entropies", 1 - logprob);
     }
   }
-  const auto computed = std::get<comm::LossComputed>(text_worker.ask(request));
-  const bool has_gradient = std::ranges::any_of(computed.gradients, [](const auto& each) {
-    return std::ranges::count(each.second, 0.0) < std::ssize(each.second);
-  });
-  std::string metrics;
+  return request;
+}
+
+/// Has a loss in Python computed on made-up tensors. Returns what to show.
+std::string try_loss(TextWorkerClient& text_worker, const RunPlan& plan,
+                     const comm::Prompt& prompt) {
+  const auto compute = [&](size_t count) {
+    return std::get<comm::LossComputed>(text_worker.ask(made_up_tensors(plan, prompt, count)));
+  };
+  const comm::LossComputed computed = compute(3);
+  std::string text = "On made-up tensors, the loss gave one value for each ";
+  text += computed.is_per_completion ? "completion" : "token";
   for (const auto& [name, sum, count] : computed.metrics)
-    metrics += fmt::format(", {} {:.4g}", printable(name), sum / count);
-  return fmt::format("On made-up tensors, the loss gave one value for each {}{}.\n{}",
-                     computed.is_per_completion ? "completion" : "token", metrics,
-                     has_gradient ? ""
-                                  : "Warning: its gradient was 0. It must be computed from "
-                                    "logprobs, without detaching them.\n");
+    text += fmt::format(", {} {:.4g}", printable(name), sum / count);
+  text += ".\n";
+
+  const auto is_zero = [](const auto& each) {
+    return std::ranges::count(each.second, 0.0) == std::ssize(each.second);
+  };
+  if (std::ranges::all_of(computed.gradients, is_zero))
+    text += "Warning: its gradient was 0. Compute it from logprobs, without detaching them.\n";
+  const auto is_close = [](double a, double b) { return std::abs(a - b) <= 1e-5 * std::abs(a); };
+  const std::vector<double> of_fewer = compute(2).losses;
+  if (!std::ranges::equal(of_fewer, std::span(computed.losses).first(of_fewer.size()), is_close)) {
+    text +=
+        "Warning: a completion's loss changed with the others in the call, which are only a "
+        "micro-batch. Compare completions in an advantage function.\n";
+  }
+  return text;
 }
 
 void show_masked(std::string_view title, std::span<const comm::MaskedText> texts) {
@@ -162,9 +180,13 @@ void check(const Config& config, const std::vector<std::string>& completions) {
   const Hardware hardware = this_machine(plan, measured);
   text_worker.stop();
 
-  std::cout << fmt::format("Data: {} rows, {} steps; {} rows to evaluate on\n", task.prepared.rows,
-                           task.prepared.steps, task.prepared.eval_prompts.size())
-            << fmt::format("Prompt of row {} (from 0), in {} tokens:\n{}", prompt.row,
+  const bool is_made = prompt.row < 0;  // by a curriculum
+  std::cout << fmt::format(
+                   "Data: {}, {} steps; {} rows to evaluate on\n",
+                   is_made ? "a curriculum's rows" : fmt::format("{} rows", task.prepared.rows),
+                   task.prepared.steps, task.prepared.eval_prompts.size())
+            << fmt::format("Prompt of {}, in {} tokens:\n{}",
+                           is_made ? "its first row" : fmt::format("row {} (from 0)", prompt.row),
                            prompt.ids.size(), indented(scored.prompt));
   if (const std::string columns = columns_text(scored); !columns.empty())
     std::cout << "The row has " << columns << '\n';

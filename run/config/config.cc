@@ -99,7 +99,7 @@ void find_conflicts(const Setting& root, const Config& config, Problems& problem
   const comm::DataOptions& data = config.data;
   require(!has_weights(data.eval), "data.eval", "without weights, as each row is evaluated once");
   require(!data.curriculum || !has_weights(data.train), "data.curriculum",
-          "null beside weights in data.train, as a curriculum chooses the rows itself");
+          "null, or data.train must have no weights, as a curriculum chooses the rows itself");
   require(data.curriculum || data.curriculum_kwargs == "{}", "data.curriculum_kwargs",
           "{} unless data.curriculum is set");
 

@@ -158,6 +158,9 @@ def good(logprobs, advantages, mask, answer):
     assert answer == [0] * len(mask)
     return (-logprobs * advantages).sum(1), {"longest": mask.shape[1]}
 
+def centred(logprobs, advantages, mask):
+    return -logprobs * (advantages - advantages.sum() / mask.sum())
+
 def detached(old_logprobs):
     return old_logprobs
 
@@ -176,6 +179,7 @@ def distilled(logprobs, teacher_logprobs): ...
         [
             ("good", 0, "the loss gave one value for each completion, longest 5."),
             ("detached", 0, "Warning: its gradient was 0."),
+            ("centred", 0, "Warning: a completion's loss changed with the others"),
             ("transposed", 2, "own.py:transposed returned the shape [5, 3]"),
             ("unknown", 2, "needs the argument level, but data.train has no such column"),
             ("distilled", 2, "needs teacher_logprobs, but teacher.path is not set"),
@@ -187,6 +191,7 @@ def test_check_tries_a_loss(project, name, status, text):
     project.write("own.py", CHECKED)
     outputs = project.run("check", "run.yaml", f"grpo.loss_type=own.py:{name}", status=status)
     assert text in "".join(outputs)
+    assert ("Warning: a completion's" in "".join(outputs)) == (name == "centred")
 
 
 BY_TOKEN = """

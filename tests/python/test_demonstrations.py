@@ -134,6 +134,7 @@ def test_a_long_row_is_skipped_and_a_bad_one_is_named(tmp_path):
     assert [each.row for each in sequences_of(tmp_path, form, rows, limit=10)] == [1]
     for row, problem in [
         ({"messages": CHAT[:1]}, "the assistant has no message"),
+        ({"prompt": "a", "completion": ""}, "the completion is empty"),
         ({"prompt": "a", "completion": CHAT[1:2]}, "the prompt is plain text"),
         ({"messages": [{"from": "human", "value": "a"}]}, "each with a role and a content"),
     ]:

@@ -98,6 +98,22 @@ def _other_scoring(groups: list[Group], metric: str) -> list[str]:
     return keys or [words for name, words in contents.items() if differs(name)]
 
 
+def _mixed_code(group: Group) -> Iterator[str]:
+    """A sweep that is run again with more seeds may meet an edited loss or reward."""
+    runs = {
+        (run.digests.get("reward_code"), run.digests.get("other_code")): run
+        for run in group.runs
+        if run.digests.get("other_code")
+    }
+    if len(runs) > 1:
+        first, second, *_ = runs.values()
+        yield (
+            f"{first.path} and {second.path} count as two seeds of one recipe, but the code of a "
+            "reward, the loss or the data was edited between them. Delete the older, and run it "
+            "again."
+        )
+
+
 def compare(groups: list[Group], options: Options) -> Comparison:
     """Compares the groups over the steps that their runs share.
 
@@ -149,6 +165,7 @@ def compare(groups: list[Group], options: Options) -> Comparison:
             "Choose a --metric that is, or score their models with one config of `cohort eval`."
         )
     notes = [note for group in groups for run in group.runs for note in run.notes] + doubts
+    notes += [note for group in groups for note in _mixed_code(group)]
     ends = {run: curve.steps[-1] for run, curve in curves.items()}
     if options.steps is None and max(ends.values()) > window.last:
         shortest = min(ends, key=ends.__getitem__)

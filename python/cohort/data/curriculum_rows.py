@@ -56,6 +56,10 @@ class CurriculumRows:
                 f"{data.curriculum} must have the method next(count, step), and either both "
                 "state_dict and load_state_dict or neither."
             )
+        self.warnings = [
+            f"Warning: {data.curriculum} has update but no state_dict, so a resume would start it "
+            "afresh."
+        ] * (hasattr(self._curriculum, "update") and not any(has_methods))
 
     def __len__(self) -> int:
         return len(self._rows)

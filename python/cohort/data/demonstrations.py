@@ -141,6 +141,8 @@ class Demonstrations:
         answer = _as_chat(completion)
         if not answer and not isinstance(completion, str):
             raise ValueError(f"completion is {completion!r:.80}, but it must be text or messages")
+        if not completion:
+            raise ValueError("the completion is empty")
         if isinstance(rendered.source, str):
             if answer:
                 raise ValueError(

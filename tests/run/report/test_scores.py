@@ -97,3 +97,13 @@ def test_compare_notices_an_edit_to_a_reward(project):
     assert not json.loads(run_compare(first, again, "--json").stdout)["doubts"]
     [doubt] = json.loads(run_compare(first, edited, "--json").stdout)["doubts"]
     assert "differ in the rewards' code" in doubt
+
+
+@pytest.mark.long
+def test_compare_notices_an_edit_between_two_seeds(project):
+    for seed, height in enumerate(("0", "0", "100")):
+        project.write("rewards.py", RISING.replace("HEIGHT", height))
+        project.train(f"seed={seed}", output=f"seed={seed}")
+    first, same, edited = (project.folder / f"seed={seed}" for seed in range(3))
+    assert "was edited" not in run_compare(first, same).stdout
+    assert "was edited" in run_compare(first, edited).stdout
