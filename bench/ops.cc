@@ -67,7 +67,7 @@ void train_attention(benchmark::State& state) {
       ops->describe({{{0, kTokens}, {}, {0, kTokens}}}, KeyLocation::kInBatch, shape_for(state));
   const Qkv qkv{random_heads(kTokens, 9).requires_grad_(), random_heads(kTokens, 3),
                 random_heads(kTokens, 3)};
-  while (state.KeepRunning()) ops->attention(qkv, segments, 8).backward(qkv.query.detach());
+  while (state.KeepRunning()) ops->attention(qkv, segments, {8}).backward(qkv.query.detach());
 }
 
 /// One token for each of eight sequences.
@@ -82,7 +82,7 @@ void decode_attention(benchmark::State& state) {
   const Weight none;
   const QkvSteps steps{none, none, none, 0, {rotations, rotations}, 3, 64};
   while (state.KeepRunning())
-    benchmark::DoNotOptimize(ops->cached_attention(projected, steps, segments, 8, cache));
+    benchmark::DoNotOptimize(ops->cached_attention(projected, steps, segments, {8}, cache));
 }
 
 void decode_sizes(benchmark::Benchmark* benchmark) {

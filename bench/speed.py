@@ -38,6 +38,7 @@ PARTS = [
     "tenfold",
     "sets",
     "lora",
+    "nf4",
     "qwen",
     *workload.CUT_SHAPES,
 ]
@@ -92,18 +93,27 @@ class Benchmark:
         prompts: int = workload.PROMPTS_PER_STEP,
         model: Path | str = workload.MODEL,
         lora_rank: int = 0,
+        quantization: str = "none",
     ) -> Iterator[str]:
+        variables = TUNED_MALLOC | (self.with_bitsandbytes() if quantization == "nf4" else {})
         for precision in limit.precisions():
             output = self.folder / f"trl-{name}-{precision}"
             arguments = map(
                 str,
                 (rows, output, steps, precision, length, micro_batch, prompts, model, lora_rank),
             )
-            command = [sys.executable, str(HERE / "trl_trainer.py"), *arguments]
-            result = measure(command, output, **TUNED_MALLOC)
+            command = [sys.executable, str(HERE / "trl_trainer.py"), *arguments, quantization]
+            result = measure(command, output, **variables)
             yield self.row(
                 f"{name}, TRL in {precision}", result, result.metrics[0]["first_token"], ""
             )
+
+    def with_bitsandbytes(self) -> dict[str, str]:
+        """It is installed beside packages that would replace TRL's own."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        for each in Path(sys.prefix, "apart").glob("bitsandbytes*"):
+            (folder / each.name).symlink_to(each)
+        return {"PYTHONPATH": str(folder)}
 
     def row(self, name: str, result: Result, first_token: float, share: str) -> str:
         by_step = ", ".join(f"{speed:.1f}" for speed in result.speeds)
@@ -151,6 +161,11 @@ class Benchmark:
             name, length = "LoRA of rank 16", workload.MAX_COMPLETION_LENGTH
             yield self.cohort(name, self.short, self.steps, LORA)
             yield from self.trl(name, self.short, self.steps, length, 8, lora_rank=16)
+        if "nf4" in parts:
+            name, length = "LoRA over NF4", workload.MAX_COMPLETION_LENGTH
+            yield self.cohort("LoRA over bf16", self.short, self.steps, LORA)
+            yield self.cohort(name, self.short, self.steps, LORA, "model.quantization=nf4")
+            yield from self.trl(name, self.short, 1, length, 8, lora_rank=16, quantization="nf4")
         if "sets" in parts:
             [listed] = re.findall("Instruction sets: (.*)", output_of(COHORT, "--version"))
             for lesser in (name for name in listed.split(", ")[1:] if name in ("AVX3", "AVX2")):

@@ -1,6 +1,7 @@
 """Runs the workload in TRL, and writes each step's speed as cohort's metrics.jsonl does.
 
 Usage: trl_trainer.py ROWS OUTPUT STEPS bf16|fp32 COMPLETION_LENGTH MICRO_BATCH PROMPTS MODEL RANK
+       nf4|none
 """
 
 import json
@@ -12,7 +13,7 @@ from typing import Any
 import workload
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import BitsAndBytesConfig, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 
@@ -75,6 +76,7 @@ def main(
     prompts: str,
     model: str,
     lora_rank: str,
+    quantization: str,
 ) -> None:
     completions = int(prompts) * workload.NUM_GENERATIONS
     config = tuned_config(
@@ -87,6 +89,7 @@ def main(
         learning_rate=workload.LEARNING_RATE,
     )
     adapter = LoraConfig(r=int(lora_rank), target_modules="all-linear") if int(lora_rank) else None
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     stopwatch = Stopwatch(Path(output) / "metrics.jsonl", completions)
     trainer = GRPOTrainer(
         model,
@@ -95,6 +98,7 @@ def main(
         train_dataset=Dataset.from_list(list(map(json.loads, Path(rows).read_text().splitlines()))),
         callbacks=[stopwatch],
         peft_config=adapter,
+        quantization_config=nf4 if quantization == "nf4" else None,
     )
     trainer.model.get_output_embeddings().register_forward_hook(stopwatch.on_forward)
     trainer.train()

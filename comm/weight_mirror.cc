@@ -17,7 +17,7 @@ namespace {
 constexpr size_t kBucketsInFlight = 8;
 
 at::ScalarType dtype_of(const BufferInfo& info) {
-  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf, at::kByte}) {
     if (info.dtype == toString(dtype)) return dtype;
   }
   throw std::runtime_error("The manifest names an unknown dtype.");

@@ -32,7 +32,8 @@ Buffer load_buffer(const policy::ModelFiles& files, const policy::BufferLayout& 
   const at::ScalarType read = layout.dtype(ops.precision());
   const at::ScalarType gathered = at::elementSize(stored) < at::elementSize(read) ? stored : read;
 
-  const int64_t size = (layout.size + shards.size() - 1) / shards.size();
+  const int64_t block = gathered == at::kByte ? policy::QuantBlock::kBytes : 1;  // is never split
+  const int64_t size = ((layout.size / block) + shards.size() - 1) / shards.size() * block;
   const auto zeros = [&](at::ScalarType dtype) {
     return at::zeros({size}, at::device(ops.device()).dtype(dtype));
   };
@@ -46,7 +47,7 @@ Buffer load_buffer(const policy::ModelFiles& files, const policy::BufferLayout& 
   for (const Piece& piece : buffer.pieces()) {
     if (layout.trains) {
       files.read(*piece.parameter, piece.first, piece.of(buffer.master));
-    } else if (stored == gathered) {
+    } else if (stored == gathered || files.has_quantized_values(*piece.parameter)) {
       files.read(*piece.parameter, piece.first, piece.of(buffer.value));
     } else {
       read_rounded(files, piece, buffer);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "policy/precision.h"
+#include "policy/quantization.h"
 
 namespace cohort::learner {
 
@@ -83,6 +84,7 @@ struct GrpoOptions {
 struct TeacherOptions {
   std::optional<std::string> path;
   double weight = 1;
+  std::optional<policy::Quantization> quantization;
 };
 
 enum class Schedule : uint8_t { kConstant, kLinear, kCosine };

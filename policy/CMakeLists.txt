@@ -13,6 +13,7 @@ add_library(cohort_policy STATIC
   model/families/family.cc
   model/families/gemma3.cc
   model/families/gemma4.cc
+  model/families/gpt_oss.cc
   model/families/granite.cc
   model/families/llama.cc
   model/families/mistral.cc
@@ -26,6 +27,8 @@ add_library(cohort_policy STATIC
   model/lora.cc
   model/model_config.cc
   model/model_files.cc
+  model/model_tensor.cc
+  model/quantization_config.cc
   model/rope.cc
   model/safetensors.cc
   model/wrapper.cc
@@ -36,6 +39,7 @@ add_library(cohort_policy STATIC
   ops/fp8.cc
   ops/host_sampling.cc
   ops/ops.cc
+  ops/quantized.cc
   ops/recurrences.cc
   ops/reference.cc
   ops/cpu/adamw.cc

@@ -35,7 +35,8 @@ void copy_rows(const at::Tensor& to, Span rows, const std::function<const void*(
 
 int64_t ActivationStore::token_bytes(const ModelConfig& model, Precision precision) {
   int64_t elements = 0;
-  for (const Parameter& projection : projections_of(model)) elements += projection.shape[0];
+  for (const Parameter& matrix : block_matrices_of(model))
+    elements += matrix.role.use == Use::kExperts ? 0 : matrix.shape[0];
   for (const LayerConfig& layer : model.layers) {
     elements += layer.mixer->needs().reused;
     if (const auto& experts = layer.experts)

@@ -50,7 +50,8 @@ double Decoder::embedding_scale(double scale) const {
 ModelWeights Decoder::make_weights() const {
   ModelWeights weights;
   for (UnitLayout& layout : unit_layouts(config_))
-    weights.units.emplace_back(std::move(layout), config_.lora.scale(), ops_);
+    weights.units.emplace_back(std::move(layout), config_.quantization.value_or(Quantization::kNf4),
+                               ops_);
   return weights;
 }
 

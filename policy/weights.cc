@@ -10,13 +10,18 @@ namespace {
 
 Weight& weight_in(Linear& linear, const Role& role) {
   if (!role.is_factor()) return role.use == Use::kBias ? linear.bias : linear.weight;
-  auto& [a, b, first_outputs, joined_a, joined_b] = linear.adapter;
+  auto& [a, b, first_outputs, scale, joined_a, joined_b] = linear.adapter;
   const auto part = std::ranges::find(first_outputs, role.first_output) - first_outputs.begin();
   return role.use == Use::kFactorA ? a[part] : b[part];
 }
 
+at::Tensor shape_only(at::IntArrayRef shape, at::ScalarType dtype) {
+  return at::empty(shape, at::device(at::kMeta).dtype(dtype));
+}
+
 /// Where one B lies in the joined B, or in its gradient.
 at::Tensor part_of(const at::Tensor& joined, const Adapter& adapter, size_t part) {
+  if (joined.dim() == 3) return joined.permute({1, 2, 0});  // PEFT has the experts last
   const at::Tensor& b = adapter.b[part].value;
   return joined.narrow(0, adapter.first_outputs[part], b.size(0))
       .narrow(1, static_cast<int64_t>(part) * b.size(1), b.size(1));
@@ -24,16 +29,18 @@ at::Tensor part_of(const at::Tensor& joined, const Adapter& adapter, size_t part
 
 }  // namespace
 
-UnitWeights::UnitWeights(UnitLayout layout, double lora_scale, std::shared_ptr<const Ops> ops)
+UnitWeights::UnitWeights(UnitLayout layout, Quantization quantization,
+                         std::shared_ptr<const Ops> ops)
     : layout_(std::make_shared<UnitLayout>(std::move(layout))),
-      lora_scale_(lora_scale),
+      quantization_(quantization),
       ops_(std::move(ops)) {
   for (const BufferLayout& buffer : layout_->buffers) {
     for (const Parameter& parameter : buffer.parameters) {
-      const auto& [module, use, first_output] = parameter.role;
+      const auto& [module, use, first_output, scale] = parameter.role;
       Linear& linear = all_.try_emplace(module, Linear{module}).first->second;
       if (use == Use::kProjection) linear.format = ops_->block_operands();
       if (use != Use::kFactorA) continue;
+      linear.adapter.scale = scale;
       linear.adapter.a.emplace_back();
       linear.adapter.b.emplace_back();
       linear.adapter.first_outputs.push_back(first_output);
@@ -67,7 +74,13 @@ void UnitWeights::bind(std::span<const at::Tensor> buffers) {
     at::Tensor& values = widened[buffer];
     if (!values.defined())
       values = buffers[buffer].to(layout_->buffers[buffer].dtype(ops_->precision()));
-    weight = {stack.adds_one ? stack.view(values).add(1) : stack.view(values)};
+    if (stack.is_in_blocks) {
+      weight = {.value = shape_only(stack.shape, ops_->dtype()),
+                .blocks = stack.view(values),
+                .quantization = quantization_};
+    } else {
+      weight = {stack.adds_one ? stack.view(values).add(1) : stack.view(values)};
+    }
   });
   for (Linear& linear : std::views::values(all_)) {
     Adapter& adapter = linear.adapter;
@@ -75,9 +88,11 @@ void UnitWeights::bind(std::span<const at::Tensor> buffers) {
     std::vector<at::Tensor> all_a(adapter.a.size());
     std::ranges::transform(adapter.a, all_a.begin(), &Weight::value);
     const at::Tensor a = at::cat(all_a);
-    const at::Tensor b = a.new_zeros({linear.weight.value.size(0), a.size(0)});
+    std::vector<int64_t> shape = linear.weight.value.sizes().vec();
+    shape.back() = a.size(-2);
+    const at::Tensor b = a.new_zeros(shape);
     for (size_t part = 0; part < adapter.b.size(); ++part)
-      part_of(b, adapter, part).copy_(adapter.b[part].value.mul(lora_scale_));
+      part_of(b, adapter, part).copy_(adapter.b[part].value.mul(adapter.scale));
     adapter.joined_a = {.value = a, .packed = ops_->pack(a, OperandFormat::kPlain)};
     adapter.joined_b = {.value = b, .packed = ops_->pack(b, OperandFormat::kPlain)};
   }
@@ -90,7 +105,7 @@ void UnitWeights::bind_for_sampling(std::span<const at::Tensor> buffers) {
     if (layout_->buffers[buffer].kind != ParameterKind::kMatrix || use == Use::kTable) return;
     weight.packed = ops_->pack(weight.value, linear(stack.role.module).format);
     if (weight.packed.defined() && use != Use::kTiedTable)
-      weight.value = at::empty(stack.shape, weight.value.options().device(at::kMeta));
+      weight.value = shape_only(stack.shape, ops_->dtype());
   });
 }
 
@@ -111,7 +126,7 @@ void UnitWeights::differentiate(const std::function<void()>& backward) {
     const Adapter& adapter = linear.adapter;
     // ATen's add(alpha) fuses the multiply for only some elements, which threads would change.
     for (size_t part = 0; part < adapter.b.size(); ++part)
-      adapter.b[part].grad.add_(part_of(adapter.joined_b.grad, adapter, part).mul(lora_scale_));
+      adapter.b[part].grad.add_(part_of(adapter.joined_b.grad, adapter, part).mul(adapter.scale));
   }
 }
 

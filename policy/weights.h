@@ -21,13 +21,15 @@ struct Adapter {
   std::vector<Weight> a;
   std::vector<Weight> b;
   std::vector<int64_t> first_outputs;
+  double scale = 0;
 
   // With these, a stack's adapters take two matmuls and nothing else.
   Weight joined_a;
-  Weight joined_b;  // all of `b` on a diagonal, times LoRA's scale
+  Weight joined_b;  // all of `b` on a diagonal, or one for each expert, times the scale
 };
 
-/// A linear layer, or a stack of them. Any other parameter is one that has only a `weight`.
+/// A linear layer, a stack of them, or one for each expert. Any other parameter is one that has
+/// only a `weight`.
 struct Linear {
   std::string module;
   Weight weight;
@@ -40,7 +42,8 @@ struct Linear {
 /// through release() and bind(), so an autograd graph may refer to it meanwhile.
 class UnitWeights {
  public:
-  UnitWeights(UnitLayout layout, double lora_scale, std::shared_ptr<const Ops> ops);
+  /// `quantization` is the format of any buffer in four bits.
+  UnitWeights(UnitLayout layout, Quantization quantization, std::shared_ptr<const Ops> ops);
 
   [[nodiscard]] const UnitLayout& layout() const { return *layout_; }
   /// Of a block.
@@ -78,7 +81,7 @@ class UnitWeights {
   [[nodiscard]] std::vector<Weight*> weights();
 
   std::shared_ptr<const UnitLayout> layout_;
-  double lora_scale_;
+  Quantization quantization_;
   std::shared_ptr<const Ops> ops_;
   std::map<std::string, Linear> all_;  // by module
 };

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,15 @@
 /// Requests to sample and to train, which go to the learner's ranks and to rollout workers.
 namespace cohort::comm {
 
+/// The fields of policy::ModelConfig that only the weights' files tell, which a worker lacks.
+struct ModelDetails {
+  std::vector<std::string> lora_excluded;
+  std::map<std::string, int64_t> lora_ranks;
+  std::map<std::string, double> lora_alphas;
+  std::set<std::string> unquantized;
+  COHORT_FIELDS(lora_excluded, lora_ranks, lora_alphas, unquantized)
+};
+
 /// All that a rollout worker needs besides the weights, so that it reads no file.
 struct InitSampler {
   std::string config;       // the text of the run's config.yaml
@@ -22,11 +32,11 @@ struct InitSampler {
   int64_t vocab_size = 0;
   TokenIds eos_ids;
   MachineInfo machine_info;
-  std::vector<std::string> lora_excluded;  // policy::LoraConfig::excluded
-  std::vector<std::string> token_bytes;    // Prepared::token_bytes
+  ModelDetails details;
+  std::vector<std::string> token_bytes;  // Prepared::token_bytes
   TokenIds suppressed_ids;
   std::vector<std::string> loss_arguments;  // Prepared::loss_arguments, for a rank
-  COHORT_MESSAGE(InitSampler, config, config_json, vocab_size, eos_ids, machine_info, lora_excluded,
+  COHORT_MESSAGE(InitSampler, config, config_json, vocab_size, eos_ids, machine_info, details,
                  token_bytes, suppressed_ids, loss_arguments)
 };
 

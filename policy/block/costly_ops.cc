@@ -31,19 +31,19 @@ at::Tensor CostlyOps::grouped_linear(const Linear& experts, const at::Tensor& ro
 }
 
 at::Tensor CostlyOps::attention(const Qkv& qkv, const Segments& segments,
-                                double score_divisor) const {
-  if (!reuse) return ops.attention(qkv, segments, score_divisor);
+                                const Scoring& scoring) const {
+  if (!reuse) return ops.attention(qkv, segments, scoring);
   const at::Tensor output = reuse->output({layer}, [&] {
     const Segments missing{reuse->missing(segments.list), segments.window};
-    return reuse->missing(ops.attention(qkv, missing, score_divisor));
+    return reuse->missing(ops.attention(qkv, missing, scoring));
   });
-  return as_cpu_attention(output, qkv, segments, score_divisor);
+  return as_cpu_attention(output, qkv, segments, scoring);
 }
 
 at::Tensor CostlyOps::cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                                       const Segments& segments, double score_divisor,
+                                       const Segments& segments, const Scoring& scoring,
                                        const KeyValues& cache) const {
-  at::Tensor output = ops.cached_attention(projected, steps, segments, score_divisor, cache);
+  at::Tensor output = ops.cached_attention(projected, steps, segments, scoring, cache);
   if (reuse) reuse->keep({layer}, reuse->missing(output));
   return output;
 }

@@ -24,11 +24,11 @@ struct CostlyOps {
                                           const at::Tensor& chosen, const Routing& routing) const;
 
   [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
-                                     double score_divisor) const;
+                                     const Scoring& scoring) const;
 
   /// Computes all rows, since the cache needs their keys.
   [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                                            const Segments& segments, double score_divisor,
+                                            const Segments& segments, const Scoring& scoring,
                                             const KeyValues& cache) const;
 };
 

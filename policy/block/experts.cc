@@ -8,21 +8,61 @@
 namespace cohort::policy {
 namespace {
 
+/// Applies the experts' activation to rows of their first matrix's outputs.
+at::Tensor activate(const Block& block, const ExpertsConfig& all, const at::Tensor& gate_up) {
+  if (!all.clamped) return block.ops.glu(gate_up, block.config.mlp.activation);
+  const auto [alpha, limit] = *all.clamped;
+  const auto both = gate_up.unflatten(1, {-1, 2}).unbind(2);
+  const at::Tensor up = both[1].clamp(-limit, limit).to(at::kFloat).add(1).div(alpha);
+  return block.gated(up.to(gate_up.scalar_type()), both[0].clamp_max(limit).mul(alpha),
+                     Activation::kSilu);
+}
+
+/// Applies one of the experts' matrices, with its bias and its adapter, to the routed rows.
+at::Tensor project_routed(const Block& block, const Linear& linear, const at::Tensor& rows,
+                          const at::Tensor& chosen, const Routing& routing) {
+  at::Tensor output = block.costly.grouped_linear(linear, rows, chosen, routing);
+  if (linear.bias.value.defined()) {
+    const at::Tensor by_row = chosen.flatten().index_select(0, routing.order);
+    output = output.add(tracked(linear.bias, rows).index_select(0, by_row)).to(rows.scalar_type());
+  }
+  const Adapter& adapter = linear.adapter;
+  if (adapter.a.empty()) return output;
+  const Weight& a = block.batch.mode == Mode::kTraining ? adapter.a[0] : adapter.joined_a;
+  return output.add(block.ops.grouped_linear(block.ops.grouped_linear(rows, a, routing.ends),
+                                             adapter.joined_b, routing.ends));
+}
+
+/// The same for all tokens with each expert, as [experts, tokens, inputs].
+at::Tensor project_all(const Ops& ops, const Linear& linear, const at::Tensor& inputs) {
+  at::Tensor output = inputs.bmm(ops.values_of(linear.weight).mT());
+  if (linear.bias.value.defined()) output.add_(linear.bias.value.unsqueeze(1));
+  if (const Adapter& adapter = linear.adapter; !adapter.a.empty())
+    output.add_(inputs.bmm(adapter.joined_a.value.mT()).bmm(adapter.joined_b.value.mT()));
+  return output;
+}
+
+bool waits_for_groups(const Ops& ops, const Linear& linear) {
+  return ops.waits_for_groups(linear.weight) ||
+         (!linear.adapter.a.empty() && ops.waits_for_groups(linear.adapter.joined_a));
+}
+
 /// Has every expert compute every token, and picks the outputs of the chosen ones. These shapes
 /// do not depend on the choices, so a CUDA graph can hold them. A decoding pass is bound by reading
 /// the weights, most of which it needs anyway.
-at::Tensor apply_all_experts(const Block& block, const at::Tensor& normed,
+at::Tensor apply_all_experts(const Block& block, const ExpertsConfig& all, const at::Tensor& normed,
                              const ExpertChoices& choices) {
-  const at::Tensor& gate_up = block.weights[block.config.modules.experts_gate_up].value;
-  const at::Tensor& down = block.weights[block.config.modules.experts_down].value;
+  const auto project = [&](const std::string& module, const at::Tensor& inputs) {
+    return project_all(block.ops, block.weights.linear(module), inputs).flatten(0, 1);
+  };
+  const BlockModules& modules = block.config.modules;
   const int64_t tokens = normed.size(0);
   const at::Tensor inner =
-      block.ops.glu(normed.mm(gate_up.flatten(0, 1).t()).view({-1, gate_up.size(1)}),
-                    block.config.mlp.activation);
-  const at::Tensor by_expert = inner.unflatten(0, {tokens, -1}).transpose(0, 1).bmm(down.mT());
+      activate(block, all, project(modules.experts_gate_up, normed.expand({all.count, -1, -1})));
   const at::Tensor places =
       at::arange(tokens, choices.experts.options()).unsqueeze(1).add(choices.experts, tokens);
-  return block.ops.sum_rows(by_expert.flatten(0, 1), places, choices.shares);
+  return block.ops.sum_rows(project(modules.experts_down, inner.unflatten(0, {-1, tokens})), places,
+                            choices.shares);
 }
 
 void add_loads(const Balance& balance, const at::Tensor& logits, const at::Tensor& chosen) {
@@ -63,16 +103,16 @@ at::Tensor Block::experts(const at::Tensor& normed, const ExpertsConfig& all,
                           Stream& stream) const {
   const Linear& gate_up = weights.linear(config.modules.experts_gate_up);
   const Linear& down = weights.linear(config.modules.experts_down);
-  at::Tensor logits =
-      ops.linear(normed, weights[config.modules.router], kNoWeight, OperandFormat::kPlain);
+  at::Tensor logits = project(config.modules.router, normed);
   const std::optional<Balance>& balance = batch.balance;
   if (balance && balance->gradient.defined()) logits = with_balancing(*balance, logits);
   const ExpertChoices choices = choose(*this, logits, all);
   const auto& [chosen, shares] = choices;
   if (balance && balance->loads.defined()) add_loads(*balance, logits, chosen);
   stream.experts.push_back(chosen);
-  if (batch.mode == Mode::kDecoding && ops.waits_for_groups(down.weight))
-    return apply_all_experts(*this, normed, choices);
+  if (batch.mode == Mode::kDecoding &&
+      (waits_for_groups(ops, gate_up) || waits_for_groups(ops, down)))
+    return apply_all_experts(*this, all, normed, choices);
 
   const Routing routing = ops.route(chosen, all.count);
   const at::Tensor& places = routing.places;
@@ -83,8 +123,8 @@ at::Tensor Block::experts(const at::Tensor& normed, const ExpertsConfig& all,
       });
 
   const at::Tensor inner =
-      ops.glu(costly.grouped_linear(gate_up, rows, chosen, routing), config.mlp.activation);
-  return ops.sum_rows(costly.grouped_linear(down, inner, chosen, routing), places, shares);
+      activate(*this, all, project_routed(*this, gate_up, rows, chosen, routing));
+  return ops.sum_rows(project_routed(*this, down, inner, chosen, routing), places, shares);
 }
 
 }  // namespace cohort::policy

@@ -42,9 +42,9 @@ at::Tensor attend_in_cache(const AttentionConfig& config, const Block& block,
                            const at::Tensor& projected, const QkvSteps& steps, Stream& stream) {
   const auto attend = [&](const at::Tensor& input, const QkvSteps& left) {
     const LayerCache& cache = block.caches.sampler[config.kv_layer.value_or(block.layer)];
-    return block.costly.cached_attention(input, left,
-                                         block.batch.contexts[block.plan.context].segments,
-                                         config.score_divisor, {cache[0], cache[1]});
+    return block.costly.cached_attention(
+        input, left, block.batch.contexts[block.plan.context].segments,
+        {config.score_divisor, block.weights[config.sinks]}, {cache[0], cache[1]});
   };
   // The op adds the bias and applies the norms and RoPE, unless the layer needs more than those. A
   // layer that attends to another's keys stores the batch's again.
@@ -66,6 +66,7 @@ void Attention::declare(UnitBuilder& unit) const {
     unit.norm(query_norm, qk_norm == QkNorm::kAllHeads ? queries : head_dim);
     if (!kv_layer) unit.norm(key_norm, qk_norm == QkNorm::kAllHeads ? keys : head_dim);
   }
+  if (!sinks.empty()) unit.tensor(sinks, ParameterKind::kVector, {heads});
   unit.linear({output}, queries, {unit.hidden_size()}, output_bias);
 }
 
@@ -104,7 +105,9 @@ at::Tensor Attention::forward(const Block& block, const at::Tensor& normed, Stre
   if (block.batch.mode == Mode::kTraining) {
     const Qkv inputs = qkv_in(*this, block, projected, steps, stream);
     if (block.caches.ends_when_kept) return {};
-    attended = block.costly.attention(inputs, context.segments, score_divisor).flatten(1);
+    attended =
+        block.costly.attention(inputs, context.segments, {score_divisor, block.weights[sinks]})
+            .flatten(1);
   } else {
     attended = attend_in_cache(*this, block, projected, steps, stream).flatten(1);
   }

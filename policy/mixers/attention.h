@@ -32,6 +32,7 @@ struct AttentionConfig {
   std::vector<std::string> qkv = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"};
   std::string query_norm = "self_attn.q_norm";
   std::string key_norm = "self_attn.k_norm";
+  std::string sinks;  // empty without any
   std::string output = "self_attn.o_proj";
 };
 

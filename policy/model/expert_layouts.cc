@@ -8,6 +8,10 @@ namespace cohort::policy {
 std::vector<StoredPart> in_original_layout(const Parameter& parameter) {
   const std::string& name = parameter.name;
   const std::vector<int64_t>& shape = parameter.shape;
+  if (shape.size() == 3 && parameter.role.use == Use::kFactorA)
+    return {{name, {shape[0] * shape[1], shape[2]}}};
+  if (shape.size() == 3 && parameter.role.use == Use::kFactorB)
+    return {{name, {shape[0], shape[1] * shape[2]}}};
   // Granite's are stacked too, under other names.
   constexpr std::array<std::array<std::string_view, 2>, 3> kRenamed = {
       {{"_moe.experts.gate_up_proj", "_moe.input_linear.weight"},

@@ -14,8 +14,8 @@ struct StoredPart {
 };
 
 /// The decoder stacks a layer's experts, and names them as transformers does in memory. This
-/// returns the parts in which a family's own files hold such a parameter. Any other is its own one
-/// part.
+/// returns the parts in which a family's own files hold such a parameter, or PEFT's its factors.
+/// Any other is its own one part.
 std::vector<StoredPart> in_original_layout(const Parameter& parameter);
 
 }  // namespace cohort::policy

@@ -53,13 +53,8 @@ void declare_mlp(UnitBuilder& unit, const LayerConfig& layer) {
     unit.linear({modules.down}, mlp.size, {hidden}, mlp.bias);
   }
   if (!layer.experts) return;
-  const auto matrix = [&](const std::string& name, std::vector<int64_t> shape) {
-    unit.tensor(name, ParameterKind::kMatrix, std::move(shape), Use::kPlainMatrix);
-  };
-  const ExpertsConfig& experts = *layer.experts;
-  matrix(modules.router + ".weight", {experts.count, hidden});
-  matrix(modules.experts_gate_up, {experts.count, 2 * experts.size, hidden});
-  matrix(modules.experts_down, {experts.count, hidden, experts.size});
+  unit.linear({modules.router}, hidden, {layer.experts->count}, layer.experts->bias, Use::kRouter);
+  unit.experts(modules, *layer.experts);
   if (layer.mlp.size > 0) unit.linear({modules.shared_expert_gate}, hidden, {1});
 }
 
@@ -103,17 +98,18 @@ void UnitBuilder::norm(const std::string& module, int64_t size) {
 }
 
 void UnitBuilder::linear(const std::vector<std::string>& modules, int64_t inputs,
-                         std::vector<int64_t> outputs, bool has_bias) {
+                         std::vector<int64_t> outputs, bool has_bias, Use use) {
   if (modules.size() == 1) outputs = {std::reduce(outputs.begin(), outputs.end())};
   const LoraConfig& lora = model_.lora;
   int64_t first_output = 0;
   for (size_t i = 0; i < modules.size(); first_output += outputs[i++]) {
-    const auto add = [&](const std::string& name, ParameterKind kind, Use use,
+    const auto add = [&](const std::string& name, ParameterKind kind, Use own,
                          std::vector<int64_t> shape) {
-      tensor(name, kind, std::move(shape)).role = {modules.front(), use, first_output};
+      tensor(name, kind, std::move(shape)).role = {modules.front(), own, first_output,
+                                                   lora.scale_of(modules[i])};
     };
     const std::string& module = modules[i];
-    add(module + ".weight", ParameterKind::kMatrix, Use::kProjection, {outputs.at(i), inputs});
+    add(module + ".weight", ParameterKind::kMatrix, use, {outputs.at(i), inputs});
     if (has_bias) add(module + ".bias", ParameterKind::kVector, Use::kBias, {outputs[i]});
     if (!lora.adapts(prefix_ + module)) continue;
     add(factor_name(module, Use::kFactorA), ParameterKind::kFactor, Use::kFactorA,
@@ -123,6 +119,31 @@ void UnitBuilder::linear(const std::vector<std::string>& modules, int64_t inputs
   }
 }
 
+// PEFT's factors have a flat dimension in place of the experts' and the rank's. It wraps the
+// experts' module once for each matrix that it adapts, so the first may be a level further in.
+void UnitBuilder::experts(const BlockModules& modules, const ExpertsConfig& all) {
+  const LoraConfig& lora = model_.lora;
+  const auto declare = [&](const std::string& name, int64_t outputs, int64_t inputs,
+                           const std::string& wrapper) {
+    tensor(name, ParameterKind::kMatrix, {all.count, outputs, inputs}, Use::kExperts)
+        .is_transposed = all.are_transposed;
+    if (all.bias)
+      tensor(name + "_bias", ParameterKind::kVector, {all.count, outputs}).role = {name,
+                                                                                   Use::kBias};
+    if (!lora.adapts(prefix_ + name)) return;
+    const auto factor = [&](Use use, std::vector<int64_t> shape) {
+      tensor(factor_name(wrapper, use), ParameterKind::kFactor, std::move(shape)).role = {
+          name, use, 0, lora.scale_of(name)};
+    };
+    factor(Use::kFactorA, {all.count, lora.rank_of(name), inputs});
+    factor(Use::kFactorB, {outputs, lora.rank_of(name), all.count});
+  };
+  const std::string module = module_of(modules.experts_down);
+  declare(modules.experts_gate_up, 2 * all.size, hidden_size(),
+          lora.adapts(prefix_ + modules.experts_down) ? module + ".base_layer" : module);
+  declare(modules.experts_down, hidden_size(), all.size, module);
+}
+
 // Frozen parameters move to buffers of their own, which have no gradient and no optimizer state. A
 // stack is one matrix, so it stays unless all its parts are frozen. LoRA's factors stay too, since
 // a checkpoint holds the whole adapter.
@@ -130,17 +151,24 @@ std::vector<BufferLayout> UnitBuilder::buffers() const {
   std::vector<BufferLayout> split;
   for (BufferLayout buffer : buffers_) {
     std::set<std::string> staying;
+    std::set<std::string> wide;
     for (Parameter& parameter : buffer.parameters) {
       parameter.is_frozen = std::ranges::any_of(
           model_.frozen, [&](const std::string& pattern) { return matches(pattern, parameter); });
       if (!parameter.is_frozen || !buffer.trains || buffer.kind == ParameterKind::kFactor)
         staying.insert(parameter.role.module);
+      if (!is_quantized(model_, parameter) || parameter.shape.back() % QuantBlock::kWeights != 0)
+        wide.insert(parameter.role.module);
     }
     BufferLayout rest{buffer.kind, buffer.trains};
     BufferLayout frozen{buffer.kind, /*trains=*/false};
-    for (const Parameter& parameter : buffer.parameters)
-      append(staying.contains(parameter.role.module) ? rest : frozen, parameter);
-    split.insert(split.end(), {rest, frozen});
+    BufferLayout quantized{ParameterKind::kQuantized, /*trains=*/false};
+    for (Parameter& parameter : buffer.parameters) {
+      parameter.is_in_blocks = !wide.contains(parameter.role.module);
+      BufferLayout& unquantized = staying.contains(parameter.role.module) ? rest : frozen;
+      append(parameter.is_in_blocks ? quantized : unquantized, parameter);
+    }
+    split.insert(split.end(), {rest, frozen, quantized});
   }
   std::erase_if(split, [](const BufferLayout& buffer) { return buffer.size == 0; });
   return split;
@@ -165,14 +193,23 @@ std::vector<BufferLayout> buffer_layouts(const ModelConfig& model) {
   return all;
 }
 
-std::vector<Parameter> projections_of(const ModelConfig& model) {
-  const auto is_projection = [](const Parameter& each) {
-    return each.role.use == Use::kProjection && each.role.module != kLayerProjection;
-  };
+std::vector<Parameter> block_matrices_of(const ModelConfig& model) {
   std::vector<Parameter> all;
-  for (const BufferLayout& buffer : buffer_layouts(model))
-    std::ranges::copy_if(buffer.parameters, std::back_inserter(all), is_projection);
+  for (const UnitLayout& unit : unit_layouts(model)) {
+    for (const BufferLayout& buffer : unit.buffers) {
+      if (unit.layer &&
+          (buffer.kind == ParameterKind::kMatrix || buffer.kind == ParameterKind::kQuantized))
+        std::ranges::copy(buffer.parameters, std::back_inserter(all));
+    }
+  }
   return all;
+}
+
+bool is_quantized(const ModelConfig& model, const Parameter& parameter) {
+  const Use use = parameter.role.use;
+  return model.quantization && !model.unquantized.contains(parameter.name) &&
+         (use == Use::kExperts ||
+          (use == Use::kProjection && model.quantization == Quantization::kNf4));
 }
 
 std::string module_of(std::string_view name) {

@@ -19,7 +19,9 @@ enum class Use : uint8_t {
   kTiedTable,    // and it is the LM head too
   kPlainMatrix,  // it is multiplied, always in the compute dtype
   kProjection,   // it is multiplied, perhaps in FP8, and in a block LoRA may adapt it
-  kBias,         // of a projection, like LoRA's two factors
+  kRouter,       // a projection that is never in FP8 or in four bits
+  kExperts,      // [experts, outputs, inputs]
+  kBias,         // of one of those three, like LoRA's two factors
   kFactorA,
   kFactorB,
 };
@@ -31,6 +33,7 @@ struct Role {
   std::string module;
   Use use = Use::kAsItIs;
   int64_t first_output = 0;  // of its projection, in the stack
+  double scale = 0;          // of LoRA, for a factor
 
   [[nodiscard]] bool is_factor() const { return use == Use::kFactorA || use == Use::kFactorB; }
 };
@@ -40,20 +43,31 @@ struct Parameter {
   std::string name;  // its key in transformers' state dict
   Role role;
   std::vector<int64_t> shape;
-  int64_t offset;          // in its buffer, in elements
-  bool adds_one = false;   // the decoder reads it as 1 + its value
-  bool is_frozen = false;  // by the model's `frozen`, even if its buffer trains
+  int64_t offset;              // in its buffer, in elements
+  bool adds_one = false;       // the decoder reads it as 1 + its value
+  bool is_frozen = false;      // by the model's `frozen`, even if its buffer trains
+  bool is_transposed = false;  // in transformers, in its last two dimensions
+  bool is_in_blocks = false;   // its buffer holds it as the bytes of QuantBlocks
 
-  [[nodiscard]] int64_t size() const { return c10::multiply_integers(shape); }
+  [[nodiscard]] int64_t weights() const { return c10::multiply_integers(shape); }
+
+  /// The elements of its buffer that so many of its weights take.
+  [[nodiscard]] int64_t size_of(int64_t count) const {
+    return is_in_blocks ? count / QuantBlock::kWeights * QuantBlock::kBytes : count;
+  }
+
+  [[nodiscard]] int64_t size() const { return size_of(weights()); }
   [[nodiscard]] at::Tensor view(const at::Tensor& buffer) const {
-    return buffer.narrow(0, offset, size()).view(shape);
+    std::vector<int64_t> sizes = shape;
+    sizes.back() = size_of(sizes.back());
+    return buffer.narrow(0, offset, size()).view(sizes);
   }
 };
 
 /// The kinds of parameter, each with a buffer of its own. Matrices and LoRA's factors are rounded
 /// to the compute dtype. Vectors (norms, biases and convolutions) stay fp32, and so do constants,
-/// which never train.
-enum class ParameterKind : uint8_t { kMatrix, kVector, kFactor, kConstant };
+/// which never train. Nor do matrices in four bits.
+enum class ParameterKind : uint8_t { kMatrix, kVector, kFactor, kConstant, kQuantized };
 
 /// The parameters of one kind in one unit, end to end in a flat buffer.
 struct BufferLayout {
@@ -64,6 +78,7 @@ struct BufferLayout {
 
   /// The dtype in which the decoder reads this buffer.
   [[nodiscard]] at::ScalarType dtype(Precision precision) const {
+    if (kind == ParameterKind::kQuantized) return at::kByte;
     const bool is_multiplied = kind == ParameterKind::kMatrix || kind == ParameterKind::kFactor;
     return is_multiplied ? compute_dtype(precision) : at::kFloat;
   }
@@ -97,7 +112,10 @@ class UnitBuilder {
   /// Declares a stack of projections, with any adapters that the model's LoRA gives them. One
   /// module for several outputs is a fused projection.
   void linear(const std::vector<std::string>& modules, int64_t inputs, std::vector<int64_t> outputs,
-              bool has_bias = false);
+              bool has_bias = false, Use use = Use::kProjection);
+
+  /// Declares a layer's experts, likewise.
+  void experts(const BlockModules& modules, const ExpertsConfig& all);
 
   /// Declares an RMS norm, unless its name is empty.
   void norm(const std::string& module, int64_t size);
@@ -120,8 +138,12 @@ std::vector<UnitLayout> unit_layouts(const ModelConfig& model);
 /// The buffers of all units.
 std::vector<BufferLayout> buffer_layouts(const ModelConfig& model);
 
-/// The matrices of the blocks' projections, layer by layer.
-std::vector<Parameter> projections_of(const ModelConfig& model);
+/// The matrices of the blocks' projections, routers and experts, layer by layer.
+std::vector<Parameter> block_matrices_of(const ModelConfig& model);
+
+/// Whether a matrix has four-bit values. It is in blocks only if its whole stack has, and its rows
+/// are whole blocks.
+bool is_quantized(const ModelConfig& model, const Parameter& parameter);
 
 /// A name without its last part, which for `x.weight` is the module's.
 std::string module_of(std::string_view name);

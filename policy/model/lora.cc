@@ -1,7 +1,8 @@
 #include "policy/model/lora.h"
 
 #include <fmt/ranges.h>
-#include <map>
+#include <cmath>
+#include <regex>
 
 #include "base/errors.h"
 #include "policy/model/layout.h"
@@ -11,9 +12,12 @@
 namespace cohort::policy {
 namespace {
 
+constexpr int64_t kMaxRank = 1 << 12;
+
 /// PEFT gains variants with every version, so only settings known to be harmless may be on.
 void refuse_variants(const Settings& settings) {
-  static const std::set<std::string> understood = {"auto_mapping",
+  static const std::set<std::string> understood = {"alpha_pattern",
+                                                   "auto_mapping",
                                                    "base_model_name_or_path",
                                                    "bias",
                                                    "ensure_weight_tying",
@@ -31,9 +35,11 @@ void refuse_variants(const Settings& settings) {
                                                    "peft_version",
                                                    "qalora_group_size",
                                                    "r",
+                                                   "rank_pattern",
                                                    "revision",
                                                    "runtime_config",
                                                    "target_modules",
+                                                   "target_parameters",
                                                    "task_type",
                                                    "use_rslora"};
   const std::string reason = fmt::format("cohort computes only plain LoRA. {}", kMergeRemedy);
@@ -50,18 +56,79 @@ void refuse_variants(const Settings& settings) {
   require("init_lora_weights", {true, false, "gaussian", "eva", "orthogonal"});
 }
 
-/// The full names of the model's projections, layer by layer, under the target that names them.
+/// The full names of the modules that LoRA can adapt, layer by layer, under their target.
 std::map<std::string, std::vector<std::string>, std::less<>> modules_by_target(
     const ModelConfig& model) {
   std::map<std::string, std::vector<std::string>, std::less<>> all;
-  for (const Parameter& projection : projections_of(model)) {
-    const std::string module = module_of(projection.name);
-    all[module.substr(module.rfind('.') + 1)].push_back(module);
+  for (const Parameter& matrix : block_matrices_of(model)) {
+    const std::string module =
+        matrix.role.use == Use::kExperts ? matrix.name : module_of(matrix.name);
+    all[target_of(module)].push_back(module);
   }
   return all;
 }
 
+bool is_of_experts(std::string_view target) { return target.starts_with("experts."); }
+
+/// Whether PEFT adapts it as a parameter, since it is no nn.Linear.
+bool is_parameter(std::string_view target) { return is_of_experts(target) || target == "router"; }
+
+/// Reads rank_pattern or alpha_pattern, by target. PEFT itself writes them for fused experts.
+template <typename Number>
+std::map<std::string, Number> read_pattern(const Settings& settings, const std::string& key,
+                                           const ModelConfig& model) {
+  static const std::regex of_experts(
+      R"((\.\*\\\.)?((mlp\\?\.)?experts\\?\.(gate_up|down)_proj|gate_up_proj))");
+  std::map<std::string, Number> by_target;
+  const Settings pattern = settings.section(key);
+  for (const auto& [name, value] : pattern.values.items()) {
+    if (model.experts_per_token() == 0 || name.size() > 100 || !std::regex_match(name, of_experts))
+      settings.refuse(key, fmt::format("only the experts may have their own. {}", kMergeRemedy));
+    by_target[name.ends_with("down_proj") ? "experts.down_proj" : "experts.gate_up_proj"] =
+        std::is_integral_v<Number> ? static_cast<Number>(pattern.size(name, kMaxRank))
+                                   : static_cast<Number>(pattern.positive(name));
+  }
+  return by_target;
+}
+
+/// On a model with experts, PEFT takes short names such as up_proj to mean the experts too.
+void write_full_names(nlohmann::json& settings, const ModelConfig& model) {
+  settings["target_modules"] = nlohmann::json::array();
+  for (const auto& [target, modules] : modules_by_target(model)) {
+    for (const std::string& module : modules) {
+      if (!model.lora.adapts(module)) continue;
+      settings[is_parameter(target) ? "target_parameters" : "target_modules"].push_back(
+          (model.is_wrapped ? wrapped_name(module) : module) +
+          (target == "router" ? ".weight" : ""));
+    }
+  }
+  if (!model.lora.ranks.empty()) settings["rank_pattern"] = model.lora.ranks;
+  if (!model.lora.alphas.empty()) settings["alpha_pattern"] = model.lora.alphas;
+}
+
 }  // namespace
+
+std::string target_of(std::string_view module) {
+  const std::string name(module.substr(module.rfind('.') + 1));
+  if (module.ends_with(".experts." + name)) return "experts." + name;
+  return name == "gate" ? "router" : name;
+}
+
+bool LoraConfig::adapts(std::string_view module) const {
+  return rank > 0 && std::ranges::count(targets, target_of(module)) > 0 &&
+         std::ranges::count(excluded, module) == 0;
+}
+
+int64_t LoraConfig::rank_of(std::string_view module) const {
+  const auto own = ranks.find(target_of(module));
+  return own == ranks.end() ? rank : own->second;
+}
+
+double LoraConfig::scale_of(std::string_view module) const {
+  const auto own = alphas.find(target_of(module));
+  const auto divisor = static_cast<double>(rank_of(module));
+  return (own == alphas.end() ? alpha : own->second) / (rslora ? std::sqrt(divisor) : divisor);
+}
 
 LoraConfig resolve_targets(LoraConfig config, const ModelConfig& model) {
   if (config.rank == 0) return config;
@@ -73,7 +140,10 @@ LoraConfig resolve_targets(LoraConfig config, const ModelConfig& model) {
   const auto has = [&](const std::string& target) { return std::ranges::count(all, target) > 0; };
   const bool lacks_llamas =
       config.targets == LoraConfig().targets && !std::ranges::all_of(config.targets, has);
-  if (lacks_llamas || config.targets.front() == kAllLinear) config.targets = all;
+  if (lacks_llamas || config.targets.front() == kAllLinear) {
+    config.targets = all;
+    std::erase_if(config.targets, is_parameter);
+  }
   for (const std::string& target : config.targets) {
     if (has(target)) continue;
     throw BadInput(fmt::format("model.lora.targets has {}, but this model's projections are {}.",
@@ -86,15 +156,25 @@ LoraConfig read_adapter_config(const std::filesystem::path& folder,
                                const std::set<std::string>& factors, const ModelConfig& model) {
   const Settings settings = read_model_json(folder / kAdapterConfig);
   refuse_variants(settings);
-  LoraConfig config{.rank = settings.size("r", 1 << 12),
+  LoraConfig config{.rank = settings.size("r", kMaxRank),
                     .alpha = settings.positive("lora_alpha"),
                     .targets = {},
-                    .rslora = settings.get<bool>("use_rslora", false)};
+                    .rslora = settings.get<bool>("use_rslora", false),
+                    .ranks = read_pattern<int64_t>(settings, "rank_pattern", model),
+                    .alphas = read_pattern<double>(settings, "alpha_pattern", model)};
+  // The names of experts' factors do not tell which of the two matrices they adapt.
+  const auto parameters =
+      settings.get<std::vector<std::string>>("target_parameters", std::vector<std::string>());
+  const auto is_targeted = [&](const std::string& module) {
+    const std::string name = "." + (model.is_wrapped ? wrapped_name(module) : module);
+    return std::ranges::any_of(parameters, [&](auto& end) { return name.ends_with("." + end); });
+  };
   auto modules = modules_by_target(model);
   for (const std::string_view name : kProjections) {
     std::vector<std::string>& absent = modules[std::string(name)];
     const auto has_factors = [&](const std::string& module) {
-      return factors.contains(factor_name(module, Use::kFactorA));
+      return is_of_experts(name) ? is_targeted(module)
+                                 : factors.contains(factor_name(module, Use::kFactorA));
     };
     if (std::erase_if(absent, has_factors) == 0) continue;
     config.targets.emplace_back(name);
@@ -126,6 +206,10 @@ void write_adapter_config(const std::filesystem::path& folder, const ModelConfig
   }
   for (const std::string& module : config.excluded)
     settings["exclude_modules"].push_back(model.is_wrapped ? wrapped_name(module) : module);
+  if (model.experts_per_token() > 0) {
+    settings.erase("exclude_modules");
+    write_full_names(settings, model);
+  }
   write_json(folder / kAdapterConfig, settings);
 }
 

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
@@ -14,9 +13,9 @@ namespace cohort::policy {
 
 struct ModelConfig;
 
-/// The projections that LoRA can adapt, in all families. The first are Llama's. A run's targets are
-/// stored in this order, so a new name goes last.
-constexpr std::array<std::string_view, 19> kProjections = {"q_proj",
+/// The matrices that LoRA can adapt, in all families: Llama's, other linear layers, and those of
+/// experts. A run's targets are stored in this order.
+constexpr std::array<std::string_view, 22> kProjections = {"q_proj",
                                                            "k_proj",
                                                            "v_proj",
                                                            "o_proj",
@@ -34,7 +33,10 @@ constexpr std::array<std::string_view, 19> kProjections = {"q_proj",
                                                            "out_proj",
                                                            "shared_expert_gate",
                                                            "per_layer_input_gate",
-                                                           "per_layer_projection"};
+                                                           "per_layer_projection",
+                                                           "experts.gate_up_proj",
+                                                           "experts.down_proj",
+                                                           "router"};
 constexpr size_t kLlamaProjections = 7;
 constexpr const char* kAllLinear = "all-linear";
 
@@ -46,7 +48,10 @@ constexpr const char* kPeftPrefix = "base_model.model.";  // begins each name in
 constexpr const char* kMergeRemedy =
     "Load the base in fp32, merge the adapter with PEFT's merge_and_unload, and train that model";
 
-/// LoRA's settings. The output of each target projection gains scale() · B · A · input, and only
+/// The entry of kProjections for a module's full name.
+std::string target_of(std::string_view module);
+
+/// LoRA's settings. The output of each target projection gains a scale · B · A · input, and only
 /// the factors A and B train.
 struct LoraConfig {
   int64_t rank = 0;  // 0: there is no adapter
@@ -56,15 +61,15 @@ struct LoraConfig {
   std::vector<std::string> targets{kProjections.begin(), kProjections.begin() + kLlamaProjections};
   bool rslora = false;
   std::vector<std::string> excluded;  // full names of target modules that the adapter leaves out
+  // By target, where an adapter gives the experts others than `rank` and `alpha`.
+  std::map<std::string, int64_t> ranks;
+  std::map<std::string, double> alphas;
 
-  [[nodiscard]] double scale() const {
-    return alpha / (rslora ? std::sqrt(rank) : static_cast<double>(rank));
-  }
-  /// Takes a projection's full name.
-  [[nodiscard]] bool adapts(std::string_view module) const {
-    return rank > 0 && std::ranges::count(targets, module.substr(module.rfind('.') + 1)) > 0 &&
-           std::ranges::count(excluded, module) == 0;
-  }
+  // These take a module's full name.
+  [[nodiscard]] bool adapts(std::string_view module) const;
+  [[nodiscard]] int64_t rank_of(std::string_view module) const;
+  [[nodiscard]] double scale_of(std::string_view module) const;
+
   bool operator==(const LoraConfig&) const = default;
 };
 

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "policy/model/families/family.h"
+#include "policy/model/quantization_config.h"
 
 namespace cohort::policy {
 namespace {
@@ -23,6 +24,7 @@ const std::map<std::string, Family> kFamilies = {
     {"gemma3_text", {families::gemma3, "Gemma3ForCausalLM"}},
     {"gemma4_text", {families::gemma4, "Gemma4ForCausalLM"}},
     {"gemma4_unified_text", {families::gemma4_unified, "Gemma4UnifiedForCausalLM"}},
+    {"gpt_oss", {families::gpt_oss, "GptOssForCausalLM"}},
     {"granite", {families::granite, "GraniteForCausalLM"}},
     {"granitemoe", {families::granite_moe, "GraniteMoeForCausalLM"}},
     {"granitemoehybrid", {families::granite4, "GraniteMoeHybridForCausalLM"}},
@@ -58,13 +60,6 @@ void add_eos_ids(const Settings& settings, std::vector<int32_t>& ids) {
   }
 }
 
-void refuse_quantised(const Settings& settings) {
-  if (!settings.has("quantization_config")) return;
-  settings.refuse("quantization_config",
-                  "cohort trains no quantised model. Name its 16-bit original in model.path, or in "
-                  "model.base if it is an adapter's base");
-}
-
 /// The attention of each layer that has it.
 auto attentions_of(auto& model) {
   return model.layers | std::views::transform([](auto& layer) {
@@ -96,8 +91,8 @@ ModelConfig text_model_of(const Settings& settings) {
   // Without code of its own, a model is what its model_type says, as in transformers.
   if (settings.has("auto_map"))
     settings.expect("architectures", json::array({found->second.architecture}));
-  refuse_quantised(settings);
   ModelConfig model = found->second.read(settings);
+  model.quantization = read_quantization(settings);
   settle_context(model);
   add_eos_ids(settings, model.eos_ids);
   return model;
@@ -106,11 +101,11 @@ ModelConfig text_model_of(const Settings& settings) {
 ModelConfig model_config_of(const Settings& settings) {
   const auto wrapper = kWrappers.find(settings.get<std::string>("model_type", ""));
   if (wrapper == kWrappers.end()) return text_model_of(settings);
-  refuse_quantised(settings);
   Settings text = settings.section("text_config");
   text.add_defaults({{"model_type", wrapper->second}});
   ModelConfig model = text_model_of(text);
   model.is_wrapped = true;
+  model.quantization = read_quantization(settings);
   model.tied_head = settings.get<bool>("tie_word_embeddings", !wrapper->first.starts_with("qwen"));
   add_eos_ids(settings, model.eos_ids);
   return model;

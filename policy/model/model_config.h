@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,17 +11,28 @@
 #include "policy/activation.h"
 #include "policy/mixers/attention.h"
 #include "policy/model/lora.h"
+#include "policy/quantization.h"
 
 /// A model as data. A family, in policy/model/families/, turns its config.json into these
 /// descriptions, and nothing else knows which family a model has.
 namespace cohort::policy {
 
+/// gpt-oss's activation: gate · sigmoid(alpha · gate) · (up + 1). The gate is first clamped from
+/// above, and up from both sides. Their columns alternate.
+struct ClampedGlu {
+  double alpha;
+  double limit;
+};
+
 /// The experts of a layer: MLPs, of which a router chooses a few for each token.
 struct ExpertsConfig {
   int64_t count = 0;
   int64_t active = 0;
-  int64_t size = 0;          // as MlpConfig's
-  bool renormalizes = true;  // the softmax spans the chosen experts, not all
+  int64_t size = 0;                   // as MlpConfig's
+  bool renormalizes = true;           // the softmax spans the chosen experts, not all
+  bool bias = false;                  // in the router too
+  bool are_transposed = false;        // transformers has their matrices as [inputs, outputs]
+  std::optional<ClampedGlu> clamped;  // in place of the MLP's activation
 };
 
 struct MlpConfig {
@@ -86,6 +98,9 @@ struct ModelConfig {
   LoraConfig lora;                    // from an adapter or from the run, not from config.json
   std::vector<std::string> frozen;    // from the run: patterns of the parameters that do not train
 
+  std::optional<Quantization> quantization;  // from config.json, or from the run
+  std::set<std::string>
+      unquantized;  // matrices that a quantised model's files have left as they were
   /// How the names of tensors begin that the files may hold, but that the decoder does not use.
   std::vector<std::string> unused_tensors;
 

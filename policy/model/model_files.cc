@@ -13,6 +13,7 @@
 #include "base/checksum.h"
 #include "base/errors.h"
 #include "base/json_file.h"
+#include "policy/model/quantization_config.h"
 #include "policy/model/wrapper.h"
 
 namespace cohort::policy {
@@ -48,10 +49,11 @@ std::set<fs::path> weight_files(const fs::path& folder) {
   return files;
 }
 
-using Tensors = std::map<std::string, StoredTensor>;
+using Tensors = std::map<std::string, ModelTensor>;
 
 std::vector<StoredPart> parts_in(const Tensors& tensors, const Parameter& parameter) {
-  if (tensors.contains(parameter.name)) return {{parameter.name, parameter.shape}};
+  if (tensors.contains(parameter.name) && !parameter.role.is_factor())
+    return {{parameter.name, parameter.shape}};
   return in_original_layout(parameter);
 }
 
@@ -85,8 +87,8 @@ void check_parameters(const fs::path& folder, const ModelConfig& config, bool fa
 
 bool has_own_head(const Tensors& tensors) {
   if (!tensors.contains(kHeadName) || !tensors.contains(kEmbeddingName)) return false;
-  const StoredTensor& head = tensors.at(kHeadName);
-  const StoredTensor& embedding = tensors.at(kEmbeddingName);
+  const ModelTensor& head = tensors.at(kHeadName);
+  const ModelTensor& embedding = tensors.at(kEmbeddingName);
   if (head.shape != embedding.shape) return true;
   constexpr int64_t kChunk = 1 << 20;
   const int64_t size = c10::multiply_integers(head.shape);
@@ -104,7 +106,7 @@ Tensors list_factors(const fs::path& adapter, bool is_wrapped) {
     refuse_other_format(adapter / kAdapterWeights, "PEFT");
   const std::string_view prefix = kPeftPrefix;
   Tensors factors;
-  for (const auto& [name, stored] : list_safetensors(adapter / kAdapterWeights)) {
+  for (const auto& [name, stored] : model_tensors_of(list_safetensors(adapter / kAdapterWeights))) {
     const std::string own = name.substr(name.starts_with(prefix) ? prefix.size() : 0);
     factors[is_wrapped ? unwrapped_name(own).value_or(own) : own] = stored;
   }
@@ -116,7 +118,7 @@ Tensors list_factors(const fs::path& adapter, bool is_wrapped) {
 at::Tensor new_factor(const Parameter& parameter, uint64_t seed) {
   const at::Tensor values = at::empty({parameter.size()}, at::kFloat);
   if (parameter.role.use == Use::kFactorB) return values.zero_();
-  const double bound = 1 / std::sqrt(static_cast<double>(parameter.shape[1]));
+  const double bound = 1 / std::sqrt(static_cast<double>(parameter.shape.back()));
   return values.uniform_(-bound, bound,
                          at::detail::createCPUGenerator(hash_of(parameter.name, seed)));
 }
@@ -124,9 +126,11 @@ at::Tensor new_factor(const Parameter& parameter, uint64_t seed) {
 }  // namespace
 
 ModelFiles::ModelFiles(const fs::path& folder, const Lora& lora, std::optional<bool> tied_head,
-                       std::vector<std::string> frozen)
+                       std::vector<std::string> frozen, std::optional<Quantization> quantization)
     : config_(read_model_config(folder)), seed_(lora.seed) {
-  for (const fs::path& file : weight_files(folder)) tensors_.merge(list_safetensors(file));
+  std::map<std::string, StoredTensor> stored;
+  for (const fs::path& file : weight_files(folder)) stored.merge(list_safetensors(file));
+  tensors_ = model_tensors_of(std::move(stored));
   // transformers keeps a wrapper's names when it saves the text model alone.
   if (config_.is_wrapped || tensors_.contains(wrapped_name(kEmbeddingName))) unwrap();
   set_unused_tensors_aside();
@@ -136,7 +140,11 @@ ModelFiles::ModelFiles(const fs::path& folder, const Lora& lora, std::optional<b
     tensors_.emplace(kEmbeddingName, tensors_[kHeadName]);
     if (config_.is_wrapped) stored_names_.emplace(kEmbeddingName, stored_names_[kHeadName]);
   }
+  note_transposed();
   check_parameters(folder, config_, /*factors=*/false, tensors_);
+  settle_quantization(lora.adapter && !quantization && !config_.quantization
+                          ? quantization_under(*lora.adapter)
+                          : quantization);
   config_.lora = resolve_targets(lora.config, config_);
   if (lora.adapter) {
     Tensors factors = list_factors(*lora.adapter, config_.is_wrapped);
@@ -167,6 +175,35 @@ void ModelFiles::set_unused_tensors_aside() {
   }
 }
 
+void ModelFiles::note_transposed() {
+  for (const Parameter& matrix : block_matrices_of(config_)) {
+    const auto found = tensors_.find(matrix.name);
+    if (!matrix.is_transposed || found == tensors_.end()) continue;
+    ModelTensor& tensor = found->second;
+    tensor.is_transposed = !tensor.quantization && tensor.shape.size() == 3;
+    if (tensor.is_transposed) std::swap(tensor.shape[1], tensor.shape[2]);
+  }
+}
+
+void ModelFiles::settle_quantization(std::optional<Quantization> asked) {
+  const std::optional<Quantization> stored = config_.quantization;
+  if (stored && asked && stored != asked) {
+    throw BadInput(
+        "The model is in MXFP4 already, and is held as it is. Leave its quantization setting out.");
+  }
+  if (!stored) config_.quantization = asked;
+  for (const BufferLayout& buffer : buffer_layouts(config_)) {
+    for (const Parameter& parameter : buffer.parameters) {
+      if (!is_quantized(config_, parameter)) continue;
+      for (const StoredPart& part : parts_in(tensors_, parameter)) {
+        std::optional<Quantization>& own = tensors_.at(part.name).quantization;
+        if (!stored && !own) own = asked;
+        if (own != config_.quantization) config_.unquantized.insert(parameter.name);
+      }
+    }
+  }
+}
+
 std::string ModelFiles::stored_name(const std::string& name) const {
   const auto found = stored_names_.find(name);
   return found == stored_names_.end() ? name : found->second;
@@ -182,19 +219,21 @@ std::vector<TensorSource> ModelFiles::other_tensors() const {
   Tensors all = others_;
   for (const BufferLayout& buffer : buffer_layouts(config_)) {
     for (const Parameter& parameter : buffer.parameters) {
-      if (buffer.trains && !parameter.is_frozen) continue;
+      if (buffer.kind != ParameterKind::kConstant && !parameter.is_frozen) continue;
       for (const StoredPart& part : parts_in(tensors_, parameter))
         all[stored_name(part.name)] = tensors_.at(part.name);
     }
   }
   std::vector<TensorSource> sources;
   sources.reserve(all.size());
-  for (const auto& [name, stored] : all) {
-    sources.emplace_back(name, stored.dtype, stored.shape, [own = stored] {
-      at::Tensor whole = at::empty(own.shape, own.dtype);
+  for (const auto& [name, tensor] : all) {
+    const at::ScalarType dtype = tensor.quantization ? at::kBFloat16 : tensor.dtype();
+    const TensorSource source(name, dtype, tensor.shape, [own = tensor, dtype] {
+      at::Tensor whole = at::empty(own.shape, dtype);
       own.read(0, whole.view(-1));
       return whole;
     });
+    sources.push_back(tensor.is_transposed ? transposed(source) : source);
   }
   return sources;
 }
@@ -206,7 +245,8 @@ void ModelFiles::read(const Parameter& parameter, int64_t first, const at::Tenso
   }
   int64_t begin = 0;
   for (const auto& [name, shape] : parts_in(tensors_, parameter)) {
-    const int64_t end = begin + c10::multiply_integers(shape);
+    const int64_t count = c10::multiply_integers(shape);
+    const int64_t end = begin + (out.scalar_type() == at::kByte ? parameter.size_of(count) : count);
     const int64_t from = std::max(begin, first);
     const int64_t to = std::min(end, first + out.numel());
     if (from < to) tensors_.at(name).read(from - begin, out.narrow(0, from - first, to - from));
@@ -214,11 +254,18 @@ void ModelFiles::read(const Parameter& parameter, int64_t first, const at::Tenso
   }
 }
 
+bool ModelFiles::has_quantized_values(const Parameter& parameter) const {
+  return std::ranges::any_of(parts_in(tensors_, parameter), [&](const StoredPart& part) {
+    return tensors_.at(part.name).quantization.has_value();
+  });
+}
+
 at::ScalarType ModelFiles::stored_dtype(const BufferLayout& layout) const {
+  if (layout.kind == ParameterKind::kQuantized) return at::kByte;
   at::ScalarType dtype = at::kBool;  // which is promoted to any other
   for (const Parameter& parameter : layout.parameters) {
     for (const StoredPart& part : parts_in(tensors_, parameter))
-      dtype = at::promoteTypes(dtype, tensors_.at(part.name).dtype);
+      dtype = at::promoteTypes(dtype, tensors_.at(part.name).dtype());
   }
   return dtype;
 }
@@ -227,7 +274,8 @@ std::string ModelFiles::fingerprint() const {
   uint64_t hash = 0;
   Tensors all = tensors_;
   all.insert(others_.begin(), others_.end());
-  for (const auto& [name, stored] : all) {
+  for (const auto& [name, tensor] : all) {
+    const StoredTensor& stored = tensor.stored;
     const at::Tensor start =
         at::empty({std::min<int64_t>(c10::multiply_integers(stored.shape), 4096)}, at::kFloat);
     stored.read(0, start);
@@ -238,7 +286,7 @@ std::string ModelFiles::fingerprint() const {
 }
 
 std::string ModelFiles::digest() const {
-  std::vector<std::pair<std::string, StoredTensor>> all(tensors_.begin(), tensors_.end());
+  std::vector<std::pair<std::string, ModelTensor>> all(tensors_.begin(), tensors_.end());
   all.insert(all.end(), others_.begin(), others_.end());
   std::atomic<uint64_t> sum = 0;  // which does not depend on the threads' order
   std::atomic<size_t> next = 0;
@@ -247,6 +295,14 @@ std::string ModelFiles::digest() const {
       sum += all[index].second.hash(hash_of(all[index].first));
   });
   return fmt::format("{:016x}", sum.load());
+}
+
+TensorSource transposed(TensorSource stack) {
+  std::swap(stack.shape.at(1), stack.shape.at(2));
+  stack.make = [make = stack.make, shape = stack.shape] {
+    return make().view({shape[0], shape[2], shape[1]}).mT();
+  };
+  return stack;
 }
 
 void write_weights(const fs::path& folder, const std::vector<TensorSource>& tensors,

@@ -22,8 +22,11 @@ struct Dtype {
   std::string_view name;
   at::ScalarType type;
 };
-constexpr std::array<Dtype, 4> kDtypes = {
-    {{"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}}};
+constexpr std::array<Dtype, 5> kDtypes = {{{"F64", at::kDouble},
+                                           {"F32", at::kFloat},
+                                           {"F16", at::kHalf},
+                                           {"BF16", at::kBFloat16},
+                                           {"U8", at::kByte}}};
 
 [[noreturn]] void refuse(const std::filesystem::path& file, const std::string& problem) {
   throw BadInput(fmt::format("{} {}.", file.string(), problem));

@@ -78,11 +78,11 @@ class CheckedOps final : public Ops {
   }
 
   [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
-                                     double score_divisor) const override {
-    const auto call = [&](const Ops& ops, Tensors& x, Weights&) {
-      return ops.attention({x[0], x[1], x[2]}, segments, score_divisor);
+                                     const Scoring& scoring) const override {
+    const auto call = [&](const Ops& ops, Tensors& x, Weights& w) {
+      return ops.attention({x[0], x[1], x[2]}, segments, {scoring.divisor, w[0]});
     };
-    return check("attention", {qkv.query, qkv.key, qkv.value}, {}, call);
+    return check("attention", {qkv.query, qkv.key, qkv.value}, {scoring.sinks}, call);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,
@@ -113,12 +113,11 @@ class CheckedOps final : public Ops {
   }
 
   [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                                            const Segments& segments, double score_divisor,
+                                            const Segments& segments, const Scoring& scoring,
                                             const KeyValues& cache) const override {
     const Tensors all = compare("cached_attention", [&](const Ops& ops) -> Tensors {
       const KeyValues own{cache.keys.clone(), cache.values.clone()};
-      return {ops.cached_attention(projected, steps, segments, score_divisor, own), own.keys,
-              own.values};
+      return {ops.cached_attention(projected, steps, segments, scoring, own), own.keys, own.values};
     });
     cache.keys.copy_(all[1]);
     cache.values.copy_(all[2]);
@@ -204,7 +203,7 @@ class CheckedOps final : public Ops {
       Weights own = weights;
       Tensors results(1);
       for (Weight& weight : own) {
-        if (trains && weight.value.defined())
+        if (trains && weight.value.defined() && !weight.blocks.defined())
           results.push_back(weight.grad = weight.value.new_zeros(weight.value.sizes(), at::kFloat));
       }
       const at::Tensor output = call(ops, leaves, own);

@@ -5,10 +5,15 @@
 #include <ATen/ops/cat.h>
 
 #include "policy/ops/autograd.h"
+#include "policy/ops/quantized.h"
 
 namespace cohort::policy {
 
 at::Tensor Qkv::joined() const { return at::cat({query, key, value}, 1).flatten(1); }
+
+at::Tensor Ops::widen(const Weight& matrix) const {
+  return weights_of(matrix.blocks, matrix.quantization).to(dtype()).view(matrix.value.sizes());
+}
 
 NormedSum Ops::add_and_norm(const at::Tensor& hidden, const at::Tensor& update,
                             const Weight& weight, double eps) const {

@@ -11,6 +11,7 @@
 #include "policy/ops/experts.h"
 #include "policy/ops/recurrences.h"
 #include "policy/precision.h"
+#include "policy/quantization.h"
 #include "policy/sampling_filters.h"
 #include "policy/segment.h"
 
@@ -23,6 +24,10 @@ struct Weight {
   at::Tensor value;   // a matrix in the compute dtype, or an fp32 vector
   at::Tensor grad;    // fp32; undefined when the weight does not train
   at::Tensor packed;  // from Ops::pack, or undefined
+  /// A frozen matrix in four bits, as its shape with rows of QuantBlocks' bytes. `value` then has
+  /// only the shape and the dtype.
+  at::Tensor blocks;
+  Quantization quantization = Quantization::kNf4;
 };
 
 /// Stands for a bias or a norm that is absent.
@@ -75,6 +80,12 @@ struct NormedSum {
 struct KeyValues {
   at::Tensor keys;
   at::Tensor values;
+};
+
+/// How attention's scores become probabilities.
+struct Scoring {
+  double divisor;
+  const Weight& sinks = kNoWeight;  // [heads]: one more score in each softmax, whose value is 0
 };
 
 /// Where attention finds its keys and values: in the batch's own rows, or in a KV cache.
@@ -200,6 +211,11 @@ class Ops {
   /// an undefined tensor if they have none. The forward pass needs no other copy of its values.
   [[nodiscard]] virtual at::Tensor pack(const at::Tensor& matrix, OperandFormat operands) const = 0;
 
+  /// Returns a matrix in the compute dtype, which for one in four bits is a new tensor.
+  [[nodiscard]] at::Tensor values_of(const Weight& matrix) const {
+    return matrix.blocks.defined() ? widen(matrix) : matrix.value;
+  }
+
   /// Returns input · weightᵀ + bias. The bias's value may be undefined.
   [[nodiscard]] virtual at::Tensor linear(const at::Tensor& input,  // [tokens, inputs]
                                           const Weight& weight, const Weight& bias,
@@ -290,7 +306,7 @@ class Ops {
   /// Causal attention within the batch, for training. Returns [tokens, heads, head_dim]. A slot is
   /// a row of the keys and values, which may begin with those of earlier tokens.
   [[nodiscard]] virtual at::Tensor attention(const Qkv& qkv, const Segments& segments,
-                                             double score_divisor) const = 0;
+                                             const Scoring& scoring) const = 0;
 
   /// Allocates one layer's KV cache, with room for `slots` tokens.
   [[nodiscard]] virtual KeyValues make_cache(int64_t slots, int64_t kv_heads,
@@ -300,7 +316,7 @@ class Ops {
   /// cache. It has no gradient.
   [[nodiscard]] virtual at::Tensor cached_attention(const at::Tensor& projected,
                                                     const QkvSteps& steps, const Segments& segments,
-                                                    double score_divisor,
+                                                    const Scoring& scoring,
                                                     const KeyValues& cache) const = 0;
 
   /// Applies the LM head, and returns [rows]: the log-prob of each row's target. It works in
@@ -333,6 +349,8 @@ class Ops {
                                          const AdamWStep& step) const = 0;
 
  private:
+  [[nodiscard]] virtual at::Tensor widen(const Weight& matrix) const;
+
   Precision precision_;
   at::Device device_;
 };

@@ -60,8 +60,10 @@ at::Tensor rows_of(const at::Tensor& tensor, Span span) {
 }
 
 at::Tensor attend(const at::Tensor& query, const KeyValues& context, const Segments& segments,
-                  double score_divisor) {
+                  const Scoring& scoring) {
   const int64_t group = query.size(1) / context.keys.size(1);
+  const at::Tensor sinks =
+      scoring.sinks.value.defined() ? tracked(scoring.sinks, query) : at::Tensor();
   std::vector<at::Tensor> outputs;
   for (const Segment& segment : segments.list) {
     const auto seen = [&](const at::Tensor& slots) {  // [heads, context, head_dim]
@@ -70,12 +72,14 @@ at::Tensor attend(const at::Tensor& query, const KeyValues& context, const Segme
       return both.to(at::kFloat).repeat_interleave(group, 1).transpose(0, 1);
     };
     const at::Tensor queries = rows_of(query, segment.tokens).to(at::kFloat).transpose(0, 1);
-    const at::Tensor scores = queries.matmul(seen(context.keys).mT()) / score_divisor;
+    const at::Tensor scores = queries.matmul(seen(context.keys).mT()) / scoring.divisor;
     const at::Tensor all = at::ones(scores.sizes().slice(1), query.options().dtype(at::kBool));
     at::Tensor hidden = all.triu(segment.first_position() + 1);
     if (segments.window > 0) hidden = hidden | all.tril(segment.first_position() - segments.window);
-    const at::Tensor probs =
-        scores.masked_fill(hidden, -std::numeric_limits<float>::infinity()).softmax(-1);
+    at::Tensor logits = scores.masked_fill(hidden, -std::numeric_limits<float>::infinity());
+    if (sinks.defined())
+      logits = at::cat({logits, sinks.view({-1, 1, 1}).expand({-1, scores.size(1), 1})}, 2);
+    const at::Tensor probs = logits.softmax(-1).narrow(2, 0, scores.size(2));
     outputs.push_back(probs.matmul(seen(context.values)).transpose(0, 1));
   }
   return at::cat(outputs).to(query.scalar_type());
@@ -105,11 +109,12 @@ class ReferenceOps final : public Ops {
                                   OperandFormat operands) const override {
     // Autograd's own backward would hold on to a matrix that sharding releases.
     const at::Tensor x = input.detach();
-    const auto backward = [x, &weight, operands](const at::Tensor& grad) {
+    const auto backward = [this, x, &weight, operands](const at::Tensor& grad) {
       if (weight.grad.defined()) weight.grad.add_(product(grad.t(), x.t(), operands));
-      return Grads{product(grad, weight.value.t(), operands)};
+      return Grads{product(grad, values_of(weight).t(), operands)};
     };
-    const at::Tensor output = with_backward(product(x, weight.value, operands), {input}, backward);
+    const at::Tensor output =
+        with_backward(product(x, values_of(weight), operands), {input}, backward);
     // The bias is added separately, since autocast would round the bias.
     return bias.value.defined() ? (output + tracked(bias, input)).to(dtype()) : output;
   }
@@ -125,12 +130,12 @@ class ReferenceOps final : public Ops {
     };
     const at::Tensor x = input.detach();
     return with_backward(
-        each_times(x, weight.value), {input}, [=, &weight](const at::Tensor& grad) {
+        each_times(x, values_of(weight)), {input}, [=, this, &weight](const at::Tensor& grad) {
           const auto grads = grad.tensor_split(borders);
           const auto inputs = x.tensor_split(borders);
           for (int64_t i = 0; weight.grad.defined() && i < std::ssize(grads); ++i)
             weight.grad[i].add_(product(grads[i].t(), inputs[i].t(), OperandFormat::kPlain));
-          return Grads{each_times(grad, weight.value.mT())};
+          return Grads{each_times(grad, values_of(weight).mT())};
         });
   }
 
@@ -162,9 +167,8 @@ class ReferenceOps final : public Ops {
   }
 
   [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
-                                     double score_divisor) const override {
-    return attend(qkv.query, {qkv.key.to(at::kFloat), qkv.value.to(at::kFloat)}, segments,
-                  score_divisor);
+                                     const Scoring& scoring) const override {
+    return attend(qkv.query, {qkv.key.to(at::kFloat), qkv.value.to(at::kFloat)}, segments, scoring);
   }
 
   [[nodiscard]] KeyValues make_cache(int64_t slots, int64_t kv_heads,
@@ -175,7 +179,7 @@ class ReferenceOps final : public Ops {
   }
 
   [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                                            const Segments& segments, double score_divisor,
+                                            const Segments& segments, const Scoring& scoring,
                                             const KeyValues& cache) const override {
     const Qkv qkv = qkv_of(projected, steps);
     for (const Segment& segment : segments.list) {
@@ -183,7 +187,7 @@ class ReferenceOps final : public Ops {
       rows_of(cache.keys, slots).copy_(rows_of(qkv.key, segment.tokens));
       rows_of(cache.values, slots).copy_(rows_of(qkv.value, segment.tokens));
     }
-    return attend(qkv.query, cache, segments, score_divisor);
+    return attend(qkv.query, cache, segments, scoring);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,

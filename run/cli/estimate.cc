@@ -18,7 +18,8 @@ namespace {
 struct Sizes {
   double trained = 0;  // trainable weights, in the dtype that the decoder reads
   double frozen = 0;
-  double state = 0;  // master weights, gradients and Adam's two moments
+  double quantized = 0;  // of the frozen ones
+  double state = 0;      // master weights, gradients and Adam's two moments
   double largest_unit = 0;
 };
 
@@ -37,6 +38,7 @@ Sizes sizes_of(const policy::ModelConfig& model, const RunPlan& plan) {
       } else {
         sizes.frozen += size_in(buffer.dtype(precision));
       }
+      if (buffer.kind == policy::ParameterKind::kQuantized) sizes.quantized += size_in(at::kByte);
       bytes += size_in(buffer.dtype(precision));
     }
     sizes.largest_unit = std::max(sizes.largest_unit, bytes);
@@ -56,6 +58,19 @@ double head_bytes(const RunPlan& plan, const policy::ModelConfig& model) {
   return static_cast<double>(model.vocab_size * model.hidden_size * element_bytes(plan));
 }
 
+/// The largest stack of matrices in four bits, once it is widened. A CPU takes one expert at a
+/// time.
+double widened_bytes(const RunPlan& plan, const policy::ModelConfig& model, bool on_gpu) {
+  int64_t most = 0;
+  int64_t stack = 0;
+  for (const policy::Parameter& matrix : policy::block_matrices_of(model)) {
+    const int64_t at_once = on_gpu || matrix.shape.size() == 2 ? 1 : matrix.shape[0];
+    stack = (matrix.role.first_output > 0 ? stack : 0) + (matrix.weights() / at_once);
+    if (matrix.is_in_blocks) most = std::max(most, stack);
+  }
+  return static_cast<double>(most * element_bytes(plan));
+}
+
 /// What the largest block keeps of one token for the backward pass: the fp32 input and the output
 /// of each branch's first norm, the input of any other norm, the mixer's activations, and the
 /// MLP's gate, up and their product. Each active expert keeps those, its input and its output.
@@ -64,7 +79,9 @@ double block_bytes(const RunPlan& plan, const policy::ModelConfig& model) {
   for (const auto& [mixer, mlp, branch_scale, modules, experts] : model.layers) {
     int64_t own = (model.hidden_size * (modules.mlp_output_norm.empty() ? 2 : 4)) +
                   mixer->needs().activations + (3 * mlp.size);
-    if (experts) own += experts->active * ((2 * model.hidden_size) + (3 * experts->size));
+    if (experts)
+      own += experts->active *
+             ((2 * model.hidden_size) + ((experts->clamped ? 5 : 3) * experts->size));
     if (model.layer_input_size > 0) own += (4 * model.hidden_size) + (5 * model.layer_input_size);
     most = std::max(most, own);
   }
@@ -93,7 +110,8 @@ int64_t tokens_of_prompts(std::span<const int64_t> lengths, int64_t count) {
 
 // The trainable weights count once more for the reference model, if there is one, and once more on
 // a CPU for the snapshot that workers may fetch. A sampler on a CPU holds a copy packed for its
-// kernels. On a GPU only FP8's weights are packed, and the snapshot lies on the host.
+// kernels, but not of matrices in four bits. On a GPU only FP8's weights are packed, and the
+// snapshot lies on the host.
 ResidentBytes resident_bytes(const RunPlan& plan, const policy::ModelConfig& model, bool on_gpu) {
   const Sizes sizes = sizes_of(model, plan);
   const int64_t shards = plan.learner.shards();
@@ -113,13 +131,14 @@ ResidentBytes resident_bytes(const RunPlan& plan, const policy::ModelConfig& mod
 
   double packed = 0;
   if (!on_gpu) {
-    packed = weights + head_bytes(plan, model);  // the embedding stays unpacked too
+    packed =
+        weights - sizes.quantized + head_bytes(plan, model);  // the embedding stays unpacked too
   } else if (plan.precision == policy::Precision::kFp8Mixed) {
     packed = weights / 2;
   }
-  const double own_sampler = packed + (on_gpu && shards > 1 ? weights : 0);
+  const double own_sampler = packed + (shards > 1 ? (on_gpu ? weights : sizes.quantized) : 0);
   return {.rank = learner + (plan.rollout.workers == 0 ? own_sampler : 0),
-          .worker = packed + (on_gpu ? weights : sizes.trained),
+          .worker = packed + (on_gpu ? weights : sizes.trained + sizes.quantized),
           .offloaded = offloaded / static_cast<double>(shards)};
 }
 
@@ -169,7 +188,8 @@ double training_bytes(const RunPlan& plan, const policy::ModelConfig& model,
                        rollout::sampling_costs(model, plan.precision, on_gpu).slot_bytes /
                        element_bytes(plan);
   const double activations = (static_cast<double>(model.layers.size()) * tokens * kept) +
-                             static_cast<double>(held) + (tokens * kBlocksAtWork * block);
+                             static_cast<double>(held) + (tokens * kBlocksAtWork * block) +
+                             ((on_gpu ? 1 : 2) * widened_bytes(plan, model, on_gpu));
   // A CPU packs the LM head, and makes the logits and probabilities of 72 rows at a time.
   const auto vocabulary = static_cast<double>(model.vocab_size);
   if (!on_gpu) return activations + head_bytes(plan, model) + (72 * 8 * vocabulary);
@@ -244,7 +264,9 @@ SamplingBytes sampling_bytes(const RunPlan& plan, const policy::ModelConfig& mod
   count(prompts.train, options.prompts_per_step * (options.max_staleness >= 2 ? 2 : 1),
         options.num_generations);
   count(prompts.eval, std::ssize(prompts.eval), options.eval_generations);
-  if (on_gpu) most.pass += allocator_overhead(most.cache + most.pass);
+  if (!on_gpu) return most;
+  most.pass += 2 * widened_bytes(plan, model, on_gpu);  // in the graphs' pool, and outside it
+  most.pass += allocator_overhead(most.cache + most.pass);
   return most;
 }
 

@@ -150,9 +150,25 @@ std::vector<std::string> work_remedies(const RunPlan& plan, const PromptLengths&
   return all;
 }
 
+/// A sentence on NF4, if that brings the bytes that a workload takes within the limit.
+std::string nf4_remedy(const RunPlan& plan, Workload workload, double limit,
+                       const std::function<double(const Workload&)>& bytes_of) {
+  policy::ModelConfig& model = workload.model;
+  if (model.quantization) return "";
+  model.quantization = policy::Quantization::kNf4;
+  const bool needs_lora = plan.trains() && model.lora.rank == 0;
+  if (needs_lora) model.lora = policy::resolve_targets({.rank = 16}, model);
+  const double bytes = bytes_of(workload);
+  if (bytes > limit) return "";
+  return fmt::format(" With model.quantization: nf4{}, that is about {} GiB.",
+                     needs_lora ? " and model.lora.rank: 16" : "", gib(bytes));
+}
+
 double count_parameters(const policy::ModelConfig& model) {
   int64_t count = 0;
-  for (const policy::BufferLayout& buffer : policy::buffer_layouts(model)) count += buffer.size;
+  for (const policy::BufferLayout& buffer : policy::buffer_layouts(model)) {
+    for (const policy::Parameter& parameter : buffer.parameters) count += parameter.weights();
+  }
   return static_cast<double>(count);
 }
 
@@ -184,11 +200,14 @@ void refuse_oversized_weights(const RunPlan& plan, const Workload& workload,
        hardware.has_other_machines ? std::vector<Tenants>{{1, 0}} : devices_of(plan, hardware)) {
     const double bytes = weights_on(device, resident);
     if (!hardware.bytes || bytes <= *hardware.bytes) continue;
-    throw BadInput(
-        fmt::format("The weights{} take {} GiB of a GPU that has {}. To fit, {}.",
-                    device.ranks > 0 && plan.trains() ? " and the optimizer's state" : "",
-                    gib(bytes), gib(*hardware.bytes),
-                    fmt::join(weight_remedies(plan, workload, device, hardware.on_gpu), ", or ")));
+    throw BadInput(fmt::format(
+        "The weights{} take {} GiB of a GPU that has {}. To fit, {}.{}",
+        device.ranks > 0 && plan.trains() ? " and the optimizer's state" : "", gib(bytes),
+        gib(*hardware.bytes),
+        fmt::join(weight_remedies(plan, workload, device, hardware.on_gpu), ", or "),
+        nf4_remedy(plan, workload, *hardware.bytes, [&](const Workload& other) {
+          return weights_on(device, resident_with_teacher(plan, other, hardware.on_gpu));
+        })));
   }
 }
 
@@ -284,10 +303,13 @@ std::string report_memory(RunPlan plan, const Workload& workload, const ProcessM
         run.fixed(device) > *hardware.bytes ? weight_remedies(plan, workload, device, run.on_gpu)
                                             : work_remedies(plan, prompts, run, device);
     return text +
-           fmt::format("Warning: {} GiB is over the {} GiB {}. To fit, {}.\n",
+           fmt::format("Warning: {} GiB is over the {} GiB {}. To fit, {}.{}\n",
                        gib(run.peak(device)), gib(*hardware.bytes),
                        hardware.on_gpu ? "of this machine's GPU" : "that this machine has free",
-                       fmt::join(remedies, ", or "));
+                       fmt::join(remedies, ", or "),
+                       nf4_remedy(plan, workload, *hardware.bytes, [&](const Workload& other) {
+                         return estimate(plan, other, measured, hardware).peak(device);
+                       }));
   }
   if (run.sampling.least_cache > run.sampling.cache) {
     const auto slot =

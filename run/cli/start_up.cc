@@ -9,6 +9,7 @@
 #include "base/json_file.h"
 #include "comm/protocol/peer_names.h"
 #include "learner/objective.h"
+#include "policy/model/quantization_config.h"
 #include "run/cli/memory_report.h"
 #include "run/store/migration.h"
 
@@ -75,6 +76,7 @@ std::string digest_of_settings(const Task& task, const std::string& tokenizer_di
   nlohmann::json settings = {nlohmann::json::parse(task.config_json), task.model.eos_ids,
                              task.model.lora.alpha, tokenizer_digest};
   if (task.model.lora.rslora) settings.push_back("rslora");
+  if (!task.model.lora.alphas.empty()) settings.push_back(task.model.lora.alphas);
   return digest_of(settings);
 }
 
@@ -96,18 +98,39 @@ policy::GenerationConfig generation_of(const comm::ModelFound& model) {
   return all;
 }
 
+void refuse_fp8(const RunPlan& plan, const policy::ModelConfig& model) {
+  if (plan.precision != policy::Precision::kFp8Mixed) return;
+  if (model.experts_per_token() == 0 && !model.quantization) return;
+  throw BadInput(
+      fmt::format("precision.mode is fp8-mixed, but {} have no FP8 matmul. Use bf16-mixed.",
+                  model.quantization ? "weights in four bits" : "experts"));
+}
+
+void check_quantization(const RunPlan& plan, const policy::ModelConfig& model) {
+  refuse_fp8(plan, model);
+  if (!model.quantization || !plan.trains() || model.lora.rank > 0) return;
+  throw BadInput(fmt::format(
+      "Weights in four bits cannot train. Set model.lora.rank to train an adapter over them, or "
+      "{}.",
+      plan.quantization ? "leave model.quantization out" : "name a 16-bit copy in model.path"));
+}
+
 /// Reads the model's config and checks it against the weights. A resume keeps its run's choice of a
 /// tied or untied head.
 void inspect_model(Task& task, const RunPlan& plan, const std::optional<Checkpoint>& checkpoint) {
   const fs::path folder = task.source.folder;
   std::optional<bool> tied_head;
   if (checkpoint) tied_head = policy::read_model_config(checkpoint->settings()).tied_head;
-  task.model =
-      policy::ModelFiles(folder, {task.source.adapter, plan.lora}, tied_head, plan.frozen).config();
+  task.model = policy::ModelFiles(folder, {task.source.adapter, plan.lora}, tied_head, plan.frozen,
+                                  plan.quantization)
+                   .config();
+  check_quantization(plan, task.model);
   policy::check_frozen(task.model);
 
   policy::LoraConfig asked = policy::resolve_targets(plan.lora, task.model);
   asked.excluded = task.model.lora.excluded;
+  asked.ranks = task.model.lora.ranks;
+  asked.alphas = task.model.lora.alphas;
   if (const policy::LoraConfig& own = task.model.lora; asked.rank > 0 && asked != own) {
     throw BadInput(fmt::format(
         "model.lora differs from the adapter in {}, which has rank {}, alpha {}, rslora {} and the "
@@ -119,9 +142,12 @@ void inspect_model(Task& task, const RunPlan& plan, const std::optional<Checkpoi
     settings["tie_word_embeddings"] = false;
   task.config_json = settings.dump();
   task.fingerprint = policy::ModelFiles(folder, {}, task.model.tied_head).fingerprint();
-  if (const auto& teacher = task.teacher)
-    task.teacher_fingerprint =
-        policy::ModelFiles(teacher->folder, {teacher->adapter}).fingerprint();
+  if (const auto& teacher = task.teacher) {
+    const policy::ModelFiles files(teacher->folder, {teacher->adapter}, {}, {},
+                                   plan.learner.teacher.quantization);
+    refuse_fp8(plan, task.teacher_model.emplace(files.config()));
+    task.teacher_fingerprint = files.fingerprint();
+  }
   if (task.model.has_dropout) {
     task.warnings.emplace_back(
         "Warning: the model's dropout is left out, so that the learner computes what "
@@ -133,11 +159,6 @@ void inspect_model(Task& task, const RunPlan& plan, const std::optional<Checkpoi
         "uses it only for those that do.",
         length));
   }
-}
-
-void refuse_fp8_experts(const RunPlan& plan, const policy::ModelConfig& model) {
-  if (plan.precision != policy::Precision::kFp8Mixed || model.experts_per_token() == 0) return;
-  throw BadInput("precision.mode is fp8-mixed, but experts have no FP8 matmul. Use bf16-mixed.");
 }
 
 /// Other metrics are known only once a step has logged them.
@@ -181,9 +202,12 @@ bool is_downloaded(const comm::ModelFound& model) {
   });
 }
 
-/// What ranks and workers get. It has the model's own LoRA, which may be an adapter's.
+/// What ranks and workers get. It has the model's own LoRA and quantization, which may be an
+/// adapter's.
 std::string settings_for_roles(Config config, const Task& task) {
   config.lora = task.model.lora;
+  if (task.model.quantization == policy::Quantization::kNf4)
+    config.quantization = task.model.quantization;
   return to_yaml(config);
 }
 
@@ -212,7 +236,7 @@ Workload workload_of(const Task& task) {
   Workload workload{task.model, {task.prepared.prompt_lengths}};
   for (const comm::Prompt& prompt : task.prepared.eval_prompts)
     workload.prompts.eval.push_back(std::ssize(prompt.ids));
-  if (task.teacher) workload.teacher = policy::read_model_config(task.teacher->folder);
+  workload.teacher = task.teacher_model;
   return workload;
 }
 
@@ -276,7 +300,7 @@ Task prepare(const AskTextWorker& ask, const RunPlan& plan,
   request.model = find_model(false);
   for (const RewardConfig& reward : plan.rewards) request.rewards.sources.push_back(reward.source);
   const policy::ModelConfig model = policy::read_model_config(request.model.folder);
-  refuse_fp8_experts(plan, model);
+  refuse_fp8(plan, model);
   request.embedding_rows = model.vocab_size;
   const policy::GenerationConfig generation = generation_of(request.model);
   request.eos_ids = generation.eos_ids;
@@ -296,7 +320,6 @@ Task prepare(const AskTextWorker& ask, const RunPlan& plan,
   std::optional<policy::ModelConfig> teacher;
   if (request.teacher) {
     teacher = policy::read_model_config(request.teacher->folder);
-    refuse_fp8_experts(plan, *teacher);
     fit_to_teacher(request, *teacher);
     // Otherwise the teacher would punish the model's own EOS, and teach one at which it goes on.
     std::ranges::copy(generation_of(*request.teacher).eos_ids, std::back_inserter(request.eos_ids));
@@ -348,7 +371,8 @@ comm::InitSampler make_init_sampler(const RunPlan& plan, const Task& task,
           task.prepared.vocab_size,
           eos_ids_of(task),
           machine_info,
-          task.model.lora.excluded,
+          {task.model.lora.excluded, task.model.lora.ranks, task.model.lora.alphas,
+           task.model.unquantized},
           task.prepared.token_bytes,
           task.generation.suppressed_ids,
           task.prepared.loss_arguments};
@@ -371,6 +395,8 @@ FileTexts collect_settings(Peers& peers, const Task& task) {
   write_json(folder / "generation_config.json", generation_config_of(task));
   if (task.model.lora.rank > 0)
     policy::write_adapter_config(folder, task.model, task.source.base, task.source.revision);
+  if (task.model.quantization && !policy::read_model_config(folder).quantization)
+    policy::note_nf4_under(folder);
   peers.ask_text_worker(comm::Save{folder});
   if (task.model.is_wrapped) {
     // A processor's chat_template.json is left out, since it would hide the template that was used.

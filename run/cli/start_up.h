@@ -25,6 +25,7 @@ struct Task {
   comm::Prepared prepared;  // the text worker's summary of the tokenizer, data and rewards
   std::string fingerprint;  // of the base's weights
   std::string teacher_fingerprint;
+  std::optional<policy::ModelConfig> teacher_model;
   std::vector<std::string> warnings;
   std::optional<comm::ModelFound> teacher;
 };

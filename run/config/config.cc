@@ -158,6 +158,8 @@ void find_conflicts(const Setting& root, const Config& config, Problems& problem
   require(
       !options.teacher.path || grpo.importance_sampling_level == usual.importance_sampling_level,
       "grpo.importance_sampling_level", "token with a teacher, whose signal is for each token");
+  require(options.teacher.path || !options.teacher.quantization, "teacher.quantization",
+          "left out unless teacher.path is set");
   require(options.teacher.path || options.teacher.weight == 1, "teacher.weight",
           "left out unless teacher.path is set");
   require(!options.shard_size || options.sharding == learner::Sharding::kHybridShard,

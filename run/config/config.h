@@ -78,6 +78,7 @@ struct Config {
   std::string model_path;
   std::optional<std::string> model_revision;
   std::optional<std::string> model_base;
+  std::optional<policy::Quantization> quantization;
   policy::LoraConfig lora;
   std::vector<std::string> frozen;
   comm::DataOptions data;

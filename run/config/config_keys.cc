@@ -85,6 +85,8 @@ Choice<policy::Precision> precisions() {
           {"bf16-pure", kBf16Pure}};
 }
 
+Choice<policy::Quantization> quantizations() { return {{"nf4", policy::Quantization::kNf4}}; }
+
 Choice<policy::Rounding> roundings() {
   using enum policy::Rounding;
   return {{"dither", kDither}, {"nearest", kNearest}};
@@ -130,12 +132,15 @@ std::vector<ConfigKey> keys_of(Config& config) {
       key("model.path", config.model_path, FolderOrHubId()),
       key("model.revision", config.model_revision, unless(nullptr, Name())),
       key("model.base", config.model_base, unless(nullptr, FolderOrHubId())),
+      key("model.quantization", config.quantization, unless(nullptr, quantizations())),
       key("model.lora.rank", config.lora.rank, integer(0, 1 << 12)),
       key("model.lora.alpha", config.lora.alpha, positive(1e6)),
       key("model.lora.targets", config.lora.targets, Projections()),
       key("model.lora.rslora", config.lora.rslora, Flag()),
       key("model.frozen", config.frozen, Patterns()),
       key("teacher.path", config.learner.teacher.path, unless(nullptr, FolderOrHubId())),
+      key("teacher.quantization", config.learner.teacher.quantization,
+          unless(nullptr, quantizations())),
       key("teacher.weight", config.learner.teacher.weight, real(0, 1e6)),
       key("data.train", data.train, DataSources()),
       mutable_key("data.eval", data.eval, DataSources()),

@@ -43,12 +43,14 @@ policy::ModelFiles open_files(const Config& config, const comm::Load& load) {
   }
   return policy::ModelFiles(load.model.folder,
                             {load.model.adapter, config.lora, static_cast<uint64_t>(config.seed)},
-                            load.tied_head, config.frozen);
+                            load.tied_head, config.frozen, config.quantization);
 }
 
-policy::ModelFiles open_teacher(const comm::ModelFound& teacher, const comm::Load& load) {
+policy::ModelFiles open_teacher(const Config& config, const comm::ModelFound& teacher,
+                                const comm::Load& load) {
   require_shared(fs::is_directory(teacher.folder), load, teacher.folder);
-  policy::ModelFiles files(teacher.folder, {teacher.adapter});
+  policy::ModelFiles files(teacher.folder, {teacher.adapter}, {}, {},
+                           config.learner.teacher.quantization);
   require_shared(files.fingerprint() == load.teacher_fingerprint, load, teacher.folder);
   return files;
 }
@@ -102,7 +104,7 @@ class Rank {
         learner_(decoder_, std::move(shard.units), mesh_, plan.learner) {
     const comm::Load& load = shard.load;
     if (load.teacher) {
-      const policy::ModelFiles files = open_teacher(*load.teacher, load);
+      const policy::ModelFiles files = open_teacher(plan, *load.teacher, load);
       context_.test_kernels(files.config());
       learner_.load_teacher(context_.make_decoder(files.config(), sampling.vocab_size), files);
     }

@@ -5,6 +5,7 @@
 #include <ATen/ops/randn.h>
 
 #include <fmt/format.h>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <set>
@@ -30,6 +31,7 @@ policy::ModelConfig miniature_of(const policy::ModelConfig& model) {
   small.vocab_size = small.layer_input_rows = std::min(model.vocab_size, kMaxWidth);
   small.lora.excluded.clear();
   small.frozen.clear();
+  small.unquantized.clear();
   small.layers.clear();
   std::set<std::tuple<int64_t, bool, bool>> kinds;
   for (policy::LayerConfig layer : model.layers) {
@@ -57,6 +59,14 @@ std::vector<int32_t> some_ids(int32_t count, int32_t seed, int64_t vocab_size) {
   return ids;
 }
 
+/// Their scales are about 1 / 64 in either format.
+at::Tensor random_blocks(int64_t bytes, at::Device device) {
+  constexpr int64_t kWords = policy::QuantBlock::kBytes / 4;
+  const at::Tensor words = at::randn({bytes / 4 / kWords, kWords}, at::device(device));
+  words.select(1, kWords - 1).fill_(std::bit_cast<float>(0x3C903C70));
+  return words.flatten().view(at::kByte);
+}
+
 class SelfTest {
  public:
   using Cache = std::vector<policy::LayerCache>;
@@ -69,6 +79,10 @@ class SelfTest {
     for (policy::UnitWeights& unit : weights_.units) {
       std::vector<at::Tensor> buffers;
       for (const policy::BufferLayout& buffer : unit.layout().buffers) {
+        if (buffer.kind == policy::ParameterKind::kQuantized) {
+          buffers.push_back(random_blocks(buffer.size, ops->device()));
+          continue;
+        }
         const at::Tensor& values = buffers.emplace_back(at::randn(
             {buffer.size}, at::device(ops->device()).dtype(buffer.dtype(ops->precision()))));
         for (const policy::Parameter& parameter : buffer.parameters) {  // so that nothing overflows

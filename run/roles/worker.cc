@@ -22,7 +22,11 @@ constexpr auto kLongestPartition = 30min;
 policy::Decoder make_decoder(ProcessContext& context, const comm::InitSampler& request) {
   policy::ModelConfig model = policy::parse_model_config(request.config_json);
   model.lora = context.config.lora;
-  model.lora.excluded = request.lora_excluded;
+  model.lora.excluded = request.details.lora_excluded;
+  model.lora.ranks = request.details.lora_ranks;
+  model.lora.alphas = request.details.lora_alphas;
+  if (!model.quantization) model.quantization = context.config.quantization;
+  model.unquantized = request.details.unquantized;
   model.frozen = context.config.frozen;
   context.test_kernels(model);
   return context.make_decoder(model, request.vocab_size);

@@ -9,6 +9,7 @@
 #include "base/json_file.h"
 #include "learner/state_files.h"
 #include "policy/model/model_files.h"
+#include "policy/model/quantization_config.h"
 #include "policy/model/wrapper.h"
 #include "policy/rounding.h"
 #include "run/store/migration.h"
@@ -24,7 +25,9 @@ void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
                        const std::vector<TensorSource>& tensors) {
   fs::copy(checkpoint.settings(), folder, fs::copy_options::recursive);
   fs::remove(folder / policy::kAdapterConfig);
+  fs::remove(folder / policy::kQuantizationConfig);
   nlohmann::json settings = read_json_object(folder / "config.json");
+  settings.erase("quantization_config");
   const auto matrix =
       std::ranges::find_if(tensors, [](auto& each) { return each.shape.size() > 1; });
   const at::ScalarType dtype = matrix->dtype;
@@ -51,36 +54,49 @@ void write_adapter(const Checkpoint& checkpoint, const fs::path& folder,
 /// given.
 class Masters {
  public:
-  Masters(const Checkpoint& checkpoint, policy::ModelConfig model,
-          std::optional<policy::ModelFiles> base)
-      : state_(checkpoint.folder), model_(std::move(model)), base_(std::move(base)) {
-    for (const policy::BufferLayout& buffer : policy::buffer_layouts(model_)) {
-      if (buffer.kind != policy::ParameterKind::kFactor) continue;
-      for (const Parameter& factor : buffer.parameters) factors_.emplace(factor.name, factor);
-    }
-  }
+  Masters(const Checkpoint& checkpoint, std::optional<policy::ModelFiles> base)
+      : state_(checkpoint.folder),
+        base_(std::move(base)),
+        compute_dtype_(policy::compute_dtype(checkpoint.config.precision)) {}
 
   [[nodiscard]] bool has(const policy::BufferLayout& buffer) const {
     using enum policy::ParameterKind;
-    return base_ ? buffer.kind == kMatrix || buffer.kind == kVector : buffer.trains;
+    return base_ ? buffer.kind != kFactor && buffer.kind != kConstant : buffer.trains;
   }
 
-  [[nodiscard]] at::Tensor read(const Parameter& parameter) const {
+  [[nodiscard]] at::Tensor read(const Parameter& parameter, const policy::UnitLayout& unit) const {
     if (!base_) return state_.master(parameter);
-    at::Tensor whole = at::empty(parameter.shape, at::kFloat);
+    const bool was_rounded = base_->has_quantized_values(parameter);
+    at::Tensor whole = at::empty(parameter.shape, was_rounded ? compute_dtype_ : at::kFloat);
     base_->read(parameter, 0, whole.view(-1));
-    const std::string module = policy::module_of(parameter.name);
-    const auto a = factors_.find(policy::factor_name(module, policy::Use::kFactorA));
-    if (whole.dim() != 2 || a == factors_.end()) return whole;
-    const Parameter& b = factors_.at(policy::factor_name(module, policy::Use::kFactorB));
-    return whole.addmm_(state_.master(b), state_.master(a->second), 1, model_.lora.scale());
+    whole = whole.to(at::kFloat);
+
+    const std::vector<Parameter> factors = factors_of(parameter, unit);
+    if (factors.empty()) return whole;
+    const at::Tensor a = state_.master(factors[0]);
+    const at::Tensor b = state_.master(factors[1]);
+    const double scale = factors[0].role.scale;
+    return whole.dim() == 2 ? whole.addmm_(b, a, 1, scale)
+                            : whole.baddbmm_(b.permute({2, 0, 1}), a, 1, scale);
   }
 
  private:
+  /// A and B, if the parameter is an adapted matrix.
+  static std::vector<Parameter> factors_of(const Parameter& matrix,
+                                           const policy::UnitLayout& unit) {
+    const auto adapts_it = [&own = matrix.role](const Parameter& each) {
+      return each.role.is_factor() && own.use != policy::Use::kBias &&
+             each.role.module == own.module && each.role.first_output == own.first_output;
+    };
+    std::vector<Parameter> factors;
+    for (const policy::BufferLayout& buffer : unit.buffers)
+      std::ranges::copy_if(buffer.parameters, std::back_inserter(factors), adapts_it);
+    return factors;
+  }
+
   learner::StateFiles state_;
-  policy::ModelConfig model_;
   std::optional<policy::ModelFiles> base_;
-  std::map<std::string, Parameter> factors_;
+  at::ScalarType compute_dtype_;
 };
 
 /// Adds a parameter as `parts`, which are written in their order. The whole is made for the first,
@@ -98,12 +114,20 @@ void add_parts(std::vector<TensorSource>& tensors, const std::vector<policy::Sto
   }
 }
 
+bool has_quantized_base(const Checkpoint& checkpoint) {
+  return policy::quantization_under(checkpoint.settings()) ||
+         policy::read_model_config(checkpoint.settings()).quantization;
+}
+
 at::ScalarType written_dtype(const policy::BufferLayout& buffer, const Checkpoint& checkpoint,
                              const ExportOptions& options) {
   if (options.to_bf16) return at::kBFloat16;
   // LoRA factors are small, so they keep all their bits for further training.
-  if (options.merge || buffer.kind == policy::ParameterKind::kFactor) return at::kFloat;
-  return buffer.dtype(checkpoint.config.precision);
+  if (buffer.kind == policy::ParameterKind::kFactor) return at::kFloat;
+  if (options.merge && !has_quantized_base(checkpoint)) return at::kFloat;
+  const policy::Precision precision = checkpoint.config.precision;
+  return buffer.kind == policy::ParameterKind::kQuantized ? policy::compute_dtype(precision)
+                                                          : buffer.dtype(precision);
 }
 
 }  // namespace
@@ -130,7 +154,8 @@ policy::ModelConfig model_of(const Checkpoint& checkpoint) {
 
 policy::ModelFiles open_base(const Checkpoint& checkpoint, const fs::path& folder) {
   const policy::ModelConfig model = model_of(checkpoint);
-  policy::ModelFiles base(folder, {}, model.tied_head, model.frozen);
+  policy::ModelFiles base(folder, {}, model.tied_head, model.frozen,
+                          policy::quantization_under(checkpoint.settings()));
   if (base.fingerprint() != checkpoint.inputs.model ||
       has_changed(checkpoint.inputs.whole_model, base.digest())) {
     throw BadInput(fmt::format("{} now holds other weights than {} was trained on.",
@@ -142,23 +167,33 @@ policy::ModelFiles open_base(const Checkpoint& checkpoint, const fs::path& folde
 void write_policy(const Checkpoint& checkpoint, const fs::path& folder,
                   const ExportOptions& options, const std::optional<policy::ModelFiles>& base) {
   const policy::ModelConfig model = model_of(checkpoint);
-  const Masters masters(checkpoint, model, has_adapter(checkpoint) ? base : std::nullopt);
-  const policy::Rounding rounding =
-      options.to_bf16 ? policy::Rounding::kDither : checkpoint.config.learner.rounding_or_default();
+  const Masters masters(checkpoint, has_adapter(checkpoint) ? base : std::nullopt);
+  const policy::Rounding rounding = options.to_bf16 || options.merge
+                                        ? policy::Rounding::kDither
+                                        : checkpoint.config.learner.rounding_or_default();
   std::vector<TensorSource> tensors;
-  for (const policy::BufferLayout& buffer : policy::buffer_layouts(model)) {
-    if (!masters.has(buffer)) continue;
-    const at::ScalarType dtype = written_dtype(buffer, checkpoint, options);
-    for (const Parameter& parameter : buffer.parameters) {
-      if (parameter.is_frozen) continue;  // the base has it
-      const std::vector<policy::StoredPart> whole = {{parameter.name, parameter.shape}};
-      add_parts(tensors, base ? base->stored_parts(parameter) : whole, dtype, [=, &masters] {
-        at::Tensor weights = masters.read(parameter);
-        if (weights.scalar_type() == dtype) return weights;
-        at::Tensor values = at::empty(weights.sizes(), dtype);
-        policy::round_masters(weights, policy::dither_for(rounding, dtype, parameter.name), values);
-        return values;
-      });
+  const auto add = [&](const Parameter& parameter, const policy::UnitLayout& unit,
+                       at::ScalarType dtype) {
+    std::vector<policy::StoredPart> parts = {{parameter.name, parameter.shape}};
+    if (base) parts = base->stored_parts(parameter);
+    if (parameter.role.is_factor()) parts = policy::in_original_layout(parameter);
+    add_parts(tensors, parts, dtype, [=, &masters, &unit] {
+      at::Tensor weights = masters.read(parameter, unit);
+      if (weights.scalar_type() == dtype) return weights;
+      at::Tensor values = at::empty(weights.sizes(), dtype);
+      policy::round_masters(weights, policy::dither_for(rounding, dtype, parameter.name), values);
+      return values;
+    });
+    if (parameter.is_transposed) tensors.back() = policy::transposed(tensors.back());
+  };
+  const std::vector<policy::UnitLayout> units = policy::unit_layouts(model);
+  for (const policy::UnitLayout& unit : units) {
+    for (const policy::BufferLayout& buffer : unit.buffers) {
+      if (!masters.has(buffer)) continue;
+      const at::ScalarType dtype = written_dtype(buffer, checkpoint, options);
+      for (const Parameter& parameter : buffer.parameters) {
+        if (!parameter.is_frozen) add(parameter, unit, dtype);  // or else the base has it
+      }
     }
   }
   if (base) std::ranges::move(base->other_tensors(), std::back_inserter(tensors));

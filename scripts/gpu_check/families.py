@@ -118,6 +118,16 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5": QWEN3_5 | {"attention_bias": True},
     "qwen3_moe": EXPERTS | {"model_type": "qwen3_moe"},
     "qwen3_5_moe": QWEN3_5_MOE,
+    "gpt_oss": WINDOW
+    | {
+        "model_type": "gpt_oss",
+        "intermediate_size": 64,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.0,  # which these small activations reach
+        "tie_word_embeddings": False,
+        "rope_parameters": YARN | {"rope_theta": 100.0, "truncate": False},
+    },
     "granite_moe": MULTIPLIERS
     | {"model_type": "granitemoe", "num_local_experts": 6, "intermediate_size": 24},
     "granite": MULTIPLIERS | {"model_type": "granite"},
@@ -207,7 +217,7 @@ def make(family: str, settings: Mapping[str, Any], takes_all_experts: bool = Fal
     model = _class_for(config).from_config(config)
     scales = {name: value for name, value in model.named_buffers() if "layer_scalar" in name}
     for name, parameter in (dict(model.named_parameters()) | scales).items():
-        if parameter.dim() == 1:  # ones and zeros would hide a norm or a bias that is left out
+        if parameter.dim() == 1 or name.endswith("_bias"):  # ones and zeros would hide their lack
             parameter.data += 0.2 * torch.randn_like(parameter)
         if name.endswith("q_norm.weight") and "gemma4" in config.model_type:
             parameter.data /= len(parameter) ** 0.5  # its scores have no other scale

@@ -19,6 +19,10 @@ SHAPES = {
     "0.5B": _shape("qwen2", 896, 4864, 24, (14, 2, 64)),
     "1.5B": _shape("qwen2", 1536, 8960, 28, (12, 2, 128)),
     "7B": _shape("qwen2", 3584, 18_944, 28, (28, 4, 128), tie_word_embeddings=False),
+    "14B": _shape("qwen2", 5120, 13_824, 48, (40, 8, 128), tie_word_embeddings=False),
+    "70B": _shape(
+        "llama", 8192, 28_672, 80, (64, 8, 128), tie_word_embeddings=False, vocab_size=128_256
+    ),
     "qwen3.5-0.8B": _shape(
         *("qwen3_5_text", 1024, 3584, 24, (8, 2, 256)),
         vocab_size=248_320,

@@ -125,8 +125,11 @@ def test_what_the_model_asks_for_is_refused_by_name(tiny_model, tmp_path):
     experts = str(make_family(tmp_path / "experts", "qwen3_moe"))
     settings = GRPOTrainer(experts, print, GRPOConfig(), ROWS)._convert().settings
     assert settings["grpo.router_aux_loss_coef"] == 0.001  # the model's own, as in TRL
-    usual = LoraConfig(target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"])
-    assert "PEFT adapts the experts" in refusal(experts, usual)
+    assert "only the experts may" in refusal(
+        experts, LoraConfig(target_modules=["q_proj"], rank_pattern={"q_proj": 2})
+    )
+    fp4 = {"quantization_config": {"load_in_4bit": True}}
+    assert 'bnb_4bit_quant_type="nf4"' in refusal(experts, model_init_kwargs=fp4)
     assert "PEFT adapts lm_head" in refusal(str(tiny_model), LoraConfig(target_modules=["lm_head"]))
     assert "all of it is frozen" in refusal(load_model(tiny_model).requires_grad_(False))
     assert 'set it to "reward"' in refusal(

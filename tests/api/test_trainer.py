@@ -28,6 +28,7 @@ import cohort
 import families
 from cohort import GRPOConfig, GRPOTrainer
 from cohort.api.script import Script
+from oracles import assert_logprobs, of_step
 from runs import (
     PROGRAM,
     TIMEOUT_S,
@@ -675,3 +676,21 @@ def test_what_a_callback_changes_in_a_reward_outlasts_evaluations_and_is_saved(t
         trainer = make_trainer(tiny_model, "out", settings, **more)
         trainer.train(resume_from_checkpoint=updates == 4)
     assert [line["reward"] for line in trainer.run.metrics] == [0, 1, 2, 3]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_trainers_adapter_on_experts_is_the_one_that_samples(family):
+    model = make_family(Path("model").absolute(), family)
+    more = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
+    settings = {"learning_rate": 0.01, "lr_scheduler_type": "constant"}
+    trainers = []
+    for updates in 2, 3:
+        lora = LoraConfig(r=2, target_modules="all-linear", **more if family == "gpt_oss" else {})
+        trainers.append(
+            make_trainer(model, "out", settings | {"max_steps": updates}, peft_config=lora)
+        )
+        trainers[-1].train(resume_from_checkpoint=updates == 3)
+        trainers[-1].save_model(f"after-{updates}")
+    trained = PeftModel.from_pretrained(families.load(model), "after-2")
+    assert_logprobs(trained, of_step(trainers[1].run.samples, 3))

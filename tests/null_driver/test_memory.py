@@ -49,6 +49,20 @@ def test_the_estimate_is_at_most_a_fifth_over_the_peak(gpu, name, gib):
     assert 1 <= estimate / peak <= 1.2
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("shape", "gib"), [("14B", 22.5), ("70B", 78)])
+def test_a_large_model_trains_in_four_bits(gpu, shape, gib):
+    """Of the card, 2 GiB are left for the libraries."""
+    gpu.environment["NULL_DRIVER_GIB"] = str(gib)
+    options = write_hollow_model(gpu.folder / "model", Workload.named(f"{shape}/short/lora"))
+    assert "With model.quantization: nf4, that is about" in gpu.refusal(*options)
+    options += ["model.quantization=nf4", "rollout.prompts_per_step=2"]
+    estimate, peak = estimate_gib(gpu, options), peak_gib(gpu, options)
+    tokens = micro_batch_tokens(gpu.folder / "out")
+    print(f"\n| {shape} | {gib} | {tokens} | {estimate:.1f} | {peak:.1f} | {estimate / peak:.2f} |")
+    assert peak < gib - 2 and 1 <= estimate / peak <= 1.2
+
+
 def test_weights_that_cannot_fit_are_refused_before_they_load(gpu):
     options = write_hollow_model(gpu.folder / "model", Workload.named("7B/short"))
     refusal = gpu.refusal(*options)

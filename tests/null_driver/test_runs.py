@@ -15,6 +15,7 @@ CARDS = [80, 89, 90]
 FP16 = "precision.mode=fp16-mixed"
 FROZEN = "model.frozen=['*.layers.0.*', '*.q_proj.*']"
 LORA = "model.lora.rank=4"
+ON_EXPERTS = "model.lora={rank: 8, targets: [q_proj, experts.gate_up_proj, experts.down_proj]}"
 HELD_PROMPTS = "learner={micro_batch_tokens: 16, activation_checkpointing: true}"
 # qwen3_5_moe has attention, a recurrence and experts. Gemma 4 has windows, shared keys, and in its
 # second form heads that flash attention does not take.
@@ -25,6 +26,7 @@ CASES = {
     "bf16-pure": ("gemma4 with values from keys", "precision.mode=bf16-pure", FROZEN),
     "fp8": ("gemma4", "precision.mode=fp8-mixed", "grpo.entropy_coef=0.01"),
     "a warm-up and the rest of the objective": ("qwen3_5_moe", *WHOLE_OBJECTIVE),
+    "four bits and experts' adapters": ("gpt_oss", "model.quantization=nf4", ON_EXPERTS),
     "reference": ("qwen3_5_moe", "kernels=reference"),
 }
 ENVIRONMENT = """

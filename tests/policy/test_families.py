@@ -50,7 +50,7 @@ def test_steps_are_those_of_transformers_and_it_loads_the_result(project, family
     assert_close(families.load(run.folder / "model").state_dict(), model.state_dict(), atol=2e-4)
 
 
-@families_with("gemma4", "qwen3_5_moe")
+@families_with("gemma4", "qwen3_5_moe", "gpt_oss")
 def test_the_gradient_with_a_held_prompt_in_the_tuned_and_the_reference_ops(project, family):
     model = families.load(make_family(project.folder / "model", family))
     held = "learner={micro_batch_tokens: 24, activation_checkpointing: true}"
@@ -77,7 +77,7 @@ def test_in_bf16_two_shards_with_a_worker_match_one_rank_and_a_resume_repeats(pr
 
 
 @pytest.mark.cuda_build(only=True)
-@families_with("olmo3", "qwen3_5", "granite_moe", "gemma4 with values from keys")
+@families_with("olmo3", "qwen3_5", "granite_moe", "gpt_oss", "gemma4 with values from keys")
 def test_the_stand_in_agrees_with_transformers(project, family):
     folder = make_family(project.folder / "model", family, torch.float16, takes_all_experts=True)
     model = families.load(folder)
@@ -109,6 +109,73 @@ def test_lora_goes_to_peft_and_back(project, family):
     assert_gradient(again, 1, plain)
     project.run("export", "out", "merged", "--merge")
     assert_logprobs(families.load(project.folder / "merged"), again.samples)
+
+
+EXPERTS_ADAPTERS = {
+    "qwen3_moe": {"target_modules": "all-linear"},  # PEFT doubles a rank, and adapts the router
+    "qwen3_5_moe": {
+        "target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"],
+        "use_rslora": True,
+    },
+    "wrapped qwen3_5_moe": {
+        "target_modules": r".*language_model.*\.q_proj",
+        "target_parameters": ["experts.down_proj"],
+    },
+    "granite_moe": {
+        "target_modules": [],
+        "target_parameters": ["experts.gate_up_proj", "router.weight"],
+    },
+    "gpt_oss": {
+        "target_modules": "all-linear",
+        "target_parameters": [
+            "0.mlp.experts.gate_up_proj",
+            "0.mlp.experts.down_proj",
+            "1.mlp.experts.gate_up_proj",
+        ],
+        "rank_pattern": {"experts.down_proj": 1},
+    },
+}
+
+
+@pytest.mark.parametrize("family", long_but_for("qwen3_moe", "gpt_oss", grid=EXPERTS_ADAPTERS))
+def test_an_adapter_on_experts_comes_from_peft_and_goes_back(project, family):
+    base = make_family(project.folder / "model", family)
+    config = LoraConfig(r=3, lora_alpha=2, init_lora_weights=False, **EXPERTS_ADAPTERS[family])
+    model = get_peft_model(families.load(base), config)
+    model.save_pretrained(project.folder / "adapter")
+    options = "model.path=adapter", "precision.mode=fp32", ADAM, "checkpoint.every=1"
+    run = project.train(*options, "learner.ranks=2", "rollout.workers=1")
+    assert run.column("logprob_gap/max") == [0, 0]
+    assert_logprobs(model, of_step(run.samples, 1))
+    gradient = plain_gradient(model, of_step(run.samples, 1)).items()
+    plain = {n.removeprefix("base_model.model.").replace(".default", ""): g for n, g in gradient}
+    assert_gradient(run, 1, plain)
+
+    project.run("export", "out/checkpoints/step_1", "trained")
+    trained = PeftModel.from_pretrained(families.load(base), project.folder / "trained")
+    assert trained.state_dict().keys() == model.state_dict().keys()
+    assert_logprobs(trained, of_step(run.samples, 2))
+    project.run("export", "out/checkpoints/step_1", "merged", "--merge")
+    assert_logprobs(families.load(project.folder / "merged"), of_step(run.samples, 2))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", EXPERTS_ADAPTERS)
+def test_a_new_adapter_on_experts_loads_in_peft_and_resumes_in_bf16(project, family):
+    base = make_family(project.folder / "model", family)
+    targets = ["q_proj", "experts.gate_up_proj", "experts.down_proj", "router"]
+    targets += ["gate_proj", "up_proj"] * ("3_5" in family)
+    lora = f"model.lora={{rank: 3, targets: {targets}}}"
+    run = project.train(*FP32, ADAM, lora, "checkpoint.every=1", "learner.reuse_activations=true")
+    project.run("export", "out/checkpoints/step_1", "trained")
+    trained = PeftModel.from_pretrained(families.load(base), project.folder / "trained")
+    assert_logprobs(trained, of_step(run.samples, 2), 1e-3)
+
+    options = "model.path=model", ADAM, lora, "learner={ranks: 2, micro_batch_tokens: 24}"
+    whole = project.train(*options, output="whole")
+    project.train(*options, "steps=1", output="parts")
+    project.train(*options, output="parts").assert_repeats(whole)
+    assert whole.column("logprob_gap/max") == [0, 0]
 
 
 def test_llamas_targets_mean_just_those_in_a_family_that_has_more(project):

@@ -59,6 +59,7 @@ OLDER_FORMS = {
     "gemma4": {"per_layer_config": None, "global_head_dim": 32, "rope_parameters": None},
     "qwen3_5": {"layer_types": None, "full_attention_interval": 2, "rope_parameters": None},
     "qwen3_moe": {"num_local_experts": None, "num_experts": 24, "norm_topk_prob": True},
+    "gpt_oss": {"layer_types": None, "rope_parameters": None, "swiglu_alpha": None},
     "olmo3": {"layer_types": None, "rope_parameters": None, "rms_norm_eps": None},
     "granite4": {"position_embedding_type": "nope"},
     "ministral": {"model_type": "mistral"},

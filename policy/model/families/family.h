@@ -18,6 +18,7 @@ namespace families {
 ModelConfig gemma3(Settings settings);
 ModelConfig gemma4(Settings settings);
 ModelConfig gemma4_unified(Settings settings);
+ModelConfig gpt_oss(Settings settings);
 ModelConfig granite(Settings settings);
 ModelConfig granite_moe(const Settings& settings);
 ModelConfig granite4(Settings settings);

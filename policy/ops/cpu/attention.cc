@@ -134,19 +134,23 @@ class QueryBlock {
         key_spans_{segment.prefix, segment.own} {}
 
   void forward(const Matrix& out) const {
-    scatter(weighted_sum(probabilities(gather(attention_.query)), attention_.values), out);
+    scatter(weighted_sum(probabilities(gather(attention_.query), nullptr), attention_.values), out);
   }
 
   void backward(const Matrix& grad, const Matrix& query_grad, float* key_grad,
                 float* value_grad) const {
     const Scratch queries = gather(attention_.query);
     const Scratch out_grad = gather(grad);
-    const Scratch probs = probabilities(queries);
+    std::vector<float> sunk(rows_);
+    const Scratch probs = probabilities(queries, sunk.data());
     const Scratch score_grad = dots(out_grad, attention_.values);
     for (int64_t row = 0; row < rows_; ++row) {
       const float* p = probs.at(row);
       float* ds = score_grad.at(row);
-      const Vector mean = splat(dot(p, ds, context_));
+      const float row_sum = dot(p, ds, context_);
+      if (attention_.sink_grads != nullptr)
+        attention_.sink_grads[head_of(row)] -= sunk[row] * row_sum;
+      const Vector mean = splat(row_sum);
       for_each_vector(context_, [&](int64_t at, int64_t count) HWY_ATTR {
         const Vector centred = hn::Sub(load(ds + at, count), mean);
         store(hn::Mul(hn::Mul(load(p + at, count), centred), splat(attention_.scale)), ds + at,
@@ -159,9 +163,11 @@ class QueryBlock {
   }
 
  private:
+  [[nodiscard]] int64_t head_of(int64_t row) const { return heads_.begin + (row % heads_.length); }
+
   [[nodiscard]] T* place(const Matrix& matrix, int64_t row) const {
-    const int64_t head = heads_.begin + (row % heads_.length);
-    return matrix.row<T>(tokens_.begin + (row / heads_.length)) + (head * attention_.head_dim);
+    return matrix.row<T>(tokens_.begin + (row / heads_.length)) +
+           (head_of(row) * attention_.head_dim);
   }
 
   [[nodiscard]] Scratch gather(const Matrix& matrix) const {
@@ -217,13 +223,23 @@ class QueryBlock {
     return out;
   }
 
-  [[nodiscard]] Scratch probabilities(const Scratch& queries) const {
+  /// `sunk` gets the probability of each row's sink, unless it is null.
+  [[nodiscard]] Scratch probabilities(const Scratch& queries, float* sunk) const {
     Scratch scores = dots(queries, attention_.keys);
     for (int64_t row = 0; row < rows_; ++row) {
       const int64_t visible = context_ - tokens_.length + (row / heads_.length) + 1;
       const int64_t first =
           attention_.window > 0 ? std::max<int64_t>(0, visible - attention_.window) : 0;
-      softmax(scores.at(row, first), visible - first, attention_.scale, scores.at(row, first));
+      float* seen = scores.at(row, first);
+      const float log_sum = softmax(seen, visible - first, attention_.scale, seen);
+      if (attention_.sinks != nullptr) {
+        const float excess = attention_.sinks[head_of(row)] - log_sum;
+        const Vector kept = splat(1 / (1 + std::exp(excess)));
+        for_each_vector(visible - first, [&](int64_t at, int64_t count) HWY_ATTR {
+          store(hn::Mul(load(seen + at, count), kept), seen + at, count);
+        });
+        if (sunk != nullptr) sunk[row] = 1 / (1 + std::exp(-excess));
+      }
       std::fill(scores.at(row), scores.at(row, first), 0.0F);
       std::fill(scores.at(row, visible), scores.at(row, context_), 0.0F);
     }

@@ -26,10 +26,12 @@ struct Attention {
   int64_t head_dim;
   int64_t kv_heads;
   std::span<const Segment> segments;
-  int32_t window;  // or 0
-  float scale;     // of the scores
-  Slots keys;      // forward needs their tiles; backward both layouts
-  Slots values;    // forward needs their rows; backward their tiles
+  int32_t window;      // or 0
+  float scale;         // of the scores
+  const float* sinks;  // by head, or null
+  float* sink_grads;   // the same; backward adds to them
+  Slots keys;          // forward needs their tiles; backward both layouts
+  Slots values;        // forward needs their rows; backward their tiles
 
   [[nodiscard]] int64_t heads() const { return query.columns / head_dim; }
 };

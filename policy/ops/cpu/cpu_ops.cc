@@ -62,7 +62,7 @@ class MatmulSide {
   }
 
   void times(const at::Tensor& packed_right, const cpu::Product& product) const {
-    cpu::matmul(operand_, packed_right.data_ptr<uint32_t>(), product);
+    cpu::matmul(operand_, {packed_right.data_ptr<uint32_t>()}, product);
   }
 
  private:
@@ -70,15 +70,40 @@ class MatmulSide {
   cpu::Operand operand_;
 };
 
+cpu::QuantizedRows quantized_rows(const Weight& weight) {
+  const int64_t columns = weight.value.size(-1);
+  return {static_cast<const QuantBlock*>(weight.blocks.const_data_ptr()), weight.quantization,
+          weight.value.numel() / columns, columns / QuantBlock::kWeights};
+}
+
+at::Tensor widened(const Weight& weight) {
+  if (!weight.blocks.defined()) return weight.value;
+  at::Tensor values = at::empty(weight.value.sizes(), weight.value.scalar_type());
+  rowwise().widen(quantized_rows(weight), matrix(values));
+  return values;
+}
+
 at::Tensor packed(const Weight& weight, OperandFormat operands = OperandFormat::kPlain) {
-  return weight.packed.defined() ? weight.packed : MatmulSide(weight.value, 1, operands).packed();
+  return weight.packed.defined() ? weight.packed
+                                 : MatmulSide(widened(weight), 1, operands).packed();
+}
+
+/// Writes input · weightᵀ. In bf16 a matrix in four bits is widened a panel at a time, in cache.
+void multiply(const at::Tensor& input, const Weight& weight, const cpu::Product& product,
+              OperandFormat operands = OperandFormat::kPlain) {
+  if (weight.blocks.defined() && input.scalar_type() == at::kBFloat16) {
+    cpu::matmul(cpu::rows_of(matrix(input)), {.quantized = quantized_rows(weight)}, product);
+  } else {
+    MatmulSide(input, 1, operands).times(packed(weight, operands), product);
+  }
 }
 
 /// For output = input · weightᵀ: writes or adds the input's gradient, and adds the weight's.
 void linear_backward(const at::Tensor& grad, const at::Tensor& input, const Weight& weight,
                      const cpu::Product& input_grad,
                      OperandFormat operands = OperandFormat::kPlain) {
-  MatmulSide(grad, 1, operands).times(MatmulSide(weight.value, 0, operands).packed(), input_grad);
+  MatmulSide(grad, 1, operands)
+      .times(MatmulSide(widened(weight), 0, operands).packed(), input_grad);
   if (weight.grad.defined()) {
     MatmulSide(grad, 0, operands)
         .times(MatmulSide(input, 0, operands).packed(),
@@ -105,7 +130,8 @@ void for_each_group(const at::Tensor& ends, const std::function<void(int64_t, Sp
 /// One matrix of a stack.
 Weight member_of(const Weight& stack, int64_t index) {
   const auto select = [&](const at::Tensor& all) { return all.defined() ? all[index] : all; };
-  return {select(stack.value), select(stack.grad), select(stack.packed)};
+  return {select(stack.value), select(stack.grad), select(stack.packed), select(stack.blocks),
+          stack.quantization};
 }
 
 at::Tensor rows_in(const at::Tensor& all, Span rows) {
@@ -164,13 +190,15 @@ at::Tensor head_backward(const at::Tensor& grad, const at::Tensor& hidden, const
 using policy::plain;
 Qkv plain(const Qkv& qkv) { return {plain(qkv.query), plain(qkv.key), plain(qkv.value)}; }
 
-cpu::Attention task_of(const Qkv& qkv, const Segments& segments, double score_divisor) {
+cpu::Attention task_of(const Qkv& qkv, const Segments& segments, const Scoring& scoring) {
   return {matrix(qkv.query.flatten(1)),
           qkv.query.size(2),
           qkv.key.size(1),
           segments.list,
           segments.window,
-          1 / static_cast<float>(score_divisor)};
+          1 / static_cast<float>(scoring.divisor),
+          floats(scoring.sinks.value),
+          floats(scoring.sinks.grad)};
 }
 
 /// Segments that give each row of the keys the slot of the same number.
@@ -245,8 +273,7 @@ class CpuOps final : public Ops {
                                   OperandFormat operands) const override {
     TORCH_INTERNAL_ASSERT(input.scalar_type() == dtype() && weight.value.scalar_type() == dtype());
     const at::Tensor output = at::empty({input.size(0), weight.value.size(0)}, dtype());
-    MatmulSide(plain(input), 1, operands)
-        .times(packed(weight, operands), {matrix(output), floats(bias.value)});
+    multiply(plain(input), weight, {matrix(output), floats(bias.value)}, operands);
     return as_cpu_linear(output, input, weight, bias, operands);
   }
 
@@ -267,8 +294,7 @@ class CpuOps final : public Ops {
     const at::Tensor x = plain(input);
     const at::Tensor output = at::empty({x.size(0), weight.value.size(1)}, dtype());
     for_each_group(ends, [&](int64_t group, Span rows) {
-      MatmulSide(rows_in(x, rows), 1)
-          .times(packed(member_of(weight, group)), {matrix(rows_in(output, rows))});
+      multiply(rows_in(x, rows), member_of(weight, group), {matrix(rows_in(output, rows))});
     });
     return as_cpu_grouped_linear(output, input, weight, ends);
   }
@@ -364,11 +390,10 @@ class CpuOps final : public Ops {
   }
 
   [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
-                                     double score_divisor) const override {
+                                     const Scoring& scoring) const override {
     const Qkv x = plain(qkv);
-    return as_cpu_attention(
-        attend(x, task_of(x, segments, score_divisor), cache_for(x), all_keys(x)), qkv, segments,
-        score_divisor);
+    return as_cpu_attention(attend(x, task_of(x, segments, scoring), cache_for(x), all_keys(x)),
+                            qkv, segments, scoring);
   }
 
   [[nodiscard]] KeyValues make_cache(int64_t slots, int64_t kv_heads,
@@ -377,10 +402,10 @@ class CpuOps final : public Ops {
   }
 
   [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                                            const Segments& segments, double score_divisor,
+                                            const Segments& segments, const Scoring& scoring,
                                             const KeyValues& cache) const override {
     const Qkv x = plain(qkv_of(projected, steps));
-    return attend(x, task_of(x, segments, score_divisor), cache, segments.list);
+    return attend(x, task_of(x, segments, scoring), cache, segments.list);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,
@@ -443,12 +468,11 @@ at::Tensor as_cpu_grouped_linear(const at::Tensor& output, const at::Tensor& inp
 }
 
 at::Tensor as_cpu_attention(const at::Tensor& output, const Qkv& qkv, const Segments& segments,
-                            double score_divisor) {
+                            const Scoring& scoring) {
   const Qkv x = plain(qkv);
   return with_backward(output, {qkv.query, qkv.key, qkv.value},
-                       [x, segments, score_divisor](const at::Tensor& grad) {
-                         return attention_backward(plain(grad), x,
-                                                   task_of(x, segments, score_divisor));
+                       [x, segments, scoring](const at::Tensor& grad) {
+                         return attention_backward(plain(grad), x, task_of(x, segments, scoring));
                        });
 }
 

@@ -17,7 +17,7 @@ at::Tensor as_cpu_linear(const at::Tensor& output, const at::Tensor& input, cons
 at::Tensor as_cpu_grouped_linear(const at::Tensor& output, const at::Tensor& input,
                                  const Weight& weight, const at::Tensor& ends);
 at::Tensor as_cpu_attention(const at::Tensor& output, const Qkv& qkv, const Segments& segments,
-                            double score_divisor);
+                            const Scoring& scoring);
 at::Tensor as_cpu_logprobs(const KnownLogprobs& known, const at::Tensor& hidden, const Weight& head,
                            const HeadOptions& options, const at::Tensor& targets);
 

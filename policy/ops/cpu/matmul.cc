@@ -16,6 +16,7 @@
 #include <hwy/cache_control.h>
 
 #include "policy/ops/cpu/simd-inl.h"
+#include "policy/ops/cpu/widen-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cohort::policy::cpu::HWY_NAMESPACE {
@@ -25,7 +26,8 @@ namespace cohort::policy::cpu::HWY_NAMESPACE {
 // Panels. Both operands are first packed into panels of [words, width], so that the inner loop
 // reads memory in order. A left panel is kTileRows rows, and a right panel is kPanelWidth columns.
 // A word is 32 bits along the depth: one fp32 element, or two 16-bit ones. The caller packs the
-// right operand, so a weight matrix can be packed once for many products.
+// right operand, so a weight matrix can be packed once for many products. One in four bits
+// is widened a panel at a time instead, just before that is used.
 //
 // Tiles. One left panel times one right panel is a tile of the product, whose sums stay in
 // registers. At each depth, multiply_tile() broadcasts one left element for each row, and
@@ -222,16 +224,22 @@ HWY_INLINE void prefetch_tile(const Matrix& out, int64_t first_row, int64_t colu
 }
 
 template <Loop kLoop>
-void multiply_block(const uint32_t* left, const uint32_t* right, int64_t words, const Block& block,
+void multiply_block(const uint32_t* left, const Right& right, int64_t words, const Block& block,
                     const Matrix& out, float* sums) {
-  const int64_t slice = ceil_div(words, ceil_div(words, kBlockWords));
+  const bool widens = right.packed == nullptr;
+  const int64_t whole = widens ? widening::kWordsOfBlock : 1;
+  const int64_t slice = ceil_div(words / whole, ceil_div(words, kBlockWords)) * whole;
+  HWY_ALIGN uint32_t widened[(kBlockWords * kPanelWidth) + 1];
   // Each tile prefetches its share of the next panel, which keeps memory busy while they compute.
-  const int64_t share = kPanelWidth / ceil_div(block.rows, kTileRows);
+  const int64_t share = widens ? 0 : kPanelWidth / ceil_div(block.rows, kTileRows);
   for (int64_t word = 0; word < words; word += slice) {
     const int64_t count = std::min(slice, words - word);
     for (int64_t column = 0; column < block.columns; column += kPanelWidth) {
-      const uint32_t* panel = right + ((block.first_column + column) * words) + word * kPanelWidth;
-      const uint32_t* prefetch = panel + (words * kPanelWidth);
+      const int64_t line = block.first_column + column;
+      if (widens) widening::widen_panel<kPanelWidth>(right.quantized, line, word, count, widened);
+      const uint32_t* panel =
+          widens ? widened : right.packed + (line * words) + (word * kPanelWidth);
+      const uint32_t* prefetch = widens ? panel : panel + (words * kPanelWidth);
       for (int64_t row = 0; row < block.rows; row += kTileRows) {
         const int64_t start = ((block.first_row + row) * words) + (word * kTileRows);
         const Tile tile{left + (start * kLeftWords<kLoop>),
@@ -271,7 +279,7 @@ void write_block(const float* sums, const Block& block, const Product& product) 
 }
 
 template <Loop kLoop, typename Element>
-void multiply(const Operand& left, const uint32_t* right, const Product& product) {
+void multiply(const Operand& left, const Right& right, const Product& product) {
   const int64_t words = words_in(left.depth, left.dtype);
   const int64_t left_words = words * kLeftWords<kLoop>;
   const auto packed = std::make_unique_for_overwrite<uint32_t[]>(ceil_div(left.lines, kTileRows) *
@@ -295,13 +303,13 @@ void multiply(const Operand& left, const uint32_t* right, const Product& product
   });
 }
 
-void matmul(const Operand& left, const uint32_t* packed_right, const Product& product) {
+void matmul(const Operand& left, const Right& right, const Product& product) {
   if (left.dtype == Dtype::kF32) {
-    multiply<Loop::kFloats, float>(left, packed_right, product);
+    multiply<Loop::kFloats, float>(left, right, product);
   } else if (left.dtype == Dtype::kF16) {
-    multiply<Loop::kHalves, F16>(left, packed_right, product);
+    multiply<Loop::kHalves, F16>(left, right, product);
   } else {
-    multiply<kNativeBf16 ? Loop::kPairs : Loop::kWidened, Bf16>(left, packed_right, product);
+    multiply<kNativeBf16 ? Loop::kPairs : Loop::kWidened, Bf16>(left, right, product);
   }
 }
 
@@ -319,8 +327,8 @@ int64_t packed_size(const Operand& right) { return HWY_DYNAMIC_DISPATCH(packed_s
 
 void pack(const Operand& right, uint32_t* packed) { HWY_DYNAMIC_DISPATCH(pack)(right, packed); }
 
-void matmul(const Operand& left, const uint32_t* packed_right, const Product& product) {
-  HWY_DYNAMIC_DISPATCH(matmul)(left, packed_right, product);
+void matmul(const Operand& left, const Right& right, const Product& product) {
+  HWY_DYNAMIC_DISPATCH(matmul)(left, right, product);
 }
 
 }  // namespace cohort::policy::cpu

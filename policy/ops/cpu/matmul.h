@@ -29,6 +29,12 @@ int64_t packed_size(const Operand& right);
 /// Copies a right operand into the layout that matmul() reads on the instruction set in use.
 void pack(const Operand& right, uint32_t* packed);
 
+/// A right operand: what pack() has written, or else, for bf16, its lines in four bits.
+struct Right {
+  const uint32_t* packed = nullptr;
+  QuantizedRows quantized;
+};
+
 /// Where and how matmul() writes its result.
 struct Product {
   Matrix out;                   // [left.lines, at most the packed lines]
@@ -38,6 +44,6 @@ struct Product {
 
 /// Multiplies operands of the same dtype and depth. Each element is one fp32 sum over the depth, in
 /// order, so its bits depend on neither the other rows nor the threads.
-void matmul(const Operand& left, const uint32_t* packed_right, const Product& product);
+void matmul(const Operand& left, const Right& right, const Product& product);
 
 }  // namespace cohort::policy::cpu

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "policy/quantization.h"
+
 namespace cohort::policy::cpu {
 
 enum class Dtype : uint8_t { kF32, kBf16, kF16 };
@@ -18,6 +20,14 @@ struct Matrix {
   [[nodiscard]] T* row(int64_t index) const {
     return static_cast<T*>(data) + (index * columns);
   }
+};
+
+/// A view of a matrix in four bits.
+struct QuantizedRows {
+  const QuantBlock* blocks = nullptr;
+  Quantization format = Quantization::kNf4;
+  int64_t rows = 0;
+  int64_t blocks_in_row = 0;
 };
 
 }  // namespace cohort::policy::cpu

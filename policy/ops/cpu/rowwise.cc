@@ -5,6 +5,8 @@
 #include <numeric>
 #include <vector>
 
+#include <span>
+
 #include "policy/ops/cpu/parallel.h"
 #include "policy/ops/cpu/targets.h"
 
@@ -216,6 +218,24 @@ void logits_backward(const Matrix& logits, float cap, float scale, const float* 
   });
 }
 
+void widen(const QuantizedRows& matrix, const Matrix& out) {
+  const Levels levels = levels_of(matrix.format);
+  for_each_row(out, [&]<typename T>(int64_t row, T) HWY_ATTR {
+    T* to = out.row<T>(row);
+    T values[16];
+    for (int64_t half = 0; half < 2 * matrix.blocks_in_row; ++half) {
+      const QuantBlock& block = matrix.blocks[(row * matrix.blocks_in_row) + (half / 2)];
+      const Vector scale = splat(std::bit_cast<float>(block.scale_bits(matrix.format, half % 2)));
+      for (int64_t at = 0; at < 16; at += kLanes)
+        store(hn::Mul(load(levels.data() + at), scale), values + at);
+      for (const uint8_t codes : std::span(block.codes).subspan(half % 2 * 16, 16)) {
+        *to++ = values[codes >> 4];
+        *to++ = values[codes & 15];
+      }
+    }
+  });
+}
+
 void add_column_sums(const Matrix& input, float* sums) {
   parallel(input.columns, 128, [&](int64_t begin, int64_t end) HWY_ATTR {
     with_type(input.dtype, [&]<typename T>(T) HWY_ATTR {
@@ -245,9 +265,9 @@ double sum_of_squares(const float* values, int64_t size) {
 
 const RowwiseKernels& rowwise() {
   static constexpr RowwiseKernels kKernels{
-      rms_norm,        rms_norm_backward, rope,       glu,         glu_backward,
-      sum_rows,        sum_rows_backward, cap_logits, log_softmax, logits_backward,
-      add_column_sums, sum_of_squares};
+      rms_norm, rms_norm_backward, rope,          glu,         glu_backward,
+      sum_rows, sum_rows_backward, cap_logits,    log_softmax, logits_backward,
+      widen,    add_column_sums,   sum_of_squares};
   return kKernels;
 }
 

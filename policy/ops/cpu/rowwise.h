@@ -43,6 +43,7 @@ struct RowwiseKernels {
   void (*logits_backward)(const Matrix& logits, float cap, float scale, const float* log_sums,
                           const int64_t* targets, const float* grad, const Matrix& logits_grad);
 
+  void (*widen)(const QuantizedRows& matrix, const Matrix& out);
   void (*add_column_sums)(const Matrix& input, float* sums);
   double (*sum_of_squares)(const float* values, int64_t size);
 };

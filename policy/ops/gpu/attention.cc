@@ -3,6 +3,7 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/softplus.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
@@ -43,8 +44,9 @@ Segments describe_call(std::vector<Segment> list, int32_t window, at::Device dev
 /// One call of flash attention in training, on a part of the batch.
 class TrainingCall {
  public:
-  TrainingCall(Qkv qkv, const Segments& part, double score_divisor)
+  TrainingCall(Qkv qkv, const Segments& part, const Scoring& scoring)
       : qkv_(std::move(qkv)),
+        sinks_(&scoring.sinks),
         first_row_(part.list.front().tokens.begin),
         end_row_(part.list.back().tokens.end()) {
     const int64_t starts = std::ssize(part.list) + 1;
@@ -56,13 +58,18 @@ class TrainingCall {
                   .max_keys = part.max_keys,
                   .is_causal = true,
                   .window = part.window,
-                  .score_divisor = score_divisor};
+                  .score_divisor = scoring.divisor};
   }
 
+  /// A sink only enlarges the softmax's denominator. Given that and the smaller output, flash
+  /// attention's own backward pass is right.
   at::Tensor forward() {
     flash::Attended attended = flash::forward(gathered(), sequences_);
     log_sums_ = attended.log_sums;
-    return attended.output;
+    if (!sinks_->value.defined()) return attended.output;
+    const at::Tensor excess = sinks_->value.unsqueeze(1).sub(log_sums_);
+    log_sums_ = log_sums_.add(at::softplus(excess));
+    return attended.output.mul_(excess.neg().sigmoid().t().unsqueeze(2));
   }
 
   /// Given the whole batch's output and its gradient, returns the gradient of the part's queries.
@@ -73,6 +80,10 @@ class TrainingCall {
         flash::backward(own_rows(grad), gathered(), {own_rows(output), log_sums_}, sequences_);
     sums.keys.index_add_(0, slots_, key.to(at::kFloat));
     sums.values.index_add_(0, slots_, value.to(at::kFloat));
+    if (sinks_->grad.defined()) {
+      const at::Tensor along = own_rows(grad).to(at::kFloat).mul(own_rows(output)).sum(2).t();
+      sinks_->grad.sub_(sinks_->value.unsqueeze(1).sub(log_sums_).exp().mul(along).sum(1));
+    }
     return query;
   }
 
@@ -86,6 +97,7 @@ class TrainingCall {
   }
 
   Qkv qkv_;
+  const Weight* sinks_;
   int64_t first_row_;
   int64_t end_row_;
   at::Tensor slots_;
@@ -145,13 +157,13 @@ Segments describe_in_batch(Segments segments, at::Device device) {
   return segments;
 }
 
-at::Tensor attention(const Qkv& qkv, const Segments& segments, double score_divisor) {
+at::Tensor attention(const Qkv& qkv, const Segments& segments, const Scoring& scoring) {
   const Qkv x{qkv.query.detach(), qkv.key.detach(), plain(qkv.value)};
   std::vector<TrainingCall> calls;
   std::vector<at::Tensor> outputs;
   outputs.reserve(segments.parts.size());
   for (const Segments& part : segments.parts)
-    outputs.push_back(calls.emplace_back(x, part, score_divisor).forward());
+    outputs.push_back(calls.emplace_back(x, part, scoring).forward());
   const at::Tensor output = joined(outputs);
   return with_backward(output.detach(), {qkv.query, qkv.key, qkv.value},
                        [=](const at::Tensor& grad) -> Grads {

@@ -13,7 +13,7 @@ Segments describe_in_batch(Segments segments, at::Device device);
 /// Attention within the batch, for training. Each segment gets a copy of its prefix's keys and
 /// values, since flash attention's backward pass cannot share any. To bound the copies, the
 /// batch is cut into parts, and a part's copies last for its one call.
-at::Tensor attention(const Qkv& qkv, const Segments& segments, double score_divisor);
+at::Tensor attention(const Qkv& qkv, const Segments& segments, const Scoring& scoring);
 
 /// Attention for heads that flash attention does not take, with one call of LibTorch's
 /// memory-efficient kernel for each segment. The keys and values are by slot.

@@ -114,6 +114,10 @@ std::vector<Tile> tiles_of(const Segments& segments, Span Segment::* part, int64
   return tiles;
 }
 
+const float* sinks_of(const Scoring& scoring) {
+  return scoring.sinks.value.defined() ? pointer_to<float>(scoring.sinks.value) : nullptr;
+}
+
 }  // namespace
 
 Segments describe_in_cache(const Segments& segments, const AttentionShape& shape, bool for_flash,
@@ -171,11 +175,11 @@ at::Tensor store_keys(const at::Tensor& projected, const QkvSteps& steps, const 
   return queries;
 }
 
-at::Tensor attend_with_flash(const Qkv& qkv, const Segments& segments, double score_divisor) {
+at::Tensor attend_with_flash(const Qkv& qkv, const Segments& segments, const Scoring& scoring) {
   const auto attend = [&](const CacheIndex::Table& table, int64_t max_queries, bool is_causal) {
     return flash::forward(
         qkv, {table.query_starts, table.key_starts, table.key_counts, max_queries,
-              segments.max_keys, is_causal, is_causal ? segments.window : 0, score_divisor});
+              segments.max_keys, is_causal, is_causal ? segments.window : 0, scoring.divisor});
   };
   const CacheIndex index(segments);
   const int32_t folded = segments.folded_heads;
@@ -192,12 +196,13 @@ at::Tensor attend_with_flash(const Qkv& qkv, const Segments& segments, double sc
                         .prefix_log_sums = rows_of(prefix.log_sums),
                         .head_dim = static_cast<int32_t>(query.size(2)),
                         .folded_heads = folded,
+                        .sinks = sinks_of(scoring),
                         .out = tokens_of(output)};
   launch(join, output.size(0), join.out.width);
   return output;
 }
 
-at::Tensor decode_without_flash(const Qkv& qkv, const Segments& segments, double score_divisor) {
+at::Tensor decode_without_flash(const Qkv& qkv, const Segments& segments, const Scoring& scoring) {
   const auto spans_of = [](const CacheIndex::Table& table) {
     return AttendToCache::Spans{pointer_to<int32_t>(table.key_starts),
                                 pointer_to<int32_t>(table.key_counts)};
@@ -213,7 +218,8 @@ at::Tensor decode_without_flash(const Qkv& qkv, const Segments& segments, double
                        .values = tokens_of(qkv.value),
                        .prefixes = spans_of(index.prefixes()),
                        .own = spans_of(index.own()),
-                       .scale = static_cast<float>(1 / score_divisor),
+                       .scale = static_cast<float>(1 / scoring.divisor),
+                       .sinks = sinks_of(scoring),
                        .scratch = pointer_to<float>(scratch),
                        .out = rows_of(output)},
          queries.size(0), int64_t{AttendToCache::kTile} * kPack);

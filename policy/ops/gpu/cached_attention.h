@@ -21,9 +21,9 @@ at::Tensor store_keys(const at::Tensor& projected, const QkvSteps& steps, const 
 
 /// Attends to the prefixes and to the sequences' own keys in two calls of flash attention, and
 /// merges the results by their logsumexps. The keys and values are the cache's.
-at::Tensor attend_with_flash(const Qkv& qkv, const Segments& segments, double score_divisor);
+at::Tensor attend_with_flash(const Qkv& qkv, const Segments& segments, const Scoring& scoring);
 
 /// The same in one kernel of cohort's, which takes any heads, but only a token for each segment.
-at::Tensor decode_without_flash(const Qkv& qkv, const Segments& segments, double score_divisor);
+at::Tensor decode_without_flash(const Qkv& qkv, const Segments& segments, const Scoring& scoring);
 
 }  // namespace cohort::policy::gpu

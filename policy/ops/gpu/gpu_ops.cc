@@ -147,15 +147,15 @@ class GpuOps final : public Ops {
   [[nodiscard]] at::Tensor linear(const at::Tensor& input, const Weight& weight, const Weight& bias,
                                   OperandFormat operands) const override {
     const at::Tensor x = plain(input);
-    const auto backward = [=, &weight](const at::Tensor& grad) -> Grads {
+    const auto backward = [=, this, &weight](const at::Tensor& grad) -> Grads {
       if (weight.grad.defined() && operands == OperandFormat::kPlain) {
         add_product(weight.grad, grad.t(), x);
       } else if (weight.grad.defined()) {
         weight.grad.add_(product(grad.t(), x.t(), operands));
       }
-      return {product(grad, weight.value.t(), operands)};
+      return {product(grad, values_of(weight).t(), operands)};
     };
-    const at::Tensor output = product(x, weight.value, operands, weight.packed);
+    const at::Tensor output = product(x, values_of(weight), operands, weight.packed);
     return add_bias(with_backward(output, {input}, backward), bias);  // cuBLAS would round the bias
   }
 
@@ -174,12 +174,12 @@ class GpuOps final : public Ops {
                                           const at::Tensor& ends) const override {
     if (!has_aligned_rows(weight)) return reference_->grouped_linear(input, weight, ends);
     const at::Tensor x = plain(input);
-    return with_backward(at::_grouped_mm(x, weight.value.mT(), ends), {input},
-                         [=, &weight](const at::Tensor& grad) -> Grads {
+    return with_backward(at::_grouped_mm(x, values_of(weight).mT(), ends), {input},
+                         [=, this, &weight](const at::Tensor& grad) -> Grads {
                            const at::Tensor dy = plain(grad);
                            if (weight.grad.defined())
                              weight.grad.add_(at::_grouped_mm(dy.t(), x, ends));
-                           return {at::_grouped_mm(dy, weight.value, ends)};
+                           return {at::_grouped_mm(dy, values_of(weight), ends)};
                          });
   }
 
@@ -277,10 +277,11 @@ class GpuOps final : public Ops {
   }
 
   [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
-                                     double score_divisor) const override {
-    if (has_flash(qkv.query.size(2))) return gpu::attention(qkv, segments, score_divisor);
-    return dtype() == at::kFloat ? reference_->attention(qkv, segments, score_divisor)
-                                 : wide_attention(qkv, segments, score_divisor);
+                                     const Scoring& scoring) const override {
+    if (has_flash(qkv.query.size(2))) return gpu::attention(qkv, segments, scoring);
+    return dtype() == at::kFloat || scoring.sinks.value.defined()
+               ? reference_->attention(qkv, segments, scoring)
+               : wide_attention(qkv, segments, scoring.divisor);
   }
 
   [[nodiscard]] KeyValues make_cache(int64_t slots, int64_t kv_heads,
@@ -289,17 +290,17 @@ class GpuOps final : public Ops {
   }
 
   [[nodiscard]] at::Tensor cached_attention(const at::Tensor& projected, const QkvSteps& steps,
-                                            const Segments& segments, double score_divisor,
+                                            const Segments& segments, const Scoring& scoring,
                                             const KeyValues& cache) const override {
     if (!can_fuse(steps)) {
       return cached_attention(qkv_of(projected, steps).joined(),
-                              QkvSteps::none(steps.kv_heads, steps.head_dim), segments,
-                              score_divisor, cache);
+                              QkvSteps::none(steps.kv_heads, steps.head_dim), segments, scoring,
+                              cache);
     }
     const Qkv qkv{store_keys(projected, steps, segments, cache), cache.keys, cache.values};
-    if (has_flash(steps.head_dim)) return attend_with_flash(qkv, segments, score_divisor);
-    return segments.max_queries == 1 ? decode_without_flash(qkv, segments, score_divisor)
-                                     : attention(qkv, segments, score_divisor);
+    if (has_flash(steps.head_dim)) return attend_with_flash(qkv, segments, scoring);
+    return segments.max_queries == 1 ? decode_without_flash(qkv, segments, scoring)
+                                     : attention(qkv, segments, scoring);
   }
 
   [[nodiscard]] at::Tensor logprobs(const at::Tensor& hidden, const Weight& head,
@@ -380,6 +381,15 @@ class GpuOps final : public Ops {
   }
 
  private:
+  [[nodiscard]] at::Tensor widen(const Weight& matrix) const override {
+    at::Tensor values = matrix.blocks.new_empty(matrix.value.sizes(), dtype());
+    const Rows out = flattened_rows(values);
+    launch(Widen{reinterpret_cast<const QuantBlock*>(pointer_to<uint8_t>(matrix.blocks)),
+                 matrix.quantization, levels_of(matrix.quantization), out},
+           values.numel() / out.width, out.width);
+    return values;
+  }
+
   [[nodiscard]] bool has_flash(int64_t head_dim) const { return flash::takes(dtype(), head_dim); }
 
   std::shared_ptr<const Ops> reference_;

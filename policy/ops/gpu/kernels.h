@@ -22,8 +22,8 @@
 namespace cohort::policy::gpu {
 
 using Kernel = std::variant<RmsNorm, AddAndNorm, RmsNormBackward, Rope, Glu, GluBackward, Quantise,
-                            PrepareQkv, JoinPrefix, AttendToCache, DeltaNetStep, ChooseExperts,
-                            SortByExpert, SumRows, SumRowsBackward, LogSoftmax, PickLogprobs,
-                            LogitsBackward, Sample, SumSquares, AdamW, Checksum>;
+                            Widen, PrepareQkv, JoinPrefix, AttendToCache, DeltaNetStep,
+                            ChooseExperts, SortByExpert, SumRows, SumRowsBackward, LogSoftmax,
+                            PickLogprobs, LogitsBackward, Sample, SumSquares, AdamW, Checksum>;
 
 }  // namespace cohort::policy::gpu

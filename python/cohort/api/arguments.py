@@ -310,7 +310,7 @@ class Conversion:
         recomputes = args.gradient_checkpointing if recomputes is None else recomputes
         self.settings["learner.activation_checkpointing"] = bool(recomputes)
         for name, value in (args.model_init_kwargs or {}).items():
-            if name in ("revision", "trust_remote_code") or not value:
+            if name in ("revision", "trust_remote_code", "quantization_config") or not value:
                 continue
             if name in IGNORED_MODEL_KWARGS:
                 self.ignored.append(f"model_init_kwargs.{name}")

@@ -38,12 +38,12 @@ class Inputs:
         save_file(tensors, folder / "adapter_model.safetensors")
         settings = {"peft_type": "LORA", "r": lora.r, "lora_alpha": lora.lora_alpha}
         settings |= {"use_rslora": lora.use_rslora, "revision": base["revision"]}
-        settings["base_model_name_or_path"] = base["path"]
+        settings |= {"base_model_name_or_path": base["path"], **_of_experts(weights)}
         (folder / ADAPTER_CONFIG).write_text(json.dumps(settings))
         weights.base.generation_config.to_json_file(folder / "generation_config.json")
         if not weights.has_named_tokenizer or not weights.has_named_weights:
             weights.tokenizer.save_pretrained(folder)
-        targets = sorted({name.split(".")[-3] for name in factors})
+        targets = sorted({_target_of(*each) for each in weights.adapted().items()})
         own = {"rank": lora.r, "alpha": lora.lora_alpha, "rslora": lora.use_rslora}
         return {"path": str(folder), "base": base["path"], "lora": own | {"targets": targets}}
 
@@ -168,6 +168,32 @@ class Inputs:
         self._written.append(Path(tempfile.mkdtemp(prefix=prefix, dir=self._output / "inputs")))
         (self._written[-1] / ORIGIN).write_text(local_or_hub(self._weights.name))
         return self._written[-1]
+
+
+def _target_of(name: str, layer: Any) -> str:
+    """As in the config's model.lora.targets."""
+    last = name.replace(".base_layer", "").rpartition(".")[2]
+    return {"experts": f"experts.{getattr(layer, 'parameter_name', '')}", "gate": "router"}.get(
+        last, last
+    )
+
+
+def _of_experts(weights: Weights) -> dict[str, Any]:
+    """The adapter's settings for the experts, as PEFT has resolved them."""
+    settings: dict[str, Any] = {"target_parameters": [], "rank_pattern": {}, "alpha_pattern": {}}
+    for name, layer in weights.adapted().items():
+        if (target := _target_of(name, layer)).startswith("experts."):
+            rank, alpha = layer.r[weights.adapters[0]], layer.lora_alpha[weights.adapters[0]]
+            settings["target_parameters"].append(name.partition("experts")[0] + target)
+            settings["rank_pattern"].setdefault(target, rank)
+            if (rank, alpha) != (
+                settings["rank_pattern"][target],
+                settings["alpha_pattern"].setdefault(target, alpha),
+            ):
+                raise ValueError(
+                    "peft_config: the experts need the same rank and alpha in every layer."
+                )
+    return settings
 
 
 def _is_copy(path: Any) -> bool:

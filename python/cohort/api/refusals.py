@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from cohort.api import launch
+from cohort.api import launch, quantization
 from cohort.api.arguments import Conversion
 from cohort.api.weights import Weights
 from cohort.processes.reward import TRL_ARGUMENTS
 from cohort.user_code import name_of, parameters_of
 
-OF_QUANTIZATION = "quantization_config: pass a 16-bit model, with peft_config."
 # The methods that TRL's trainer adds to transformers'. Of both, cohort calls only those that its
 # own trainer has.
 TRL_METHODS = """_calculate_rewards _compute_loss _generate _generate_and_score_completions
@@ -37,7 +36,7 @@ UNSUPPORTED_EVENTS = "on_pre_optimizer_step", "on_optimizer_step", "on_substep_e
 # Of a LoraConfig. The others must have their defaults.
 LORA_ARGUMENTS = """r lora_alpha target_modules exclude_modules layers_to_transform layers_pattern
 use_rslora lora_dropout init_lora_weights task_type peft_type base_model_name_or_path revision
-inference_mode auto_mapping peft_version target_parameters""".split()
+inference_mode auto_mapping peft_version target_parameters rank_pattern alpha_pattern""".split()
 
 
 def of_trainer(trainer: Any, own_class: type) -> list[str]:
@@ -117,12 +116,15 @@ def of_lora_config(lora: Any) -> list[str]:
 
 def of_model(weights: Weights, conversion: Conversion) -> list[str]:
     """Also adds what is ignored of it to the conversion."""
-    lines = [OF_QUANTIZATION] if getattr(weights.base, "is_quantized", False) else []
+    lines = []
+    if weights.is_quantized and not quantization.is_nf4(weights.base.config.quantization_config):
+        lines.append(quantization.REFUSAL)
+    elif weights.is_quantized and not weights.adapters:
+        lines.append("model: weights in four bits cannot train; add a peft_config.")
     if len(weights.adapters) > 1:
         return [*lines, "model: it has several active adapters; choose one with set_adapter."]
     if weights.adapters:
         lora = weights.model.peft_config[weights.adapters[0]]
-        # PEFT gives experts' adapters ranks of their own, which the script has not asked for.
         of_adapter = _of_adapter(weights) if lora.peft_type == "LORA" else []
         lines += of_adapter or of_lora_config(lora)
         if getattr(lora, "lora_dropout", 0):
@@ -133,19 +135,24 @@ def of_model(weights: Weights, conversion: Conversion) -> list[str]:
 
 
 def _of_adapter(weights: Weights) -> list[str]:
-    from peft.tuners.lora import Linear, LoraLayer
-
-    lines = []
-    layers = {n: m for n, m in weights.base.named_modules() if isinstance(m, LoraLayer)}
-    modules = {name.partition(".lora_")[0] for name in weights.learners()}
-    others = [
-        n for n in modules if type(layers[n]) is not Linear or not re.search(r"layers\.\d", n)
-    ]
-    if others:
-        what = "the experts" if any("experts" in name for name in others) else min(others)
+    lines, layers = [], weights.adapted()
+    lora = weights.model.peft_config[weights.adapters[0]]
+    for name, layer in layers.items():
+        is_plain = type(layer).__name__ in ("Linear", "Linear4bit", "ParamWrapper")
+        if not is_plain or not re.search(r"layers\.\d", name):
+            lines.append(
+                f"peft_config.target_modules: PEFT adapts {name}, but cohort adapts only a block's "
+                'linear layers and experts; name those, such as ["q_proj", "v_proj"].'
+            )
+            break
+    sizes = {
+        (layer.r[weights.adapters[0]], layer.lora_alpha[weights.adapters[0]])
+        for name, layer in layers.items()
+        if ".experts" not in name
+    }
+    if sizes - {(lora.r, lora.lora_alpha)}:
         lines.append(
-            f"peft_config.target_modules: PEFT adapts {what}, but cohort adapts only a block's "
-            'linear layers; name those, such as ["q_proj", "k_proj", "v_proj", "o_proj"].'
+            "peft_config.rank_pattern: only the experts may have a rank or an alpha of their own."
         )
     if any(layer.merged or layer.disable_adapters for layer in layers.values()):
         lines.append("model: its adapter is merged or disabled; undo that, or merge_and_unload it.")

@@ -87,8 +87,13 @@ class BaseTrainer:
         }
         self._training: Training | None = None
         self._is_evaluating = False
-        revision = (args.model_init_kwargs or {}).get("revision")
-        self._weights = Weights(model, processing_class, revision)
+        loading = args.model_init_kwargs or {}
+        if quantization_config and "quantization_config" in loading:
+            raise ValueError("quantization_config is in model_init_kwargs too. Give it once.")
+        quantization_config = quantization_config or loading.get("quantization_config")
+        self._weights = Weights(
+            model, processing_class, loading.get("revision"), quantization_config
+        )
         lora_refusals = refusals.of_lora_config(peft_config) if peft_config else []
         if peft_config and not lora_refusals:
             self._weights.add_adapter(peft_config)
@@ -101,8 +106,6 @@ class BaseTrainer:
             for callback in [*loggers, *(callbacks or []), progress]:
                 self.add_callback(callback)
 
-        if quantization_config:
-            lora_refusals.append(refusals.OF_QUANTIZATION)
         if ignored := self._convert(lora_refusals).ignored:
             names = ", ".join(ignored)
             self.accelerator.print(

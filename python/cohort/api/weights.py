@@ -1,6 +1,7 @@
 """A trainer's model and tokenizer, as objects of transformers and PEFT.
 
 A model that is given by name begins hollow, and reads its files only if something uses a weight.
+One in NF4 is loaded at once, and then counts as the script's own object.
 While a run trains, and after it, the trained parameters are stale in the same way.
 """
 
@@ -23,7 +24,7 @@ from transformers import (
 )
 from transformers.utils import find_adapter_config_file
 
-from cohort.api import stale
+from cohort.api import quantization, stale
 from cohort.hub import ADAPTER_CONFIG
 
 WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -34,7 +35,9 @@ Finder = Callable[[], AbstractContextManager[Path]]
 
 
 class Weights:
-    def __init__(self, model: Any, processing_class: Any, revision: str | None) -> None:
+    def __init__(
+        self, model: Any, processing_class: Any, revision: str | None, quantization_config: Any
+    ) -> None:
         self.is_named = isinstance(model, str)
         self.name: str = model if self.is_named else model.name_or_path
         self.revision = revision if self.is_named else None
@@ -45,32 +48,39 @@ class Weights:
         self._is_adapter = False  # whether that is what the name holds
         self._seen: dict[str, object] = {}
         self._start.on_refresh = self._trained.on_refresh = self.note_values
-        self.model = self._open_hollow() if self.is_named else getattr(model, "_orig_mod", model)
+        if self.is_named:
+            model = self._open(quantization_config)
+        elif quantization_config:
+            raise ValueError("quantization_config: the model is loaded already; give it there.")
+        self.model = getattr(model, "_orig_mod", model)
         self.processing_class = processing_class or self._open_tokenizer()
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self._first_settings = self._settings()
         self._first_tokenizer = None if processing_class else self._tokenizer_facts()
 
-    def _open_hollow(self) -> Any:
-        from accelerate import init_empty_weights
-
+    def _open(self, asked: Any) -> Any:
+        """`asked` is the script's quantization config."""
         if file := find_adapter_config_file(self.name, revision=self.revision):
             adapter, self._is_adapter = json.loads(Path(file).read_bytes()), True
             self.base_name = adapter["base_model_name_or_path"]
             self.base_revision = adapter.get("revision")
+            asked = asked or quantization.under_adapter(self.name, self.revision)
         config = AutoConfig.from_pretrained(self.base_name, revision=self.base_revision)
+        stored = getattr(config, "quantization_config", None)
+        quantization.check(asked, stored)
         # A wrapped text model keeps its wrapper, since an adapter's names include it.
         is_wrapped = hasattr(config, "vision_config")
         loader = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
-        with init_empty_weights(), torch.random.fork_rng([]):
-            model = loader.from_config(config, dtype="float32")
-        model.tie_weights()
-        stale.make_hollow(model)
+        if quantization.is_nf4(stored or asked):
+            options = {"quantization_config": asked} if asked else {}
+            model = loader.from_pretrained(self.base_name, revision=self.base_revision, **options)
+            self.is_named = False
+        else:
+            model = self._open_hollow(loader, config)
         for name, revision in (self.base_name, self.base_revision), (self.name, self.revision):
             with contextlib.suppress(OSError):  # it has none
                 model.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
-        self._start.mark(dict(model.named_parameters()))
         if not self._is_adapter:
             return model.eval()
         from peft import PeftModel
@@ -78,6 +88,16 @@ class Weights:
         return PeftModel.from_pretrained(
             model, self.name, revision=self.revision, is_trainable=True
         )
+
+    def _open_hollow(self, loader: Any, config: Any) -> Any:
+        from accelerate import init_empty_weights
+
+        with init_empty_weights(), torch.random.fork_rng([]):
+            model = loader.from_config(config, dtype="float32")
+        model.tie_weights()
+        stale.make_hollow(model)
+        self._start.mark(dict(model.named_parameters()))
+        return model
 
     def _open_tokenizer(self) -> Any:
         try:
@@ -120,6 +140,10 @@ class Weights:
         active = self.model.active_adapters if hasattr(self.model, "peft_config") else []
         return [*(active() if callable(active) else active)]
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(getattr(self.base, "is_quantized", False))
+
     def parameters(self, of_adapter: bool) -> dict[str, Any]:
         """Those of the base or of the active adapter, by their names in a model's files."""
         named = self.base.named_parameters()
@@ -134,6 +158,11 @@ class Weights:
         if not hasattr(self.base.config, "vision_config"):
             return every
         return {n: p for n, p in every.items() if "language_model." in n or "lm_head." in n}
+
+    def adapted(self) -> dict[str, Any]:
+        """The active adapter's layers, by name."""
+        names = {name.partition(".lora_")[0] for name in self.learners()}
+        return {name: self.base.get_submodule(name) for name in sorted(names)}
 
     def frozen(self) -> list[str]:
         """The config's `model.frozen`, with one pattern for a layer that is frozen whole."""
@@ -208,6 +237,8 @@ class Weights:
 
     def begin_from(self, name: str, revision: str | None) -> None:
         """Takes a resumed run's base for the parameters that do not train."""
+        if self.is_quantized:  # by the script, as it was for that run
+            return
         self.base_name, self.base_revision = name, revision
         base = self.parameters(of_adapter=False).items()
         self._start.mark({n: p for n, p in base if self.adapters or not p.requires_grad})

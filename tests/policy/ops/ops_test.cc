@@ -9,6 +9,7 @@
 #include "policy/dither_oracle.h"
 #include "policy/ops/autograd.h"
 #include "policy/ops/ops_fixture.h"
+#include "policy/ops/quantized.h"
 #include "policy/rounding.h"
 
 namespace cohort::policy {
@@ -84,6 +85,37 @@ TEST_P(OpsTest, GroupedLinearWithEmptyGroups) {
   };
   expect_agreement(op, {operand({110, head_size(37)})},
                    {operand({16, head_size(71), head_size(37)})});
+}
+
+TEST_P(OpsTest, AMatrixInFourBitsGivesTheBitsOfItsValues) {
+  const at::Tensor ends = at::tensor({5, 5, 80}, at::kInt).to(device);
+  for (const Quantization format : {Quantization::kNf4, Quantization::kMxfp4}) {
+    for (const int64_t inputs : {64, 832}) {  // the second takes two slices
+      const at::Tensor blocks = quantise_to_nf4(normal({3, 72, inputs})).view({3, 72, -1});
+      if (format == Quantization::kMxfp4) {
+        const at::Tensor scales = blocks.view(at::kBFloat16).view({-1, 18}).slice(1, 16);
+        scales.copy_(normal(scales.sizes()).round().exp2());
+      }
+      const at::Tensor values = weights_of(blocks, format).to(tuned->dtype()).view({3, 72, -1});
+      const auto results_of = [&](bool is_grouped, bool is_wide, const at::Tensor& input) {
+        const auto of = [&](const at::Tensor& all) {
+          return (is_grouped ? all : all[1].slice(0, 1)).to(device);
+        };
+        const Weight weight{.value = is_wide ? of(values) : of(values).mul(0),
+                            .blocks = is_wide ? at::Tensor() : of(blocks),
+                            .quantization = format};
+        const Op op = [&](const Ops& ops, const Tensors& x, const Weights& /*weights*/) {
+          return is_grouped ? ops.grouped_linear(x[0], weight, ends)
+                            : ops.linear(x[0], weight, kNoWeight, OperandFormat::kPlain);
+        };
+        return at::cat(run(*tuned, op, {input}, {}), 1).cpu();
+      };
+      const at::Tensor input = operand({80, inputs});
+      for (const bool is_grouped : {false, true})
+        EXPECT_TRUE(
+            results_of(is_grouped, false, input).equal(results_of(is_grouped, true, input)));
+    }
+  }
 }
 
 TEST_P(OpsTest, ChooseExpertsWithTies) {
@@ -348,15 +380,16 @@ TEST_P(OpsTest, Attention) {
     const std::vector<Segment> segments = groups(2, longest);
     const int64_t tokens = segments.back().tokens.end();
     const AttentionShape described{heads, kv_heads, head_dim, window};
-    const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
+    const Tensors sinks(heads == 6 || window > 0 ? 1 : 0, normal({heads}).add(2));
+    const Op op = [&](const Ops& ops, const Tensors& x, const Weights& w) {
       return ops.attention({x[0], x[1], x[2]},
                            ops.describe(segments, KeyLocation::kInBatch, described),
-                           1.1 * std::sqrt(head_dim));
+                           {1.1 * std::sqrt(head_dim), w.empty() ? kNoWeight : w[0]});
     };
     expect_agreement(op,
                      {operand({tokens, heads, head_dim}), operand({tokens, kv_heads, head_dim}),
                       operand({tokens, kv_heads, head_dim})},
-                     {}, roundings_of_attention());
+                     sinks, roundings_of_attention());
   }
 }
 
@@ -372,7 +405,7 @@ TEST_P(OpsTest, AttentionToAHeldPromptFromManyCompletions) {
   const int64_t keys = segments.back().own.end();
   const Op op = [&](const Ops& ops, const Tensors& x, const Weights&) {
     return ops.attention({x[0], x[1], x[2]},
-                         ops.describe(segments, KeyLocation::kInBatch, {4, 2, 16}), 4);
+                         ops.describe(segments, KeyLocation::kInBatch, {4, 2, 16}), {4});
   };
   expect_agreement(op, {operand({tokens, 4, 16}), operand({keys, 2, 16}), operand({keys, 2, 16})},
                    {}, roundings_of_attention());
@@ -396,18 +429,19 @@ TEST_P(OpsTest, CachedAttention) {
     const KeyValues tuned_cache = tuned->make_cache(2001, 2, size);
     const KeyValues reference_cache = reference->make_cache(2001, 2, size);
     const Tensors vectors = {normal({10 * size}), normal({is_wide ? 6 * size : size}),
-                             normal({is_wide ? 2 * size : size})};
+                             normal({is_wide ? 2 * size : size}), normal({6}).add(2)};
     const auto check = [&](const std::vector<Segment>& segments) {
       const at::Tensor projected = operand({segments.back().tokens.end(), 10 * size});
       const at::Tensor angles = normal({projected.size(0), rotated / 2});
       const auto attend = [&](const Ops& ops, const KeyValues& cache) {
-        Weights w(3);
-        for (size_t i = 0; i < 3 && !is_plain; ++i) w[i].value = vectors[i].to(ops.device());
+        Weights w(4);  // the last is the sinks
+        for (size_t i = 0; i < 4 && !is_plain; ++i) w[i].value = vectors[i].to(ops.device());
         const at::Tensor rotations = at::cat({angles.cos(), angles.sin()}, 1).to(ops.device());
         return ops.cached_attention(
             projected.to(ops.device()),
             {w[0], w[1], w[2], 1e-2, {rotations.mul(0.5), rotations}, 2, size},
-            ops.describe(segments, KeyLocation::kInCache, shape), 0.5 * std::sqrt(size), cache);
+            ops.describe(segments, KeyLocation::kInCache, shape), {0.5 * std::sqrt(size), w[3]},
+            cache);
       };
       expect_close(attend(*tuned, tuned_cache), attend(*reference, reference_cache),
                    roundings_of_attention());

@@ -7,6 +7,7 @@
 
 #include "policy/activation.h"
 #include "policy/ops/gpu/kernels/rows.h"
+#include "policy/quantization.h"
 
 /// The kernels of a transformer block. Each computes one row with a team of threads.
 namespace cohort::policy::gpu {
@@ -168,6 +169,31 @@ struct Quantise {
     team.each(padded_width,
               [&](int64_t i) { values[(row * padded_width) + i] = value(i) * scale; });
     team.each(1, [&](int64_t) { inverse_scales[row] = 1 / scale; });
+  }
+};
+
+/// Widens a row of a matrix in four bits.
+struct Widen {
+  const QuantBlock* blocks;
+  Quantization format;
+  Levels levels;
+  Rows out;
+
+  template <typename Team>
+  C10_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
+    team.each(out.width / kPack, [&](int64_t pack) {
+      const int64_t first = (row * out.width) + (pack * kPack);
+      const QuantBlock& block = blocks[first / QuantBlock::kWeights];
+      const int64_t place = first % QuantBlock::kWeights;
+      const auto scale =
+          same_bits<float>(block.scale_bits(format, 2 * place / QuantBlock::kWeights));
+      Pack values;
+      for (int i = 0; i < kPack; ++i) {
+        const uint8_t codes = block.codes[(place + i) / 2];
+        values[i] = levels[i % 2 == 0 ? codes >> 4 : codes & 15] * scale;
+      }
+      out.store(row, pack, values);
+    });
   }
 };
 

@@ -155,6 +155,7 @@ struct JoinPrefix {
   Rows prefix_log_sums;
   int32_t head_dim;  // a multiple of kPack
   int32_t folded_heads;
+  const float* sinks;  // by head, or null
   Rows out;
 
   template <typename Team>
@@ -164,13 +165,19 @@ struct JoinPrefix {
       const FoldedPlace place(token, static_cast<int32_t>(i) / packs, folded_heads);
       const int64_t pack = (place.head * packs) + (static_cast<int32_t>(i) % packs);
       Pack joined = own.load(place.row, pack);
+      const float own_log_sum = own_log_sums.get(place.head, place.row);
+      const float sink = sinks == nullptr ? 0 : sinks[i / packs];
+      float odds = expf(own_log_sum - sink);  // of the keys against the sink
       // Flash attention's logsumexp is infinite where there is no key.
       if (const float log_sum = prefix_log_sums.get(place.head, place.row);
           fabsf(log_sum) != INFINITY) {
-        const float share = 1 / (1 + expf(own_log_sums.get(place.head, place.row) - log_sum));
+        const float share = 1 / (1 + expf(own_log_sum - log_sum));
         const auto join = [&](float a, float b) { return ((1 - share) * a) + (share * b); };
         joined = map(join, joined, prefix.load(place.row, pack));
+        odds += expf(log_sum - sink);
       }
+      if (sinks != nullptr)
+        joined = map([&](float value) { return value / (1 + (1 / odds)); }, joined);
       out.store(token, i, joined);
     });
   }
@@ -195,7 +202,8 @@ struct AttendToCache {
   Spans prefixes;
   Spans own;
   float scale;
-  float* scratch;  // [tokens · heads, kTile + head_dim]
+  const float* sinks;  // by head, or null
+  float* scratch;      // [tokens · heads, kTile + head_dim]
   Rows out;
 
   template <typename Team>
@@ -206,8 +214,8 @@ struct AttendToCache {
     float* weights = scratch + (row * (kTile + head_dim));
     float* sums = weights + kTile;
     team.each(head_dim, [&](int64_t i) { sums[i] = 0; });
-    float peak = -INFINITY;
-    float total = 0;
+    float peak = sinks == nullptr ? -INFINITY : sinks[row % heads];
+    float total = sinks == nullptr ? 0 : 1;
     for (int part = 0; part < 2; ++part) {
       const Spans spans = part == 0 ? prefixes : own;
       const int32_t end = spans.starts[row / heads] + spans.counts[row / heads];
