@@ -46,7 +46,11 @@ def assert_logprobs(model, samples, tolerance=1e-4):
 def assert_gradient(run, step, expected, tolerance=1e-4):
     state = run.state(step)
     ours = {name[8:]: state[name] for name in state if name.startswith("exp_avg/")}
-    theirs = {name_in_checkpoint(name): grad.flatten() for name, grad in expected.items()}
+    is_gpt_oss = any(name.endswith("experts.down_proj_bias") for name in expected)
+    theirs = {
+        name_in_checkpoint(name): (grad.mT if is_gpt_oss and grad.dim() == 3 else grad).flatten()
+        for name, grad in expected.items()
+    }
     assert ours.keys() == theirs.keys()
     for name, grad in theirs.items():
         # A bias of the keys may have no gradient but rounding's.

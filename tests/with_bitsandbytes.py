@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from runs import PROGRAM, Run
 from tiny_models import make_tokenizer
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "float32"}
@@ -23,6 +24,7 @@ def run(folder, function, *arguments):
         for each in Path(sys.prefix, "apart").glob("bitsandbytes*"):
             (packages / each.name).symlink_to(each)
     path = {"PYTHONPATH": os.pathsep.join([str(packages), *sys.path]), "HF_HUB_OFFLINE": "1"}
+    path["COHORT_PROGRAM"] = str(PROGRAM)
     command = [sys.executable, __file__, function.__name__, json.dumps(arguments)]
     result = subprocess.run(
         command, cwd=folder, env=os.environ | path, capture_output=True, text=True, timeout=300
@@ -62,12 +64,9 @@ def check_adapter(base, adapter, run_folder):
     from peft import PeftModel
 
     from oracles import assert_gradient, assert_logprobs, plain_gradient
-    from runs import Run
 
-    model, run = (
-        PeftModel.from_pretrained(load(base), adapter, is_trainable=True),
-        Run(Path(run_folder)),
-    )
+    model = PeftModel.from_pretrained(load(base), adapter, is_trainable=True)
+    run = Run(Path(run_folder))
     assert_logprobs(model, run.samples)
     gradient = plain_gradient(model, run.samples).items()
     plain = {n.removeprefix("base_model.model.").replace(".default", ""): g for n, g in gradient}

@@ -199,7 +199,8 @@ FAMILIES: dict[str, dict[str, Any]] = {
 
 def make(family: str, settings: Mapping[str, Any], takes_all_experts: bool = False) -> Any:
     """Returns a random model in fp32. The family's own settings replace `settings`. In 16 bits a
-    router may choose other experts than it does in fp32, unless it `takes_all_experts`."""
+    router may choose other experts than it does in fp32, and an expert may clamp other
+    activations. Neither happens if it `takes_all_experts`."""
     import torch  # not at the top, since the rewards' processes may load this file
     from transformers import AutoConfig
 
@@ -208,6 +209,8 @@ def make(family: str, settings: Mapping[str, Any], takes_all_experts: bool = Fal
     text = common | SHAPE | dict(settings) | own.get("text_config", own)
     if takes_all_experts and (experts := text.get("num_experts") or text.get("num_local_experts")):
         text["num_experts_per_tok"] = experts
+        if "swiglu_limit" in text:
+            text["swiglu_limit"] = 100.0
     if "vocab_size_per_layer_input" in text:
         text["vocab_size_per_layer_input"] = text["vocab_size"]
     if "text_config" in own:

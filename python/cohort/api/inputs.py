@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
@@ -64,9 +65,7 @@ class Inputs:
             elif weights.has_named_weights:
                 self._link_named_files(folder, copies=may_move)
             elif weights.adapters:
-                state = weights.base.state_dict().items()
-                plain = {n.replace(".base_layer", ""): w for n, w in state if ".lora_" not in n}
-                weights.base.save_pretrained(folder, state_dict=plain)
+                _save_base(weights, folder)
             else:
                 weights.base.save_pretrained(folder)
         weights.tokenizer.save_pretrained(folder)
@@ -170,12 +169,25 @@ class Inputs:
         return self._written[-1]
 
 
+def _save_base(weights: Weights, folder: Path) -> None:
+    """Without its adapters."""
+    base, state = weights.base, weights.base.state_dict().items()
+    plain = {n.replace(".base_layer", ""): w for n, w in state if ".lora_" not in n}
+    if not weights.is_quantized:
+        base.save_pretrained(folder, state_dict=plain)
+        return
+    # Of such a model, save_pretrained would ignore the state_dict.
+    save_torch_state_dict(plain, folder, shared_tensors_to_discard=["lm_head.weight"])
+    base.config.save_pretrained(folder)
+    base.generation_config.to_json_file(folder / "generation_config.json")
+
+
 def _target_of(name: str, layer: Any) -> str:
     """As in the config's model.lora.targets."""
     last = name.replace(".base_layer", "").rpartition(".")[2]
-    return {"experts": f"experts.{getattr(layer, 'parameter_name', '')}", "gate": "router"}.get(
-        last, last
-    )
+    if last == "experts":
+        return f"experts.{layer.parameter_name}"
+    return "router" if last == "gate" else last
 
 
 def _of_experts(weights: Weights) -> dict[str, Any]:
