@@ -25,10 +25,10 @@ def exact(completions: list[str], answer: list[str]) -> list[float]:
     return [float(text == wanted) for text, wanted in zip(completions, answer, strict=True)]
 
 
-def begins_with_the_city(completions: list[str], answer: list[str]) -> list[float]:
+def names_the_city(completions: list[str], answer: list[str]) -> list[float]:
     """For a model that has seen no demonstration of the tags."""
     cities = [wanted.removeprefix("<answer>").removesuffix("</answer>") for wanted in answer]
-    return [float(text.lstrip().startswith(c)) for text, c in zip(completions, cities, strict=True)]
+    return [float(city in text) for text, city in zip(completions, cities, strict=True)]
 
 
 def _row(people: int) -> Row:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -80,6 +81,9 @@ def train_as_in_trl(source, way):
     from cohort import GRPOConfig, GRPOTrainer
     from oracles import assert_logprobs, of_step
 
+    def lora():
+        return LoraConfig(r=2, target_modules="all-linear")
+
     def make_trainer(steps):
         double = {"bnb_4bit_use_double_quant": True}
         config = {"quantization_config": BitsAndBytesConfig(**NF4 | double)}
@@ -102,7 +106,7 @@ def train_as_in_trl(source, way):
             lambda completion_ids, **_: [sum(ids) % 17 for ids in completion_ids],
             args,
             Dataset.from_dict({"prompt": [f"{n}+{n}=" for n in range(9)]}),
-            peft_config=LoraConfig(r=2, target_modules="all-linear"),
+            peft_config=lora(),
             **config if way == "argument" else {},
         )
 
@@ -111,8 +115,32 @@ def train_as_in_trl(source, way):
     first.save_model("adapter")
     again = make_trainer(3)
     again.train(resume_from_checkpoint=True)
-    assert first.model.is_loaded_in_4bit and Path("adapter/adapter_model.safetensors").exists()
+    assert first.model.is_loaded_in_4bit
     assert_logprobs(first.model.train(), of_step(again.run.samples, 3))
+
+    rows, rewards = first.train_dataset, first.reward_funcs
+    again.args.model_init_kwargs = first.args.model_init_kwargs = None
+    reloaded = GRPOTrainer("adapter", rewards, first.args, rows)
+    assert reloaded.model.config.quantization_config.bnb_4bit_use_double_quant
+    wide = GRPOTrainer(source, rewards, again.args, rows, peft_config=lora())
+    with pytest.raises(ValueError, match="another quantization_config"):
+        wide.train(resume_from_checkpoint=True)
+
+
+def go_on_with_experts(source, adapter):
+    """`adapter` was trained over experts in NF4. Writes one that was not, as `wide`."""
+    from datasets import Dataset
+    from peft import LoraConfig
+
+    from cohort import GRPOConfig, GRPOTrainer
+
+    args = GRPOConfig("unused", max_steps=1, use_cpu=True, bf16=False)
+    rest = lambda completions, **_: [], args, Dataset.from_dict({"prompt": ["a"]})
+    with pytest.raises(ValueError, match="trained over experts in NF4"):
+        GRPOTrainer(adapter, *rest)
+    lora = LoraConfig(r=2, target_modules=["q_proj"])
+    GRPOTrainer(load(source), *rest, peft_config=lora).save_model("wide")
+    assert GRPOTrainer("wide", *rest).model.is_loaded_in_4bit
 
 
 if __name__ == "__main__":

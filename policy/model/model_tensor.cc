@@ -72,7 +72,7 @@ at::Tensor read_blocks(const ModelTensor& tensor, int64_t first, int64_t count) 
     const int64_t left = count_of(tensor.shape) - (first * QuantBlock::kWeights);
     read_unquantized(tensor, first * QuantBlock::kWeights, weights.slice(0, 0, left));
     weights.slice(0, left).zero_();
-    return quantise_to_nf4(weights);
+    return quantize_to_nf4(weights);
   }
   at::Tensor codes = read_padded(tensor.stored, first * kCodeBytes, count * kCodeBytes, at::kByte);
   at::Tensor scales;
@@ -175,7 +175,10 @@ void ModelTensor::read(int64_t first, const at::Tensor& out) const {
   }
   const bool widens = out.scalar_type() != at::kByte;
   const int64_t per_block = widens ? QuantBlock::kWeights : QuantBlock::kBytes;
-  for (const at::Tensor& part : out.split(kBlocksAtOnce * per_block)) {
+  // Any part of a transposed matrix takes reading all of it.
+  const int64_t at_once =
+      is_transposed ? count_runs(shape[1] * shape[2], QuantBlock::kWeights) : kBlocksAtOnce;
+  for (const at::Tensor& part : out.split(at_once * per_block)) {
     const int64_t start = first % per_block;
     const at::Tensor blocks =
         read_blocks(*this, first / per_block, count_runs(start + part.numel(), per_block));

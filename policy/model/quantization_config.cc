@@ -18,7 +18,13 @@ std::optional<Quantization> read_quantization(const Settings& settings) {
 std::optional<Quantization> quantization_under(const std::filesystem::path& adapter) {
   const std::filesystem::path file = adapter / kQuantizationConfig;
   if (!std::filesystem::exists(file)) return {};
-  return read_quantization({file, {{"quantization_config", read_json_object(file)}}});
+  const Settings note{file, read_json_object(file)};
+  if (note.has("llm_int8_skip_modules")) {
+    note.refuse("llm_int8_skip_modules",
+                "cohort would quantise those too. Set model.base to the base as bitsandbytes saves "
+                "it, which the script's run has in inputs/");
+  }
+  return read_quantization({file, {{"quantization_config", note.values}}});
 }
 
 void note_nf4_under(const std::filesystem::path& adapter) {

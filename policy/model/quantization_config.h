@@ -12,6 +12,9 @@ namespace cohort::policy {
 /// In an adapter whose base was quantised as it loaded. PEFT's own file has no place for that.
 constexpr const char* kQuantizationConfig = "quantization_config.json";
 
+/// In the config.json of a model into which an adapter over four bits was merged.
+constexpr const char* kMergedOverFourBits = "merged_over_four_bits";
+
 /// Takes a config.json. Throws BadInput for any other format.
 std::optional<Quantization> read_quantization(const Settings& settings);
 

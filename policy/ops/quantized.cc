@@ -35,7 +35,7 @@ QuantBlock nf4_block_of(const float* weights) {
 
 }  // namespace
 
-at::Tensor quantise_to_nf4(const at::Tensor& weights) {
+at::Tensor quantize_to_nf4(const at::Tensor& weights) {
   const int64_t count = weights.numel() / QuantBlock::kWeights;
   at::Tensor blocks = at::empty({count * QuantBlock::kBytes}, at::kByte);
   const auto* from = weights.const_data_ptr<float>();

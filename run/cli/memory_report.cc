@@ -154,7 +154,7 @@ std::vector<std::string> work_remedies(const RunPlan& plan, const PromptLengths&
 std::string nf4_remedy(const RunPlan& plan, Workload workload, double limit,
                        const std::function<double(const Workload&)>& bytes_of) {
   policy::ModelConfig& model = workload.model;
-  if (model.quantization) return "";
+  if (model.quantization || plan.precision == policy::Precision::kFp8Mixed) return "";
   model.quantization = policy::Quantization::kNf4;
   const bool needs_lora = plan.trains() && model.lora.rank == 0;
   if (needs_lora) model.lora = policy::resolve_targets({.rank = 16}, model);

@@ -83,8 +83,10 @@ std::string digest_of_settings(const Task& task, const std::string& tokenizer_di
 std::string digest_of_teacher(const comm::ModelFound& teacher) {
   const policy::ModelFiles files(teacher.folder, {teacher.adapter});
   const policy::ModelConfig& model = files.config();
-  return digest_of({files.digest(), read_json_object(fs::path(teacher.folder) / "config.json"),
-                    model.eos_ids, model.lora.alpha, model.lora.rslora});
+  nlohmann::json all = {files.digest(), read_json_object(fs::path(teacher.folder) / "config.json"),
+                        model.eos_ids, model.lora.alpha, model.lora.rslora};
+  if (!model.lora.alphas.empty()) all.push_back(model.lora.alphas);
+  return digest_of(all);
 }
 
 /// An adapter's generation_config.json adds to its base's.
@@ -141,6 +143,11 @@ void inspect_model(Task& task, const RunPlan& plan, const std::optional<Checkpoi
   if (policy::read_model_config(folder).tied_head != task.model.tied_head)
     settings["tie_word_embeddings"] = false;
   task.config_json = settings.dump();
+  if (plan.quantization && settings.contains(policy::kMergedOverFourBits)) {
+    task.warnings.emplace_back(
+        "Warning: this model is an adapter merged into four-bit values, and quantising it again "
+        "rounds most of that training away. Set model.quantization=null, or name the adapter.");
+  }
   task.fingerprint = policy::ModelFiles(folder, {}, task.model.tied_head).fingerprint();
   if (const auto& teacher = task.teacher) {
     const policy::ModelFiles files(teacher->folder, {teacher->adapter}, {}, {},

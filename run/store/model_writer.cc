@@ -21,6 +21,11 @@ namespace fs = std::filesystem;
 using policy::Parameter;
 using policy::TensorSource;
 
+bool has_quantized_base(const Checkpoint& checkpoint) {
+  return policy::quantization_under(checkpoint.settings()) ||
+         policy::read_model_config(checkpoint.settings()).quantization;
+}
+
 void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
                        const std::vector<TensorSource>& tensors) {
   fs::copy(checkpoint.settings(), folder, fs::copy_options::recursive);
@@ -28,6 +33,8 @@ void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
   fs::remove(folder / policy::kQuantizationConfig);
   nlohmann::json settings = read_json_object(folder / "config.json");
   settings.erase("quantization_config");
+  settings.erase(policy::kMergedOverFourBits);
+  if (has_quantized_base(checkpoint)) settings[policy::kMergedOverFourBits] = true;
   const auto matrix =
       std::ranges::find_if(tensors, [](auto& each) { return each.shape.size() > 1; });
   const at::ScalarType dtype = matrix->dtype;
@@ -112,11 +119,6 @@ void add_parts(std::vector<TensorSource>& tensors, const std::vector<policy::Sto
                            return flat.slice(0, 0, size);
                          });
   }
-}
-
-bool has_quantized_base(const Checkpoint& checkpoint) {
-  return policy::quantization_under(checkpoint.settings()) ||
-         policy::read_model_config(checkpoint.settings()).quantization;
 }
 
 at::ScalarType written_dtype(const policy::BufferLayout& buffer, const Checkpoint& checkpoint,

@@ -72,6 +72,10 @@ def test_experts_are_quantised_as_bitsandbytes_would_quantise_each(project):
         expected = families.load(project.folder / f"{name}-wide").state_dict()
         assert_close(values_in(project, f"{name}-run", *options), expected, atol=0)
 
+    bnb.run(project.folder, bnb.go_on_with_experts, "model", "experts-run/model")
+    assert "Set model.base" in project.refusal("model.path=wide")
+    project.train("model.path=wide", "model.base=saved", "steps=1")
+
 
 def make_mxfp4(folder, **options):
     """As gpt-oss is published. Returns what transformers makes of it."""
@@ -143,6 +147,9 @@ def test_in_bf16_a_resume_repeats_with_reuse_and_merges_to_16_bits(project):
         for name in ("merged", "model")
     }
     assert errors["merged"] < 0.01 < errors["model"] / 3
+    assert "quantising it again" in "".join(
+        project.run("check", "run.yaml", "model.path=merged", NF4, LORA)
+    )
 
 
 @pytest.mark.long

@@ -14,6 +14,7 @@ from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
+from cohort.api import quantization
 from cohort.api.weights import PEFT_PREFIX, Weights
 from cohort.hub import ADAPTER_CONFIG, find_model
 from cohort.messages import FindModel
@@ -124,11 +125,11 @@ class Inputs:
 
     def _difference_from(self, settings: Path) -> str | None:
         weights = self._weights
-        if (
-            json.loads((settings / "config.json").read_bytes())["model_type"]
-            != weights.base.config.model_type
-        ):
+        config = json.loads((settings / "config.json").read_bytes())
+        if config["model_type"] != weights.base.config.model_type:
             return "model"
+        if quantization.is_nf4(config.get("quantization_config")) != weights.is_quantized:
+            return "quantization_config"
         if weights.adapters:
             file, lora = settings / ADAPTER_CONFIG, weights.model.peft_config[weights.adapters[0]]
             stored = json.loads(file.read_bytes()) if file.exists() else {}

@@ -90,10 +90,8 @@ class BaseTrainer:
         loading = args.model_init_kwargs or {}
         if quantization_config and "quantization_config" in loading:
             raise ValueError("quantization_config is in model_init_kwargs too. Give it once.")
-        quantization_config = quantization_config or loading.get("quantization_config")
-        self._weights = Weights(
-            model, processing_class, loading.get("revision"), quantization_config
-        )
+        loading = {"quantization_config": quantization_config} | loading
+        self._weights = Weights(model, processing_class, loading, args.use_cpu)
         lora_refusals = refusals.of_lora_config(peft_config) if peft_config else []
         if peft_config and not lora_refusals:
             self._weights.add_adapter(peft_config)

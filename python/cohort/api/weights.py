@@ -36,8 +36,10 @@ Finder = Callable[[], AbstractContextManager[Path]]
 
 class Weights:
     def __init__(
-        self, model: Any, processing_class: Any, revision: str | None, quantization_config: Any
+        self, model: Any, processing_class: Any, loading: dict[str, Any], use_cpu: bool
     ) -> None:
+        """`loading` is as TRL's model_init_kwargs."""
+        revision, quantization_config = loading.get("revision"), loading.get("quantization_config")
         self.is_named = isinstance(model, str)
         self.name: str = model if self.is_named else model.name_or_path
         self.revision = revision if self.is_named else None
@@ -49,7 +51,7 @@ class Weights:
         self._seen: dict[str, object] = {}
         self._start.on_refresh = self._trained.on_refresh = self.note_values
         if self.is_named:
-            model = self._open(quantization_config)
+            model = self._open(quantization_config, use_cpu)
         elif quantization_config:
             raise ValueError("quantization_config: the model is loaded already; give it there.")
         self.model = getattr(model, "_orig_mod", model)
@@ -59,13 +61,15 @@ class Weights:
         self._first_settings = self._settings()
         self._first_tokenizer = None if processing_class else self._tokenizer_facts()
 
-    def _open(self, asked: Any) -> Any:
+    def _open(self, asked: Any, use_cpu: bool) -> Any:
         """`asked` is the script's quantization config."""
+        noted = None
         if file := find_adapter_config_file(self.name, revision=self.revision):
             adapter, self._is_adapter = json.loads(Path(file).read_bytes()), True
             self.base_name = adapter["base_model_name_or_path"]
             self.base_revision = adapter.get("revision")
-            asked = asked or quantization.under_adapter(self.name, self.revision)
+            noted = quantization.under_adapter(self.name, self.revision)
+            asked = asked or noted
         config = AutoConfig.from_pretrained(self.base_name, revision=self.base_revision)
         stored = getattr(config, "quantization_config", None)
         quantization.check(asked, stored)
@@ -73,8 +77,9 @@ class Weights:
         is_wrapped = hasattr(config, "vision_config")
         loader = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
         if quantization.is_nf4(stored or asked):
-            options = {"quantization_config": asked} if asked else {}
-            model = loader.from_pretrained(self.base_name, revision=self.base_revision, **options)
+            model = quantization.load(loader, self.base_name, self.base_revision, asked, use_cpu)
+            if noted:
+                quantization.check_note(model, noted)
             self.is_named = False
         else:
             model = self._open_hollow(loader, config)
@@ -275,7 +280,8 @@ class Weights:
             yield folder
 
     def _read_whole(self, name: str | Path, revision: str | None = None) -> dict[str, Any]:
-        loaded = type(self.base).from_pretrained(name, revision=revision, dtype=self.base.dtype)
+        options = {"dtype": self.base.dtype} | quantization.widening_of(self.base.config)
+        loaded = type(self.base).from_pretrained(name, revision=revision, **options)
         values: dict[str, Any] = loaded.state_dict()
         for key, buffer in self.base.named_buffers():
             buffer.copy_(values.get(key, buffer))
@@ -310,6 +316,8 @@ class Weights:
                 factors = {name: each.detach() for name, each in named if ".lora_" in name}
                 only_factors = {"state_dict": factors, "save_embedding_layers": False}
             self.model.save_pretrained(folder, **only_factors)
+            if self.adapters and self.is_quantized:
+                quantization.write_note(self.base, folder)
         if not source or not self.has_named_tokenizer:
             self.processing_class.save_pretrained(folder)
 

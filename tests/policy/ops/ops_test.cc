@@ -91,7 +91,7 @@ TEST_P(OpsTest, AMatrixInFourBitsGivesTheBitsOfItsValues) {
   const at::Tensor ends = at::tensor({5, 5, 80}, at::kInt).to(device);
   for (const Quantization format : {Quantization::kNf4, Quantization::kMxfp4}) {
     for (const int64_t inputs : {64, 832}) {  // the second takes two slices
-      const at::Tensor blocks = quantise_to_nf4(normal({3, 72, inputs})).view({3, 72, -1});
+      const at::Tensor blocks = quantize_to_nf4(normal({3, 72, inputs})).view({3, 72, -1});
       if (format == Quantization::kMxfp4) {
         const at::Tensor scales = blocks.view(at::kBFloat16).view({-1, 18}).slice(1, 16);
         scales.copy_(normal(scales.sizes()).round().exp2());
