@@ -35,10 +35,8 @@ class Stopwatch(TrainerCallback):  # type: ignore[misc]
         if length := logs.get("completions/mean_length"):
             speed = length * self._completions / self._seconds
             with self._file.open("a") as file:
-                print(
-                    json.dumps({"tokens_per_second": speed, "first_token": self._first_token}),
-                    file=file,
-                )
+                times = {"step_time": self._seconds, "first_token": self._first_token}
+                print(json.dumps({"tokens_per_second": speed} | times), file=file)
 
 
 def tuned_config(

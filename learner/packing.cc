@@ -35,7 +35,8 @@ class GroupPacker {
 
   void add(size_t member) {
     const comm::Completion& completion = group_.completions[member];
-    const auto [found, is_new] = rows_.try_emplace({completion.ids, completion.experts});
+    const auto [found, is_new] =
+        rows_.try_emplace({completion.ids, completion.experts, completion.images});
     Span& rows = found->second;
     if (is_new) {  // the last token predicts nothing, so it is not an input
       rows = append(std::span(completion.ids).first(completion.ids.size() - 1), prompt_.own, member)
@@ -75,6 +76,8 @@ class GroupPacker {
     batch_.ids.insert(batch_.ids.end(), ids.begin(), ids.end());
     batch_.segments.push_back(segment);
     batch_.owners.push_back({index_, member});
+    batch_.images.push_back(member ? group_.images_of(group_.completions[*member])
+                                   : group_.prompt.images);
     return segment;
   }
 
@@ -107,7 +110,8 @@ class GroupPacker {
   size_t index_;   // of the group in its share
   int64_t width_;  // the experts of one token
   policy::Segment prompt_;
-  std::map<std::pair<comm::TokenIds, comm::ExpertIds>, Span> rows_;  // of each distinct completion
+  // Of each distinct completion.
+  std::map<std::tuple<comm::TokenIds, comm::ExpertIds, comm::Images>, Span> rows_;
   std::map<std::pair<int32_t, int32_t>, int32_t> predictions_;
 };
 
@@ -115,18 +119,24 @@ class GroupPacker {
 std::vector<comm::Group> split_by_prompt(std::span<comm::Group> groups) {
   std::vector<comm::Group> all;
   for (comm::Group& group : groups) {
-    std::map<comm::TokenIds, comm::Group> by_prompt;
+    std::map<std::pair<comm::TokenIds, comm::Images>, comm::Group> by_prompt;
     for (size_t index = 0; index < group.completions.size(); ++index) {
       comm::Completion& completion = group.completions[index];
-      comm::Group& same = by_prompt[group.prompt_of(completion)];
+      const comm::TokenIds& ids = group.prompt_of(completion);
+      comm::Group& same =
+          by_prompt[{ids, comm::images_before(group.images_of(completion), ids.size())}];
+      // Only a sequence with further ones needs its own, which would travel once more.
+      if (completion.images.empty() || std::cmp_less(completion.images.back().first, ids.size()))
+        completion.images = {};
       completion.prompt = {};
       if (same.prompt.experts.empty()) same.prompt.experts = completion.prompt_experts;
       completion.prompt_experts = {};
       same.completions.push_back(std::move(completion));
       same.advantages.push_back(group.advantages[index]);
     }
-    for (auto& [ids, same] : by_prompt) {
-      same.prompt = {group.prompt.group, group.prompt.row, ids, same.prompt.experts};
+    for (auto& [prompt, same] : by_prompt) {
+      const auto& [ids, images] = prompt;
+      same.prompt = {group.prompt.group, group.prompt.row, ids, same.prompt.experts, images};
       same.weight = group.weight;
       all.push_back(std::move(same));
     }
@@ -193,7 +203,7 @@ bool is_short(const comm::Prompt& prompt, int64_t max_tokens) {
 int64_t rows_added_by(const comm::Group& group, size_t member, size_t first) {
   const comm::Completion& own = group.completions[member];
   const auto is_equal = [&](const comm::Completion& other) {
-    return other.ids == own.ids && other.experts == own.experts;
+    return other.ids == own.ids && other.experts == own.experts && other.images == own.images;
   };
   const auto earlier = std::span(group.completions).subspan(first, member - first);
   return std::ranges::any_of(earlier, is_equal) ? 0 : std::ssize(own.ids) - 1;

@@ -30,6 +30,7 @@ struct MicroBatch {
   std::vector<int32_t> ids;
   std::vector<policy::Segment> segments;
   std::vector<Owner> owners;             // of each segment
+  std::vector<comm::Images> images;      // of each segment's sequence
   std::vector<int32_t> prompt_to_hold;   // empty but in the first micro-batch of such a group
   bool keeps_prompt = false;             // the next micro-batch attends to the held prompt too
   comm::ExpertIds experts;               // the sampler's, for `ids`

@@ -32,13 +32,17 @@ std::optional<int64_t> only_version(const comm::Group& group) {
 PassInput input_of(const MicroBatch& micro_batch, const policy::Decoder& decoder) {
   using enum policy::KeyLocation;
   const at::Device device = decoder.ops().device();
+  std::vector<policy::Sequence> sequences;
+  sequences.reserve(micro_batch.images.size());
+  for (const comm::Images& images : micro_batch.images) sequences.push_back({.images = images});
   PassInput input{.batch = decoder.make_batch(micro_batch.ids, micro_batch.segments,
-                                              micro_batch.outputs, kInBatch),
+                                              micro_batch.outputs, kInBatch, {}, {}, sequences),
                   .targets = policy::index_tensor(micro_batch.targets, device),
                   .predictions = policy::index_tensor(micro_batch.predictions, device),
                   .keeps_prompt = micro_batch.keeps_prompt};
   if (const std::vector<int32_t>& ids = micro_batch.prompt_to_hold; !ids.empty())
-    input.prompt_to_hold = decoder.make_batch(ids, {whole(ids)}, {}, kInBatch);
+    input.prompt_to_hold =
+        decoder.make_batch(ids, {whole(ids)}, {}, kInBatch, {}, {}, std::span(sequences).first(1));
   return input;
 }
 
@@ -73,19 +77,21 @@ ShareReuse::ShareReuse(policy::ActivationStore& store, std::vector<comm::Group> 
 }
 
 // Completions with the checked one's ids may share its rows, so they are computed too.
-policy::SequenceIds ShareReuse::ids_of(const MicroBatch::Owner& owner) const {
+policy::Sequence ShareReuse::sequence_of(const MicroBatch::Owner& owner) const {
   const comm::Group& group = groups_[owner.group];
   const bool is_checked = checked_group_ == owner.group &&
                           (!owner.member || group.completions[*owner.member].ids == checked_ids_);
   if (is_checked || !store_->version() || versions_[owner.group] != store_->version()) return {};
-  if (!owner.member) return {group.prompt.ids};
-  return {group.prompt.ids, group.completions[*owner.member].ids};
+  if (!owner.member) return {group.prompt.ids, {}, group.prompt.images};
+  const comm::Completion& completion = group.completions[*owner.member];
+  return {group.prompt.ids, completion.ids, group.images_of(completion)};
 }
 
 policy::Reuse ShareReuse::look_up(std::span<const policy::Segment> segments,
                                   std::span<const MicroBatch::Owner> owners) const {
-  std::vector<policy::SequenceIds> sequences(owners.size());
-  std::ranges::transform(owners, sequences.begin(), std::bind_front(&ShareReuse::ids_of, this));
+  std::vector<policy::Sequence> sequences(owners.size());
+  std::ranges::transform(owners, sequences.begin(),
+                         std::bind_front(&ShareReuse::sequence_of, this));
   return {*store_, segments, sequences, policy::Reuse::Access::kRead};
 }
 

@@ -42,7 +42,7 @@ class ShareReuse {
   void add_to(PassInput& input, const MicroBatch& micro_batch) const;
 
  private:
-  [[nodiscard]] policy::SequenceIds ids_of(const MicroBatch::Owner& owner) const;
+  [[nodiscard]] policy::Sequence sequence_of(const MicroBatch::Owner& owner) const;
   [[nodiscard]] policy::Reuse look_up(std::span<const policy::Segment> segments,
                                       std::span<const MicroBatch::Owner> owners) const;
 

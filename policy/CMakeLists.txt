@@ -5,6 +5,7 @@ add_library(cohort_policy STATIC
   block/experts.cc
   checksum.cc
   decoder.cc
+  images.cc
   rounding.cc
   upload.cc
   weights.cc

@@ -68,16 +68,27 @@ int32_t ActivationStore::child(int32_t parent, int32_t id, bool adds) {
   return tokens_[parent].first_child = static_cast<int32_t>(tokens_.size() - 1);
 }
 
+int32_t ActivationStore::after_digest(int32_t parent, const comm::Image& image, bool adds) {
+  for (const char letter : image.digest) {
+    if (parent != kNone) parent = child(parent, -letter, adds);
+  }
+  return parent;
+}
+
 Reuse::Reuse(ActivationStore& store, std::span<const Segment> segments,
-             std::span<const SequenceIds> sequences, Access access)
+             std::span<const Sequence> sequences, Access access)
     : store_(&store), tokens_(segments.back().tokens.end(), ActivationStore::kNone) {
   const bool keeps = access == Access::kReadAndKeep;
   for (size_t i = 0; i < segments.size(); ++i) {
-    const auto& [prompt, completion] = sequences[i];
+    const auto& [prompt, completion, images] = sequences[i];
     if (prompt.empty()) continue;
     const Span rows = segments[i].tokens;
     const int32_t first = segments[i].first_position();
+    auto image = images.begin();
     for (int32_t at = 0, token = 0; at < first + rows.length; ++at) {
+      if (image != images.end() && image->first == at)
+        token = store.after_digest(token, *image++, keeps);
+      if (token == ActivationStore::kNone) break;
       const int32_t id = at < std::ssize(prompt) ? prompt[at] : completion[at - prompt.size()];
       token = store.child(token, id, keeps);
       if (token == ActivationStore::kNone) break;

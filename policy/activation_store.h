@@ -13,6 +13,7 @@
 #include "policy/model/model_config.h"
 #include "policy/precision.h"
 #include "policy/segment.h"
+#include "policy/sequence.h"
 
 /// The tuned CPU kernels give a token the same bits in any batch, so what the sampler has computed
 /// for it, the learner need not compute again. Only the costly outputs are kept: those of the
@@ -28,8 +29,8 @@ struct Site {
   auto operator<=>(const Site&) const = default;
 };
 
-/// What one version of the weights has computed. A token is known by all the ids up to it, so
-/// sequences that begin alike share their first tokens.
+/// What one version of the weights has computed. A token is known by all the ids and images up to
+/// it, so sequences that begin alike share their first tokens.
 class ActivationStore {
  public:
   /// It keeps the outputs of the first `max_tokens` tokens of each version.
@@ -65,6 +66,9 @@ class ActivationStore {
   /// Returns the token that follows `parent` with this id. A new one is added, or else kNone.
   int32_t child(int32_t parent, int32_t id, bool adds);
 
+  /// The same for the nodes that come before an image's first placeholder, and spell its digest.
+  int32_t after_digest(int32_t parent, const comm::Image& image, bool adds);
+
   int64_t max_tokens_;
   std::optional<int64_t> version_;
   std::vector<Token> tokens_{1};  // the first is the root
@@ -80,7 +84,7 @@ class Reuse {
 
   /// Takes one of `sequences` for each segment. One without a prompt is computed afresh.
   Reuse(ActivationStore& store, std::span<const Segment> segments,
-        std::span<const SequenceIds> sequences, Access access);
+        std::span<const Sequence> sequences, Access access);
 
   /// Returns an op's output for all rows, outside autograd. `compute` must return that of the
   /// missing rows, and is not called if there are none.

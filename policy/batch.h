@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "policy/activation_store.h"
+#include "policy/images.h"
 #include "policy/mixers/mixer.h"
 #include "policy/ops/ops.h"
 
@@ -52,6 +53,7 @@ struct Batch {
   Mode mode = Mode::kTraining;
   std::optional<Balance> balance;
   bool is_sampled = true;  // or else the sampler's temperature does not apply to its log-probs
+  ImageRows images;        // there `ids` has the padding's
 };
 
 /// What passes from block to block. In most models that is the residual stream alone.

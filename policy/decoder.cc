@@ -32,7 +32,8 @@ Decoder::Decoder(ModelConfig config, std::shared_ptr<const Ops> ops, HeadOptions
     const auto& attention = std::any_cast<const Attention&>(layer.mixer.value);
     const ContextKind kind{
         {attention.heads, attention.kv_heads, attention.head_dim, attention.window},
-        attention.rope};
+        attention.rope,
+        attention.sees_whole_images};
     plan.context = std::ranges::find(kinds_, kind) - kinds_.begin();
     if (plan.context == kinds_.size()) kinds_.push_back(kind);
     if (attention.norms_values)
@@ -58,24 +59,24 @@ ModelWeights Decoder::make_weights() const {
 Batch Decoder::make_batch(std::span<const int32_t> ids, const std::vector<Segment>& segments,
                           std::span<const int32_t> outputs, KeyLocation keys,
                           const std::vector<Segment>& windowed,
-                          const std::vector<Segment>& recurrent) const {
-  std::vector<int32_t> positions(ids.size());
-  for (const Segment& segment : segments) {
-    if (segment.is_padding()) continue;
-    for (int32_t token = 0; token < segment.tokens.length; ++token) {
-      positions[segment.tokens.begin + token] = segment.first_position() + token;
-    }
-  }
-  const at::Tensor on_device = index_tensor(positions, ops_->device());
+                          const std::vector<Segment>& recurrent,
+                          std::span<const Sequence> sequences) const {
+  const Positions positions = positions_of(segments, sequences);
+  const at::Tensor on_device = index_tensor(positions.values, ops_->device());
   Batch batch{.ids = index_tensor(ids, ops_->device()),
-              .outputs = index_tensor(outputs, ops_->device())};
+              .outputs = index_tensor(outputs, ops_->device()),
+              .images = image_rows_of(segments, sequences, config_, ops_->device())};
+  if (batch.images.rows.defined())
+    batch.ids.index_fill_(0, batch.images.rows, config_.padding_id.value_or(0));
   if (keys == KeyLocation::kInCache)
     batch.mode = ids.size() == segments.size() ? Mode::kDecoding : Mode::kPrefill;
   for (size_t context = 0; context < kinds_.size(); ++context) {
     const AttentionShape& shape = kinds_[context].shape;
     batch.contexts.push_back(
         {ops_->describe(shape.window > 0 && !windowed.empty() ? windowed : segments, keys, shape),
-         rotations_at(context, on_device, std::ranges::max(positions))});
+         rotations_at(context, on_device, positions)});
+    if (kinds_[context].sees_whole_images)
+      batch.contexts.back().segments.ahead = placeholders_ahead(segments, sequences);
   }
   if (taps_ > 0)
     batch.recurrences =
@@ -96,8 +97,19 @@ void Decoder::replay_experts(Batch& batch, std::span<const uint8_t> experts) con
                       .view({tokens, -1});
 }
 
-Rotations Decoder::rotations_at(size_t context, const at::Tensor& positions, int32_t last) const {
+Rotations Decoder::rotations_at(size_t context, const at::Tensor& positions,
+                                const Positions& on_host) const {
   const ContextKind& kind = kinds_[context];
+  int32_t last = std::ranges::max(on_host.values);
+  at::Tensor by_frequency;  // [tokens, the table's width], if any token lies in a grid
+  if (!on_host.offsets.empty()) {
+    TORCH_CHECK(!kind.rope.axes.empty(), "The model has no positions for an image's grid.");
+    last += std::ranges::max(on_host.offsets);
+    by_frequency = index_tensor(on_host.offsets, ops_->device())
+                       .view({-1, 3})
+                       .add(positions.unsqueeze(1))
+                       .index_select(1, index_tensor(kind.rope.axes, ops_->device()).repeat(2));
+  }
   const auto rows_of = [&](at::Tensor& table, Rotated rotated) {
     if (!table.defined() || last >= table.size(0)) {
       const int64_t rows = std::bit_ceil(last + 1U);
@@ -105,7 +117,8 @@ Rotations Decoder::rotations_at(size_t context, const at::Tensor& positions, int
           at::tensor(rotations(kind.rope, kind.shape.head_dim, rows, rotated));
       table = upload(values.view({rows, -1}), ops_->device());
     }
-    return table.index_select(0, positions);
+    return by_frequency.defined() ? table.gather(0, by_frequency)
+                                  : table.index_select(0, positions);
   };
   const at::Tensor key = rows_of(tables_[context].key, Rotated::kKeys);
   return {kind.rope.query_growth == 0 ? key : rows_of(tables_[context].query, Rotated::kQueries),
@@ -117,6 +130,8 @@ Stream Decoder::embed(const UnitWeights& root, const Batch& batch) const {
     return root[table].value.index_select(0, batch.ids).to(at::kFloat);
   };
   Stream stream{scaled(look_up(kEmbedding), embedding_scale_)};
+  if (const auto& [rows, features] = batch.images; rows.defined())
+    stream.hidden.index_copy_(0, rows, features.select(1, 0));
   if (config_.layer_input_size > 0)
     stream.layer_inputs = layer_inputs(root, stream.hidden, look_up(kLayerEmbedding)).unbind(1);
   return stream;
@@ -161,13 +176,18 @@ void Decoder::embed_backward(const UnitWeights& root, const Batch& batch,
     if (trains(kLayerEmbedding)) add_to_rows(table, looked_up.grad());
   }
   if (!trains(kEmbedding)) return;
-  add_to_rows(root[kEmbedding], scaled(embedded.hidden.grad(), embedding_scale_));
+  const at::Tensor grad = scaled(embedded.hidden.grad(), embedding_scale_);
+  const at::Tensor& of_images = batch.images.rows;
+  add_to_rows(root[kEmbedding], of_images.defined() ? grad.index_fill(0, of_images, 0) : grad);
 }
 
 Stream Decoder::block(const UnitWeights& weights, const Batch& batch, Stream stream,
                       const Caches& caches) const {
   const size_t layer = weights.layer();
   Block{*ops_, config_, layer, layers_[layer], weights, batch, caches}.run(stream);
+  const auto depth = static_cast<int64_t>(layer) + 1;
+  if (const auto& [rows, features] = batch.images; rows.defined() && depth < features.size(1))
+    stream.hidden = stream.hidden.index_add(0, rows, features.select(1, depth));
   return stream;
 }
 

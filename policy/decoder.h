@@ -32,11 +32,13 @@ class Decoder {
 
   /// Builds a Batch on the device. `keys` says whether the segments attend to the batch's own rows
   /// (training) or to a KV cache (sampling). Layers with a window or a recurrence may have other
-  /// slots of a cache, which `windowed` and `recurrent` then give.
+  /// slots of a cache, which `windowed` and `recurrent` then give. Of the segments' `sequences`,
+  /// only the images are read.
   [[nodiscard]] Batch make_batch(std::span<const int32_t> ids, const std::vector<Segment>& segments,
                                  std::span<const int32_t> outputs, KeyLocation keys,
                                  const std::vector<Segment>& windowed = {},
-                                 const std::vector<Segment>& recurrent = {}) const;
+                                 const std::vector<Segment>& recurrent = {},
+                                 std::span<const Sequence> sequences = {}) const;
 
   /// Makes a batch's tokens take these experts: ModelConfig::experts_per_token() bytes for each.
   /// Throws if they do not fit the model.
@@ -80,12 +82,13 @@ class Decoder {
   struct ContextKind {
     AttentionShape shape;
     RopeConfig rope;
+    bool sees_whole_images;
 
     bool operator==(const ContextKind&) const = default;
   };
 
   [[nodiscard]] Rotations rotations_at(size_t context, const at::Tensor& positions,
-                                       int32_t last) const;
+                                       const Positions& on_host) const;
   /// The rounded scale of an embedding.
   [[nodiscard]] double embedding_scale(double scale) const;
   [[nodiscard]] at::Tensor layer_inputs(const UnitWeights& root, const at::Tensor& hidden,

@@ -61,12 +61,6 @@ struct Segment {
   }
 };
 
-/// The ids of the sequence that a segment is part of.
-struct SequenceIds {
-  std::span<const int32_t> prompt;
-  std::span<const int32_t> completion;
-};
-
 /// Consecutive tokens of one sequence, as a recurrence sees them: they take one state to another.
 /// States are numbered, in a cache or for one batch.
 struct Recurrence {

@@ -29,6 +29,7 @@ struct CacheShape {
   int32_t window = 0;         // in tokens; 0 is none
   double windowed_share = 0;  // of a token's keys and values, that layers with the window hold
   double state_cost = 0;      // of the recurrences' states after one sequence, as cost() counts
+  bool sees_whole_images = false;  // so one pass must compute all of an image's keys
 
   /// The memory that slots take, in tokens with keys in all layers.
   [[nodiscard]] double cost(const ByPool<int64_t>& slots) const {

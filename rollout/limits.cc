@@ -33,7 +33,8 @@ SamplingCosts sampling_costs(const policy::ModelConfig& model, policy::Precision
       .distribution_bytes = model.vocab_size * (on_gpu ? 4 : 8),
       .shape = {model.window(),
                 static_cast<double>(windowed_elements) / static_cast<double>(elements),
-                static_cast<double>(state_bytes) / static_cast<double>(elements * element_bytes)}};
+                static_cast<double>(state_bytes) / static_cast<double>(elements * element_bytes),
+                model.sees_whole_images()}};
 }
 
 Limits limits_for(const Resources& resources, const SamplingCosts& costs, double memory_fraction) {

@@ -24,6 +24,7 @@ struct Plan {
     uint64_t prompt_hash = 0;           // tells apart the prompts of one group
     std::optional<double> temperature;  // in place of the run's
     std::optional<uint64_t> seed;       // in place of the run's, and of the group and the member
+    bool follows_image = false;
   };
   /// A prompt, or one of its members.
   struct Owner {

@@ -64,7 +64,8 @@ void Sampler::add(const comm::Sample& request) {
   for (const comm::Prompt& prompt : request.prompts) {
     const int32_t members = options_.num_generations_for(prompt);
     for (int32_t member = 0; member < members; ++member) scheduler_.add(prompt, member);
-    groups_[prompt.group] = {{prompt, std::vector<comm::Completion>(members)}, members};
+    const comm::Prompt without_images{prompt.group, prompt.row, prompt.ids};
+    groups_[prompt.group] = {{without_images, std::vector<comm::Completion>(members)}, members};
     last_prompt_ = prompt;
   }
 }
@@ -135,22 +136,40 @@ Sampler::Finished Sampler::run_pass() {
 }
 
 /// Nothing trains on an evaluation's tokens, so they are left out of the store.
-std::optional<policy::Reuse> Sampler::reuse_for(const Plan& plan) const {
+std::optional<policy::Reuse> Sampler::reuse_for(const Plan& plan,
+                                                std::span<const policy::Sequence> sequences) const {
   const auto is_eval = [](const Plan::Owner& owner) { return comm::is_eval(owner.group); };
   if (store_ == nullptr || std::ranges::any_of(plan.owners, is_eval)) return {};
-  std::vector<policy::SequenceIds> sequences(plan.owners.size());
-  std::ranges::transform(plan.owners, sequences.begin(),
-                         [&](const Plan::Owner& owner) { return scheduler_.ids_of(owner); });
   return policy::Reuse(*store_, plan.segments, sequences, policy::Reuse::Access::kReadAndKeep);
+}
+
+/// After an image, a placeholder would stand for one that is not there.
+void Sampler::suppress_in(const policy::Distribution& next, const Plan& plan) const {
+  std::vector<int32_t> rows;
+  for (const Plan::NextToken& token : plan.next_tokens) {
+    if (token.follows_image) rows.push_back(token.output);
+  }
+  const int64_t placeholder = decoder_.config().placeholder.value_or(INT32_MAX);
+  const auto set = [&](const at::Tensor& values, double never) {
+    if (suppressed_.defined()) values.index_fill_(1, suppressed_, never);
+    if (rows.empty() || placeholder >= values.size(1)) return;
+    values.select(1, placeholder)
+        .index_fill_(0, policy::index_tensor(rows, values.device()), never);
+  };
+  set(next.logprobs, -INFINITY);
+  if (next.probs.defined()) set(next.probs, 0);
 }
 
 std::vector<Token> Sampler::run(Plan& plan) {
   const policy::Ops& ops = decoder_.ops();
   const bool uses_cuda_graph = ops.supports_cuda_graphs() && CudaGraphCache::pad(plan);
+  std::vector<policy::Sequence> sequences(plan.owners.size());
+  std::ranges::transform(plan.owners, sequences.begin(),
+                         [&](const Plan::Owner& owner) { return scheduler_.sequence_of(owner); });
   policy::Batch batch =
       decoder_.make_batch(plan.ids, plan.segments, plan.outputs, policy::KeyLocation::kInCache,
-                          plan.windowed_segments, plan.recurrent_segments);
-  batch.reuse = reuse_for(plan);
+                          plan.windowed_segments, plan.recurrent_segments, sequences);
+  batch.reuse = reuse_for(plan, sequences);
   // The LM head stays outside the CUDA graph: logits are large, and a graph never frees memory.
   const PassOutput output = uses_cuda_graph
                                 ? graphs_.run(batch, std::bind_front(&Sampler::forward, this))
@@ -161,10 +180,7 @@ std::vector<Token> Sampler::run(Plan& plan) {
     const int64_t version = loaded_version();
     const policy::Distribution next = decoder_.next_token(weights_.root(), batch, output.hidden);
     if (batch.reuse) batch.reuse->keep_log_sums(plan.outputs, next.log_sums);
-    if (suppressed_.defined()) {
-      next.logprobs.index_fill_(1, suppressed_, -INFINITY);
-      if (next.probs.defined()) next.probs.index_fill_(1, suppressed_, 0);
-    }
+    suppress_in(next, plan);
     for (const auto& [id, logprob, entropy] :
          ops.sample(next, sample_requests(plan, options_, seed_), options_.filters)) {
       if (!std::isfinite(entropy)) throw policy::NonFiniteWeights(version, ops.dtype());

@@ -87,7 +87,9 @@ class Sampler {
   void free_unused_cache();
 
   [[nodiscard]] PassOutput forward(const policy::Batch& batch) const;
-  [[nodiscard]] std::optional<policy::Reuse> reuse_for(const Plan& plan) const;
+  [[nodiscard]] std::optional<policy::Reuse> reuse_for(
+      const Plan& plan, std::span<const policy::Sequence> sequences) const;
+  void suppress_in(const policy::Distribution& next, const Plan& plan) const;
   std::vector<Token> run(Plan& plan);
   Finished collect(std::vector<Turn> turns);
 

@@ -125,10 +125,14 @@ void Scheduler::add(const comm::Prompt& prompt, int32_t member, comm::TokenIds h
                     comm::TurnOptions options) {
   if (prompt.ids.empty() || std::ssize(history) >= max_length_)
     throw std::invalid_argument("A sequence needs a prompt, and room for one more token.");
-  const GroupKey key{prompt.group, hash_of({reinterpret_cast<const char*>(prompt.ids.data()),
-                                            std::span(prompt.ids).size_bytes()})};
-  Group& group = groups_.try_emplace(key, Group{prompt.ids}).first->second;
-  if (group.prompt != prompt.ids) throw std::runtime_error("Two prompts have the same hash.");
+  const comm::Images images = comm::images_before(prompt.images, prompt.ids.size());
+  GroupKey key{prompt.group, hash_of({reinterpret_cast<const char*>(prompt.ids.data()),
+                                      std::span(prompt.ids).size_bytes()})};
+  for (const comm::Image& image : images) key.second = hash_of(image.digest, key.second);
+  Group& group =
+      groups_.try_emplace(key, Group{.prompt = prompt.ids, .images = images}).first->second;
+  if (group.prompt != prompt.ids || group.images != images)
+    throw std::runtime_error("Two prompts have the same hash.");
   const auto [found, is_new] = group.members.try_emplace(member);
   Sequence& sequence = found->second;
   if (!is_new && sequence.state != State::kPaused)
@@ -147,6 +151,7 @@ void Scheduler::add(const comm::Prompt& prompt, int32_t member, comm::TokenIds h
   if (limits_.shape.state_cost > 0 && sequence.allocation.filled < computed)
     sequence.allocation.filled = 0;  // a state cannot be taken back
   sequence.ids = std::move(history);
+  sequence.images = prompt.images;
   sequence.options = std::move(options);
   sequence.state =
       sequence.allocation.places[kFullPool].slots.length > 0 ? State::kRunning : State::kWaiting;
@@ -282,7 +287,8 @@ void Scheduler::plan_group(const GroupKey& key, Group& group, Plan& plan) const 
                                 {key.first, member, static_cast<int32_t>(sequence.ids.size())},
                                 key.second,
                                 sequence.options.temperature,
-                                sequence.options.seed});
+                                sequence.options.seed,
+                                !sequence.images.empty()});
   };
 
   if (group.allocation.filled < std::ssize(group.prompt)) {
@@ -307,7 +313,9 @@ bool Scheduler::plan_ids(const Plan::Owner& owner, std::span<const int32_t> ids,
   // A segment's first token is free, so decoding never waits for a prefill.
   const int64_t prefilled = std::ssize(plan.ids) - std::ssize(plan.segments);
   const int64_t missing = std::ssize(ids) - allocation.filled;
-  const int64_t count = std::min(missing, 1 + limits_.prefill_tokens - prefilled);
+  int64_t count = std::min(missing, 1 + limits_.prefill_tokens - prefilled);
+  if (count < missing && limits_.shape.sees_whole_images)
+    count = before_cut_image(owner, prefix.filled + allocation.filled, count);
   if (count == 0) return false;
 
   const policy::Span rows{static_cast<int32_t>(plan.ids.size()), static_cast<int32_t>(count)};
@@ -322,10 +330,25 @@ bool Scheduler::plan_ids(const Plan::Owner& owner, std::span<const int32_t> ids,
   return count == missing;
 }
 
-policy::SequenceIds Scheduler::ids_of(const Plan::Owner& owner) const {
+/// Of `count` ids from the place `first` on, those before any image that goes on past them.
+int64_t Scheduler::before_cut_image(const Plan::Owner& owner, int64_t first, int64_t count) const {
+  for (const comm::Image& image : sequence_of(owner).images) {
+    if (image.length > limits_.prefill_tokens) {
+      throw std::runtime_error(
+          fmt::format("An image takes {} tokens, but this model's limit is {}.", image.length,
+                      limits_.prefill_tokens));
+    }
+    if (image.first < first + count && first + count < image.end())
+      return std::max<int64_t>(0, image.first - first);
+  }
+  return count;
+}
+
+policy::Sequence Scheduler::sequence_of(const Plan::Owner& owner) const {
   const Group& group = groups_.at({owner.group, owner.prompt_hash});
-  if (!owner.member) return {group.prompt};
-  return {group.prompt, group.members.at(*owner.member).ids};
+  if (!owner.member) return {group.prompt, {}, group.images};
+  const Sequence& member = group.members.at(*owner.member);
+  return {group.prompt, member.ids, member.images};
 }
 
 void Scheduler::record_experts(const Plan& plan, std::span<const uint8_t> experts) {

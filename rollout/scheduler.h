@@ -8,6 +8,7 @@
 
 #include "comm/protocol/trajectory.h"
 #include "comm/protocol/turns.h"
+#include "policy/sequence.h"
 #include "rollout/cache_layout.h"
 #include "rollout/limits.h"
 #include "rollout/plan.h"
@@ -69,8 +70,8 @@ class Scheduler {
   /// Plans the next pass. Throws if the cache cannot hold even one sequence with its prompt.
   Plan plan();
 
-  /// The ids of the owner of one of a plan's segments. Call it before record().
-  [[nodiscard]] policy::SequenceIds ids_of(const Plan::Owner& owner) const;
+  /// The sequence of the owner of one of a plan's segments. Call it before record().
+  [[nodiscard]] policy::Sequence sequence_of(const Plan::Owner& owner) const;
 
   /// Takes the experts that the plan's ids were given, which its turns will carry. An id keeps
   /// those of its first pass, from which the next token was sampled. Call it before record().
@@ -88,6 +89,7 @@ class Scheduler {
     comm::Completion turn;  // the last of the ids: those sampled since add()
     comm::TurnOptions options;
     comm::ExpertIds experts;
+    comm::Images images;  // with the prompt's
   };
   using GroupKey = std::pair<int64_t, uint64_t>;  // the group's number, and its prompt's hash
   struct Group {
@@ -95,6 +97,7 @@ class Scheduler {
     Allocation allocation;  // of the prompt
     std::map<int32_t, Sequence> members;
     comm::ExpertIds experts;  // of the prompt
+    comm::Images images;      // the same
   };
   class Claims;
 
@@ -106,6 +109,8 @@ class Scheduler {
   void plan_group(const GroupKey& key, Group& group, Plan& plan) const;
   bool plan_ids(const Plan::Owner& owner, std::span<const int32_t> ids, const Allocation& prefix,
                 Allocation& allocation, Plan& plan) const;
+  [[nodiscard]] int64_t before_cut_image(const Plan::Owner& owner, int64_t first,
+                                         int64_t count) const;
   void drop_empty_groups();
 
   int64_t max_length_;

@@ -32,6 +32,7 @@ def of_step(samples, step):
 
 def token_logprobs(model, sample, temperature=1.0, vocab_size=None):
     prompt, completion = sample["prompt_ids"], sample["completion_ids"]
+    model = model.at(sample) if hasattr(model, "at") else model  # one that is shown images
     logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
     logprobs = (logits[:, :vocab_size] / temperature).log_softmax(-1)
     return logprobs[range(len(completion)), completion]

@@ -107,7 +107,8 @@ struct Demonstration {
   std::vector<bool> mask;  // of those: true for the assistant's
   std::string prompt;
   std::string completion;
-  COHORT_FIELDS(row, prompt_ids, completion_ids, mask, prompt, completion)
+  Images images;
+  COHORT_FIELDS(row, prompt_ids, completion_ids, mask, prompt, completion, images)
 };
 
 struct DemonstrationsFetched {

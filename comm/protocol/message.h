@@ -20,7 +20,7 @@ using Message = std::variant<
     StartProcess, SignalReceived, StoreEntry,
     // text.h
     FindModel, ModelFound, Prepare, Prepared, FetchPrompts, PromptsFetched, FetchEvalPrompts,
-    EvalPromptsFetched, FetchExample, ExampleFetched, Score, Scored,
+    EvalPromptsFetched, EncodeImages, ImagesEncoded, FetchExample, ExampleFetched, Score, Scored,
     // algorithm.h
     ComputeAdvantages, AdvantagesComputed, ComputeLoss, LossComputed, GatherState, StateGathered,
     RestoreState, FetchDemonstrations, DemonstrationsFetched,

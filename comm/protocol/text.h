@@ -74,9 +74,11 @@ struct DataOptions {
   std::optional<std::string> filter;
   std::optional<std::string> curriculum;
   std::string curriculum_kwargs = "{}";  // JSON
+  std::optional<std::string> image_column;
+  std::string processor_kwargs = "{}";  // JSON
   COHORT_FIELDS(train, eval, map, prompt_column, chat, system_prompt, chat_template,
                 chat_template_kwargs, shuffle, max_prompt_tokens, max_eval_rows, filter, curriculum,
-                curriculum_kwargs)
+                curriculum_kwargs, image_column, processor_kwargs)
 };
 
 struct RewardOptions {
@@ -115,6 +117,14 @@ struct WarmupSource {
   COHORT_FIELDS(data, max_tokens)
 };
 
+/// Of a model that reads images.
+struct TowerOptions {
+  int32_t placeholder = 0;  // its id
+  bool may_use_gpu = false;
+  bool is_fp32 = false;  // the precision mode
+  COHORT_FIELDS(placeholder, may_use_gpu, is_fp32)
+};
+
 /// Tells the text worker to load the tokenizer, the data and the rewards.
 struct Prepare {
   ModelFound model;
@@ -125,7 +135,7 @@ struct Prepare {
   Schedule schedule;
   bool resumes = false;
   std::vector<std::string> stop;  // rollout.stop
-  bool refuses_images = false;    // the user may expect the model to read them
+  bool is_wrapped = false;        // so the user may expect the model to read images
   EpisodeOptions episodes;
   TokenIds eos_ids;                      // of the models' configs
   bool serves = false;                   // a Serve will follow, and no data or rewards are needed
@@ -133,8 +143,10 @@ struct Prepare {
   std::optional<ModelFound> teacher;     // whose vocabulary must be the model's
   std::optional<LossSource> loss;
   std::optional<WarmupSource> warmup;
+  std::optional<TowerOptions> tower;
   COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule, resumes,
-                 stop, refuses_images, episodes, eos_ids, serves, advantage, teacher, loss, warmup)
+                 stop, is_wrapped, episodes, eos_ids, serves, advantage, teacher, loss, warmup,
+                 tower)
 };
 
 /// A stretch of an episode's or a demonstration's text, which the loss either covers or leaves out.
@@ -201,6 +213,18 @@ struct PromptsFetched {
   std::vector<Prompt> prompts;
   int64_t cursor = 0;  // after these prompts, and after any rows that were dropped
   COHORT_MESSAGE(PromptsFetched, prompts, cursor)
+};
+
+/// Asks for the features of a prompt's images. Prompts come without them, as they are large.
+struct EncodeImages {
+  Prompt prompt;
+  COHORT_MESSAGE(EncodeImages, prompt)
+};
+
+struct ImagesEncoded {
+  int64_t group = 0;
+  Images images;
+  COHORT_MESSAGE(ImagesEncoded, group, images)
 };
 
 /// Asks for the prompts of an evaluation, in a run that a script leads.
@@ -282,8 +306,9 @@ struct Scored {
   double seconds = 0;                   // spent inside the reward functions
   std::vector<Transcript> transcripts;  // for each completion of a Played, and otherwise none
   std::string columns = "{}";  // JSON: the start of the row's other columns, such as its answer
+  std::vector<std::string> thumbnails;  // of the prompt's pictures, as data URLs
   COHORT_MESSAGE(Scored, group, prompt, question, data_source, completions, rewards, faults,
-                 metrics, extras, seconds, transcripts, columns)
+                 metrics, extras, seconds, transcripts, columns, thumbnails)
 
   [[nodiscard]] bool has_failed(size_t member, size_t function) const {
     return std::ranges::any_of(faults, [&](const RewardFault& fault) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "comm/protocol/fields.h"
+#include "comm/protocol/image.h"
 
 /// Prompts and completions, as they travel from the text worker to a sampler and on to the learner.
 namespace cohort::comm {
@@ -20,12 +21,14 @@ constexpr int64_t kFirstEvalGroup = -(int64_t{1} << 40);
 
 constexpr bool is_eval(int64_t group) { return group < 0; }
 
+/// A prompt is its ids and its images: equal ids alone may stand for different pictures.
 struct Prompt {
   int64_t group = 0;  // the number of its group, in the order of the data over the whole run
   int64_t row = 0;    // its row in the data set
   TokenIds ids;
   ExpertIds experts;  // set only on its way to the learner, from a completion's `prompt_experts`
-  COHORT_FIELDS(group, row, ids, experts)
+  Images images;
+  COHORT_FIELDS(group, row, ids, experts, images)
 };
 
 /// One sampled sequence. The first four vectors have one entry for each token.
@@ -45,8 +48,9 @@ struct Completion {
   ExpertIds experts;         // of the sequence's ids after its prompt, as far as they were computed
   ExpertIds prompt_experts;  // at least one completion of each prompt has them
   std::vector<double> token_advantages;  // one for each id, if a user's function gave those
+  Images images;                         // an episode's own, in its prompt and among its ids
   COHORT_FIELDS(ids, logprobs, versions, mask, entropy, stopped, prompt, part, experts,
-                prompt_experts, token_advantages)
+                prompt_experts, token_advantages, images)
 
   [[nodiscard]] int64_t loss_tokens() const { return std::count(mask.begin(), mask.end(), true); }
 };
@@ -61,6 +65,11 @@ struct Group {
 
   [[nodiscard]] const TokenIds& prompt_of(const Completion& completion) const {
     return completion.prompt.empty() ? prompt.ids : completion.prompt;
+  }
+
+  /// Those of the whole sequence.
+  [[nodiscard]] const Images& images_of(const Completion& completion) const {
+    return completion.images.empty() ? prompt.images : completion.images;
   }
 
   /// The member that each completion belongs to.

@@ -61,7 +61,7 @@ struct TurnOptions {
 /// Asks for the turn that follows the prompt and `history`. It carries all ids, so any sampler can
 /// serve it. One that still holds the sequence's keys computes only the ids that are new.
 struct SampleTurn {
-  Prompt prompt;
+  Prompt prompt;         // with the images of `history` too
   int32_t sequence = 0;  // within the group; with the position, it decides the random numbers
   TokenIds history;
   TurnOptions options;

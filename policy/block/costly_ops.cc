@@ -34,7 +34,8 @@ at::Tensor CostlyOps::attention(const Qkv& qkv, const Segments& segments,
                                 const Scoring& scoring) const {
   if (!reuse) return ops.attention(qkv, segments, scoring);
   const at::Tensor output = reuse->output({layer}, [&] {
-    const Segments missing{reuse->missing(segments.list), segments.window};
+    const Segments missing{
+        .list = reuse->missing(segments.list), .window = segments.window, .ahead = segments.ahead};
     return reuse->missing(ops.attention(qkv, missing, scoring));
   });
   return as_cpu_attention(output, qkv, segments, scoring);

@@ -27,6 +27,7 @@ struct AttentionConfig {
   bool values_are_keys = false;  // there is no projection for the values: they begin as the keys do
   bool norms_values = false;     // each head, with no weight
   std::optional<size_t> kv_layer;  // an earlier layer, whose keys and values this one attends to
+  bool sees_whole_images = false;  // a placeholder attends to the later ones of its image too
 
   // transformers' names for its modules. A list of one name is a fused projection.
   std::vector<std::string> qkv = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"};

@@ -25,8 +25,9 @@ bool matches(const std::string& pattern, const Parameter& parameter) {
   const auto fits = [&](const std::string& name) {
     return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
   };
-  return fits(parameter.name) ||
-         (parameter.name.starts_with("model.") && fits(wrapped_name(parameter.name)));
+  const std::string& name = parameter.name;
+  return fits(name) || (name.starts_with("model.") &&
+                        (fits(wrapped_name(name)) || fits(wrapped_name(name, "text_model"))));
 }
 
 void declare_root(UnitBuilder& unit, const ModelConfig& model) {

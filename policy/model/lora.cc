@@ -7,7 +7,6 @@
 #include "base/errors.h"
 #include "policy/model/layout.h"
 #include "policy/model/settings.h"
-#include "policy/model/wrapper.h"
 
 namespace cohort::policy {
 namespace {
@@ -98,8 +97,7 @@ void write_full_names(nlohmann::json& settings, const ModelConfig& model) {
     for (const std::string& module : modules) {
       if (!model.lora.adapts(module)) continue;
       settings[is_parameter(target) ? "target_parameters" : "target_modules"].push_back(
-          (model.is_wrapped ? wrapped_name(module) : module) +
-          (target == "router" ? ".weight" : ""));
+          model.loaded_name(module) + (target == "router" ? ".weight" : ""));
     }
   }
   if (!model.lora.ranks.empty()) settings["rank_pattern"] = model.lora.ranks;
@@ -166,7 +164,7 @@ LoraConfig read_adapter_config(const std::filesystem::path& folder,
   const auto parameters =
       settings.get<std::vector<std::string>>("target_parameters", std::vector<std::string>());
   const auto is_targeted = [&](const std::string& module) {
-    const std::string name = "." + (model.is_wrapped ? wrapped_name(module) : module);
+    const std::string name = "." + model.loaded_name(module);
     return std::ranges::any_of(parameters, [&](auto& end) { return name.ends_with("." + end); });
   };
   auto modules = modules_by_target(model);
@@ -200,12 +198,12 @@ void write_adapter_config(const std::filesystem::path& folder, const ModelConfig
       {"lora_dropout", 0.0},
       {"target_modules", config.targets}};
   if (config.rslora) settings["use_rslora"] = true;
-  if (model.is_wrapped) {  // whose vision tower has modules of the same names
+  if (model.is_wrapped()) {  // whose vision tower has modules of the same names
     settings["target_modules"] =
-        fmt::format(R"(.*language_model\..*\.({}))", fmt::join(config.targets, "|"));
+        fmt::format(R"(.*{}\..*\.({}))", model.wrapped_as, fmt::join(config.targets, "|"));
   }
   for (const std::string& module : config.excluded)
-    settings["exclude_modules"].push_back(model.is_wrapped ? wrapped_name(module) : module);
+    settings["exclude_modules"].push_back(model.loaded_name(module));
   if (model.experts_per_token() > 0) {
     settings.erase("exclude_modules");
     write_full_names(settings, model);

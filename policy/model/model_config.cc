@@ -8,6 +8,7 @@
 
 #include "policy/model/families/family.h"
 #include "policy/model/quantization_config.h"
+#include "policy/model/wrapper.h"
 
 namespace cohort::policy {
 namespace {
@@ -36,19 +37,33 @@ const std::map<std::string, Family> kFamilies = {
     {"olmo3", {families::olmo3, "Olmo3ForCausalLM"}},
     {"phi3", {families::phi3, "Phi3ForCausalLM"}},
     {"qwen2", {families::qwen2, "Qwen2ForCausalLM"}},
+    {"qwen2_5_vl_text", {families::qwen2_5_vl, "Qwen2_5_VLForConditionalGeneration"}},
     {"qwen3", {families::qwen3, "Qwen3ForCausalLM"}},
     {"qwen3_5_moe_text", {families::qwen3_5_moe, "Qwen3_5MoeForCausalLM"}},
     {"qwen3_5_text", {families::qwen3_5, "Qwen3_5ForCausalLM"}},
     {"qwen3_moe", {families::qwen3_moe, "Qwen3MoeForCausalLM"}},
+    {"qwen3_vl_text", {families::qwen3_vl, "Qwen3VLForConditionalGeneration"}},
     {"smollm3", {families::smollm3, "SmolLM3ForCausalLM"}}};
 
-/// The model_types that wrap a text model, each with the one that its text_config has by default.
-const std::map<std::string, std::string> kWrappers = {{"gemma3", "gemma3_text"},
-                                                      {"gemma4", "gemma4_text"},
-                                                      {"gemma4_unified", "gemma4_unified_text"},
-                                                      {"mistral3", "mistral"},
-                                                      {"qwen3_5", "qwen3_5_text"},
-                                                      {"qwen3_5_moe", "qwen3_5_moe_text"}};
+/// A model_type that wraps a text model. Its first three fields are transformers' defaults.
+struct Wrapper {
+  std::string text_type;
+  std::optional<int32_t> placeholder;  // none if cohort cannot give it images
+  std::optional<bool> tied_head;       // none if that is as the text model says
+  std::string module = "language_model";
+};
+
+const std::map<std::string, Wrapper> kWrappers = {
+    {"gemma3", {"gemma3_text", 262144, true}},
+    {"gemma4", {"gemma4_text", 258880, true}},
+    {"gemma4_unified", {"gemma4_unified_text", {}, true}},
+    {"idefics3", {"llama", 128257, false, "text_model"}},
+    {"mistral3", {"mistral", {}, true}},
+    {"qwen2_5_vl", {"qwen2_5_vl_text", 151655}},
+    {"qwen3_5", {"qwen3_5_text", 248056, false}},
+    {"qwen3_5_moe", {"qwen3_5_moe_text", 248056, false}},
+    {"qwen3_vl", {"qwen3_vl_text", 151655, false}},
+    {"smolvlm", {"llama", 128257, false, "text_model"}}};
 
 void add_eos_ids(const Settings& settings, std::vector<int32_t>& ids) {
   const std::string key = "eos_token_id";
@@ -99,14 +114,24 @@ ModelConfig text_model_of(const Settings& settings) {
 }
 
 ModelConfig model_config_of(const Settings& settings) {
-  const auto wrapper = kWrappers.find(settings.get<std::string>("model_type", ""));
-  if (wrapper == kWrappers.end()) return text_model_of(settings);
+  const auto found = kWrappers.find(settings.get<std::string>("model_type", ""));
+  if (found == kWrappers.end()) return text_model_of(settings);
+  const Wrapper& wrapper = found->second;
   Settings text = settings.section("text_config");
-  text.add_defaults({{"model_type", wrapper->second}});
+  if (found->first == "qwen2_5_vl" && text.values.empty()) {  // as it is published
+    text.values = settings.values;
+    text.values.erase("model_type");
+  }
+  text.add_defaults({{"model_type", wrapper.text_type}});
   ModelConfig model = text_model_of(text);
-  model.is_wrapped = true;
+  model.wrapped_as = wrapper.module;
+  if (wrapper.placeholder) {
+    const char* key = settings.has("image_token_index") ? "image_token_index" : "image_token_id";
+    model.placeholder = settings.get<int32_t>(key, wrapper.placeholder);
+  }
   model.quantization = read_quantization(settings);
-  model.tied_head = settings.get<bool>("tie_word_embeddings", !wrapper->first.starts_with("qwen"));
+  model.tied_head =
+      settings.get<bool>("tie_word_embeddings", wrapper.tied_head.value_or(model.tied_head));
   add_eos_ids(settings, model.eos_ids);
   return model;
 }
@@ -114,9 +139,18 @@ ModelConfig model_config_of(const Settings& settings) {
 }  // namespace
 
 bool ModelConfig::is_written_beside_original() const {
-  return is_wrapped || !frozen.empty() || std::ranges::any_of(layers, [](const LayerConfig& layer) {
+  return is_wrapped() || !frozen.empty() ||
+         std::ranges::any_of(layers, [](const LayerConfig& layer) {
            return layer.experts || !layer.modules.output_scale.empty();
          });
+}
+
+std::string ModelConfig::loaded_name(std::string_view name) const {
+  return is_wrapped() ? wrapped_name(name, wrapped_as) : std::string(name);
+}
+
+bool ModelConfig::sees_whole_images() const {
+  return std::ranges::any_of(attentions_of(*this), &Attention::sees_whole_images);
 }
 
 int64_t ModelConfig::experts_per_token() const {

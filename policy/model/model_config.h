@@ -91,7 +91,9 @@ struct ModelConfig {
   int64_t layer_input_rows = 0;  // of the table of those
   bool tied_head = false;        // the LM head is the embedding matrix
   bool has_dropout = false;      // which the decoder omits
-  bool is_wrapped = false;       // it is the text model of a checkpoint that also reads images
+  std::string wrapped_as;        // its module in a checkpoint with a vision tower, or else empty
+  std::optional<int32_t> placeholder;  // the id of an image's tokens, if cohort gives it images
+  size_t tower = 0;                    // which of an image's features it reads: 1 for a teacher
   int64_t max_positions = 0;
   std::vector<int32_t> eos_ids;       // from config.json and generation_config.json
   std::optional<int64_t> padding_id;  // as in transformers, looking it up gives no gradient
@@ -103,6 +105,15 @@ struct ModelConfig {
       unquantized;  // matrices that a quantised model's files have left as they were
   /// How the names of tensors begin that the files may hold, but that the decoder does not use.
   std::vector<std::string> unused_tensors;
+
+  [[nodiscard]] bool is_wrapped() const { return !wrapped_as.empty(); }
+
+  /// The name that a block's module or tensor has once transformers has loaded the model. PEFT goes
+  /// by that one.
+  [[nodiscard]] std::string loaded_name(std::string_view name) const;
+
+  /// Whether any layer's AttentionConfig::sees_whole_images.
+  [[nodiscard]] bool sees_whole_images() const;
 
   /// Whether writing the trained model takes the original's files: for tensors that do not train,
   /// or for the layout of its experts.

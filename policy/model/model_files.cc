@@ -132,13 +132,13 @@ ModelFiles::ModelFiles(const fs::path& folder, const Lora& lora, std::optional<b
   for (const fs::path& file : weight_files(folder)) stored.merge(list_safetensors(file));
   tensors_ = model_tensors_of(std::move(stored));
   // transformers keeps a wrapper's names when it saves the text model alone.
-  if (config_.is_wrapped || tensors_.contains(wrapped_name(kEmbeddingName))) unwrap();
+  if (config_.is_wrapped() || tensors_.contains(wrapped_name(kEmbeddingName))) unwrap();
   set_unused_tensors_aside();
   config_.tied_head = config_.tied_head && (tied_head ? *tied_head : !has_own_head(tensors_));
   // safetensors keeps one name of a shared tensor, and that may be the head's.
   if (config_.tied_head && tensors_.contains(kHeadName)) {
     tensors_.emplace(kEmbeddingName, tensors_[kHeadName]);
-    if (config_.is_wrapped) stored_names_.emplace(kEmbeddingName, stored_names_[kHeadName]);
+    if (config_.is_wrapped()) stored_names_.emplace(kEmbeddingName, stored_names_[kHeadName]);
   }
   note_transposed();
   check_parameters(folder, config_, /*factors=*/false, tensors_);
@@ -147,7 +147,7 @@ ModelFiles::ModelFiles(const fs::path& folder, const Lora& lora, std::optional<b
                           : quantization);
   config_.lora = resolve_targets(lora.config, config_);
   if (lora.adapter) {
-    Tensors factors = list_factors(*lora.adapter, config_.is_wrapped);
+    Tensors factors = list_factors(*lora.adapter, config_.is_wrapped());
     const auto names = std::views::keys(factors);
     config_.lora = read_adapter_config(*lora.adapter, {names.begin(), names.end()}, config_);
     check_parameters(*lora.adapter, config_, /*factors=*/true, factors);

@@ -96,7 +96,7 @@ RopeConfig read_rope(const Settings& settings, int64_t head_dim, int64_t max_pos
   }
   if (config.fraction > 1 || config.width(head_dim) == 0 || config.width(head_dim) % 2 != 0)
     settings.refuse("partial_rotary_factor", "it must pick an even number of a head's elements");
-  if (type == "default") return config;
+  if (type == "default" || type == "mrope") return config;
 
   const auto context = static_cast<double>(max_positions);
   config.original_positions = settings.positive("original_max_position_embeddings", context);

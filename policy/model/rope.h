@@ -28,6 +28,9 @@ struct RopeConfig {
   std::vector<double> long_factors;   // or these do,
   bool is_long = false;               // if this is set
   double query_growth = 0;  // queries gain 1 + this · log(1 + ⌊position / original_positions⌋)
+  /// For each frequency, what turns it in an image's grid: 0 the position, 1 the line, 2 the
+  /// column.
+  std::vector<int32_t> axes;
 
   /// The elements of a head that are rotated.
   [[nodiscard]] int64_t width(int64_t head_dim) const {

@@ -10,14 +10,17 @@ std::optional<std::string> unwrapped_name(std::string_view name) {
   };
   // Versions of transformers differ in which of the two "model." they write.
   strip("model.");
-  const bool is_text = strip("language_model.");
+  // Qwen2.5-VL's files have the text model's own names.
+  const bool is_text = strip("language_model.") || strip("text_model.") ||
+                       name.starts_with("layers.") || name.starts_with("embed_tokens.") ||
+                       name.starts_with("norm.");
   strip("model.");
   if (name.starts_with("lm_head.")) return std::string(name);
   return is_text ? std::optional("model." + std::string(name)) : std::nullopt;
 }
 
-std::string wrapped_name(std::string_view name) {
-  return "model.language_model" + std::string(name.substr(name.find('.')));
+std::string wrapped_name(std::string_view name, const std::string& module) {
+  return "model." + module + std::string(name.substr(name.find('.')));
 }
 
 }  // namespace cohort::policy

@@ -11,8 +11,7 @@ namespace cohort::policy {
 /// Returns cohort's name for a wrapper's tensor, or nothing if that is not the text model's.
 std::optional<std::string> unwrapped_name(std::string_view name);
 
-/// Returns the name that a block's module or tensor has in a wrapper that transformers has loaded.
-/// PEFT goes by that one.
-std::string wrapped_name(std::string_view name);
+/// Returns the name that a tensor has in a wrapper whose text model is that module.
+std::string wrapped_name(std::string_view name, const std::string& module = "language_model");
 
 }  // namespace cohort::policy

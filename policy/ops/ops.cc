@@ -2,14 +2,32 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/add.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/ones.h>
 
 #include "policy/ops/autograd.h"
 #include "policy/ops/quantized.h"
+#include "policy/upload.h"
 
 namespace cohort::policy {
 
 at::Tensor Qkv::joined() const { return at::cat({query, key, value}, 1).flatten(1); }
+
+at::Tensor Segments::mask_of(const Segment& segment, at::Device device) const {
+  const auto [row, tokens] = segment.tokens;
+  const int32_t first = segment.first_position();
+  const int64_t keys = segment.prefix.length + own_seen_by(segment).length;
+  at::Tensor mask;
+  if (ahead.empty()) {
+    mask = at::ones({tokens, keys}, at::device(device).dtype(at::kBool)).tril(first);
+  } else {
+    const at::Tensor places = at::arange(keys, at::device(device));
+    const at::Tensor more = index_tensor(std::span(ahead).subspan(row, tokens), device);
+    mask = places.le(places.narrow(0, first, tokens).add(more).unsqueeze(1));
+  }
+  return window > 0 ? mask.triu(first + 1 - window) : mask;
+}
 
 at::Tensor Ops::widen(const Weight& matrix) const {
   return weights_of(matrix.blocks, matrix.quantization).to(dtype()).view(matrix.value.sizes());

@@ -115,6 +115,18 @@ struct Segments {
   // queries, so that they are multiplied by those keys together.
   int32_t folded_heads = 1;        // the rows of queries that each token has
   int64_t max_prefix_queries = 0;  // an upper bound on the rows that attend to a prefix together
+
+  /// For each row, the later tokens of its sequence that it sees too. If it is empty, none does.
+  std::vector<int32_t> ahead;
+
+  /// The slots of its own sequence that a segment's tokens see.
+  [[nodiscard]] Span own_seen_by(const Segment& segment) const {
+    const int32_t more = ahead.empty() ? 0 : ahead[segment.tokens.end() - 1];
+    return {segment.own.begin, segment.own.length + more};
+  }
+
+  /// Returns [tokens, the prefix and those slots]: whether each of them sees each key.
+  [[nodiscard]] at::Tensor mask_of(const Segment& segment, at::Device device) const;
 };
 
 /// How the LM head's logits become a distribution.

@@ -68,14 +68,12 @@ at::Tensor attend(const at::Tensor& query, const KeyValues& context, const Segme
   for (const Segment& segment : segments.list) {
     const auto seen = [&](const at::Tensor& slots) {  // [heads, context, head_dim]
       const at::Tensor both =
-          at::cat({rows_of(slots, segment.prefix), rows_of(slots, segment.own)});
+          at::cat({rows_of(slots, segment.prefix), rows_of(slots, segments.own_seen_by(segment))});
       return both.to(at::kFloat).repeat_interleave(group, 1).transpose(0, 1);
     };
     const at::Tensor queries = rows_of(query, segment.tokens).to(at::kFloat).transpose(0, 1);
     const at::Tensor scores = queries.matmul(seen(context.keys).mT()) / scoring.divisor;
-    const at::Tensor all = at::ones(scores.sizes().slice(1), query.options().dtype(at::kBool));
-    at::Tensor hidden = all.triu(segment.first_position() + 1);
-    if (segments.window > 0) hidden = hidden | all.tril(segment.first_position() - segments.window);
+    const at::Tensor hidden = segments.mask_of(segment, query.device()).logical_not();
     at::Tensor logits = scores.masked_fill(hidden, -std::numeric_limits<float>::infinity());
     if (sinks.defined())
       logits = at::cat({logits, sinks.view({-1, 1, 1}).expand({-1, scores.size(1), 1})}, 2);

@@ -9,11 +9,21 @@ import msgpack
 
 
 @dataclass
+class Image:
+    digest: str
+    first: int
+    length: int
+    columns: int
+    features: list[bytes] = field(default_factory=list)
+
+
+@dataclass
 class Prompt:
     group: int
     row: int
     ids: list[int]
     experts: bytes = b""
+    images: list[Image] = field(default_factory=list)
 
 
 @dataclass
@@ -29,6 +39,7 @@ class Completion:
     experts: bytes = b""
     prompt_experts: bytes = b""
     token_advantages: list[float] = field(default_factory=list)
+    images: list[Image] = field(default_factory=list)
 
 
 @dataclass
@@ -134,6 +145,8 @@ class DataOptions:
     filter: str | None = None
     curriculum: str | None = None
     curriculum_kwargs: str = "{}"
+    image_column: str | None = None
+    processor_kwargs: str = "{}"
 
 
 @dataclass
@@ -172,7 +185,7 @@ class StillWorking:
 @dataclass
 class Hello:
     name: str
-    protocol: int = 13
+    protocol: int = 14
 
 
 @dataclass
@@ -240,6 +253,13 @@ class WarmupSource:
 
 
 @dataclass
+class TowerOptions:
+    placeholder: int
+    may_use_gpu: bool
+    is_fp32: bool
+
+
+@dataclass
 class Prepare:
     model: ModelFound
     embedding_rows: int
@@ -249,7 +269,7 @@ class Prepare:
     schedule: Schedule
     resumes: bool = False
     stop: list[str] = field(default_factory=list)
-    refuses_images: bool = False
+    is_wrapped: bool = False
     episodes: EpisodeOptions = field(default_factory=EpisodeOptions)
     eos_ids: list[int] = field(default_factory=list)
     serves: bool = False
@@ -257,6 +277,11 @@ class Prepare:
     teacher: ModelFound | None = None
     loss: LossSource | None = None
     warmup: WarmupSource | None = None
+    tower: TowerOptions | None = None
+
+    @property
+    def refuses_images(self) -> bool:
+        return self.is_wrapped and not self.tower
 
 
 @dataclass
@@ -309,6 +334,17 @@ class PromptsFetched:
 
 
 @dataclass
+class EncodeImages:
+    prompt: Prompt
+
+
+@dataclass
+class ImagesEncoded:
+    group: int
+    images: list[Image]
+
+
+@dataclass
 class FetchEvalPrompts:
     of_script: bool
 
@@ -353,6 +389,7 @@ class Scored:
     seconds: float = 0
     transcripts: list[Transcript] = field(default_factory=list)
     columns: str = "{}"
+    thumbnails: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -433,6 +470,7 @@ class Demonstration:
     mask: list[bool]
     prompt: str = ""
     completion: str = ""
+    images: list[Image] = field(default_factory=list)
 
 
 @dataclass
@@ -490,6 +528,7 @@ Request = (
     | FindModel
     | Prepare
     | FetchPrompts
+    | EncodeImages
     | FetchEvalPrompts
     | FetchExample
     | Score
@@ -510,6 +549,7 @@ Answer = (
     | ModelFound
     | Prepared
     | PromptsFetched
+    | ImagesEncoded
     | EvalPromptsFetched
     | ExampleFetched
     | Scored

@@ -19,7 +19,7 @@ from cohort.data.curriculum_rows import CurriculumRows
 from cohort.data.demonstrations import Demonstrations
 from cohort.data.encoder import Encoder
 from cohort.data.prompts import Prompts
-from cohort.data.rows import Row, Rows
+from cohort.data.rows import IMAGE_COLUMNS, Row, Rows
 from cohort.data.script_rows import ScriptRows
 from cohort.digests import digest_of_files, digest_of_imports, digest_of_parts
 from cohort.episodes.episode import Policy, Send
@@ -27,6 +27,8 @@ from cohort.episodes.player import Player, tasks_of_verifiers
 from cohort.episodes.single_turn import SingleTurns
 from cohort.errors import InputError
 from cohort.hub import digest_of_loaded_model
+from cohort.images.parts import image_column_of
+from cohort.images.tower import Tower
 from cohort.messages import (
     AdvantagesComputed,
     ComputeAdvantages,
@@ -34,6 +36,7 @@ from cohort.messages import (
     ExampleFetched,
     FetchExample,
     FetchPrompts,
+    ImagesEncoded,
     Play,
     Prepare,
     Prepared,
@@ -54,10 +57,10 @@ from cohort.tokenizer import (
     tokenizer_digests,
     tokenizer_files,
 )
-from cohort.user_code import file_of, seed_user_code
+from cohort.user_code import file_of, find_column, seed_user_code
 
 MAX_STEPS = 1_000_000_000
-MAX_SHOWN_COLUMNS, MAX_SHOWN_CHARACTERS = 6, 300
+MAX_SHOWN_COLUMNS, MAX_SHOWN_CHARACTERS, MAX_SHOWN_PICTURES = 6, 300, 8
 ANSWER_COLUMN = re.compile("answer|solution|truth|reward_model|target|label", re.IGNORECASE)
 
 
@@ -79,12 +82,12 @@ def _start_of(value: Any) -> Any:
     return value if is_number else str(value)[:MAX_SHOWN_CHARACTERS]
 
 
-def _columns_to_show(row: Row, prompt_column: str) -> str:
+def _columns_to_show(row: Row, *shown: str | None) -> str:
     """The start of a row's other columns as JSON, with the likely answer first."""
-    names = [name for name in row if name != prompt_column and row[name] is not None]
+    names = [name for name in row if name not in shown and row[name] is not None]
     names.sort(key=lambda name: not ANSWER_COLUMN.search(str(name)))
-    shown = {str(name): _start_of(row[name]) for name in names[:MAX_SHOWN_COLUMNS]}
-    return json.dumps(shown, ensure_ascii=False).encode(errors="replace").decode()
+    starts = {str(name): _start_of(row[name]) for name in names[:MAX_SHOWN_COLUMNS]}
+    return json.dumps(starts, ensure_ascii=False).encode(errors="replace").decode()
 
 
 class Task:
@@ -101,7 +104,11 @@ class Task:
         folders = [
             str(Path(file_of(reference)).parent) for reference in code if ".py:" in reference
         ]
+        if not request.tower and (data.image_column or data.processor_kwargs != "{}"):
+            key = "image_column" if data.image_column else "processor_kwargs"
+            raise InputError(f"data.{key} is set, but cohort gives this model only text.")
         self.scorer = Scorer(request, folders)
+        self._tower = Tower(request, self.scorer.pool) if request.tower else None
         runs_user_code = (
             folders
             or data.map
@@ -138,12 +145,12 @@ class Task:
         self._single_turns = SingleTurns(encoder, request)
         self.policy: Policy | None = None
         if request.episodes.is_on or request.serves:
-            self.policy = Policy(encoder, request, send)
+            self.policy = Policy(encoder, request, send, self._tower)
         self._player = None
         if self.policy and request.episodes.is_on:
             self._player = Player(request, self.scorer, self.policy)
         tools = self._player.tools if self._player else []
-        self.prompts = Prompts(rows, encoder, request, tools)
+        self.prompts = Prompts(rows, encoder, request, tools, self._tower)
         has_rows = not request.serves and (data.train or not data.curriculum)
         self._prompt_lengths = self.prompts.check() if has_rows else []
         curriculum = self._begin_curriculum(rows) if data.curriculum else None
@@ -151,7 +158,7 @@ class Task:
         if request.warmup:
             self.demonstrations = Demonstrations(request, encoder, self.prompts, tools)
         self._prompts_of_rows = functools.partial(
-            Prompts, encoder=encoder, request=request, tools=tools
+            Prompts, encoder=encoder, request=request, tools=tools, tower=self._tower
         )
         self._eval = self._prompts_of_rows(eval_rows) if eval_rows else None
         if not curriculum:
@@ -185,6 +192,9 @@ class Task:
         used = self.scorer.used_columns(columns)
         for arguments in self._algorithm:
             used |= {*arguments.columns_among(columns).values()}
+        if self._tower:
+            names = self._request.data.image_column or "", *IMAGE_COLUMNS
+            used |= {*filter(None, (find_column(name, columns) for name in names))}
         return used
 
     def fetch_prompts(self, request: FetchPrompts) -> PromptsFetched:
@@ -229,7 +239,10 @@ class Task:
                 else None,
             )
         if not has_curriculum:  # which may add columns
-            self.scorer.check("data.eval" if is_eval else "data.train", rows.columns)
+            key, of_images = "data.eval" if is_eval else "data.train", request.data.image_column
+            self.scorer.check(key, rows.columns)
+            if sources and of_images and not find_column(of_images, rows.columns):
+                raise InputError(f"data.image_column is {of_images}, but {key} has no such column.")
         return rows
 
     def eval_prompts(self, of_script: bool) -> list[Prompt]:
@@ -314,6 +327,15 @@ class Task:
     def _prompts_of(self, group: int) -> Prompts:
         return self._eval if is_eval_group(group) and self._eval else self.prompts
 
+    def encode_images(self, prompt: Prompt) -> None:
+        """Starts to, and goes on while the text worker waits."""
+        encoding = self._prompts_of(prompt.group).encode_images(prompt)
+
+        async def answer() -> None:
+            self._send(ImagesEncoded(prompt.group, await encoding))
+
+        waiting.spawn(answer())
+
     def play(self, request: Play) -> None:
         """Starts a group's episodes, which go on while the text worker waits."""
         assert self._player
@@ -350,6 +372,12 @@ class Task:
 
         waiting.spawn(answer())
 
+    def _without_repeated_placeholders(self, ids: list[int]) -> list[int]:
+        placeholder = self._request.tower.placeholder if self._request.tower else None
+        return [
+            id for id, last in zip(ids, [-1, *ids], strict=False) if not id == last == placeholder
+        ]
+
     def _group_of(self, request: Score) -> Group:
         prompts = self._prompts_of(request.group)
         rendered = prompts.render(request.row, request.group)
@@ -370,13 +398,16 @@ class Task:
         }
         source = rendered.row.get("data_source")
         source = prompts.rows.source_of(request.row) if source is None else source
+        data = self._request.data
+        of_images = image_column_of(rendered.row, data.image_column) if rendered.pictures else None
         scored = Scored(
             request.group,
-            self.tokenizer.batch_decode([request.prompt])[0],
+            self.tokenizer.batch_decode([self._without_repeated_placeholders(request.prompt)])[0],
             rendered.question,
             None if source is None else str(source)[:200],
             texts,
-            columns=_columns_to_show(rendered.row, self._request.data.prompt_column),
+            columns=_columns_to_show(rendered.row, data.prompt_column, of_images),
+            thumbnails=[each.thumbnail() for each in rendered.pictures[:MAX_SHOWN_PICTURES]],
         )
         cases = {
             member: Case(rendered.source, rendered.text, rendered.row, text, ids)

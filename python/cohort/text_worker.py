@@ -87,6 +87,8 @@ class TextWorker:
                 log.info("Python %s, tokenizer %s", sys.version, task.tokenizer.name_or_path)
             case messages.FetchPrompts() as request, Task() as task:
                 self._send(task.fetch_prompts(request))
+            case messages.EncodeImages(prompt), Task() as task:
+                task.encode_images(prompt)
             case messages.FetchEvalPrompts(of_script), Task() as task:
                 self._send(messages.EvalPromptsFetched(task.eval_prompts(of_script)))
             case messages.FetchExample() as request, Task() as task:

@@ -178,6 +178,7 @@ void check(const Config& config, const std::vector<std::string>& completions) {
   const std::string loss = task.request.loss ? try_loss(text_worker, plan, prompt) : "";
   const ProcessMemory measured = measure_processes();
   const Hardware hardware = this_machine(plan, measured);
+  if (!prompt.images.empty()) text_worker.ask(comm::EncodeImages{prompt});
   text_worker.stop();
 
   const bool is_made = prompt.row < 0;  // by a curriculum

@@ -311,7 +311,11 @@ Task prepare(const AskTextWorker& ask, const RunPlan& plan,
   request.embedding_rows = model.vocab_size;
   const policy::GenerationConfig generation = generation_of(request.model);
   request.eos_ids = generation.eos_ids;
-  request.refuses_images = model.is_wrapped;
+  request.is_wrapped = model.is_wrapped();
+  if (model.placeholder) {
+    request.tower = {*model.placeholder, plan.device != Device::kCpu,
+                     plan.precision == policy::Precision::kFp32};
+  }
   policy::resolve_targets(plan.lora, model);  // which refuses a wrong one
   limit_prompts(request, plan, model, checkpoint);
   if (const auto* function = std::get_if<std::string>(&plan.learner.grpo.advantage))
@@ -405,7 +409,7 @@ FileTexts collect_settings(Peers& peers, const Task& task) {
   if (task.model.quantization && !policy::read_model_config(folder).quantization)
     policy::note_nf4_under(folder);
   peers.ask_text_worker(comm::Save{folder});
-  if (task.model.is_wrapped) {
+  if (task.model.is_wrapped()) {
     // A processor's chat_template.json is left out, since it would hide the template that was used.
     for (const fs::path& file : fs::directory_iterator(task.source.folder)) {
       if (file.string().ends_with("processor_config.json"))

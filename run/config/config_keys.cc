@@ -153,6 +153,8 @@ std::vector<ConfigKey> keys_of(Config& config) {
       key("data.system_prompt", data.system_prompt, unless(nullptr, Text())),
       key("data.chat_template", data.chat_template, unless(nullptr, Path())),
       key("data.chat_template_kwargs", data.chat_template_kwargs, Arguments()),
+      key("data.image_column", data.image_column, unless(nullptr, Name())),
+      key("data.processor_kwargs", data.processor_kwargs, Arguments()),
       key("data.shuffle", data.shuffle, Flag()),
       key("data.max_prompt_tokens", data.max_prompt_tokens,
           unless(nullptr, integer(1, kMaxTokens))),

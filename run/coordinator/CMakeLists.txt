@@ -3,6 +3,7 @@ add_library(cohort_coordinator STATIC
   coordinator.cc
   dispatcher.cc
   evaluator.cc
+  image_queue.cc
   loss_relay.cc
   scores.cc
   step_trainer.cc

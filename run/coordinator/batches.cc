@@ -40,17 +40,34 @@ void Batches::fetch_prompts(int64_t count) {
 }
 
 std::optional<std::vector<comm::Prompt>> Batches::on(const comm::PromptsFetched& fetched) {
-  if (fetching_ == 0 || std::ssize(fetched.prompts) != fetching_) return {};
+  if (fetching_ == 0 || fetched_.is_waiting() || std::ssize(fetched.prompts) != fetching_)
+    return {};
+  batches_.back().cursor = fetched.cursor;
+  fetched_.add(fetched.prompts);
+  return end_fetch();
+}
+
+std::optional<std::vector<comm::Prompt>> Batches::on(const comm::ImagesEncoded& encoded) {
+  if (!fetched_.on(encoded)) return {};
+  return end_fetch();
+}
+
+/// Adds the fetched prompts to their batch, once their images are encoded.
+std::vector<comm::Prompt> Batches::end_fetch() {
+  const std::vector<comm::Prompt> prompts = fetched_.take();
+  if (prompts.empty()) return {};
   next_group_ += std::exchange(fetching_, 0);
   Batch& batch = batches_.back();
-  batch.cursor = cursor_ = fetched.cursor;
-  for (const comm::Prompt& prompt : fetched.prompts) batch.groups.push_back({prompt});
+  cursor_ = batch.cursor;
+  for (const comm::Prompt& prompt : prompts) batch.groups.push_back({prompt});
   batch.scored_groups.resize(batch.groups.size());
+
   std::vector<comm::Prompt> unsampled;
-  for (const comm::Prompt& prompt : fetched.prompts) {
+  for (const comm::Prompt& prompt : prompts) {
     auto saved = saved_.extract(prompt.group);
     // A data.map with a generator of its own may now map the row to another prompt.
-    if (saved && saved.mapped().prompt.ids == prompt.ids) {
+    if (saved && saved.mapped().prompt.ids == prompt.ids &&
+        saved.mapped().prompt.images == prompt.images) {
       restore(std::move(saved.mapped()));
     } else {
       unsampled.push_back(prompt);
@@ -175,6 +192,7 @@ void Batches::compute_advantages(Batch& batch) {
     request.rewards.push_back(rewards[index].totals);
     request.scores.push_back(rewards[index].scores);
     comm::Group& group = request.groups.emplace_back(batch.groups[batch.kept[index]]);
+    group.prompt.images = {};
     for (comm::Completion& completion : group.completions)
       completion = {.ids = completion.ids,
                     .logprobs = completion.logprobs,
@@ -198,6 +216,7 @@ bool Batches::on(const comm::AdvantagesComputed& computed) {
 }
 
 std::vector<comm::Group> Batches::ask_again() {
+  fetched_.clear();
   if (fetching_ > 0) fetch_prompts(fetching_);
   scoring_ = 0;
   std::vector<comm::Group> unscored;
@@ -265,6 +284,9 @@ std::vector<PrefetchedGroup> Batches::sampled_groups(int64_t count) const {
     for (size_t index = 0; index < batch.groups.size(); ++index) {
       const comm::Group& group = batch.groups[index];
       const ScoredGroup& scored_group = batch.scored_groups[index];
+      // Only the text worker that played an episode could encode its images again.
+      const auto has_images = [](const comm::Completion& each) { return !each.images.empty(); };
+      if (std::ranges::any_of(group.completions, has_images)) continue;
       if (!plan_.saves_scores()) {
         if (!group.completions.empty()) groups.push_back({group});
       } else if (!scored_group.rewards.empty()) {

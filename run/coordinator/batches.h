@@ -8,6 +8,7 @@
 #include "comm/protocol/message.h"
 #include "run/config/plan.h"
 #include "run/config/step.h"
+#include "run/coordinator/image_queue.h"
 
 namespace cohort::run {
 
@@ -30,8 +31,9 @@ class Batches {
   /// Allows the batches up to that of `step` to be fetched.
   void release(int64_t step);
 
-  /// Returns the prompts to sample, or nothing if the message is unexpected.
+  /// These return the prompts to sample now, or nothing if the message is unexpected.
   std::optional<std::vector<comm::Prompt>> on(const comm::PromptsFetched& fetched);
+  std::optional<std::vector<comm::Prompt>> on(const comm::ImagesEncoded& encoded);
   /// Records a group's rewards. Returns false if the message is unexpected or malformed.
   bool on(const comm::Scored& scored);
   /// Records what the user's function has made of a batch's rewards, on the same terms.
@@ -81,6 +83,7 @@ class Batches {
 
   void fetch_next_batch();
   void fetch_prompts(int64_t count);
+  std::vector<comm::Prompt> end_fetch();
   void restore(PrefetchedGroup saved);
   Batch& place(int64_t group, std::vector<comm::Completion> completions);
   bool request_call(const Batch& batch, int64_t index);
@@ -94,6 +97,7 @@ class Batches {
 
   const RunPlan& plan_;
   std::vector<comm::Envelope>& outbox_;
+  ImageQueue fetched_{outbox_};
   std::deque<Batch> batches_;
   int64_t oldest_step_;
   int64_t next_group_;

@@ -25,8 +25,10 @@ comm::TokenIds probe_of(const comm::Group& group) {
 
 comm::Group group_of(const comm::Demonstration& demonstration, int64_t number) {
   const comm::TokenIds& ids = demonstration.completion_ids;
-  const comm::Completion completion{
-      .ids = ids, .logprobs = std::vector<float>(ids.size()), .mask = demonstration.mask};
+  const comm::Completion completion{.ids = ids,
+                                    .logprobs = std::vector<float>(ids.size()),
+                                    .mask = demonstration.mask,
+                                    .images = demonstration.images};
   return {{number, demonstration.row, demonstration.prompt_ids}, {completion}, {1}};
 }
 
@@ -238,6 +240,14 @@ bool Coordinator::on(const std::string& sender, const comm::PromptsFetched& fetc
 
 bool Coordinator::on(const std::string& sender, const comm::EvalPromptsFetched& fetched) {
   return sender == comm::kTextWorker && evaluator_.on(fetched);
+}
+
+bool Coordinator::on(const std::string& sender, const comm::ImagesEncoded& encoded) {
+  if (sender != comm::kTextWorker) return false;
+  if (comm::is_eval(encoded.group)) return evaluator_.on(encoded);
+  const auto prompts = batches_.on(encoded);
+  if (prompts) begin_groups(*prompts);
+  return prompts.has_value();
 }
 
 bool Coordinator::on(const std::string& sender, const comm::Sampled& sampled) {

@@ -145,6 +145,7 @@ class Coordinator {
   bool on(const std::string& sender, const comm::Saved& saved);
   bool on(const std::string& sender, const comm::PromptsFetched& fetched);
   bool on(const std::string& sender, const comm::EvalPromptsFetched& fetched);
+  bool on(const std::string& sender, const comm::ImagesEncoded& encoded);
   bool on(const std::string& sender, const comm::Sampled& sampled);
   bool on(const std::string& sender, const comm::SampleTurn& request);
   bool on(const std::string& sender, const comm::TurnSampled& sampled);

@@ -147,12 +147,13 @@ void Dispatcher::hand_out(double now) {
 
 bool Dispatcher::is_valid(const comm::Completion& completion, int64_t oldest_version) const {
   const auto& [ids, logprobs, versions, mask, entropy, stopped, prompt, part, experts,
-               prompt_experts, token_advantages] = completion;
-  return prompt.empty() && part == 0 && token_advantages.empty() && !ids.empty() &&
-         std::ssize(ids) <= options_.max_completion_length && logprobs.size() == ids.size() &&
-         versions.size() == ids.size() && mask.size() == ids.size() && std::isfinite(entropy) &&
-         std::ranges::min(ids) >= 0 && std::ranges::max(ids) < vocab_size_ &&
-         std::ranges::min(versions) >= oldest_version && std::ranges::max(versions) <= version_ &&
+               prompt_experts, token_advantages, images] = completion;
+  return prompt.empty() && part == 0 && token_advantages.empty() && images.empty() &&
+         !ids.empty() && std::ssize(ids) <= options_.max_completion_length &&
+         logprobs.size() == ids.size() && versions.size() == ids.size() &&
+         mask.size() == ids.size() && std::isfinite(entropy) && std::ranges::min(ids) >= 0 &&
+         std::ranges::max(ids) < vocab_size_ && std::ranges::min(versions) >= oldest_version &&
+         std::ranges::max(versions) <= version_ &&
          std::ranges::all_of(logprobs, [](float logprob) { return std::isfinite(logprob); });
 }
 

@@ -1,5 +1,7 @@
 #include "run/coordinator/evaluator.h"
 
+#include <algorithm>
+
 #include "comm/protocol/peer_names.h"
 #include "run/coordinator/scores.h"
 
@@ -15,6 +17,8 @@ Evaluator::Evaluator(const RunPlan& plan, std::vector<comm::Prompt> prompts,
 
 void Evaluator::set_prompts(std::vector<comm::Prompt> prompts) {
   prompts_ = std::move(prompts);
+  has_images_ =
+      std::ranges::any_of(prompts_, [](const auto& each) { return !each.images.empty(); });
   for (int64_t i = 0; i < std::ssize(prompts_); ++i) prompts_[i].group = comm::kFirstEvalGroup + i;
 }
 
@@ -42,13 +46,17 @@ std::vector<comm::Prompt> Evaluator::release(int64_t window) {
     window = std::min(
         window, rollout.prompts_per_step * rollout.num_generations / rollout.eval_generations);
   }
+  constexpr int64_t kRowsWithImages = 32;  // or a batch's: their features take memory
+  if (has_images_)
+    window = std::min(window, std::max(kRowsWithImages, plan_.rollout.prompts_per_step));
   window = std::max(window, plan_.caller.eval_prompts_per_call);
   for (size_t next = result_.scored_groups.size() + held_.size();
        next < prompts_.size() && std::ssize(held_) < window; ++next) {
     released.push_back(prompts_[next]);
     held_[prompts_[next].group] = {result_.step, {prompts_[next]}};
   }
-  return released;
+  released_.add(released);
+  return released_.take();
 }
 
 void Evaluator::fill(int64_t group, std::vector<comm::Completion> completions) {
@@ -77,6 +85,7 @@ bool Evaluator::on(const comm::Scored& scored) {
 
 std::vector<comm::Group> Evaluator::ask_again() {
   if (fetching_) outbox_.push_back({comm::kTextWorker, *fetching_});
+  released_.ask_again();
   scoring_ = 0;
   std::vector<comm::Group> unscored;
   for (auto& [group, row] : held_) {

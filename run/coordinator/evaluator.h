@@ -7,6 +7,7 @@
 #include "comm/protocol/message.h"
 #include "run/config/plan.h"
 #include "run/config/step.h"
+#include "run/coordinator/image_queue.h"
 
 namespace cohort::run {
 
@@ -32,13 +33,17 @@ class Evaluator {
   /// Records a row's rewards. Returns false if the message is unexpected or malformed.
   bool on(const comm::Scored& scored);
 
+  bool on(const comm::ImagesEncoded& encoded) { return released_.on(encoded); }
+
   /// As Batches::ask_again().
   std::vector<comm::Group> ask_again();
 
   /// Removes and returns the scored rows, in order, up to the first that is not yet scored.
   std::vector<EvaluatedRow> take_rows();
 
-  [[nodiscard]] bool awaits_text_worker() const { return fetching_ || scoring_ > 0; }
+  [[nodiscard]] bool awaits_text_worker() const {
+    return fetching_ || scoring_ > 0 || released_.is_waiting();
+  }
   [[nodiscard]] bool is_done() const {
     return !fetching_ && result_.scored_groups.size() == prompts_.size();
   }
@@ -51,6 +56,8 @@ class Evaluator {
   bool is_scheduled_;
   std::vector<comm::Prompt> prompts_;
   std::vector<comm::Envelope>& outbox_;
+  ImageQueue released_{outbox_};
+  bool has_images_ = false;
   Evaluation result_;
   std::map<int64_t, EvaluatedRow> held_;  // by group: released, but not yet taken
   int64_t scoring_ = 0;

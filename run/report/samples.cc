@@ -51,6 +51,7 @@ std::string samples_of(int64_t step, const comm::Group& group, const ScoredGroup
     for (const auto& [name, value] : extras.items())
       line[line.contains(name) ? "extra/" + name : name] = value;
     line.emplace("columns", Json::parse(scored.columns));  // unless a reward has logged that name
+    if (index == 0 && !scored.thumbnails.empty()) line.emplace("thumbnails", scored.thumbnails);
     lines += line.dump() + '\n';
   }
   return lines;

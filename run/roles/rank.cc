@@ -106,7 +106,9 @@ class Rank {
     if (load.teacher) {
       const policy::ModelFiles files = open_teacher(plan, *load.teacher, load);
       context_.test_kernels(files.config());
-      learner_.load_teacher(context_.make_decoder(files.config(), sampling.vocab_size), files);
+      policy::ModelConfig teacher = files.config();
+      teacher.tower = 1;
+      learner_.load_teacher(context_.make_decoder(teacher, sampling.vocab_size), files);
     }
     if (load.checkpoint) {
       const bool has_reference = learner_.restore(learner::StateFiles(*load.checkpoint));

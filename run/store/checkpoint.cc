@@ -16,7 +16,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScaler, scale, hysteresis, clean_steps)
 }  // namespace cohort::learner
 
 namespace cohort::comm {
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Prompt, group, row, ids)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Image, digest, first)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Prompt, group, row, ids, images)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Completion, ids, logprobs, versions, mask, entropy,
                                                 stopped, prompt, part, experts, prompt_experts)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RewardFault, reward, first, end, summary, traceback,
@@ -28,7 +29,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Transcript, prompt, completion, messages, tur
                                    calls, failed_calls, error)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Scored, group, prompt, question, data_source,
                                                 completions, rewards, faults, metrics, extras,
-                                                seconds, transcripts, columns)
+                                                seconds, transcripts, columns, thumbnails)
 }  // namespace cohort::comm
 
 namespace cohort::run {

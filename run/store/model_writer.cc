@@ -10,7 +10,6 @@
 #include "learner/state_files.h"
 #include "policy/model/model_files.h"
 #include "policy/model/quantization_config.h"
-#include "policy/model/wrapper.h"
 #include "policy/rounding.h"
 #include "run/store/migration.h"
 
@@ -48,12 +47,11 @@ void write_whole_model(const Checkpoint& checkpoint, const fs::path& folder,
 }
 
 void write_adapter(const Checkpoint& checkpoint, const fs::path& folder,
-                   std::vector<TensorSource> tensors, bool is_wrapped) {
+                   std::vector<TensorSource> tensors, const policy::ModelConfig& model) {
   fs::copy(checkpoint.settings(), folder, fs::copy_options::recursive);
   fs::remove(folder / "config.json");
   for (TensorSource& tensor : tensors)
-    tensor.name =
-        policy::kPeftPrefix + (is_wrapped ? policy::wrapped_name(tensor.name) : tensor.name);
+    tensor.name = policy::kPeftPrefix + model.loaded_name(tensor.name);
   policy::write_safetensors(folder / policy::kAdapterWeights, tensors);
 }
 
@@ -200,7 +198,7 @@ void write_policy(const Checkpoint& checkpoint, const fs::path& folder,
   }
   if (base) std::ranges::move(base->other_tensors(), std::back_inserter(tensors));
   if (has_adapter(checkpoint) && !options.merge) {
-    write_adapter(checkpoint, folder, tensors, model.is_wrapped);
+    write_adapter(checkpoint, folder, tensors, model);
   } else {
     write_whole_model(checkpoint, folder, tensors);
   }

@@ -57,7 +57,7 @@ Config comparable(Config config) {
   }
   config.data.chat_template.reset();
   for (std::string* kwargs : {&config.episodes.environment_kwargs, &config.data.curriculum_kwargs,
-                              &config.learner.grpo.loss_kwargs})
+                              &config.data.processor_kwargs, &config.learner.grpo.loss_kwargs})
     *kwargs = without_secrets(nlohmann::json::parse(*kwargs)).dump();
   for (std::string* file : config.users_code())
     *file = std::filesystem::path(place_in_script(*file)).filename();

@@ -1,6 +1,7 @@
 """A tiny random model of each family that cohort trains. The tests use this table too."""
 
 import copy
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,7 @@ VISION = {
     "image_size": 8,
     "patch_size": 4,
 }
+MROPE = {"rope_type": "default", "rope_theta": 20.0}
 QWEN_VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -189,6 +191,23 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "text_config": QWEN3_5_MOE | {"tie_word_embeddings": False},
         "vision_config": QWEN_VISION,
     },
+    "wrapped idefics3": {
+        "model_type": "idefics3",
+        "text_config": {"model_type": "llama", "tie_word_embeddings": False},
+        "scale_factor": 1,
+    },
+    "wrapped qwen2_5_vl": {
+        "model_type": "qwen2_5_vl",
+        "text_config": {"rope_parameters": MROPE | {"mrope_section": [2, 3, 3]}},
+        "vision_config": QWEN_VISION | {"window_size": 8, "fullatt_block_indexes": [0]},
+        "tie_word_embeddings": True,
+    },
+    "wrapped qwen3_vl": {
+        "model_type": "qwen3_vl",
+        "text_config": {"rope_parameters": MROPE | {"mrope_section": [4, 2, 2]}},
+        "vision_config": QWEN_VISION | {"depth": 2, "deepstack_visual_indexes": [0, 1]},
+        "tie_word_embeddings": True,
+    },
     "wrapped ministral3": {
         "model_type": "mistral3",
         "text_config": MINISTRAL3 | {"tie_word_embeddings": False},
@@ -197,14 +216,16 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def make(family: str, settings: Mapping[str, Any], takes_all_experts: bool = False) -> Any:
+def make(
+    family: str, settings: Mapping[str, Any], takes_all_experts: bool = False, **wrapper: Any
+) -> Any:
     """Returns a random model in fp32. The family's own settings replace `settings`. In 16 bits a
     router may choose other experts than it does in fp32, and an expert may clamp other
     activations. Neither happens if it `takes_all_experts`."""
     import torch  # not at the top, since the rewards' processes may load this file
     from transformers import AutoConfig
 
-    own = copy.deepcopy(FAMILIES[family])  # transformers fills in the nested ones
+    own = copy.deepcopy(FAMILIES[family] | wrapper)  # transformers fills in the nested ones
     common = {"max_position_embeddings": 512, "tie_word_embeddings": True, "pad_token_id": None}
     text = common | SHAPE | dict(settings) | own.get("text_config", own)
     if takes_all_experts and (experts := text.get("num_experts") or text.get("num_local_experts")):
@@ -244,7 +265,7 @@ def load(folder: Path) -> Any:
 
 def name_in_checkpoint(name: str) -> str:
     """cohort names a wrapped text model's parameters as if it stood alone."""
-    return name.replace("model.language_model.", "model.")
+    return re.sub(r"model\.(language|text)_model\.", "model.", name)
 
 
 def _class_for(config: Any) -> Any:

@@ -23,10 +23,10 @@ Sampled sampled() { return {{{3, 4, {1, 2}}, {{{9}, {-0.25}, {7}, {true}, 1.5, t
 
 TEST(Codec, WritesWhatAnotherMsgpackLibraryReads) {
   json expected = json::parse(R"(["Sampled", {"group": {
-      "prompt": {"group": 3, "row": 4, "ids": [1, 2]}, "advantages": [0.5], "weight": 1,
+      "prompt": {"group": 3, "row": 4, "ids": [1, 2], "images": []}, "advantages": [0.5], "weight": 1,
       "completions": [{"ids": [9], "logprobs": [-0.25], "versions": [7], "mask": [true],
                        "entropy": 1.5, "stopped": true, "part": 0, "prompt": [],
-                       "token_advantages": []}]}}])");
+                       "token_advantages": [], "images": []}]}}])");
   json& group = expected[1]["group"];
   group["prompt"]["experts"] = json::binary({});
   for (const char* name : {"experts", "prompt_experts"})

@@ -73,7 +73,7 @@ TEST(Reuse, ALearnerComputesEachOfTwoEqualRowsThatAreNotKept) {
   ActivationStore store(0);
   const comm::TokenIds ids = {1, 2};
   const std::vector<policy::Segment> segments = {{{0, 2}, {}, {0, 2}}, {{2, 2}, {}, {2, 2}}};
-  const std::vector<policy::SequenceIds> sequences(2, {ids});
+  const std::vector<policy::Sequence> sequences(2, {ids});
   EXPECT_EQ(policy::Reuse(store, segments, sequences, kReadAndKeep).missing(segments).size(), 1);
   EXPECT_EQ(policy::Reuse(store, segments, sequences, kRead).missing(segments).size(), 2);
 }

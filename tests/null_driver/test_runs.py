@@ -8,6 +8,7 @@ from null_runs import of_kind, take_events
 from runs import BUILD, HYBRID, WHOLE_OBJECTIVE, finish
 from tiny_models import make_family
 from tool_models import make_chat_model
+from vision_models import make_vision_model
 
 pytestmark = pytest.mark.cuda_build
 
@@ -58,6 +59,24 @@ def test_each_mode_and_kind_of_layer_trains(gpu, case, card):
     lacks_graphs = (case, card) == ("fp8", 89) and torch.__version__ < "2.12"
     if case != "reference" and not lacks_graphs:
         assert_trained(run, take_events(gpu))
+
+
+PICTURES = """
+import os
+from PIL import Image
+
+del os.environ["LD_PRELOAD"]  # the tower's process needs real numbers, so it takes the CPU
+
+def rows():
+    return [{"prompt": "say", "image": Image.new("RGB", (8 + 4 * n, 8))} for n in range(4)]
+"""
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_images_train(gpu, name):
+    make_vision_model(gpu.folder / "model", name)
+    gpu.write("pictures.py", PICTURES)
+    assert_trained(gpu.train("model.path=model", "data.train=pictures.py:rows"), take_events(gpu))
 
 
 @pytest.mark.long

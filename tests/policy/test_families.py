@@ -192,7 +192,7 @@ def test_a_target_that_the_family_lacks_is_refused(project):
 
 
 @pytest.mark.parametrize("family", ["wrapped gemma3", "wrapped ministral3", "wrapped gemma4"])
-def test_a_wrapper_keeps_its_other_tensors_and_files_and_refuses_images(project, family):
+def test_a_wrapper_keeps_its_other_tensors_and_files(project, family):
     folder = make_family(project.folder / "model", family, torch.bfloat16)
     for name in ("preprocessor_config.json", "processor_config.json"):
         (folder / name).write_text(json.dumps({"name": name}))
@@ -219,7 +219,8 @@ def test_a_wrapper_keeps_its_other_tensors_and_files_and_refuses_images(project,
     )
 
     project.write("rows.jsonl", '{"prompt": "a", "image": null}\n{"prompt": "b", "image": "b.png"}')
-    assert "rows.jsonl:2: the row has an image" in project.refusal("model.path=moved")
+    problem = "the row has an image, but" if "ministral" in family else "the image"
+    assert f"rows.jsonl:2: {problem}" in project.refusal("model.path=moved")
 
 
 def test_long_rope_keeps_one_table_for_a_run(project):

@@ -238,7 +238,7 @@ def test_special_tokens_that_are_left_to_the_class(tmp_path):
 
 def test_what_the_model_would_not_read_is_refused(make_task, tmp_path):
     image = {"role": "user", "content": [{"type": "image", "text": None}]}
-    with pytest.raises(InputError, match=r"rows.jsonl:1: a message holds .* reads only text"):
+    with pytest.raises(InputError, match=r"rows.jsonl:1: a message holds .* cannot read"):
         make_task([{"prompt": [image]}])
     template = tmp_path / "picky.jinja"
     template.write_text(

@@ -57,6 +57,21 @@ Settings rope_section(const Settings& settings) {
   return settings.section(settings.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
 }
 
+void read_axes(const Settings& settings, ModelConfig& model, Axes order,
+               const std::vector<int32_t>& by_default) {
+  const Settings rope = rope_section(settings);
+  const auto counts = rope.get<std::vector<int32_t>>("mrope_section", by_default);
+  if (counts.size() != 3) rope.refuse("mrope_section", "it must hold three numbers");
+  for (LayerConfig& layer : model.layers) {
+    RopeConfig& own = layer.attention().rope;
+    for (int64_t pair = 0; pair < own.width(layer.attention().head_dim) / 2; ++pair) {
+      const auto turn = static_cast<int32_t>(pair % 3);
+      const int32_t section = pair < counts[0] ? 0 : pair - counts[0] < counts[1] ? 1 : 2;
+      own.axes.push_back(order == Axes::kInSections ? section : pair / 3 < counts[turn] ? turn : 0);
+    }
+  }
+}
+
 void read_attention_bias(const Settings& settings, ModelConfig& model) {
   for (LayerConfig& layer : model.layers) {
     layer.attention().qkv_bias = layer.attention().output_bias =

@@ -29,10 +29,12 @@ ModelConfig olmo2(Settings settings);
 ModelConfig olmo3(Settings settings);
 ModelConfig phi3(Settings settings);
 ModelConfig qwen2(Settings settings);
+ModelConfig qwen2_5_vl(Settings settings);
 ModelConfig qwen3(Settings settings);
 ModelConfig qwen3_5(Settings settings);
 ModelConfig qwen3_5_moe(Settings settings);
 ModelConfig qwen3_moe(Settings settings);
+ModelConfig qwen3_vl(Settings settings);
 ModelConfig smollm3(Settings settings);
 
 enum class RopeOn : uint8_t { kWholeHeads, kPartsOfHeads };
@@ -42,6 +44,12 @@ ModelConfig read_decoder(const Settings& settings, RopeOn rope_on = RopeOn::kWho
 
 /// RoPE's settings, which transformers 5 moved from rope_scaling to rope_parameters.
 Settings rope_section(const Settings& settings);
+
+enum class Axes : uint8_t { kInSections, kInterleaved };
+
+/// Shares RoPE's frequencies among the three axes of an image's grid, as mrope_section counts them.
+void read_axes(const Settings& settings, ModelConfig& model, Axes order,
+               const std::vector<int32_t>& by_default);
 
 /// Gives attention's four projections a bias if attention_bias is set.
 void read_attention_bias(const Settings& settings, ModelConfig& model);

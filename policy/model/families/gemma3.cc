@@ -33,6 +33,7 @@ ModelConfig gemma3(Settings settings) {
   read_rope_by_layer_type(settings, model, settings.positive("rope_local_base_freq", 10000));
   for (LayerConfig& layer : model.layers) {
     layer.attention().score_divisor = std::sqrt(settings.positive("query_pre_attn_scalar", 256));
+    layer.attention().sees_whole_images = true;
     use_sandwich_norms(layer);
   }
   return model;

@@ -112,6 +112,10 @@ ModelConfig gemma4(Settings settings) {
   read_windows(settings, model, [](int64_t layer) { return (layer + 1) % 6 != 0; });
   model.layers.back().attention().window = 0;  // whatever layer_types says
   for (size_t layer = 0; layer < model.layers.size(); ++layer) read_layer(settings, model, layer);
+  for (LayerConfig& layer : model.layers) {
+    layer.attention().sees_whole_images =
+        settings.has("use_bidirectional_attention") && layer.attention().window > 0;
+  }
   share_keys(settings, model);
   return model;
 }

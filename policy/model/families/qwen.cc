@@ -1,5 +1,6 @@
 // Qwen2 and Qwen2.5 have a bias on the queries, keys and values. Qwen3 normalises the first two.
-// Qwen3-MoE has experts in place of the MLP, in all layers or in some.
+// Qwen3-MoE has experts in place of the MLP, in all layers or in some. The text models of
+// Qwen2.5-VL and Qwen3-VL differ only in the positions of an image.
 #include "policy/model/families/family.h"
 
 namespace cohort::policy::families {
@@ -30,6 +31,20 @@ ModelConfig qwen3(Settings settings) {
   ModelConfig model = read_qwen(settings);
   read_attention_bias(settings, model);
   for (LayerConfig& layer : model.layers) layer.attention().qk_norm = QkNorm::kEachHead;
+  return model;
+}
+
+ModelConfig qwen2_5_vl(Settings settings) {
+  settings.add_defaults({{"num_key_value_heads", 8}, {"rms_norm_eps", 1e-5}, {"rope_theta", 1e6}});
+  ModelConfig model = qwen2(settings);
+  read_axes(settings, model, Axes::kInSections, {16, 24, 24});
+  return model;
+}
+
+ModelConfig qwen3_vl(Settings settings) {
+  settings.add_defaults({{"max_position_embeddings", 128000}, {"rope_theta", 5e5}});
+  ModelConfig model = qwen3(settings);
+  read_axes(settings, model, Axes::kInterleaved, {24, 20, 20});
   return model;
 }
 

@@ -41,6 +41,7 @@ ModelConfig qwen3_5(Settings settings) {
   model.norms_add_one = true;
   model.unused_tensors = {"mtp.", "model.visual."};  // a draft head, and a vision tower
   read_attention_bias(settings, model);
+  read_axes(settings, model, Axes::kInterleaved, {11, 11, 10});
   const std::vector<std::string> types = read_layer_types(settings, model);
   for (size_t i = 0; i < types.size(); ++i) {
     LayerConfig& layer = model.layers[i];

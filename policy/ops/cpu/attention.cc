@@ -130,8 +130,10 @@ class QueryBlock {
         kv_head_(heads.begin / (attention.heads() / attention.kv_heads)),
         rows_(int64_t{tokens_.length} * heads.length),
         width_(padded(attention.head_dim)),
-        context_(segment.prefix.length + segment.own.length),
-        key_spans_{segment.prefix, segment.own} {}
+        first_position_(segment.first_position()),
+        key_spans_{segment.prefix,
+                   {segment.own.begin, segment.own.length + attention.ahead_of(tokens_.end() - 1)}},
+        context_(key_spans_[0].length + key_spans_[1].length) {}
 
   void forward(const Matrix& out) const {
     scatter(weighted_sum(probabilities(gather(attention_.query), nullptr), attention_.values), out);
@@ -227,9 +229,11 @@ class QueryBlock {
   [[nodiscard]] Scratch probabilities(const Scratch& queries, float* sunk) const {
     Scratch scores = dots(queries, attention_.keys);
     for (int64_t row = 0; row < rows_; ++row) {
-      const int64_t visible = context_ - tokens_.length + (row / heads_.length) + 1;
+      const int64_t token = row / heads_.length;
+      const int64_t next = first_position_ + token + 1;
+      const int64_t visible = next + attention_.ahead_of(tokens_.begin + token);
       const int64_t first =
-          attention_.window > 0 ? std::max<int64_t>(0, visible - attention_.window) : 0;
+          attention_.window > 0 ? std::max<int64_t>(0, next - attention_.window) : 0;
       float* seen = scores.at(row, first);
       const float log_sum = softmax(seen, visible - first, attention_.scale, seen);
       if (attention_.sinks != nullptr) {
@@ -275,8 +279,9 @@ class QueryBlock {
   int64_t kv_head_;
   int64_t rows_;
   int64_t width_;
-  int64_t context_;                // positions that some token sees
+  int64_t first_position_;
   std::array<Span, 2> key_spans_;  // the slots of the prefix, then those of the sequence itself
+  int64_t context_;                // positions that some token sees
 };
 
 /// Returns a segment for each QueryBlock, with only the slots that its tokens see.

@@ -26,13 +26,15 @@ struct Attention {
   int64_t head_dim;
   int64_t kv_heads;
   std::span<const Segment> segments;
-  int32_t window;      // or 0
-  float scale;         // of the scores
-  const float* sinks;  // by head, or null
-  float* sink_grads;   // the same; backward adds to them
-  Slots keys;          // forward needs their tiles; backward both layouts
-  Slots values;        // forward needs their rows; backward their tiles
+  int32_t window;                  // or 0
+  float scale;                     // of the scores
+  const float* sinks;              // by head, or null
+  float* sink_grads;               // the same; backward adds to them
+  std::span<const int32_t> ahead;  // as in Segments
+  Slots keys;                      // forward needs their tiles; backward both layouts
+  Slots values;                    // forward needs their rows; backward their tiles
 
+  [[nodiscard]] int32_t ahead_of(int64_t row) const { return ahead.empty() ? 0 : ahead[row]; }
   [[nodiscard]] int64_t heads() const { return query.columns / head_dim; }
 };
 

@@ -198,7 +198,8 @@ cpu::Attention task_of(const Qkv& qkv, const Segments& segments, const Scoring& 
           segments.window,
           1 / static_cast<float>(scoring.divisor),
           floats(scoring.sinks.value),
-          floats(scoring.sinks.grad)};
+          floats(scoring.sinks.grad),
+          segments.ahead};
 }
 
 /// Segments that give each row of the keys the slot of the same number.

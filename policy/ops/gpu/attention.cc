@@ -113,22 +113,19 @@ at::Tensor rows_at(const at::Tensor& all, Span span) {
   return all.narrow(0, span.begin, span.length);
 }
 
-/// A segment's queries, and a copy of the keys and values up to its last.
-Qkv seen_by(const Segment& segment, const Qkv& all) {
+/// A segment's queries, and a copy of the keys and values that they see.
+Qkv seen_by(const Segment& segment, const Segments& segments, const Qkv& all) {
   const auto context = [&](const at::Tensor& slots) {
-    return at::cat({rows_at(slots, segment.prefix), rows_at(slots, segment.own)});
+    return at::cat({rows_at(slots, segment.prefix), rows_at(slots, segments.own_seen_by(segment))});
   };
   return {rows_at(all.query, segment.tokens).detach(), context(all.key), context(all.value)};
 }
 
-/// Causal attention of one sequence's last tokens. The heads that share keys count as further
+/// Attention of some tokens of one sequence. The heads that share keys count as further
 /// queries, so that those are not copied for each.
-at::Tensor attend_masked(const Qkv& qkv, int32_t window, double score_divisor) {
+at::Tensor attend_masked(const Qkv& qkv, const at::Tensor& mask, double score_divisor) {
   const int64_t tokens = qkv.query.size(0);
-  const int64_t first = qkv.key.size(0) - tokens;
   const int64_t sharing = qkv.query.size(1) / qkv.key.size(1);
-  at::Tensor mask = qkv.query.new_ones({tokens, first + tokens}, at::kBool).tril(first);
-  if (window > 0) mask = mask.triu(first + 1 - window);
   const auto by_head = [](const at::Tensor& rows) { return rows.transpose(0, 1).unsqueeze(0); };
   const at::Tensor output = at::scaled_dot_product_attention(
       by_head(qkv.query).reshape({1, qkv.key.size(1), sharing * tokens, -1}), by_head(qkv.key),
@@ -187,11 +184,12 @@ at::Tensor wide_attention(const Qkv& qkv, const Segments& segments, double score
       parts.push_back(segment.part({row, std::min(kMaxQueries, segment.tokens.end() - row)}));
   }
   const Qkv x{qkv.query.detach(), qkv.key.detach(), qkv.value.detach()};
-  const int32_t window = segments.window;
+  const at::Device device = x.query.device();
   std::vector<at::Tensor> outputs;
   outputs.reserve(parts.size());
   for (const Segment& part : parts)
-    outputs.push_back(attend_masked(seen_by(part, x), window, score_divisor));
+    outputs.push_back(
+        attend_masked(seen_by(part, segments, x), segments.mask_of(part, device), score_divisor));
   return with_backward(
       joined(outputs), {qkv.query, qkv.key, qkv.value}, [=](const at::Tensor& grad) {
         Grads sums;
@@ -199,14 +197,14 @@ at::Tensor wide_attention(const Qkv& qkv, const Segments& segments, double score
           sums.push_back(input.new_zeros(input.sizes(), at::kFloat));
         for (const Segment& part : parts) {
           const at::AutoGradMode grad_mode(true);
-          const auto [query, key, value] = seen_by(part, x);
+          const auto [query, key, value] = seen_by(part, segments, x);
           attend_masked({query.requires_grad_(), key.requires_grad_(), value.requires_grad_()},
-                        window, score_divisor)
+                        segments.mask_of(part, device), score_divisor)
               .backward(rows_at(grad, part.tokens));
           rows_at(sums[0], part.tokens).copy_(query.grad());
           for (const auto& [sum, own] : {std::pair(sums[1], key.grad()), {sums[2], value.grad()}}) {
             rows_at(sum, part.prefix).add_(own.slice(0, 0, part.prefix.length));
-            rows_at(sum, part.own).add_(own.slice(0, part.prefix.length));
+            rows_at(sum, segments.own_seen_by(part)).add_(own.slice(0, part.prefix.length));
           }
         }
         return sums;

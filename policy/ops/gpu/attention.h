@@ -15,7 +15,7 @@ Segments describe_in_batch(Segments segments, at::Device device);
 /// batch is cut into parts, and a part's copies last for its one call.
 at::Tensor attention(const Qkv& qkv, const Segments& segments, const Scoring& scoring);
 
-/// Attention for heads that flash attention does not take, with one call of LibTorch's
+/// Attention for heads or images that flash attention does not take, with one call of LibTorch's
 /// memory-efficient kernel for each segment. The keys and values are by slot.
 at::Tensor wide_attention(const Qkv& qkv, const Segments& segments, double score_divisor);
 

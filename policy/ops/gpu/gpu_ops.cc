@@ -278,7 +278,8 @@ class GpuOps final : public Ops {
 
   [[nodiscard]] at::Tensor attention(const Qkv& qkv, const Segments& segments,
                                      const Scoring& scoring) const override {
-    if (has_flash(qkv.query.size(2))) return gpu::attention(qkv, segments, scoring);
+    if (has_flash(qkv.query.size(2)) && segments.ahead.empty())
+      return gpu::attention(qkv, segments, scoring);
     return dtype() == at::kFloat || scoring.sinks.value.defined()
                ? reference_->attention(qkv, segments, scoring)
                : wide_attention(qkv, segments, scoring.divisor);
@@ -298,6 +299,7 @@ class GpuOps final : public Ops {
                               cache);
     }
     const Qkv qkv{store_keys(projected, steps, segments, cache), cache.keys, cache.values};
+    if (!segments.ahead.empty()) return attention(qkv, segments, scoring);
     if (has_flash(steps.head_dim)) return attend_with_flash(qkv, segments, scoring);
     return segments.max_queries == 1 ? decode_without_flash(qkv, segments, scoring)
                                      : attention(qkv, segments, scoring);

@@ -14,7 +14,7 @@ from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
-from cohort.api import quantization
+from cohort.api import images, quantization
 from cohort.api.weights import PEFT_PREFIX, Weights
 from cohort.hub import ADAPTER_CONFIG, find_model
 from cohort.messages import FindModel
@@ -69,6 +69,8 @@ class Inputs:
                 _save_base(weights, folder)
             else:
                 weights.base.save_pretrained(folder)
+        if not weights.has_named_weights:
+            images.save_processor(weights, folder)
         weights.tokenizer.save_pretrained(folder)
         return {"path": str(folder), "revision": None}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from cohort.digests import digest_of_parts
 from cohort.processes.jobs import Row
-from cohort.processes.results import to_json_value
+from cohort.processes.results import data_url_or_text, to_json_value
 
 MAX_HELD_OUT_ROWS = 100_000
 ROWS_READ_AHEAD = 100  # to check them, if reading changes nothing
@@ -59,7 +59,8 @@ class ServedRows:
 
     # The methods that a RowsJob calls
 
-    def describe(self, shuffles: bool, seed: int) -> dict[str, Any]:
+    def describe(self, shuffles: bool, seed: int, with_images: bool = False) -> dict[str, Any]:
+        self._of_other = data_url_or_text if with_images else str
         self._seed = seed if shuffles else None
         dataset, size = self._dataset, self._size
         if isinstance(dataset, (list, tuple)):
@@ -91,7 +92,7 @@ class ServedRows:
         return self._plain(self._drawn[group][2])
 
     def _plain(self, row: Row) -> Row:
-        plain: Row = to_json_value(row)
+        plain: Row = to_json_value(row, self._of_other)
         return {"data_source": self._source} | plain if self._source else plain
 
     def _whole_order(self) -> Iterator[tuple[int, Any]]:

@@ -27,7 +27,7 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from cohort import publishing
-from cohort.api import functions, launch, link, refusals
+from cohort.api import functions, images, launch, link, refusals
 from cohort.api.arguments import TRAINER_ATTRIBUTES, Conversion
 from cohort.api.config import GRPOConfig
 from cohort.api.inputs import Inputs
@@ -308,6 +308,8 @@ class BaseTrainer:
         conversion.add_balancing_loss(self._weights.base.config.get_text_config())
         if self.tools or self.environment_factory:
             conversion.add_tools()
+        if any(images.reads_images(self._weights, each) for each in (data, self.eval_dataset)):
+            conversion.settings |= images.processor_settings(self._weights)
         lines = [*conversion.refusals, *more_refusals, *refusals.of_trainer(self, GRPOTrainer)]
         if lines := lines + refusals.of_model(self._weights, conversion):
             raise ValueError("\n  ".join(["cohort cannot honour these arguments:", *lines]))
@@ -319,6 +321,8 @@ class BaseTrainer:
 
     def _train(self, checkpoint: str | Path | bool | None) -> dict[str, Any]:
         args = self.args
+        if images.reads_images(self._weights, self.train_dataset):
+            images.refuse_trained_tower(self._weights)
         self._training = Training(self, self._weights, checkpoint)
         if args.push_to_hub:  # a bad token must not wait for the end of training
             publishing.open_repository(self._hub_name, args.hub_private_repo, args.hub_token)

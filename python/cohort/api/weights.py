@@ -56,6 +56,8 @@ class Weights:
             raise ValueError("quantization_config: the model is loaded already; give it there.")
         self.model = getattr(model, "_orig_mod", model)
         self.processing_class = processing_class or self._open_tokenizer()
+        if template := getattr(self.processing_class, "chat_template", None):
+            self.tokenizer.chat_template = template  # a processor has one of its own
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self._first_settings = self._settings()
@@ -149,6 +151,15 @@ class Weights:
     def is_quantized(self) -> bool:
         return bool(getattr(self.base, "is_quantized", False))
 
+    @property
+    def has_tower(self) -> bool:
+        return hasattr(self.base.config, "vision_config")
+
+    @property
+    def text_module(self) -> str:
+        """Of a model that has a tower."""
+        return "text_model" if hasattr(self.base.base_model, "text_model") else "language_model"
+
     def parameters(self, of_adapter: bool) -> dict[str, Any]:
         """Those of the base or of the active adapter, by their names in a model's files."""
         named = self.base.named_parameters()
@@ -160,9 +171,9 @@ class Weights:
     def learners(self) -> dict[str, Any]:
         """The parameters that a run trains, unless they are frozen. A vision tower has none."""
         every = self.parameters(of_adapter=bool(self.adapters))
-        if not hasattr(self.base.config, "vision_config"):
+        if not self.has_tower:
             return every
-        return {n: p for n, p in every.items() if "language_model." in n or "lm_head." in n}
+        return {n: p for n, p in every.items() if f"{self.text_module}." in n or "lm_head." in n}
 
     def adapted(self) -> dict[str, Any]:
         """The active adapter's layers, by name."""

@@ -22,6 +22,7 @@ MAX_HELD_OUT_ROWS = 20
 MAX_CHARACTERS = 4000
 NEWEST_STEPS = 5  # which are shown besides those that are spread over the run
 STEP = re.compile(rb'\{"step": ?(-?\d{1,18})')
+THUMBNAIL = re.compile(r"data:image/jpeg;base64,[\w+/=]{1,200000}")
 
 Sample = dict[str, Any]
 
@@ -41,6 +42,7 @@ class Example:
     prompt: str
     columns: dict[str, str]
     completions: list[Completion]
+    thumbnails: list[str]
 
 
 def examples_of(run: Run, count: int) -> list[Example]:
@@ -98,12 +100,15 @@ def _example_of(step: int, group: list[Sample]) -> Example:
     # From the best to the worst, with some in between.
     group.sort(key=_reward_of, reverse=True)
     places = {i * (len(group) - 1) // (MAX_COMPLETIONS - 1) for i in range(MAX_COMPLETIONS)}
-    columns = first.get("columns")
+    columns, thumbnails = first.get("columns"), first.get("thumbnails")
     return Example(
         step,
         _excerpt(first.get("prompt", "")),
         {name: _excerpt(v) for name, v in columns.items()} if isinstance(columns, dict) else {},
         [_completion_of(group[place]) for place in sorted(places)],
+        [*filter(THUMBNAIL.fullmatch, map(str, thumbnails))]
+        if isinstance(thumbnails, list)
+        else [],
     )
 
 

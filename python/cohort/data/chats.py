@@ -4,7 +4,10 @@ import ast
 import contextlib
 import json
 import re
+from collections.abc import Callable
 from typing import Any
+
+from cohort.images.picture import Picture
 
 TEXT_TYPES = ("text", "input_text", "output_text")
 
@@ -61,13 +64,44 @@ def _parse_python(text: str) -> Any:
 
 
 def as_plain_text(chat: Chat) -> Chat:
-    """Normalizes messages for any chat template: joins content parts into text, and drops the
-    fields that a table has padded with None. Raises ValueError for content that is not text."""
+    """Normalizes messages for any chat template: joins content parts into text, unless one has a
+    Picture, and drops the fields that a table has padded with None. Raises ValueError for any other
+    content."""
     return [
         {name: value for name, value in message.items() if value is not None}
         | ({"content": _content_of(message)} if "content" in message else {})
         for message in chat
     ]
+
+
+def pictures_of(chat: Chat) -> list[Picture]:
+    lists = (each["content"] for each in chat if isinstance(each.get("content"), list))
+    return [part["image"] for parts in lists for part in parts if _has_picture(part)]
+
+
+def change_text(message: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """Changes a plain message's text, also where that lies between pictures."""
+    content = message.get("content")
+    if isinstance(content, str):
+        return message | {"content": change(content)}
+    if not pictures_of([message]):
+        return message
+    parts = message["content"]
+    changed = [
+        p if _has_picture(p) else {"type": "text", "text": change(_text_of(p))} for p in parts
+    ]
+    return message | {"content": changed}
+
+
+def words_of(message: dict[str, Any]) -> str:
+    """A message's content, to show."""
+    if not pictures_of([message]):
+        return str(message.get("content") or "")
+    return " ".join(str(p["image"]) if _has_picture(p) else _text_of(p) for p in message["content"])
+
+
+def _has_picture(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("image"), Picture)
 
 
 def _content_of(message: dict[str, Any]) -> Any:
@@ -77,6 +111,8 @@ def _content_of(message: dict[str, Any]) -> Any:
     if not isinstance(content, (list, dict)):
         return content
     parts = content if isinstance(content, list) else [content]
+    if any(map(_has_picture, parts)):
+        return [p if _has_picture(p) else {"type": "text", "text": _text_of(p)} for p in parts]
     is_typed = all(isinstance(part, dict) and part.get("type") in TEXT_TYPES for part in parts)
     if message["role"] in ("tool", "ipython") and not (parts and is_typed):
         return content  # a result, which the template writes as JSON
@@ -87,5 +123,5 @@ def _text_of(part: Any) -> str:
     is_text = isinstance(part, dict) and part.get("type") in (None, *TEXT_TYPES)
     text = part.get("text") if is_text else part
     if not isinstance(text, str):
-        raise ValueError(f"a message holds {part!r:.80}, but the model reads only text")
+        raise ValueError(f"a message holds {part!r:.80}, which the model cannot read")
     return text

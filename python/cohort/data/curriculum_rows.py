@@ -4,6 +4,7 @@ import itertools
 import json
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from cohort.data.rows import Row, Rows, check_depth, refuse_images, with_prompt
@@ -88,6 +89,9 @@ class CurriculumRows:
 
     def place(self, index: int) -> str:
         return f"a row of {self._reference}" if index == MADE else self._rows.place(index)
+
+    def folder_of(self, index: int) -> Path:
+        return Path() if index == MADE else self._rows.folder_of(index)
 
     def source_of(self, index: int) -> str | None:
         return None if index == MADE else self._rows.source_of(index)

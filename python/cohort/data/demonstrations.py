@@ -10,20 +10,32 @@ import logging
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from cohort import waiting
 from cohort.data.chats import (
     Chat,
     as_plain_text,
     ends_with_prefill,
     is_chat,
     parse_chat,
+    pictures_of,
     with_system_prompt,
 )
 from cohort.data.encoder import SEAM, Encoder, Tools
-from cohort.data.prompts import MAX_DROPPED_IN_A_ROW, ROWS_TRIED_AT_THE_START, Prompts
-from cohort.data.rows import Row, Rows
+from cohort.data.prompts import (
+    MAX_DROPPED_IN_A_ROW,
+    ROWS_TRIED_AT_THE_START,
+    ROWS_WITH_IMAGES_TRIED,
+    Prompts,
+    Rendered,
+)
+from cohort.data.rows import Row, Rows, with_prompt
 from cohort.errors import InputError
+from cohort.images.parts import read_column, with_pictures
+from cohort.images.picture import Picture
+from cohort.images.tower import TowerError
 from cohort.messages import (
     Demonstration,
     DemonstrationsFetched,
@@ -48,6 +60,8 @@ class Demonstrations:
         assert request.warmup
         self._encoder, self._prompts, self._tools = encoder, prompts, tools
         self._options, self._limit = request.data, request.warmup.max_tokens
+        self._tower = prompts.tower
+        self._pictures: list[Picture] = []  # of the row that was read last
         tokenizer = encoder.tokenizer
         own_eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._closing = (own_eos + request.eos_ids)[:1]
@@ -61,6 +75,8 @@ class Demonstrations:
         )
         self.digest = self._rows.whole_digest
         count = min(len(self._rows), ROWS_TRIED_AT_THE_START)
+        if self._tower and self._sequences_of(0) and self._pictures:
+            count = min(count, ROWS_WITH_IMAGES_TRIED)
         usable = [each for each in map(self._sequences_of, range(count)) if each]
         too_long = f"longer than the model's context of {self._limit} tokens"
         if not usable:
@@ -77,6 +93,9 @@ class Demonstrations:
         fetched = DemonstrationsFetched([], request.cursor)
         for _ in range(request.count):
             fetched.cursor, sequences = self._next_that_fits(fetched.cursor)
+            for each in sequences:
+                if self._tower and each.images:
+                    each.images = waiting.wait(self._tower.encode(each.images, self._pictures))
             fetched.demonstrations += sequences
         return fetched
 
@@ -87,6 +106,8 @@ class Demonstrations:
                 if sequences := self._sequences_of(index):
                     return cursor + 1, sequences
                 log.info("dropped %s, which is too long", self._rows.place(index))
+            except TowerError:
+                raise
             except InputError as error:
                 log.warning("dropped %s", error)
         raise InputError(f"{MAX_DROPPED_IN_A_ROW:,} consecutive rows of warmup.data are unusable.")
@@ -94,14 +115,16 @@ class Demonstrations:
     def _sequences_of(self, index: int) -> list[Demonstration]:
         """Returns none for a row that is too long."""
         try:
-            turns = [*self._turns_of(self._rows[index])]
+            turns = [*self._turns_of(self._rows[index], self._rows.folder_of(index))]
             if not turns:
                 raise ValueError("the assistant has no message to learn from")
+            return self._joined(turns, index)
         except _TooLong:
             return []
         except ValueError as error:
             raise InputError(f"{self._rows.place(index)}: {error}.") from error
 
+    def _joined(self, turns: list[Turn], index: int) -> list[Demonstration]:
         sequences: list[Demonstration] = []
         so_far: list[int] = []
         for context, turn in turns:
@@ -114,9 +137,12 @@ class Demonstrations:
             so_far = context + turn
         for each in sequences:
             each.prompt, each.completion = map(self._decode, (each.prompt_ids, each.completion_ids))
+            if self._tower:
+                ids = each.prompt_ids + each.completion_ids
+                each.images = self._tower.locate(ids, self._pictures)
         return sequences
 
-    def _turns_of(self, row: Row) -> Iterator[Turn]:
+    def _turns_of(self, row: Row, folder: Path) -> Iterator[Turn]:
         def column(name: str) -> Any:
             return row.get(find_column(name, row))
 
@@ -127,17 +153,31 @@ class Demonstrations:
             column("completion"),
         )
         if prompt and completion is not None and (completion or not column("messages")):
-            return self._turns_of_completion(prompt, completion, tools)
+            name = self._options.prompt_column
+            row = with_prompt(row | {name: prompt}, name, is_needed=True)
+            rendered = self._prompts.render_row(row, tools, folder)
+            self._take_pictures(rendered.pictures)
+            return self._turns_of_completion(rendered, completion, tools)
         if chat := _as_chat(column("messages")):
-            chat = as_plain_text(with_system_prompt(chat, self._options.system_prompt))
-            return self._turns_of_chat(chat, 1, tools)
+            chat = with_system_prompt(chat, self._options.system_prompt)
+            if self._tower:
+                _, given = read_column(row, self._options.image_column, folder)
+                chat = with_pictures(chat, given, folder)
+            self._take_pictures(pictures_of(chat))
+            return self._turns_of_chat(as_plain_text(chat), 1, tools)
         raise ValueError(
             "a row of warmup.data needs a prompt and a completion, or else messages: a list, each "
             f"with a role and a content (its columns are: {', '.join(map(str, row))[:200]})"
         )
 
-    def _turns_of_completion(self, prompt: Any, completion: Any, tools: Tools) -> Iterator[Turn]:
-        rendered = self._prompts.render_prompt(prompt, tools)
+    def _take_pictures(self, pictures: list[Picture]) -> None:
+        self._pictures = pictures
+        if self._tower and pictures:
+            waiting.wait(self._tower.measure(pictures))
+
+    def _turns_of_completion(
+        self, rendered: Rendered, completion: Any, tools: Tools
+    ) -> Iterator[Turn]:
         answer = _as_chat(completion)
         if not answer and not isinstance(completion, str):
             raise ValueError(f"completion is {completion!r:.80}, but it must be text or messages")
@@ -194,7 +234,9 @@ class Demonstrations:
         return context, turn
 
     def _encode(self, text: str, is_plain: bool = False) -> list[int]:
-        if (ids := self._encoder.encode(text, self._limit, is_plain)) is None:
+        """The text of an earlier turn has only the row's first pictures."""
+        pictures = self._pictures and self._pictures[: text.count(self._pictures[0].layout.marker)]
+        if (ids := self._encoder.encode(text, self._limit, is_plain, pictures)) is None:
             raise _TooLong
         return ids
 

@@ -1,11 +1,14 @@
 """Turns chats into text, and text into the ids that the model reads."""
 
+import contextlib
 import copy
 import json
+from collections.abc import Sequence
 from typing import Any
 
-from cohort.data.chats import Chat
+from cohort.data.chats import Chat, change_text, pictures_of
 from cohort.errors import InputError, describe
+from cohort.images.picture import Picture
 from cohort.messages import Prepare
 
 MAX_TOKEN_CHARACTERS = 256  # no token is longer
@@ -24,12 +27,18 @@ def keep_as_text(text: str, tokens: list[str]) -> str:
 
 def without_seams(chat: Chat) -> Chat:
     """The messages as they were before `keep_as_text`."""
-    return [
-        each | {"content": text.replace(SEAM, "")}
-        if isinstance(text := each.get("content"), str)
-        else each
-        for each in chat
-    ]
+    return [change_text(each, lambda text: text.replace(SEAM, "")) for each in chat]
+
+
+def _spell(text: str, pictures: Sequence[Picture]) -> str:
+    """Puts each measured picture's placeholders where the template has marked it."""
+    first, *rest = text.split(pictures[0].layout.marker)
+    if len(rest) != len(pictures):
+        raise ValueError(
+            f"the prompt has {len(pictures)} images, but its text marks {len(rest)} with "
+            f"{pictures[0].layout.marker}; the chat template must write one for each"
+        )
+    return first + "".join(p.layout.text + after for p, after in zip(pictures, rest, strict=True))
 
 
 class Encoder:
@@ -42,6 +51,11 @@ class Encoder:
         self._embedding_rows = request.embedding_rows
         bos = tokenizer.bos_token_id
         self._bos: list[int] = tokenizer.encode("")[:1] if bos is None else [bos]
+        self._needs_parts = False  # some vision models' templates leave out content that is text
+        if request.tower and tokenizer.chat_template:
+            with contextlib.suppress(ValueError):
+                text = self.apply_template([{"role": "user", "content": "A trial."}], [])
+                self._needs_parts = "A trial." not in text
 
     def with_arguments(self, arguments: dict[str, Any]) -> "Encoder":
         """With further arguments for the chat template."""
@@ -60,6 +74,13 @@ class Encoder:
     ) -> str:
         """With `is_prefill`, leaves the last message open for the model to go on."""
         self.require_template()
+        if self._needs_parts:
+            chat = [
+                each | {"content": [{"type": "text", "text": text}]}
+                if isinstance(text := each.get("content"), str)
+                else each
+                for each in chat
+            ]
         arguments = {"add_generation_prompt": opens_turn, "continue_final_message": is_prefill}
         arguments |= self._template_kwargs | {"tokenize": False}
         try:
@@ -78,6 +99,8 @@ class Encoder:
         message itself. Refuses one whose last message the model would not see."""
         *earlier, last = chat
         text = self.apply_template(chat, tools, not is_prefill, is_prefill)
+        if pictures_of([last]):  # `encode` checks that it has those
+            return text
         # A template may reword the last message. It has dropped the message only if different
         # content renders to the same text.
         if str(last.get("content")).strip() not in text and text == self.apply_template(
@@ -88,9 +111,12 @@ class Encoder:
             )
         return text
 
-    def encode(self, text: str, limit: int, is_plain: bool = False) -> list[int] | None:
+    def encode(
+        self, text: str, limit: int, is_plain: bool = False, pictures: Sequence[Picture] = ()
+    ) -> list[int] | None:
         """Returns a text's ids, or None if they are over `limit`. Only plain text gets a BOS, since
         a template writes its own."""
+        text = _spell(text, pictures) if pictures else text
         if len(text) > MAX_TOKEN_CHARACTERS * limit:
             return None
         try:

@@ -8,18 +8,34 @@ advances the cursor. A mix of sources and a curriculum choose the row at a curso
 """
 
 import logging
+from collections.abc import Coroutine
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from cohort.data.chats import Chat, as_plain_text, ends_with_prefill, parse_chat, with_system_prompt
+from cohort import waiting
+from cohort.data.chats import (
+    Chat,
+    as_plain_text,
+    ends_with_prefill,
+    parse_chat,
+    pictures_of,
+    with_system_prompt,
+    words_of,
+)
 from cohort.data.curriculum_rows import CurriculumRows
 from cohort.data.encoder import Encoder, Tools
-from cohort.data.rows import Row, Rows, with_prompt
+from cohort.data.rows import Row, Rows
 from cohort.data.script_rows import ScriptRows
 from cohort.errors import InputError
-from cohort.messages import FetchPrompts, Prepare, Prompt, PromptsFetched
+from cohort.images.parts import read_column, with_pictures
+from cohort.images.picture import Picture
+from cohort.images.tower import Tower, TowerError
+from cohort.messages import FetchPrompts, Image, Prepare, Prompt, PromptsFetched
 
 MAX_DROPPED_IN_A_ROW = 10_000
 ROWS_TRIED_AT_THE_START = 1000
+ROWS_WITH_IMAGES_TRIED = 32  # of those
 MAX_EVAL_ROWS = 100_000
 
 AnyRows = Rows | ScriptRows | CurriculumRows
@@ -35,14 +51,22 @@ class Rendered:
     source: str | Chat  # as rewards get it
     text: str  # as the tokenizer gets it
     question: str  # its last message alone
+    pictures: list[Picture]
 
 
 class Prompts:
     """The prompts of one data set. The caller keeps the cursor, so the same request always gets the
     same answer."""
 
-    def __init__(self, rows: AnyRows, encoder: Encoder, request: Prepare, tools: Tools) -> None:
-        self.rows = rows
+    def __init__(
+        self,
+        rows: AnyRows,
+        encoder: Encoder,
+        request: Prepare,
+        tools: Tools,
+        tower: Tower | None = None,
+    ) -> None:
+        self.rows, self.tower = rows, tower
         self.warnings: list[str] = []  # from check() and eval_prompts()
         self._encoder = encoder
         self._tools = tools
@@ -54,52 +78,56 @@ class Prompts:
         was drawn for `group`."""
         row = self.rows.row(index, group)
         try:
-            return self._render(row, self._tools)
+            return self.render_row(row, self._tools, self.rows.folder_of(index))
         except ValueError as error:
             raise InputError(f"{self.rows.place(index)}: {error}.") from error
 
-    def render_prompt(self, prompt: object, tools: Tools) -> Rendered:
-        """The same for a prompt that is no row's of these. Raises ValueError."""
-        column = self._options.prompt_column
-        return self._render(with_prompt({column: prompt}, column, is_needed=True), tools)
-
-    def _render(self, row: Row, tools: Tools) -> Rendered:
+    def render_row(self, row: Row, tools: Tools, folder: Path) -> Rendered:
+        """The same for any row, whose files lie in `folder`. Raises ValueError."""
         options = self._options
+        row, given = read_column(row, options.image_column, folder) if self.tower else (row, [])
         prompt = row.get(options.prompt_column) or ""  # which an environment or an agent may make
         if isinstance(prompt, str) and options.chat is not False:
             prompt = parse_chat(prompt) or prompt
         if isinstance(prompt, str):
             is_chat = options.chat or options.system_prompt is not None
+            is_chat = is_chat or (bool(given) and options.chat is None)
             if not is_chat and not self._request.episodes.is_on:
-                return Rendered(row, prompt, prompt, prompt)
+                return Rendered(row, prompt, prompt, prompt, given)
             prompt = [{"role": "user", "content": prompt}]
         elif options.chat is False:
             raise ValueError(
                 "the prompt is a list of messages, but data.chat is false; set it to auto"
             )
         prompt = with_system_prompt(prompt, options.system_prompt)
+        prompt = with_pictures(prompt, given, folder) if self.tower else prompt
         chat = as_plain_text(prompt)
         text = self._encoder.render_prompt(chat, tools, ends_with_prefill(chat))
-        return Rendered(row, prompt, text, str(chat[-1].get("content") or ""))
+        return Rendered(row, prompt, text, words_of(chat[-1]), pictures_of(chat))
 
     def check(self) -> list[int]:
         """Encodes the first rows, so that an error common to many stops the run at its start. A bad
         row further on is skipped when it is fetched. Returns the lengths of the usable prompts
         that it has read."""
-        count = min(self.rows.known, ROWS_TRIED_AT_THE_START)
-        encoded = map(self._encode, range(count))
-        lengths = {index: len(ids) for index, ids in enumerate(encoded) if ids}
+        lengths, count, with_images = {}, 0, 0
+        while count < min(self.rows.known, ROWS_TRIED_AT_THE_START):
+            rendered = self.render(count)
+            if prompt := self._encode(rendered, count):
+                lengths[count] = len(prompt.ids)
+            count, with_images = count + 1, with_images + bool(rendered.pictures)
+            if with_images == ROWS_WITH_IMAGES_TRIED:
+                break
         self._warn_of_long_rows("data.train", count, len(lengths))
-        _, index, ids = self._next_that_fits(0, 0, self._options.shuffle)
-        return list((lengths | {index: len(ids)}).values())
+        _, first = self._next_that_fits(0, 0, self._options.shuffle)
+        return list((lengths | {first.row: len(first.ids)}).values())
 
     def eval_prompts(self) -> list[Prompt]:
         """Returns the prompts of the first eval.max_rows rows, but for those that are too long."""
         count = min(len(self.rows), self._options.max_eval_rows or len(self.rows))
         if count > MAX_EVAL_ROWS:
             raise InputError(f"data.eval has over {MAX_EVAL_ROWS:,} rows; set eval.max_rows.")
-        encoded = ((index, self._encode(index)) for index in range(count))
-        prompts = [Prompt(0, index, ids) for index, ids in encoded if ids]
+        encoded = (self._encode(self.render(index), index) for index in range(count))
+        prompts = [*filter(None, encoded)]
         if not prompts:
             raise self._no_prompt_fits_error("data.eval", count)
         self._warn_of_long_rows("data.eval", count, len(prompts))
@@ -111,18 +139,26 @@ class Prompts:
         cursor = request.cursor
         self.rows.begin_fetch(request)
         for group in range(request.first_group, request.first_group + request.count):
-            cursor, index, ids = self._next_that_fits(cursor, group, self._options.shuffle)
-            prompts.append(Prompt(group, index, ids))
+            cursor, prompt = self._next_that_fits(cursor, group, self._options.shuffle)
+            prompts.append(prompt)
         return PromptsFetched(prompts, cursor)
 
     def first(self) -> Prompt:
         """Returns the first usable prompt in the order in which the rows are stored."""
-        _, index, ids = self._next_that_fits(0, 0, shuffle=False)
-        return Prompt(0, index, ids)
+        return self._next_that_fits(0, 0, shuffle=False)[1]
 
-    def _next_that_fits(self, first: int, group: int, shuffle: bool) -> tuple[int, int, list[int]]:
-        """Finds the first usable prompt from the cursor `first` on. Returns the cursor after it,
-        its row's index, and its token ids."""
+    def encode_images(self, prompt: Prompt) -> Coroutine[Any, Any, list[Image]]:
+        """Reads the row now, since that may need the event loop."""
+        assert self.tower
+        rendered = self.render(prompt.row, prompt.group)
+        again = self._encode(rendered, prompt.row)
+        if not again or again.images != prompt.images:
+            raise InputError(f"{self.rows.place(prompt.row)}: an image has changed during the run.")
+        return self.tower.encode(prompt.images, rendered.pictures)
+
+    def _next_that_fits(self, first: int, group: int, shuffle: bool) -> tuple[int, Prompt]:
+        """Finds the first usable prompt from the cursor `first` on. Returns the cursor after it
+        too."""
         size = len(self.rows)
         # Twice the size, as a row may open one epoch and close the next.
         has_epochs = not self._options.curriculum and len(self._options.train) < 2
@@ -130,12 +166,14 @@ class Prompts:
         for cursor in range(first, first + tries):
             index = self.rows.draw(cursor, group, shuffle)
             try:
-                ids = self._encode(index, group)
+                prompt = self._encode(self.render(index, group), index, group)
+            except TowerError:
+                raise
             except InputError as error:
                 log.warning("dropped %s", error)
                 continue
-            if ids:
-                return cursor + 1, index, ids
+            if prompt:
+                return cursor + 1, prompt
             log.info("dropped %s, whose prompt is too long", self.rows.place(index))
         raise self._no_prompt_fits_error("data.train", min(size, tries))
 
@@ -152,11 +190,16 @@ class Prompts:
     def _limit(self) -> str:
         return f"{self._options.max_prompt_tokens} tokens, which is {self._request.prompt_limit}"
 
-    def _encode(self, index: int, group: int | None = None) -> list[int] | None:
-        """Returns the token ids of row `index`, or None if its prompt is too long."""
-        rendered = self.render(index, group)
+    def _encode(self, rendered: Rendered, index: int, group: int = 0) -> Prompt | None:
+        """Returns the prompt of row `index`, or None if that is too long."""
         limit, is_plain = self._options.max_prompt_tokens, isinstance(rendered.source, str)
+        pictures, images = rendered.pictures, []
         try:
-            return self._encoder.encode(rendered.text, limit, is_plain)
+            if self.tower and pictures:
+                waiting.wait(self.tower.measure(pictures))
+            ids = self._encoder.encode(rendered.text, limit, is_plain, pictures)
+            if self.tower and ids and not self._request.episodes.is_on:  # which have their own
+                images = self.tower.locate(ids, pictures)
         except ValueError as error:
             raise InputError(f"{self.rows.place(index)}: {error}.") from error
+        return Prompt(group, index, ids, images=images) if ids else None

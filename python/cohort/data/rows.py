@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from cohort.data.arrow_tables import SelectColumns
@@ -67,6 +68,7 @@ class Rows:
 
         sources = options.eval if is_eval else options.train
         self._source_names = names_of(sources)
+        self._paths = [Path(source.path) for source in sources] or [Path()]
         sizes = []
         for source in sources:
             tables = open_source(
@@ -144,6 +146,11 @@ class Rows:
         names = self._source_names
         return names[bisect.bisect(self._source_ends, index)] if len(names) > 1 else None
 
+    def folder_of(self, index: int) -> Path:
+        """Where the files lie that a row names."""
+        path = self._paths[bisect.bisect(self._source_ends, index)]
+        return path if path.is_dir() else path.parent
+
     def place(self, index: int) -> str:
         """Says where a row comes from, for messages: for example, `train.csv:12`."""
         table, offset = self._locate(index)
@@ -202,7 +209,7 @@ def check_depth(value: dict[str, Any], name: str) -> None:
 def refuse_images(row: Row, is_on: bool) -> None:
     if is_on and any(row.get(find_column(name, row) or name) for name in IMAGE_COLUMNS):
         raise ValueError(
-            "the row has an image, but cohort trains only the model's text part. "
+            "the row has an image, but cohort gives this model only text. "
             "If the text is enough, remove that column"
         )
 

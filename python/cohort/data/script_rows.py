@@ -1,5 +1,6 @@
 """Rows that the script holds. It draws each when a batch needs it, so none is copied ahead."""
 
+from pathlib import Path
 from typing import Any
 
 from cohort import waiting
@@ -18,7 +19,12 @@ class ScriptRows:
         options = request.data
         self._pool, self._request, self._is_eval = pool, request, is_eval
         self.digest = self.whole_digest = _digest_of_source(options, is_eval)
-        description = self._ask("describe", shuffles=options.shuffle, seed=request.schedule.seed)
+        description = self._ask(
+            "describe",
+            shuffles=options.shuffle,
+            seed=request.schedule.seed,
+            with_images=bool(request.tower),
+        )
         self.columns: dict[str, None] = dict.fromkeys(description["columns"])
         self._first: list[Row] = description["first"]  # which reading does not change
         self._drawn: dict[int, Row] = {}  # by group
@@ -59,6 +65,9 @@ class ScriptRows:
 
     def place(self, index: int) -> str:
         return f"row {index} of the script's {'held-out ' * self._is_eval}data"
+
+    def folder_of(self, index: int) -> Path:
+        return Path()
 
     def source_of(self, index: int) -> None:
         return None

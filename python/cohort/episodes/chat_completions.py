@@ -6,7 +6,7 @@ import json
 import time
 from typing import Any
 
-from cohort.data.chats import with_system_prompt
+from cohort.data.chats import change_text, with_system_prompt
 from cohort.episodes.chat_request import ChatRequest, Json, read_request
 from cohort.episodes.episode import Episode, Part, PromptTooLongError
 from cohort.episodes.turn_reader import Message
@@ -48,8 +48,11 @@ class ChatCompletions:
     async def _answer(self, body: Json) -> Json:
         episode = self._episode
         thoughts_key = episode.policy.format.reader.thoughts_key
-        request = read_request(body, thoughts_key, self._served_filters)
+        request = read_request(
+            body, thoughts_key, self._served_filters, episode.policy.with_pictures
+        )
         request.messages = with_system_prompt(request.messages, episode.policy.system_prompt)
+        await episode.policy.measure(request.messages)
         part = self._part_for(request)
         if part is None:
             return self._answer_at_limit(body)
@@ -187,4 +190,8 @@ def _with_text_arguments(call: Json) -> Json:
 def _essence(message: Message) -> Any:
     """What must be unchanged in a message that comes back. Clients drop thinking, and trim text."""
     calls = [call["function"] for call in message.get("tool_calls", [])]
-    return message["role"], message["content"].strip(), [(c["name"], c["arguments"]) for c in calls]
+    return (
+        message["role"],
+        change_text(message, str.strip)["content"],
+        [(c["name"], c["arguments"]) for c in calls],
+    )

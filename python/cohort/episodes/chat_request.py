@@ -3,13 +3,15 @@ change the answer. Whatever is at fault raises ValueError."""
 
 import contextlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cohort.data.chats import Chat, as_plain_text
+from cohort.data.chats import Chat, as_plain_text, pictures_of
 from cohort.data.encoder import Tools
 from cohort.data.rows import check_depth
 from cohort.episodes.call_forms import Call, call_of
+from cohort.images.parts import check_count
 from cohort.messages import TurnOptions
 
 MAX_MESSAGES = 10_000
@@ -46,12 +48,15 @@ class ChatRequest:
 
 
 def read_request(
-    body: Json, thoughts_key: str, served_filters: dict[str, float] | None
+    body: Json,
+    thoughts_key: str,
+    served_filters: dict[str, float] | None,
+    with_pictures: Callable[[Chat], Chat] = list,
 ) -> ChatRequest:
     """`served_filters` are those with which `cohort serve` samples, and None in training."""
     _refuse_the_rest(body, served_filters)
     messages, tools = (
-        _read_messages(body.get("messages"), thoughts_key),
+        _read_messages(body.get("messages"), thoughts_key, with_pictures),
         _read_tools(body.get("tools")),
     )
     arguments = body.get("chat_template_kwargs") or {}
@@ -101,18 +106,20 @@ def _refuse_the_rest(body: Json, served_filters: dict[str, float] | None) -> Non
             raise ValueError(f"{name} must be {json.dumps(only)}")
 
 
-def _read_messages(messages: Any, thoughts_key: str) -> Chat:
+def _read_messages(messages: Any, thoughts_key: str, with_pictures: Callable[[Chat], Chat]) -> Chat:
     """Returns a request's messages as chat templates take them."""
     if not isinstance(messages, list) or not 0 < len(messages) <= MAX_MESSAGES:
         raise ValueError(f"messages must be a list of 1 to {MAX_MESSAGES:,}")
     chat: Chat = []
+    count = 0  # of images
     names: dict[str, str] = {}  # of the tools, by their calls' ids
     for given in messages:
         if not isinstance(given, dict) or given.get("role") not in ROLES:
             raise ValueError(f"each message needs a role, which is one of {', '.join(ROLES)}")
         role = "system" if given["role"] == "developer" else given["role"]
-        [message] = as_plain_text([{"role": role, "content": given.get("content") or ""}])
-        if not isinstance(message["content"], str):
+        message = {"role": role, "content": given.get("content") or ""}
+        [message] = as_plain_text([message] if role == "assistant" else with_pictures([message]))
+        if not isinstance(message["content"], str) and not pictures_of([message]):
             raise ValueError("a message's content must be text, or a list of text parts")
         if thinking := given.get("reasoning_content") or given.get("reasoning"):
             message[thoughts_key] = str(thinking)
@@ -123,6 +130,8 @@ def _read_messages(messages: Any, thoughts_key: str) -> Chat:
             message["tool_call_id"] = call_id = str(given.get("tool_call_id"))
             message["name"] = names.get(call_id, str(given.get("name", "tool")))
         chat.append(message)
+        count += len(pictures_of([message]))
+        check_count(count)
     return chat
 
 

@@ -5,10 +5,12 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from cohort.data.chats import Chat, as_plain_text
+from cohort.data.chats import Chat, as_plain_text, pictures_of
 from cohort.data.encoder import Encoder, Tools, without_seams
 from cohort.episodes.turn_format import TurnFormat
 from cohort.episodes.turn_reader import Message
+from cohort.images.parts import with_pictures
+from cohort.images.tower import Tower
 from cohort.messages import (
     Answer,
     Completion,
@@ -33,7 +35,10 @@ class PromptTooLongError(ValueError):
 class Policy:
     """The model as episodes see it: its format, its limits, and the way to its samplers."""
 
-    def __init__(self, encoder: Encoder, request: Prepare, send: Send) -> None:
+    def __init__(
+        self, encoder: Encoder, request: Prepare, send: Send, tower: Tower | None = None
+    ) -> None:
+        self.tower = tower
         self.format = TurnFormat(encoder, request)
         self.max_prompt_tokens = request.data.max_prompt_tokens
         self.prompt_limit = request.prompt_limit
@@ -46,6 +51,15 @@ class Policy:
     @property
     def awaits_turn(self) -> bool:
         return bool(self._awaited)
+
+    def with_pictures(self, chat: Chat) -> Chat:
+        """For messages of a tool or a client, which name no file."""
+        return with_pictures(chat, []) if self.tower else chat
+
+    async def measure(self, chat: Chat) -> None:
+        """Comes before an episode is given these messages."""
+        if self.tower:
+            await self.tower.measure(pictures_of(chat))
 
     async def sample(self, request: SampleTurn) -> Completion:
         """It needs no timeout, as the coordinator limits the wait for a sampler."""
@@ -103,7 +117,7 @@ class Episode:
         policy = self.policy
         form.check_tools(tools)
         text = form.encoder.render_prompt(as_plain_text(prompt), tools, is_prefill)
-        ids = form.encoder.encode(text, policy.max_prompt_tokens)
+        ids = form.encoder.encode(text, policy.max_prompt_tokens, pictures=pictures_of(prompt))
         if ids is None:
             self.cut_off()
             raise PromptTooLongError(
@@ -124,7 +138,7 @@ class Episode:
         text = part.format.render_between_turns([*map(part.format.as_text, messages)])
         # The text begins with an EOS, which is needed only after a turn that has none of its own.
         skipped = 1 if part.tokens.ids[-1] in part.format.eos_ids else 0
-        ids = part.format.encoder.encode(text, self.room + skipped)
+        ids = part.format.encoder.encode(text, self.room + skipped, pictures=pictures_of(messages))
         if ids is None:
             self.cut_off()
             return False
@@ -162,7 +176,8 @@ class Episode:
         group = self.group
         options = replace(options, max_tokens=min(options.max_tokens or self.room, self.room))
         sequence = self.member + part.tokens.part * group.members
-        prompt = Prompt(group.group, group.row, part.tokens.prompt)
+        await self._encode_images(part)
+        prompt = Prompt(group.group, group.row, part.tokens.prompt, images=part.tokens.images)
         turn = await self.policy.sample(SampleTurn(prompt, sequence, part.tokens.ids, options))
         if not turn.ids:
             self.cut_off()
@@ -177,6 +192,13 @@ class Episode:
         part.failed_calls += is_malformed
         part.messages.append(message)
         return message, turn
+
+    async def _encode_images(self, part: Part) -> None:
+        tower, tokens = self.policy.tower, part.tokens
+        if tower and (pictures := pictures_of(part.prompt + part.messages)):
+            sampled = zip(tokens.ids, tokens.mask, strict=True)
+            given = tokens.prompt + [-1 if is_sampled else id for id, is_sampled in sampled]
+            tokens.images = await tower.encode(tower.locate(given, pictures), pictures)
 
     def completions(self) -> list[Completion]:
         return [part.tokens for part in self.parts] or [Completion(stopped=True)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cohort import waiting
-from cohort.data.chats import Chat, as_plain_text, ends_with_prefill
+from cohort.data.chats import Chat, as_plain_text, ends_with_prefill, words_of
 from cohort.data.encoder import Tools
 from cohort.data.prompts import Rendered
 from cohort.data.spool import Spool
@@ -210,7 +210,10 @@ class Player:
             if observation := await calls.value("reset", row=rendered.row):
                 [last] = as_plain_text(prompt[-1:])
                 text = form.as_text({"role": "user", "content": observation})["content"]
-                prompt = [*prompt[:-1], last | {"content": (last.get("content") or "") + text}]
+                content = last.get("content") or ""
+                content += [{"type": "text", "text": text}] if isinstance(content, list) else text
+                prompt = [*prompt[:-1], last | {"content": content}]
+        await self._policy.measure(prompt)
         part = episode.begin(prompt, self.tools, form, ends_with_prefill(prompt))
         while True:
             turn, _ = await episode.sample(part, TurnOptions(), self.tools)
@@ -226,6 +229,7 @@ class Player:
             if "is_done" in self._hooks and await calls.value("is_done"):
                 part.messages += replies  # for the rewards; the model reads no more
                 return
+            await self._policy.measure(replies)
             if not episode.append(part, replies):
                 return
 
@@ -243,6 +247,9 @@ class Player:
         if "traceback" in result:
             part.failed_calls += 1
             self._log_failed_call(name, result["traceback"])
+        elif result["parts"] and self._policy.tower:
+            reply = self._policy.with_pictures([{"role": "tool", "content": result["parts"]}])
+            content = as_plain_text(reply)[0]["content"]
         elif result["items"] is not None:
             content = ListResult(content)
             content.items = result["items"]
@@ -311,7 +318,7 @@ class Player:
                 )
         if parts := members[0].episode.parts:
             scored.prompt = scored.transcripts[0].prompt
-            scored.question = str(parts[0].prompt[-1].get("content") or "")
+            scored.question = words_of(parts[0].prompt[-1])
 
     def _add_faults(self, scored: Scored, member: _Member, place: str) -> None:
         summary = f"On {place}, an episode failed: {member.episode.error}."

@@ -12,7 +12,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from cohort.data.chats import Chat
+from cohort.data.chats import Chat, change_text
 from cohort.data.encoder import Encoder, Tools, keep_as_text
 from cohort.data.rows import check_depth
 from cohort.episodes.call_forms import CALL_FORMS, CallForm, call_of
@@ -75,9 +75,9 @@ class TurnFormat:
     def as_text(self, message: Message) -> Message:
         """Keeps a result or a user's turn from opening or closing a turn, whatever it spells."""
         controls = self._controls.get(message["role"])
-        if not controls or not isinstance(message.get("content"), str):
+        if not controls:
             return message
-        return message | {"content": keep_as_text(message["content"], controls)}
+        return change_text(message, lambda text: keep_as_text(text, controls))
 
     @functools.cached_property
     def _controls(self) -> dict[str, list[str]]:

@@ -213,7 +213,8 @@ class Episode:
         return _checked_text(await self._run(self.station.environment.reset, **row))
 
     async def use_tool(self, _: CallResult, name: str, arguments: Any) -> dict[str, Any]:
-        """Returns the `text` for the model, and any `items` of a list, or a `traceback`."""
+        """Returns the `text` for the model, any `items` of a list and any `parts` with images, or a
+        `traceback`."""
         try:
             tools = self._code.tools + self.station.tools
             tool = next((tool for tool in tools if tool.name == name), None)
@@ -222,7 +223,8 @@ class Episode:
             result = await self._run(tool.function, **arguments)
             text = _cut(tool.text_of(result))
             is_list = isinstance(result, list) and len(text) <= MAX_TEXT
-            return {"text": text, "items": to_json_value(result) if is_list else None}
+            items = to_json_value(result) if is_list else None
+            return {"text": text, "items": items, "parts": tool.parts_of(result)}
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             cause = traceback.format_exc(limit=-3)[:MAX_TRACEBACK]
             return {"text": _cut(str({"error": str(error)})), "traceback": cause}

@@ -17,11 +17,12 @@ SCRIPT = "<script>"  # in a reference, in place of a file
 SCRIPT_ADDRESS = "COHORT_SCRIPT"  # the variable that names the socket at which a script listens
 ROWS_TIMEOUT_S = 1800
 STATE_TIMEOUT_S = 600
+TOWER_TIMEOUT_S = 1800  # for the first job, which loads it
 KEY_IS_MODEL = "key-is-model"  # the API key of a client that has its real one in a request's model
 
 # Where a job can run: in any reward process, in the one that holds the reward models, in the one
-# that holds the loss, or in the script.
-Place = Literal["workers", "models", "loss", "script"]
+# that holds the loss, in that of the vision tower, or in the script.
+Place = Literal["workers", "models", "loss", "tower", "script"]
 Row = dict[str, Any]
 EpisodeKey = tuple[int, int]  # its group and member
 
@@ -205,7 +206,28 @@ class StateJob:
         return StateJob(self.place, self.seed, dict.fromkeys(self.rewards), environments, False)
 
 
-Job = Union[RewardJob, EpisodeJob, RowsJob, LossJob, StateJob]
+@dataclass(frozen=True)
+class TowerSetup:
+    folder: str
+    processor_kwargs: str  # JSON
+    may_use_gpu: bool
+    is_fp32: bool
+
+
+@dataclass
+class TowerJob:
+    """A call of a function of cohort.processes.tower."""
+
+    setup: TowerSetup
+    function: str
+    arguments: dict[str, Any]
+    timeout_s = TOWER_TIMEOUT_S
+    can_share = False
+    subject = "The vision tower"
+    late = f"took over {TOWER_TIMEOUT_S} seconds for an image"
+
+
+Job = Union[RewardJob, EpisodeJob, RowsJob, LossJob, StateJob, TowerJob]
 
 
 def count_of(job: Job) -> int:

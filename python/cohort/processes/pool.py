@@ -36,6 +36,7 @@ from cohort.processes.jobs import (
     RewardSummary,
     Setup,
     StateJob,
+    TowerJob,
     is_of_script,
 )
 from cohort.processes.output import Output
@@ -134,7 +135,7 @@ class Pool:
         waiting.spawn(self.output.pass_on_forever())
 
     def _start_child(self, place: Place, setup: Setup) -> None:
-        python = sys.executable if place == "loss" else self._python  # which has PyTorch
+        python = sys.executable if place in ("loss", "tower") else self._python  # which has PyTorch
         child = Child(python, setup, self.clock, self.output.writer)
         if place == "models":
             # A call's time runs while it waits for the device, and a CPU takes one group at a time.
@@ -188,6 +189,10 @@ class Pool:
             place = self._place_of_loss
         elif isinstance(job, StateJob):
             place = job.place
+        elif isinstance(job, TowerJob):
+            place = "tower"
+            if not self._processes[place]:
+                self._start_child(place, Setup({}, copies=self._copies.name))
         can_share = job.can_share
         while True:
             if home and home.loss and isinstance(job, EpisodeJob):
@@ -278,7 +283,7 @@ class Pool:
         if has_ended:
             listening.result()
         if not child.is_ready:
-            code = "the loss" if place == "loss" else f"the rewards, {self._python},"
+            code = f"the {place}" if place in ("loss", "tower") else f"the rewards, {self._python},"
             raise InputError(f"The process that loads {code} {child.exit_reason}.")
         if child.is_spent and child.setup.environment:
             await self._let_exit([child])

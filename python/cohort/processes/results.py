@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 import inspect
+import io
 import itertools
 import json
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -100,16 +103,35 @@ def _name(name: Any) -> str:
     return str(name)[:MAX_NAME_LENGTH]
 
 
-def to_json_value(value: Any) -> Any:
+def to_json_value(value: Any, of_other: Callable[[Any], str] = str) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): to_json_value(item) for key, item in value.items()}
+        return {str(key): to_json_value(item, of_other) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [to_json_value(item) for item in value]
+        return [to_json_value(item, of_other) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     is_plain = (
         value is None or isinstance(value, str) or (isinstance(value, int) and abs(value) < 2**63)
     )
-    return value if is_plain else str(value)
+    return value if is_plain else of_other(value)
+
+
+def is_pil_image(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
+def png_of(image: Any) -> bytes:
+    file = io.BytesIO()
+    is_png_mode = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+    (image if is_png_mode else image.convert("RGB")).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def data_url_or_text(value: Any) -> str:
+    """For to_json_value, where a model is to read the images."""
+    data = png_of(value) if is_pil_image(value) else value
+    if not isinstance(data, bytes):
+        return str(value)
+    return f"data:;base64,{base64.b64encode(data).decode()}"

@@ -28,6 +28,7 @@ from cohort.processes.jobs import (
     Row,
     Setup,
     StateJob,
+    TowerJob,
     answer_frame,
     count_of,
     read_frame,
@@ -138,6 +139,8 @@ class Server:
                 texts,
                 await self._episodes.exchange_states(job) if has_environments else None,
             )
+        elif isinstance(job, TowerJob):
+            result.value = await self.main_thread.call(lambda: _call_tower(job))
         elif isinstance(job, RewardJob):
             await self._score(job, result)
 
@@ -188,6 +191,12 @@ class Server:
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
         result.fail(f"raised {describe(error, file)}", text[-MAX_TRACEBACK:].rstrip())
+
+
+def _call_tower(job: TowerJob) -> Any:
+    from cohort.processes import tower  # which imports PyTorch
+
+    return getattr(tower, job.function)(job.setup, **job.arguments)
 
 
 async def _receive(reader: asyncio.StreamReader) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from cohort.errors import InputError, describe
 from cohort.processes import states
+from cohort.processes.results import data_url_or_text, is_pil_image, to_json_value
 
 # An environment's methods for cohort. TRL does not know the others, which may be meant as tools.
 CERTAIN_HOOKS = "reset", "get_reward", *states.METHODS
@@ -43,6 +44,17 @@ class Tool:
             return sys.modules[VERL_TOOLS].normalize_function_tool_return(result)[0].text or ""
         is_parts = isinstance(result, list) and result and all(map(_is_text_part, result))
         return "".join(part["text"] for part in result) if is_parts else str(result)
+
+    def parts_of(self, result: Any) -> list[Any] | None:
+        """A result that has images, as a message's parts in JSON."""
+        items = result if isinstance(result, list) else [result]
+        if self._in_verl:
+            response = sys.modules[VERL_TOOLS].normalize_function_tool_return(result)[0]
+            items = [*(getattr(response, "image", None) or []), response.text or ""]
+        parts = [{"type": "image", "image": i} if is_pil_image(i) else i for i in items]
+        if not any(isinstance(part, dict) and "image" in str(part.get("type")) for part in parts):
+            return None
+        return [*to_json_value(parts, data_url_or_text)]
 
 
 class ListResult(str):
