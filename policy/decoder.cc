@@ -105,10 +105,12 @@ Rotations Decoder::rotations_at(size_t context, const at::Tensor& positions,
   if (!on_host.offsets.empty()) {
     TORCH_CHECK(!kind.rope.axes.empty(), "The model has no positions for an image's grid.");
     last += std::ranges::max(on_host.offsets);
+    std::vector<int32_t> axes = kind.rope.axes;  // of the cosines, and again of the sines
+    std::ranges::copy(kind.rope.axes, std::back_inserter(axes));
     by_frequency = index_tensor(on_host.offsets, ops_->device())
                        .view({-1, 3})
                        .add(positions.unsqueeze(1))
-                       .index_select(1, index_tensor(kind.rope.axes, ops_->device()).repeat(2));
+                       .index_select(1, index_tensor(axes, ops_->device()));
   }
   const auto rows_of = [&](at::Tensor& table, Rotated rotated) {
     if (!table.defined() || last >= table.size(0)) {

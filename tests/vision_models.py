@@ -39,12 +39,21 @@ KINDS = {
     },
     "gemma4": {
         "template": "gemma4",
-        "tokens": ["<turn|>", "<bos>", "<|image|>", "<|image>", "<image|>", "<|video|>"],
-        "images": ("Gemma4", {"patch_size": 4, "max_soft_tokens": 70, "pooling_kernel_size": 1}),
+        "tokens": [
+            "<turn|>",
+            "<bos>",
+            "<|image|>",
+            "<|image>",
+            "<image|>",
+            "<a>",
+            "<b>",
+            "<|video|>",
+        ],
+        "images": ("Gemma4", {"patch_size": 4, "max_soft_tokens": 70, "pooling_kernel_size": 2}),
         "wrapper": {
             "text_config": GEMMA4["text_config"] | {"use_bidirectional_attention": "vision"},
             "vision_config": GEMMA4["vision_config"]
-            | {"position_embedding_size": 80, "pooling_kernel_size": 1},
+            | {"position_embedding_size": 80, "pooling_kernel_size": 2},
         },
     },
 }
@@ -56,8 +65,8 @@ def make_vision_model(folder, name, dtype=torch.float32, added=(), **settings):
     tokens = kind["tokens"]
     tokenizer = make_chat_tokenizer(template_of_trl(kind["template"]), tokens, [*added])
     if "gemma" in name:
-        named = zip(("image_token", "boi_token", "eoi_token"), tokens[2:], strict=False)
-        tokenizer._set_model_specific_special_tokens(dict(named))
+        named = zip(("image", "boi", "eoi", "boa", "eoa"), tokens[2:], strict=False)
+        tokenizer._set_model_specific_special_tokens({f"{n}_token": each for n, each in named})
     key = "image_token_index" if name == "gemma3" else "image_token_id"
     wrapper = kind.get("wrapper", {}) | {key: tokenizer.convert_tokens_to_ids(tokens[2])}
     text = {"vocab_size": len(tokenizer), "initializer_range": 0.1, "max_position_embeddings": 2048}

@@ -7,6 +7,10 @@ from typing import Any
 
 import msgpack
 
+from cohort.errors import InputError
+
+MAX_MESSAGE_BYTES = 1 << 31
+
 
 @dataclass
 class Image:
@@ -565,7 +569,13 @@ Answer = (
 
 def encode(message: Answer) -> bytes:
     parts = [type(message).__name__, message]
-    return bytes(msgpack.packb(parts, default=vars, unicode_errors="replace"))
+    data = bytes(msgpack.packb(parts, default=vars, unicode_errors="replace"))
+    if len(data) >= MAX_MESSAGE_BYTES:  # which the socket would drop
+        raise InputError(
+            f"A {parts[0]} message is over the limit of 2 GiB. Use fewer prompts or completions, "
+            "or smaller images."
+        )
+    return data
 
 
 def decode(data: bytes) -> Request:

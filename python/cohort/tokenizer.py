@@ -47,7 +47,8 @@ def load_tokenizer(model: ModelFound, chat_template: str | None) -> Any:
         and not Path(model.adapter, CONFIG_FILE).exists()
     ):
         chat_template = chat_template or str(Path(model.adapter, TEMPLATE_FILE))
-    if not tokenizer.chat_template and (file := folder / PROCESSOR_TEMPLATE_FILE).exists():
+    file = folder / PROCESSOR_TEMPLATE_FILE
+    if file.exists() and "image" not in str(tokenizer.chat_template):
         tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
     if chat_template is not None:
         tokenizer.chat_template = _read_template(chat_template)

@@ -133,6 +133,8 @@ void Dispatcher::hand_out(double now) {
     job.version = version_;
     if (job.is_played) {
       for (const auto& turn : std::views::values(job.turns)) outbox_.push_back({name, turn});
+    } else if (!job.prompt.images.empty()) {  // together they might be too large for a message
+      outbox_.push_back({name, comm::Sample{version_, {job.prompt}}});
     } else {
       const auto [request, is_new] = requests.try_emplace(name, outbox_.size());
       if (is_new) outbox_.push_back({name, comm::Sample{version_}});

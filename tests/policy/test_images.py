@@ -79,7 +79,7 @@ def test_prompts_logprobs_and_gradients_are_those_of_transformers(project, name)
     other = token_logprobs(model, first | {"row": 1}).tolist()
     assert first["logprobs"] != pytest.approx(other, abs=1e-3)
     looking("out/model")  # which is whole
-    assert "data:image/jpeg;base64," in (run.folder / "report.html").read_text()
+    assert sum("thumbnails" in sample for sample in run.samples) == 3
 
 
 @pytest.mark.long
@@ -133,8 +133,10 @@ def test_the_published_form_of_qwen2_5_vl_and_verls_rows(project):
     reward = "def spread(completion_ids, images):\n"
     reward += "    return [sum(each.height for each in own) for own in images]"
     project.write("rewards.py", reward)
-    run = project.train(*FP32, ALL_ROWS, "steps=1", "data.train=rows.parquet")
+    run = project.train(*FP32, ALL_ROWS, "steps=1", "data={train: rows.parquet, shuffle: false}")
     assert_logprobs(model, run.samples)
+    project.run("compare", "out", "--html", "page.html")
+    assert '<img src="data:image/jpeg;base64,' in (project.folder / "page.html").read_text()
     assert {(s["row"], s["reward"]) for s in run.samples} == {(0, 8), (1, 8), (2, 0), (3, 24)}
 
 
@@ -171,13 +173,14 @@ def look():
     '''Looks.'''
     return [{"type": "text", "text": "seen"}, {"type": "image", "image": picture(7)}]
 
-async def agent(row, client):
+async def agent(client, row):
     def part(image):
         image.save(file := io.BytesIO(), "PNG")
         url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
         return {"type": "image_url", "image_url": {"url": url}}
 
-    messages = [{"role": "user", "content": [*map(part, row["images"]), {"type": "text", "text": "a"}]}]
+    parts = [*map(part, row["images"]), {"type": "text", "text": "a"}]
+    messages = [{"role": "user", "content": parts}]
     for _ in range(2):
         reply = await client.chat.completions.create(model="m", messages=messages, max_tokens=4)
         messages += [{"role": "assistant", "content": reply.choices[0].message.content}]

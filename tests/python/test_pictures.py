@@ -36,6 +36,13 @@ def test_a_photograph_is_turned_upright():
     exif = Image.Exif()
     exif[0x0112] = 6
     assert read_picture(file_of(RED, "JPEG", exif=exif)).size == (2, 3)
+    assert read_picture(Image.open(io.BytesIO(file_of(RED, "JPEG", exif=exif)))).size == (2, 3)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "LA", "RGBA", "I;16"])
+def test_any_mode_has_a_thumbnail(mode):
+    thumbnail = read_picture(Image.new(mode, (1200, 600))).thumbnail()
+    assert read_picture(thumbnail).size == (256, 128)
 
 
 def test_what_cannot_be_read_is_refused_and_a_large_one_before_it_is_decoded(tmp_path):

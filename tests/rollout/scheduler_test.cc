@@ -92,8 +92,8 @@ struct Simulation {
     }
     std::vector<Token> tokens;
     tokens.reserve(plan.next_tokens.size());
-    for (const auto& [output, place, prompt_hash, temperature, seed] : plan.next_tokens)
-      tokens.push_back({next_token(contexts.at(plan.outputs.at(output)), place.member)});
+    for (const Plan::NextToken& next : plan.next_tokens)
+      tokens.push_back({next_token(contexts.at(plan.outputs.at(next.output)), next.place.member)});
     return tokens;
   }
 

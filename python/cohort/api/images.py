@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers.utils import cached_file
 
+from cohort.api.rows import ServedRows
 from cohort.api.weights import Weights
 from cohort.data.chats import is_chat
 from cohort.images.parts import image_column_of, image_parts
@@ -18,17 +19,16 @@ PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 
 
 def reads_images(weights: Weights, dataset: Any) -> bool:
-    """It goes by the columns or the first rows, which it does not use up."""
+    """It goes by the columns, and by the first rows if reading those changes nothing."""
     if not weights.has_tower or dataset is None:
         return False
     if isinstance(dataset, Mapping):
         return any(reads_images(weights, each) for each in dataset.values())
     if image_column_of(dict.fromkeys(getattr(dataset, "column_names", None) or [], True), None):
         return True
-    rows = [] if iter(dataset) is dataset else itertools.islice(dataset, ROWS_TRIED)
     return any(
         image_column_of(row, None) or (is_chat(row.get("prompt")) and image_parts(row["prompt"]))
-        for row in rows
+        for row in itertools.islice(dataset if ServedRows(dataset).is_stored else [], ROWS_TRIED)
     )
 
 
@@ -46,15 +46,15 @@ def refuse_trained_tower(weights: Weights) -> None:
 
 
 def processor_settings(weights: Weights) -> dict[str, Any]:
-    """The config's settings for the script's own processor, if it has given one."""
+    """What the script's own processor has otherwise than that of a model which goes by its name."""
     processor = getattr(weights.processing_class, "image_processor", None)
-    if processor is None:
+    if processor is None or not weights.has_named_weights:
         return {}
-    settings, known = json.loads(processor.to_json_string()), processor.valid_kwargs.__annotations__
-    kwargs = {
-        name: value for name, value in settings.items() if name in known and value is not None
-    }
-    return {"data.processor_kwargs": kwargs}
+    named = type(processor).from_pretrained(weights.base_name, revision=weights.base_revision)
+    own, usual = (json.loads(each.to_json_string()) for each in (processor, named))
+    known = own.keys() & processor.valid_kwargs.__annotations__
+    changed = {name: own[name] for name in sorted(known) if own[name] != usual.get(name)}
+    return {"data.processor_kwargs": changed} if changed else {}
 
 
 def save_processor(weights: Weights, folder: Path) -> None:

@@ -37,7 +37,7 @@ class ServedRows:
         is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         self._size = len(dataset) if is_indexed and "IterableDataset" not in kinds else None
         is_table = hasattr(dataset, "column_names") and self._size is not None
-        self._is_stored = isinstance(dataset, (list, tuple)) or (
+        self.is_stored = isinstance(dataset, (list, tuple)) or (
             is_table and dataset.format["type"] != "custom"  # which is a transform
         )
         self._columns: Row = {}
@@ -51,7 +51,7 @@ class ServedRows:
         from cohort.data.sources import canonical_bytes
 
         size = self._size or 0
-        sample = range(0, size, size // 32 + 1) if self._is_stored else []
+        sample = range(0, size, size // 32 + 1) if self.is_stored else []
         return digest_of_parts([size, *(canonical_bytes(self._dataset[index]) for index in sample)])
 
     def own(self, key: int) -> Row:
@@ -66,7 +66,7 @@ class ServedRows:
         if isinstance(dataset, (list, tuple)):
             self._columns = {name: None for row in dataset for name in _checked(row)}
         rows = dataset if size is None else map(dataset.__getitem__, range(size))
-        if self.is_held_out or self._is_stored:
+        if self.is_held_out or self.is_stored:
             count = MAX_HELD_OUT_ROWS + 1 if self.is_held_out else ROWS_READ_AHEAD
             self._first = [self._columns | _checked(row) for row in itertools.islice(rows, count)]
             size = len(self._first) if self.is_held_out else size

@@ -308,8 +308,12 @@ class BaseTrainer:
         conversion.add_balancing_loss(self._weights.base.config.get_text_config())
         if self.tools or self.environment_factory:
             conversion.add_tools()
-        if any(images.reads_images(self._weights, each) for each in (data, self.eval_dataset)):
-            conversion.settings |= images.processor_settings(self._weights)
+        weights = self._weights
+        has_images = any(images.reads_images(weights, each) for each in (data, self.eval_dataset))
+        if has_images or self.tools or self.environment_factory:
+            conversion.settings |= images.processor_settings(weights)
+        if template := getattr(weights.processing_class, "chat_template", None):
+            weights.tokenizer.chat_template = template  # a processor has one of its own
         lines = [*conversion.refusals, *more_refusals, *refusals.of_trainer(self, GRPOTrainer)]
         if lines := lines + refusals.of_model(self._weights, conversion):
             raise ValueError("\n  ".join(["cohort cannot honour these arguments:", *lines]))

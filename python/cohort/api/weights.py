@@ -56,8 +56,6 @@ class Weights:
             raise ValueError("quantization_config: the model is loaded already; give it there.")
         self.model = getattr(model, "_orig_mod", model)
         self.processing_class = processing_class or self._open_tokenizer()
-        if template := getattr(self.processing_class, "chat_template", None):
-            self.tokenizer.chat_template = template  # a processor has one of its own
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self._first_settings = self._settings()

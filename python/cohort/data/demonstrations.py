@@ -189,7 +189,9 @@ class Demonstrations:
                     "the completion is a list of messages, but the prompt is plain text; make both "
                     "the same, or set data.chat: true"
                 )
-            yield self._turn(rendered.text, rendered.text + completion, is_plain=True)
+            yield self._turn(
+                rendered.text, rendered.text + completion, rendered.pictures, is_plain=True
+            )
             return
 
         chat = as_plain_text(rendered.source)
@@ -197,7 +199,9 @@ class Demonstrations:
         if ends_with_prefill(chat):
             rest, *answer = answer
             chat[-1] |= rest | {"content": chat[-1]["content"] + (rest.get("content") or "")}
-            yield self._turn(rendered.text, self._encoder.apply_template(chat, tools, False))
+            yield self._turn(
+                rendered.text, self._encoder.apply_template(chat, tools, False), rendered.pictures
+            )
         yield from self._turns_of_chat(chat + answer, len(chat), tools)
 
     def _turns_of_chat(self, chat: Chat, first: int, tools: Tools) -> Iterator[Turn]:
@@ -206,23 +210,28 @@ class Demonstrations:
             if chat[index]["role"] != "assistant":
                 continue
             prompt, whole = render(chat[:index], tools), render(chat[: index + 1], tools, False)
+            pictures = pictures_of(chat[:index])
             if not whole.startswith(prompt):
                 # The template opens a turn in another way than it shows a finished one. The turn
                 # then begins where one with another text would differ.
                 stand_in = [*chat[:index], {"role": "assistant", "content": "\N{SNOWMAN}"}]
-                ids, other = self._encode(whole), self._encode(render(stand_in, tools, False))
+                ids, other = (
+                    self._encode(text, pictures) for text in (whole, render(stand_in, tools, False))
+                )
                 shared = len(os.path.commonprefix([ids, other]))
                 yield self._closed(ids[:shared], ids[shared:])
             else:
-                yield self._turn(prompt, whole)
+                yield self._turn(prompt, whole, pictures)
 
-    def _turn(self, prompt: str, whole: str, is_plain: bool = False) -> Turn:
-        context, ids = self._encode(prompt, is_plain), self._encode(whole, is_plain)
+    def _turn(
+        self, prompt: str, whole: str, pictures: list[Picture], is_plain: bool = False
+    ) -> Turn:
+        context, ids = (self._encode(text, pictures, is_plain) for text in (prompt, whole))
         if ids[: len(context)] == context:
             return self._closed(context, ids[len(context) :])
         # A token spans the prompt's end, as none can in sampling.
-        apart = self._encode(prompt + SEAM + whole[len(prompt) :])
-        return self._closed(context, apart[len(self._encode(prompt)) :])
+        apart = self._encode(prompt + SEAM + whole[len(prompt) :], pictures)
+        return self._closed(context, apart[len(self._encode(prompt, pictures)) :])
 
     def _closed(self, context: list[int], turn: list[int]) -> Turn:
         end = next((at for at, id in enumerate(turn) if id in self._eos_ids), None)
@@ -233,9 +242,7 @@ class Demonstrations:
             raise _TooLong
         return context, turn
 
-    def _encode(self, text: str, is_plain: bool = False) -> list[int]:
-        """The text of an earlier turn has only the row's first pictures."""
-        pictures = self._pictures and self._pictures[: text.count(self._pictures[0].layout.marker)]
+    def _encode(self, text: str, pictures: list[Picture], is_plain: bool = False) -> list[int]:
         if (ids := self._encoder.encode(text, self._limit, is_plain, pictures)) is None:
             raise _TooLong
         return ids

@@ -27,7 +27,7 @@ from cohort.user_code import (
 )
 
 MAX_DEPTH = 64
-IMAGE_COLUMNS = "image", "images"  # TRL's and verl's
+IMAGE_COLUMNS = "images", "image"  # in TRL's order
 ROWS_CHECKED_AT_THE_START = 10_000
 ROWS_MAPPED_AT_THE_START = 1000
 

@@ -9,15 +9,16 @@ from typing import Any
 from cohort.data.chats import Chat
 from cohort.data.rows import IMAGE_COLUMNS, Row
 from cohort.images.picture import Picture, read_picture, source_in
+from cohort.processes.results import IMAGE_TYPES
 from cohort.user_code import find_column
 
 MAX_PICTURES = 64
-IMAGE_TYPES = "image", "image_url", "input_image"
 MARK = "<image>"  # verl's, for the place of the next one
 
 
 def image_column_of(row: Row, named: str | None) -> str | None:
-    found = (find_column(name, row) for name in ([named] if named else IMAGE_COLUMNS))
+    names = [named] if named and find_column(named, row) else IMAGE_COLUMNS
+    found = (find_column(name, row) for name in names)
     return next((name for name in found if name and row[name] not in (None, "", [])), None)
 
 

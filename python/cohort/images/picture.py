@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cohort.errors import describe
-from cohort.processes.results import is_pil_image, png_of
+from cohort.processes.results import is_pil_image, open_image, png_of
 
 MAX_PIXELS = 64_000_000
 MAX_BYTES = 64 << 20
@@ -35,15 +35,14 @@ class Picture:
     features: Any = None  # the Tower's task that encodes it, which lives as long as it does
 
     def __init__(self, data: bytes) -> None:
-        from PIL import Image, ImageOps
+        from PIL import Image
 
         try:
             image = Image.open(io.BytesIO(data), formats=FORMATS)
             _check_size(image.size)
             image.load()
             if image.getexif().get(ORIENTATION, 1) != 1:
-                upright = ImageOps.exif_transpose(image)
-                data = png_of(upright)
+                data = png_of(image)
                 image = Image.open(io.BytesIO(data))
         except Image.UnidentifiedImageError:
             raise ValueError(f"an image is no file of {', '.join(FORMATS)}") from None
@@ -62,17 +61,14 @@ class Picture:
         return "[image of {} x {}]".format(*self.size)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from PIL import Image
-
-        return Image.open, (io.BytesIO(self.data),)
+        return open_image, (self.data,)
 
     def thumbnail(self) -> str:
         """As a data URL."""
         from PIL import Image
 
-        image, file = Image.open(io.BytesIO(self.data)), io.BytesIO()
-        image.thumbnail(THUMBNAIL)
-        small = image.convert("RGBA")
+        small, file = open_image(self.data).convert("RGBA"), io.BytesIO()
+        small.thumbnail(THUMBNAIL)
         on_white = Image.alpha_composite(Image.new("RGBA", small.size, "white"), small)
         on_white.convert("RGB").save(file, "JPEG")
         return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

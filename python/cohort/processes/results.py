@@ -18,6 +18,7 @@ MAX_NAMES = 200  # of metrics, and of extras, in one call
 MAX_NAME_LENGTH = 200
 MAX_EXTRA_BYTES = 1 << 20
 MAX_TRACEBACK = 8000
+IMAGE_TYPES = "image", "image_url", "input_image"  # of a message's parts
 
 
 @dataclass
@@ -122,8 +123,20 @@ def is_pil_image(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
+def open_image(data: bytes) -> Any:
+    """A reward_python need not have Pillow."""
+    try:
+        from PIL import Image
+    except ImportError:
+        return data
+    return Image.open(io.BytesIO(data))
+
+
 def png_of(image: Any) -> bytes:
-    file = io.BytesIO()
+    """It is upright, as the image's EXIF says."""
+    from PIL import ImageOps
+
+    file, image = io.BytesIO(), ImageOps.exif_transpose(image)
     is_png_mode = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
     (image if is_png_mode else image.convert("RGB")).save(file, "PNG", compress_level=1)
     return file.getvalue()

@@ -9,7 +9,7 @@ from typing import Any
 
 from cohort.errors import InputError, describe
 from cohort.processes import states
-from cohort.processes.results import data_url_or_text, is_pil_image, to_json_value
+from cohort.processes.results import IMAGE_TYPES, data_url_or_text, is_pil_image, to_json_value
 
 # An environment's methods for cohort. TRL does not know the others, which may be meant as tools.
 CERTAIN_HOOKS = "reset", "get_reward", *states.METHODS
@@ -52,9 +52,8 @@ class Tool:
             response = sys.modules[VERL_TOOLS].normalize_function_tool_return(result)[0]
             items = [*(getattr(response, "image", None) or []), response.text or ""]
         parts = [{"type": "image", "image": i} if is_pil_image(i) else i for i in items]
-        if not any(isinstance(part, dict) and "image" in str(part.get("type")) for part in parts):
-            return None
-        return [*to_json_value(parts, data_url_or_text)]
+        plain: list[Any] = to_json_value(parts, data_url_or_text)
+        return plain if any(map(_holds_image, plain)) else None
 
 
 class ListResult(str):
@@ -92,6 +91,11 @@ def _is_written_as_tool(method: Callable[..., Any]) -> bool:
     """Whether it has arguments, other than the `messages` of respond, that its docstring lists."""
     names = [*inspect.signature(method).parameters]
     return names not in ([], ["messages"]) and "Args:" in (method.__doc__ or "")
+
+
+def _holds_image(part: Any) -> bool:
+    """One that only names an image, as a search may, is text."""
+    return isinstance(part, dict) and part.get("type") in IMAGE_TYPES and "'data:" in str(part)
 
 
 def _is_text_part(part: Any) -> bool:

@@ -87,6 +87,10 @@ class RewardModel:
         self._device_is_free = asyncio.Lock()
 
     async def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+        chats = (p + c for p, c in zip(prompts, completions) if not isinstance(p, str))
+        lists = (m["content"] for chat in chats for m in chat if isinstance(m.get("content"), list))
+        if any(isinstance(part, dict) and part.get("image") for parts in lists for part in parts):
+            raise ValueError("a reward model reads no images; call it from a function of your own")
         texts = [
             prompt + completion
             if isinstance(prompt, str)
