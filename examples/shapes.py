@@ -1,4 +1,4 @@
-"""A task for a model that reads images: count the circles in a picture that has squares too."""
+"""A task for a model that reads images: count the circles in a picture."""
 
 import random
 import re
@@ -7,15 +7,14 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-CELLS, CELL_SIZE = 4, 64  # a shape has a cell of a grid to itself
+CELLS, CELL_SIZE = 4, 64  # a circle has a cell of a grid to itself
 COLOURS = "red", "green", "blue", "orange", "purple"
 
 
 def rows() -> Iterator[dict[str, Any]]:
     for _ in range(500):
-        circles, squares = random.randint(1, 5), random.randint(0, 2)
-        image = _draw(["ellipse"] * circles + ["rectangle"] * squares)
-        yield {"image": image, "prompt": "How many circles are there?", "count": circles}
+        count = random.randint(1, 6)
+        yield {"image": _draw(count), "prompt": "How many circles are there?", "count": count}
 
 
 def counted(completions: list[list[dict[str, str]]], count: list[int]) -> list[float]:
@@ -24,10 +23,10 @@ def counted(completions: list[list[dict[str, str]]], count: list[int]) -> list[f
     return [float(found[:1] == [str(n)]) for found, n in zip(numbers, count, strict=True)]
 
 
-def _draw(shapes: list[str]) -> Image.Image:
+def _draw(circles: int) -> Image.Image:
     image = Image.new("RGB", (CELLS * CELL_SIZE, CELLS * CELL_SIZE), "white")
     pen = ImageDraw.Draw(image)
-    for shape, cell in zip(shapes, random.sample(range(CELLS**2), len(shapes)), strict=True):
+    for cell in random.sample(range(CELLS**2), circles):
         x, y = (CELL_SIZE * each + random.randint(4, 16) for each in divmod(cell, CELLS))
-        getattr(pen, shape)((x, y, x + 44, y + 44), fill=random.choice(COLOURS))
+        pen.ellipse((x, y, x + 44, y + 44), fill=random.choice(COLOURS))
     return image
