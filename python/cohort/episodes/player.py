@@ -210,7 +210,7 @@ class Player:
             if observation := await calls.value("reset", row=rendered.row):
                 [last] = as_plain_text(prompt[-1:])
                 text = form.as_text({"role": "user", "content": observation})["content"]
-                content = last.get("content") or ""
+                content: Any = last.get("content") or ""
                 content += [{"type": "text", "text": text}] if isinstance(content, list) else text
                 prompt = [*prompt[:-1], last | {"content": content}]
         await self._policy.measure(prompt)

@@ -35,7 +35,7 @@ class Picture:
     features: Any = None  # the Tower's task that encodes it, which lives as long as it does
 
     def __init__(self, data: bytes) -> None:
-        from PIL import Image
+        from PIL import Image, UnidentifiedImageError
 
         try:
             image = Image.open(io.BytesIO(data), formats=FORMATS)
@@ -44,7 +44,7 @@ class Picture:
             if image.getexif().get(ORIENTATION, 1) != 1:
                 data = png_of(image)
                 image = Image.open(io.BytesIO(data))
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise ValueError(f"an image is no file of {', '.join(FORMATS)}") from None
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise ValueError(f"an image cannot be read ({describe(error)})") from error

@@ -37,7 +37,6 @@ def layout_of(setup: TowerSetup, size: tuple[int, int], placeholder: int) -> dic
     }
 
 
-@torch.inference_mode()
 def features_of(setup: TowerSetup, image: Image.Image, lengths: list[int]) -> list[str]:
     """For each run of placeholders, its features in base64. An image is encoded alone, so that its
     bits depend on no other."""
@@ -106,4 +105,4 @@ def _tower_of(setup: TowerSetup) -> Any:
     tower, report = kind.from_pretrained(setup.folder, dtype=dtype, output_loading_info=True)
     if missing := report["missing_keys"]:
         raise ValueError(f"{setup.folder} lacks {min(missing)}")
-    return tower.to("cuda" if on_gpu else "cpu")
+    return tower.requires_grad_(False).to("cuda" if on_gpu else "cpu")
