@@ -242,7 +242,10 @@ class Task:
             key, of_images = "data.eval" if is_eval else "data.train", request.data.image_column
             self.scorer.check(key, rows.columns)
             if sources and of_images and not find_column(of_images, rows.columns):
-                raise InputError(f"data.image_column is {of_images}, but {key} has no such column.")
+                raise InputError(
+                    f"data.image_column is {of_images}, but {key} has no such column (it has: "
+                    f"{', '.join(map(str, rows.columns))[:300]})."
+                )
         return rows
 
     def eval_prompts(self, of_script: bool) -> list[Prompt]:

@@ -31,7 +31,7 @@ void evaluate(const RunPlan& plan, const std::filesystem::path& samples) {
   peers.start();
   const Task task = prepare(peers, plan, {});
   start_ranks(peers, plan, task);
-  for (const std::string& warning : task.prepared.warnings) progress.say(warning);
+  for (const std::string& warning : task.warnings) progress.say(warning);
 
   Coordinator coordinator(
       plan, {.vocab_size = task.prepared.vocab_size, .eval_prompts = task.prepared.eval_prompts});

@@ -26,7 +26,7 @@ void serve_model(const Config& config, const comm::Serve& request) {
   const RunPlan plan = plan_serving(config, context_of_model(config, peers));
   const Task task = prepare(peers, plan, {});
   start_ranks(peers, plan, task);
-  for (const std::string& warning : task.prepared.warnings) progress.say(warning);
+  for (const std::string& warning : task.warnings) progress.say(warning);
 
   const std::string rank = comm::rank_name(0);
   peers.send({rank, comm::Publish{}});  // which hands the weights to its sampler

@@ -155,7 +155,7 @@ void inspect_model(Task& task, const RunPlan& plan, const std::optional<Checkpoi
     refuse_fp8(plan, task.teacher_model.emplace(files.config()));
     task.teacher_fingerprint = files.fingerprint();
   }
-  if (task.model.has_dropout) {
+  if (task.model.has_dropout && plan.trains()) {
     task.warnings.emplace_back(
         "Warning: the model's dropout is left out, so that the learner computes what "
         "the sampler did.");

@@ -258,6 +258,12 @@ def test_settings_that_cannot_be_honoured_are_refused(project):
     assert "has no such column" in project.refusal("model.path=model", "data.image_column=photo")
     assert "has sise" in project.refusal("model.path=model", "data.processor_kwargs.sise=1")
     assert "teacher's image processor" in project.refusal(*text_teacher(project))
+    project.write("rows.jsonl", '{"prompt": "a", "photo": "a.png"}')
+    assert "set data.image_column: photo" in project.run("check", "run.yaml", "model.path=model")[1]
+    project.write(
+        "rows.jsonl", '{"prompt": "a"}\n' + json.dumps({"prompt": "a", "image": url(noise(0))})
+    )
+    assert "Prompt of row 1" in project.run("check", "run.yaml", "model.path=model")[0]
     project.write("rows.jsonl", '{"prompt": "a"}\n{"prompt": "a", "image": "no.png"}')
     assert "rows.jsonl:2: the image" in project.refusal("model.path=model")
 

@@ -148,7 +148,7 @@ def test_in_bf16_a_resume_repeats_with_reuse_and_merges_to_16_bits(project):
     }
     assert errors["merged"] < 0.01 < errors["model"] / 3
     assert "quantising it again" in "".join(
-        project.run("check", "run.yaml", "model.path=merged", NF4, LORA)
+        project.run("eval", "run.yaml", "model.path=merged", "data.eval=rows.jsonl", NF4)
     )
 
 

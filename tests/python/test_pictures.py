@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from cohort.data.chats import as_plain_text, words_of
-from cohort.images.parts import read_column, with_pictures
+from cohort.images.parts import likely_image_column, read_column, with_pictures
 from cohort.images.picture import read_picture
 
 
@@ -53,7 +53,7 @@ def test_what_cannot_be_read_is_refused_and_a_large_one_before_it_is_decoded(tmp
         (PNG[:45], "cannot be read"),
         (b"%!PS-Adobe-3.0 EPSF-3.0", "is no file of PNG"),
         ("https://example.org/a.png", "fetches no address"),
-        ("gone.png", "gone.png cannot be read"),
+        ("gone.png", "gone.png does not exist"),
         ([[1, 2]], "must be one of PIL"),
         ({"image": RED, "max_pixels": 4}, "data.processor_kwargs"),
     ]:
@@ -61,6 +61,13 @@ def test_what_cannot_be_read_is_refused_and_a_large_one_before_it_is_decoded(tmp
             read_picture(value, tmp_path)
     with pytest.raises(ValueError, match="at most 64 images"):
         read_column({"images": [b""] * 65}, None, tmp_path)
+
+
+def test_an_empty_cell_is_no_image_and_a_column_of_images_is_recognised(tmp_path):
+    assert read_column({"image": "", "a": ""}, None, tmp_path) == ({"image": None, "a": ""}, [])
+    for value in "a/b.JPG", [URL], RED, {"bytes": PNG, "path": None}:
+        assert likely_image_column({"prompt": "See a.png", "photo": value}) == "photo"
+    assert likely_image_column({"prompt": "See a.png", "answer": {"a": []}}) is None
 
 
 @pytest.mark.parametrize(

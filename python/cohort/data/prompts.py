@@ -28,7 +28,7 @@ from cohort.data.encoder import Encoder, Tools
 from cohort.data.rows import Row, Rows
 from cohort.data.script_rows import ScriptRows
 from cohort.errors import InputError
-from cohort.images.parts import read_column, with_pictures
+from cohort.images.parts import likely_image_column, read_column, with_pictures
 from cohort.images.picture import Picture
 from cohort.images.tower import Tower, TowerError
 from cohort.messages import FetchPrompts, Image, Prepare, Prompt, PromptsFetched
@@ -68,6 +68,7 @@ class Prompts:
     ) -> None:
         self.rows, self.tower = rows, tower
         self.warnings: list[str] = []  # from check() and eval_prompts()
+        self._first_with_images: Prompt | None = None  # from check()
         self._encoder = encoder
         self._tools = tools
         self._request = request
@@ -114,10 +115,17 @@ class Prompts:
             rendered = self.render(count)
             if prompt := self._encode(rendered, count):
                 lengths[count] = len(prompt.ids)
+            if prompt and rendered.pictures:
+                self._first_with_images = self._first_with_images or prompt
             count, with_images = count + 1, with_images + bool(rendered.pictures)
             if with_images == ROWS_WITH_IMAGES_TRIED:
                 break
         self._warn_of_long_rows("data.train", count, len(lengths))
+        if self.tower and count and not with_images and (name := likely_image_column(rendered.row)):
+            self.warnings.append(
+                f"Warning: the model is given no image. If it is to see the column {name}, set "
+                f"data.image_column: {name}."
+            )
         _, first = self._next_that_fits(0, 0, self._options.shuffle)
         return list((lengths | {first.row: len(first.ids)}).values())
 
@@ -144,8 +152,9 @@ class Prompts:
         return PromptsFetched(prompts, cursor)
 
     def first(self) -> Prompt:
-        """Returns the first usable prompt in the order in which the rows are stored."""
-        return self._next_that_fits(0, 0, shuffle=False)[1]
+        """Returns the first usable prompt in the order in which the rows are stored, or the first
+        that has images."""
+        return self._first_with_images or self._next_that_fits(0, 0, shuffle=False)[1]
 
     def encode_images(self, prompt: Prompt) -> Coroutine[Any, Any, list[Image]]:
         """Reads the row now, since that may need the event loop."""

@@ -1,6 +1,7 @@
 """Puts a row's images, and those of messages, into a chat: each as a part whose `image` is a
 Picture. Whatever is at fault raises ValueError."""
 
+import copy
 import itertools
 import re
 from pathlib import Path
@@ -9,31 +10,50 @@ from typing import Any
 from cohort.data.chats import Chat
 from cohort.data.rows import IMAGE_COLUMNS, Row
 from cohort.images.picture import Picture, read_picture, source_in
-from cohort.processes.results import IMAGE_TYPES
+from cohort.processes.results import IMAGE_TYPES, is_pil_image
 from cohort.user_code import find_column
 
 MAX_PICTURES = 64
+IMAGE_PLACE = re.compile(r"data:image/|\S+\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 MARK = "<image>"  # verl's, for the place of the next one
 
 
 def image_column_of(row: Row, named: str | None) -> str | None:
+    return next((name for name in _columns_of(row, named) if row[name] not in (None, "", [])), None)
+
+
+def _columns_of(row: Row, named: str | None) -> list[str]:
     names = [named] if named and find_column(named, row) else IMAGE_COLUMNS
-    found = (find_column(name, row) for name in names)
-    return next((name for name in found if name and row[name] not in (None, "", [])), None)
+    return [*filter(None, (find_column(name, row) for name in names))]
+
+
+def likely_image_column(row: Row) -> str | None:
+    """One that seems to hold images, for a warning."""
+
+    def is_image(value: Any) -> bool:
+        if isinstance(value, list):
+            return any(map(is_image, value[:1]))
+        if isinstance(value, dict):
+            return value.keys() == {"bytes", "path"}
+        is_place = isinstance(value, str) and IMAGE_PLACE.match(value)
+        return bool(is_place) or is_pil_image(value)
+
+    return next((name for name, value in row.items() if is_image(value)), None)
 
 
 def read_column(row: Row, named: str | None, folder: Path) -> tuple[Row, list[Picture]]:
-    """Returns the row with Pictures in its column of images, and those."""
+    """Returns the row with Pictures in its column of images, and those. A CSV file's empty cell
+    becomes None."""
+    row = copy.copy(row)
+    row.update({name: None for name in _columns_of(row, named) if row[name] == ""})
     if not (column := image_column_of(row, named)):
         return row, []
     is_list = isinstance(row[column], (list, tuple))
     values = row[column] if is_list else [row[column]]
     check_count(len(values))
     pictures = [read_picture(value, folder) for value in values]
-    changed = type(row)(row | {column: pictures if is_list else pictures[0]})
-    if type(row) is not dict:
-        vars(changed).update(vars(row))  # a ScriptRow's key
-    return changed, pictures
+    row[column] = pictures if is_list else pictures[0]
+    return row, pictures
 
 
 def with_pictures(chat: Chat, given: list[Picture], folder: Path | None = None) -> Chat:

@@ -113,8 +113,11 @@ def _bytes_at(place: str, folder: Path | None) -> bytes:
         file = next(each for each in (folder / path, Path(path)) if each.is_file())
         with file.open("rb") as stream:
             return stream.read(MAX_BYTES + 1)
-    except (StopIteration, OSError):
-        raise ValueError(f"the image {folder / path!s:.300} cannot be read") from None
+    except (StopIteration, OSError) as error:
+        why = (
+            f"cannot be read ({error.strerror})" if isinstance(error, OSError) else "does not exist"
+        )
+        raise ValueError(f"the image {folder / path!s:.300} {why}") from None
 
 
 def _check_size(size: tuple[int, int]) -> None:
