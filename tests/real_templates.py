@@ -50,6 +50,7 @@ def format_for(tokenizer, eos_ids=(), **options):
     request = SimpleNamespace(
         data=SimpleNamespace(chat_template_kwargs="{}"),
         embedding_rows=len(tokenizer),
+        tower=None,
         eos_ids=eos_ids,
         episodes=messages.EpisodeOptions(**options),
     )

@@ -33,7 +33,8 @@ def test_the_example_of_a_family_is_its_code_and_every_model_type_is_listed():
     [example] = re.findall(r"```cpp\n(.+?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
     assert example in (ROOT / "policy/model/families/olmo.cc").read_text()
     source = (ROOT / "policy/model/model_config.cc").read_text()
-    types = set(re.findall(r'{"(\w+)", (?:{families::|")', source))
+    types = set(re.findall(r'{"(\w+)", {(?:families::|")', source))
+    types -= {"qwen2_5_vl_text", "qwen3_vl_text"}  # which come only wrapped
     assert types == {case["model_type"] for case in FAMILIES.values()}
     assert [
         name for name in types if f"`{name}`" not in (ROOT / "docs/models.md").read_text()

@@ -196,6 +196,11 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "text_config": {"model_type": "llama", "tie_word_embeddings": False},
         "scale_factor": 1,
     },
+    "wrapped smolvlm": {
+        "model_type": "smolvlm",
+        "text_config": {"model_type": "llama", "tie_word_embeddings": False},
+        "scale_factor": 1,
+    },
     "wrapped qwen2_5_vl": {
         "model_type": "qwen2_5_vl",
         "text_config": {"rope_parameters": MROPE | {"mrope_section": [2, 3, 3]}},

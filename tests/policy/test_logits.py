@@ -92,7 +92,7 @@ def test_older_keys_and_defaults_are_read_as_transformers_reads_them(tmp_path, f
         ("qwen3", {"layer_types": ["full_attention"]}, "each layer needs an entry"),
         ("wrapped ministral3", {"quantization_config": {"bits": 8}}, "16-bit original"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"model_type": "gemma"}, "qwen3_moe, smollm3, and the text models in"),
+        ("llama", {"model_type": "gemma"}, "smollm3, and the text models in"),
     ],
 )
 def test_what_a_family_cannot_compute_is_refused(tmp_path, family, changes, cause):
