@@ -150,7 +150,7 @@ void Sampler::suppress_in(const policy::Distribution& next, const Plan& plan) co
     if (token.follows_image) rows.push_back(token.output);
   }
   const int64_t placeholder = decoder_.config().placeholder.value_or(INT32_MAX);
-  const auto set = [&](const at::Tensor& values, double never) {
+  const auto set = [&](const at::Tensor& values, float never) {
     if (suppressed_.defined()) values.index_fill_(1, suppressed_, never);
     if (rows.empty() || placeholder >= values.size(1)) return;
     values.select(1, placeholder)

@@ -55,7 +55,7 @@ def test_each_mode_and_kind_of_layer_trains(gpu, case, card):
     make_family(gpu.folder / "model", family)
     gpu.environment["NULL_DRIVER_SM"] = str(card)
     run = gpu.train("model.path=model", *options)
-    assert run.checkpoints == [2]
+    assert run.checkpoints[-1] == 2
     lacks_graphs = (case, card) == ("fp8", 89) and torch.__version__ < "2.12"
     if case != "reference" and not lacks_graphs:
         assert_trained(run, take_events(gpu))

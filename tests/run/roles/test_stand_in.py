@@ -42,6 +42,7 @@ def test_the_reference_ops_train_as_on_the_cpu(gpu):
 
 
 def test_a_warm_up_and_the_whole_objective_train_as_on_the_cpu(gpu):
+    gpu.environment["STAND_IN_GPUS"] = "2"
     make_family(gpu.folder / "model", "qwen3_moe")
     options = (*WHOLE_OBJECTIVE, "model.path=model", "precision.mode=fp32", "learner.ranks=2")
     run = gpu.train(*options, "learner.offload_optimizer=true")
