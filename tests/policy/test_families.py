@@ -23,7 +23,7 @@ from runs import BUILD, long_but_for, sample_of
 from tiny_models import edit_json, make_family
 
 NOT_ADAPTED = re.compile(
-    r"vision|visual|projector|\.experts\.|mlp\.gate\.|per_layer_model_projection"
+    r"vision|connector|visual|projector|\.experts\.|mlp\.gate\.|per_layer_model_projection"
 )
 
 
