@@ -74,10 +74,10 @@ class Counting:
 
     def reset(self, **row):
         self.played += 1
-        Counting.begun += 1
+        self.number = Counting.begun = Counting.begun + 1
 
     def get_reward(self):
-        return Counting.begun + self.played / 100
+        return self.number + self.played / 100
 
     def state_dict(self):
         return [self.played, Counting.begun]
@@ -185,7 +185,8 @@ def test_a_resume_has_the_state_of_each_environment_and_of_their_class(project):
     options = "rollout.environment=own.py:Counting", "reward_workers=2", "steps=3"
     project.train(*options, "steps=1")
     run = project.train(*options)
-    assert run.column("rewards/Counting/mean") == pytest.approx([12.01, 24.02, 36.03])
+    # A step has 12 episodes, which begin in any order.
+    assert run.column("rewards/Counting/mean") == pytest.approx([6.51, 18.52, 30.53])
 
 
 @pytest.mark.long
