@@ -5,6 +5,7 @@ import json
 import os
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -100,13 +101,58 @@ class Benchmark:
             output = self.folder / f"trl-{name}-{precision}"
             arguments = map(
                 str,
-                (rows, output, steps, precision, length, micro_batch, prompts, model, lora_rank),
+                (
+                    rows,
+                    output,
+                    min(steps, 2),
+                    precision,
+                    length,
+                    micro_batch,
+                    prompts,
+                    model,
+                    lora_rank,
+                ),
             )
-            command = [sys.executable, str(HERE / "trl_trainer.py"), *arguments, quantization]
+            command = [
+                sys.executable,
+                str(HERE / "trl_trainer.py"),
+                *arguments,
+                quantization,
+                "trl",
+            ]
             result = measure(command, output, **variables)
-            yield self.row(
-                f"{name}, TRL in {precision}", result, result.metrics[0]["first_token"], ""
-            )
+            first_token = result.metrics[0]["first_token"]
+            # Its steps take minutes, so it takes two, and the faster one counts.
+            result.metrics = [max(result.metrics, key=lambda step: step["tokens_per_second"])]
+            yield self.row(f"{name}, TRL in {precision}", result, first_token, "")
+
+    def script(self) -> str:
+        """TRL's script, with cohort's import."""
+        output = self.folder / "script"
+        sizes = [workload.MAX_COMPLETION_LENGTH, 8, workload.PROMPTS_PER_STEP]
+        arguments = [
+            self.short,
+            output,
+            self.steps,
+            "bf16",
+            *sizes,
+            workload.MODEL,
+            0,
+            "none",
+            "cohort",
+        ]
+        command = [sys.executable, str(HERE / "trl_trainer.py"), *map(str, arguments)]
+        result = measure(
+            command, output, PYTHONPATH=str(HERE.parent / "python"), COHORT_PROGRAM=str(COHORT)
+        )
+        return self.row("GSM8K, cohort from TRL's script", result, result.began, "")
+
+    def beside_other_work(self) -> str:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                return self.cohort("Beside a busy process", self.short, 1)
+            finally:
+                busy.kill()
 
     def with_bitsandbytes(self) -> dict[str, str]:
         """It is installed beside packages that would replace TRL's own."""
@@ -129,13 +175,19 @@ class Benchmark:
         )
 
     def rows(self, parts: list[str]) -> Iterator[str]:
-        if "gsm8k" in parts:
-            yield self.cohort("GSM8K", self.short, self.steps)
-            yield from self.trl("GSM8K", self.short, self.steps, workload.MAX_COMPLETION_LENGTH, 8)
-            yield line("Decoding alone, cohort", f"{self.decode_speed:.1f}", *[""] * 5)
         if "llama" in parts:
             variant, speed = llama.best_decoding(self.model, self.folder)
             yield line(f"Decoding alone, llama.cpp ({variant})", f"{speed:.1f}", *[""] * 5)
+        if "tenfold" in parts:
+            more = f"rollout.prompts_per_step={10 * workload.PROMPTS_PER_STEP}"
+            yield self.cohort("Ten times the prompts", self.short, 1, more)
+        if "gsm8k" in parts:
+            yield self.cohort("GSM8K", self.short, self.steps)
+            yield from self.trl("GSM8K", self.short, self.steps, workload.MAX_COMPLETION_LENGTH, 8)
+            yield self.script()
+            yield self.beside_other_work()
+        if "gsm8k" in parts or "tenfold" in parts:
+            yield line("Decoding alone, cohort", f"{self.decode_speed:.1f}", *[""] * 5)
         if "long" in parts:
             length = workload.LONG_PROMPT_COMPLETION_LENGTH
             shorter = f"rollout.max_completion_length={length}"
@@ -154,9 +206,6 @@ class Benchmark:
             one = f"rollout={{prompts_per_step: 1, max_completion_length: {length}}}"
             yield self.cohort("A 4k prompt", rows, 1, one)
             yield from self.trl("A 4k prompt", rows, 1, length, 1, prompts=1)
-        if "tenfold" in parts:
-            more = f"rollout.prompts_per_step={10 * workload.PROMPTS_PER_STEP}"
-            yield self.cohort("Ten times the prompts", self.short, 1, more)
         if "lora" in parts:
             name, length = "LoRA of rank 16", workload.MAX_COMPLETION_LENGTH
             yield self.cohort(name, self.short, self.steps, LORA)

@@ -1,9 +1,12 @@
 """Runs the workload in TRL, and writes each step's speed as cohort's metrics.jsonl does.
 
 Usage: trl_trainer.py ROWS OUTPUT STEPS bf16|fp32 COMPLETION_LENGTH MICRO_BATCH PROMPTS MODEL RANK
-       nf4|none
+       nf4|none trl|cohort
+
+With `cohort`, it runs under cohort's trainer, with TRL's default of gradient checkpointing.
 """
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -14,7 +17,6 @@ import workload
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import BitsAndBytesConfig, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
 
 
 class Stopwatch(TrainerCallback):  # type: ignore[misc]
@@ -45,14 +47,15 @@ def tuned_config(
     micro_batch: int = 8,
     prompts: int = workload.PROMPTS_PER_STEP,
     generations: int = workload.NUM_GENERATIONS,
+    library: str = "trl",
     **settings: Any,
-) -> GRPOConfig:
-    return GRPOConfig(
+) -> Any:
+    return importlib.import_module(library).GRPOConfig(
         output_dir=str(output),
         model_init_kwargs={"dtype": "float32"},
         bf16=precision == "bf16",
-        gradient_checkpointing=False,
-        router_aux_loss_coef=0.0,  # cohort has no such loss
+        gradient_checkpointing=library != "trl",
+        router_aux_loss_coef=0.0,  # as in cohort's configs
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=prompts * generations // micro_batch,
         num_generations=generations,
@@ -75,6 +78,7 @@ def main(
     model: str,
     lora_rank: str,
     quantization: str,
+    library: str,
 ) -> None:
     completions = int(prompts) * workload.NUM_GENERATIONS
     config = tuned_config(
@@ -82,6 +86,7 @@ def main(
         precision,
         int(micro_batch),
         int(prompts),
+        library=library,
         max_steps=int(steps),
         max_completion_length=int(length),
         learning_rate=workload.LEARNING_RATE,
@@ -89,7 +94,7 @@ def main(
     adapter = LoraConfig(r=int(lora_rank), target_modules="all-linear") if int(lora_rank) else None
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     stopwatch = Stopwatch(Path(output) / "metrics.jsonl", completions)
-    trainer = GRPOTrainer(
+    trainer = importlib.import_module(library).GRPOTrainer(
         model,
         reward_funcs=workload.reward,
         args=config,
@@ -98,7 +103,8 @@ def main(
         peft_config=adapter,
         quantization_config=nf4 if quantization == "nf4" else None,
     )
-    trainer.model.get_output_embeddings().register_forward_hook(stopwatch.on_forward)
+    if library == "trl":
+        trainer.model.get_output_embeddings().register_forward_hook(stopwatch.on_forward)
     trainer.train()
 
 

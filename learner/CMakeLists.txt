@@ -15,5 +15,6 @@ add_library(cohort_learner STATIC
   schedule.cc
   state_files.cc
   survey.cc
+  totals.cc
   unit_collectives.cc)
 target_link_libraries(cohort_learner PUBLIC cohort_policy cohort_comm)

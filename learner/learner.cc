@@ -11,48 +11,6 @@
 namespace cohort::learner {
 namespace {
 
-/// Sums a minibatch's metrics on the device, so that the host waits for them only once.
-class Totals {
- public:
-  Totals(at::Device device, std::vector<std::string_view> metrics)
-      : metrics_(std::move(metrics)),
-        sums_(at::zeros({kFirstMetric + std::ssize(metrics_)},
-                        at::device(device).dtype(at::kDouble))) {}
-
-  void add(const LossInputs& inputs, const TokenLosses& losses) {
-    const at::NoGradGuard no_grad;
-    const at::Tensor gaps = inputs.old_logprobs.sub(inputs.sampler_logprobs).abs();
-    tokens_ += static_cast<double>(gaps.numel());
-    sums_[kLoss].add_(losses.loss.sum());
-    sums_[kGap].add_(gaps.sum());
-    sums_[kGapMax].clamp_min_(gaps.max());
-    for (int64_t i = 0; i < std::ssize(metrics_); ++i)
-      sums_[kFirstMetric + i].add_(losses.metrics[i].sum());
-  }
-
-  void add_squares(const at::Tensor& squares) { sums_[kSquares].add_(squares); }
-
-  [[nodiscard]] comm::Trained read() const {
-    const at::Tensor sums = sums_.cpu();
-    const auto* of = sums.const_data_ptr<double>();
-    comm::Trained trained{.tokens = tokens_,
-                          .loss = of[kLoss],
-                          .gap = of[kGap],
-                          .gap_max = of[kGapMax],
-                          .grad_squares = of[kSquares]};
-    for (size_t i = 0; i < metrics_.size(); ++i)
-      trained.metrics.emplace(metrics_[i], of[kFirstMetric + i]);
-    return trained;
-  }
-
- private:
-  enum Entry : uint8_t { kLoss, kGap, kGapMax, kSquares, kFirstMetric };
-
-  std::vector<std::string_view> metrics_;
-  at::Tensor sums_;
-  double tokens_ = 0;
-};
-
 using Forward = std::function<at::Tensor(Pass& pass, std::optional<HeldPrompt>& held)>;
 
 Forward logprobs_of(const Model& model) { return std::bind_front(&Model::logprobs, &model); }
@@ -140,8 +98,10 @@ int64_t Learner::add_share(const comm::Share& share) {
   minibatch.sizes.groups = {};
   if (!decoder_.ops().device().is_cpu()) begin_with_largest(minibatch.micro_batches);
   if (share.minibatch == 0) needs_check_ = true;
-  if (store_ != nullptr && !share.groups.empty() && !share.is_supervised)
-    minibatch.reuse.emplace(*store_, share.groups, std::exchange(needs_check_, false));
+  if (store_ != nullptr && !share.groups.empty() && !share.is_supervised) {
+    ShareReuse& reuse = minibatch.reuse.emplace(*store_, share.groups);
+    if (std::exchange(needs_check_, false)) reuse.check_one(/*is_last=*/passes_done() > 0);
+  }
   int64_t tokens = 0;
   for (const MicroBatch& micro_batch : minibatch.micro_batches) {
     tokens += std::ssize(micro_batch.prompt_to_hold) + std::ssize(micro_batch.ids);
@@ -198,10 +158,12 @@ void Learner::score(Minibatch& share, const ProgressCallback& on_progress,
                     std::exception_ptr& failure) const {
   for (const auto& [column, scorer] : scorers_) {
     if (share.columns.contains(column) || share.sizes.is_supervised) continue;
-    share.columns[column] = forward_all(
-        logprobs_of(scorer), share.micro_batches, share.passes(),
+    const size_t done = passes_done();
+    std::vector<at::Tensor>& by_pass = share.columns[column] = forward_all(
+        logprobs_of(scorer), std::span(share.micro_batches).subspan(done), share.passes() - done,
         [&](const MicroBatch& micro_batch) { return input_of(micro_batch, scorer.decoder()); },
         on_progress, failure);
+    by_pass.insert(by_pass.begin(), done, at::Tensor());
   }
 }
 
@@ -257,22 +219,24 @@ LossInputs Learner::loss_inputs(const Minibatch& share, size_t pass) const {
   return inputs;
 }
 
-comm::Trained Learner::train(const comm::Train& request, const ProgressCallback& on_progress,
-                             const AskPython& ask_python) {
-  for (const AdamW::State& state : optimizer_.states()) state.buffer.grad.zero_();
-
-  Minibatch& share = minibatches_.at(request.minibatch);
+Learner::Survey Learner::accumulate(Minibatch& share, double scale, bool is_first,
+                                    const ProgressCallback& on_progress,
+                                    const AskPython& ask_python) {
   const Objective objective(share.sizes.is_supervised ? options_.for_warmup() : options_);
-  Totals totals(decoder_.ops().device(), objective.metrics());
-  std::vector<comm::MetricSum> means;
+  if (!progress_) {
+    for (const AdamW::State& state : optimizer_.states()) state.buffer.grad.zero_();
+    progress_ = {Totals(decoder_.ops().device(), objective.metrics())};
+  }
+  Progress& progress = *progress_;
   Stopwatch stopwatch;
   std::exception_ptr failure;
   score(share, on_progress, failure);
   const Survey found = survey(share, objective, on_progress, failure);
-  const double balancing_weight = options_.grpo.router_aux_loss_coef;
+  const double balancing_scale =
+      options_.grpo.router_aux_loss_coef * scale / share.sizes.token_weight;
 
   std::optional<HeldPrompt> held;
-  for (size_t index = 0; index < share.passes(); ++index) {
+  for (size_t index = progress.passes; index < share.passes(); ++index) {
     Pass pass{.is_last = index + 1 == share.passes(),
               .with_entropies = objective.reads(Column::kEntropies),
               .on_progress = on_progress,
@@ -282,9 +246,8 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
       if (index >= share.micro_batches.size()) return;
       PassInput& input = pass.input.emplace(policy_input(share, share.micro_batches[index]));
       if (found.balancing) {
-        add_balance(
-            input, share.micro_batches[index],
-            {.gradient = found.balancing->gradient.mul(balancing_weight * request.loss_scale)});
+        add_balance(input, share.micro_batches[index],
+                    {.gradient = found.balancing->gradient.mul(balancing_scale)});
       }
       inputs = loss_inputs(share, index);
     });
@@ -292,36 +255,76 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
     inputs.ask_python = [&](comm::TokenValues values) {
       comm::LossComputed answer =
           ask_python({share.micro_batches[index].loss_rows, std::move(values)});
-      std::ranges::copy(answer.metrics, std::back_inserter(means));
+      std::ranges::copy(answer.metrics, std::back_inserter(progress.means));
       return answer;
     };
-    policy_.accumulate_gradient(
-        pass, held, [&](const at::Tensor& logprobs, const at::Tensor& entropies) {
-          if (request.is_first) share.old_logprobs[index] = logprobs.detach();
-          inputs.logprobs = logprobs.to(at::kDouble);
-          inputs.old_logprobs = share.old_logprobs[index].to(at::kDouble);
-          if (pass.with_entropies) inputs.columns[Column::kEntropies] = entropies.to(at::kDouble);
-          const TokenLosses losses = objective.token_losses(inputs);
-          totals.add(inputs, losses);
-          seconds_.forward += stopwatch.lap();
-          return losses.loss.sum().mul(inputs.token_weight * request.loss_scale);
-        });
+    policy_.accumulate_gradient(pass, held,
+                                [&](const at::Tensor& logprobs, const at::Tensor& entropies) {
+                                  if (is_first) share.old_logprobs[index] = logprobs.detach();
+                                  inputs.logprobs = logprobs.to(at::kDouble);
+                                  inputs.old_logprobs = share.old_logprobs[index].to(at::kDouble);
+                                  if (pass.with_entropies)
+                                    inputs.columns[Column::kEntropies] = entropies.to(at::kDouble);
+                                  const TokenLosses losses = objective.token_losses(inputs);
+                                  progress.totals.add(inputs, losses);
+                                  seconds_.forward += stopwatch.lap();
+                                  return losses.loss.sum().mul(scale);
+                                });
     seconds_.backward += stopwatch.lap();
   }
-  if (failure) std::rethrow_exception(failure);
+  if (failure) {
+    progress_.reset();
+    std::rethrow_exception(failure);
+  }
+  progress.passes = share.passes();
+  return found;
+}
+
+void Learner::add_ahead(std::span<const comm::Group> groups) {
+  ahead_.insert(ahead_.end(), groups.begin(), groups.end());
+}
+
+size_t Learner::train_ahead(const ProgressCallback& on_progress) {
+  Minibatch share{pack(ahead_, options_.tokens_per_pass()),
+                  {.token_weight = 1, .completion_weight = 1}};
+  // Later groups may add to the last micro-batch, and a held prompt must end with its passes.
+  std::vector<MicroBatch>& batches = share.micro_batches;
+  if (!batches.empty()) batches.pop_back();
+  while (!batches.empty() && batches.back().keeps_prompt) batches.pop_back();
+  const size_t passes = batches.size() - passes_done();
+  if (passes == 0) return 0;
+
+  share.old_logprobs.resize(batches.size());
+  if (store_ != nullptr) share.reuse.emplace(*store_, ahead_);
+  accumulate(share, /*scale=*/1, /*is_first=*/true, on_progress, {});
+  return passes;
+}
+
+comm::Trained Learner::train(const comm::Train& request, const ProgressCallback& on_progress,
+                             const AskPython& ask_python) {
+  Minibatch& share = minibatches_.at(request.minibatch);
+  // Wherever train_ahead() could have begun, which cannot know the tokens' weight, that is applied
+  // last. fp16 lacks the range for it.
+  const bool weighs_last = share.passes() > 1 && Objective(options_).is_sum_over_groups() &&
+                           decoder_.ops().dtype() != at::kHalf;
+  const double weight = share.sizes.token_weight;
+  const double scale = request.loss_scale * (weighs_last ? 1 : weight);
+  const Survey found = accumulate(share, scale, request.is_first, on_progress, ask_python);
+  auto [totals, means, passes] = *std::exchange(progress_, {});  // NOLINT(*-optional-access)
+  ahead_.clear();
 
   for (const AdamW::State& state : optimizer_.states()) {
     for (const Piece& piece : state.buffer.pieces()) {
       if (piece.parameter->is_frozen) piece.of(state.buffer.grad).zero_();
     }
-    if (request.loss_scale != 1) state.buffer.grad.div_(request.loss_scale);
+    if (scale != weight) state.buffer.grad.mul_(weight / scale);
     totals.add_squares(decoder_.ops().sum_of_squares(state.buffer.grad.to(at::kFloat)));
   }
   comm::Trained trained = totals.read();
-  trained.loss *= share.sizes.token_weight;
+  trained.loss *= weight;
   if (found.balancing) {
     const int ranks = mesh_.shards.size() * mesh_.replicas.size();
-    trained.loss += balancing_weight * found.balancing->value / ranks;
+    trained.loss += options_.grpo.router_aux_loss_coef * found.balancing->value / ranks;
     means.push_back({"aux_loss", found.balancing->value, 1});
   }
   trained.means = std::move(means);

@@ -12,6 +12,7 @@
 #include "learner/packing.h"
 #include "learner/reference.h"
 #include "learner/survey.h"
+#include "learner/totals.h"
 
 namespace cohort::learner {
 
@@ -46,6 +47,14 @@ class Learner {
   /// Packs this rank's share of a minibatch into micro-batches, replacing that of the last step.
   /// Returns the number of tokens that one forward pass over them all computes.
   int64_t add_share(const comm::Share& share);
+
+  /// Takes the next groups of the coming share. That needs one rank, and
+  /// Objective::is_sum_over_groups().
+  void add_ahead(std::span<const comm::Group> groups);
+
+  /// Adds the gradient of each micro-batch of those that no later group can change, and returns
+  /// their number. train() then has only the others left, and gives the same bits.
+  size_t train_ahead(const ProgressCallback& on_progress);
 
   /// Computes a minibatch's gradient, and leaves this rank's shard of it for the optimizer. It
   /// changes no weight. All ranks must call it.
@@ -84,6 +93,13 @@ class Learner {
     [[nodiscard]] size_t passes() const { return old_logprobs.size(); }
   };
 
+  /// A gradient that is being summed.
+  struct Progress {
+    Totals totals;
+    std::vector<comm::MetricSum> means;
+    size_t passes = 0;  // that it has
+  };
+
   /// The policy replays the sampler's experts, and may reuse its activations.
   [[nodiscard]] PassInput policy_input(const Minibatch& share, const MicroBatch& micro_batch) const;
 
@@ -101,6 +117,12 @@ class Learner {
   Survey survey(Minibatch& share, const Objective& objective, const ProgressCallback& on_progress,
                 std::exception_ptr& failure) const;
 
+  /// Adds the passes that `progress_` lacks, with their losses times `scale`. All ranks must call
+  /// it.
+  Survey accumulate(Minibatch& share, double scale, bool is_first,
+                    const ProgressCallback& on_progress, const AskPython& ask_python);
+  [[nodiscard]] size_t passes_done() const { return progress_ ? progress_->passes : 0; }
+
   /// All of a pass's inputs to the loss that do not come from the pass itself.
   [[nodiscard]] LossInputs loss_inputs(const Minibatch& share, size_t pass) const;
 
@@ -112,6 +134,8 @@ class Learner {
   std::map<Column, Model> scorers_;  // frozen models, whose log-probs the objective reads
   AdamW optimizer_;
   std::map<int64_t, Minibatch> minibatches_;  // of the current step, by index
+  std::vector<comm::Group> ahead_;            // all that add_ahead() has been given in this step
+  std::optional<Progress> progress_;
   policy::ActivationStore* store_ = nullptr;
   bool needs_check_ = false;  // this step has yet to choose the completion to compute afresh
   Timings seconds_;

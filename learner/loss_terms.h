@@ -63,6 +63,7 @@ struct LossTerm {
   std::string_view metric;  // in metrics.jsonl, as the mean over the loss's tokens
   std::optional<Column> reads;
   bool trains_every_token = false;
+  bool needs_all_groups = false;  // it reads what only the whole minibatch tells, such as its size
 };
 
 }  // namespace cohort::learner

@@ -136,7 +136,7 @@ void Model::accumulate_gradient(const Pass& pass, std::optional<HeldPrompt>& hel
   for (UnitWeights& weights : weights_.blocks()) {
     weights.bind(gatherer.next());
     compute([&](const PassInput& input) {
-      const at::AutoGradMode grad_mode(!options_.activation_checkpointing);
+      const at::AutoGradMode grad_mode(!options_.recomputes_blocks());
       const Stream output = block(weights, input, stream, held);
       activations[weights.layer()] = {stream, output.hidden.requires_grad() ? output : Stream()};
       stream = cut(output);

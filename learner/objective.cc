@@ -176,7 +176,8 @@ constexpr std::array kTerms = {
     LossTerm{.apply = mask_low_entropy,
              .is_on = [](const Options& run) { return run.grpo.top_entropy_quantile < 1; },
              .reads = Column::kHighEntropy,
-             .trains_every_token = true},
+             .trains_every_token = true,
+             .needs_all_groups = true},
     LossTerm{.apply = correct_for_sampler,
              .is_on =
                  [](const Options& run) {
@@ -186,7 +187,10 @@ constexpr std::array kTerms = {
     LossTerm{.apply = policy_term,
              .is_on = [](const Options& run) { return !is_in_python(run) && !run.is_supervised; },
              .metric = "clip_ratio/region_mean"},
-    LossTerm{.apply = python_term, .is_on = is_in_python, .trains_every_token = true},
+    LossTerm{.apply = python_term,
+             .is_on = is_in_python,
+             .trains_every_token = true,
+             .needs_all_groups = true},
     LossTerm{.apply = negative_log_likelihood,
              .is_on = [](const Options& run) { return run.is_supervised; },
              .trains_every_token = true},
@@ -199,9 +203,11 @@ constexpr std::array kTerms = {
     LossTerm{.apply = reward_entropy,
              .is_on = [](const Options& run) { return run.grpo.entropy_coef != 0; },
              .reads = Column::kEntropies,
-             .trains_every_token = true},
+             .trains_every_token = true,
+             .needs_all_groups = true},
     LossTerm{.apply = weigh_groups,
-             .is_on = [](const Options& run) { return run.grpo.generation_batches > 1; }},
+             .is_on = [](const Options& run) { return run.grpo.generation_batches > 1; },
+             .needs_all_groups = true},
 };
 
 }  // namespace
@@ -236,6 +242,16 @@ bool Objective::reads(Column column) const {
 
 bool Objective::trains_every_token() const {
   return balances_experts() || std::ranges::any_of(terms_, &LossTerm::trains_every_token);
+}
+
+bool Objective::is_sum_over_groups() const {
+  const GrpoOptions& grpo = options_.grpo;
+  const bool has_own_advantages =
+      std::holds_alternative<Baseline>(grpo.advantage) &&
+      grpo.scale_rewards != ScaleRewards::kBatch &&
+      grpo.multi_objective_aggregation == Aggregation::kSumThenNormalize;
+  return has_own_advantages && grpo.updates_per_step() == 1 && grpo.dynamic_sampling == 0 &&
+         !balances_experts() && std::ranges::none_of(terms_, &LossTerm::needs_all_groups);
 }
 
 std::vector<std::string_view> Objective::metrics() const {

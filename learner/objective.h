@@ -70,6 +70,9 @@ class Objective {
   /// Whether a token has a gradient even where its completion's advantage is 0.
   [[nodiscard]] bool trains_every_token() const;
 
+  /// Whether a step has one gradient, of which each group's part depends on no other group, but for
+  /// LossInputs::token_weight.
+  [[nodiscard]] bool is_sum_over_groups() const;
   /// The names of TokenLosses::metrics.
   [[nodiscard]] std::vector<std::string_view> metrics() const;
 

@@ -127,7 +127,7 @@ struct Options {
   Sharding sharding = Sharding::kHybridShard;
   std::optional<int64_t> shard_size;          // for hybrid_shard; unset: one machine's ranks
   std::optional<int64_t> micro_batch_tokens;  // unset: a resumed run's own, or the device's
-  bool activation_checkpointing = false;
+  std::optional<bool> activation_checkpointing = false;  // unset: only if memory needs it
   bool reuse_activations = true;   // where RunPlan::reuses_activations() allows it
   bool offload_optimizer = false;  // a GPU's master weights and Adam's moments lie on the host
   TeacherOptions teacher;
@@ -148,6 +148,8 @@ struct Options {
   [[nodiscard]] policy::Rounding rounding_or_default() const {
     return rounding.value_or(policy::Rounding::kDither);
   }
+
+  [[nodiscard]] bool recomputes_blocks() const { return activation_checkpointing.value_or(false); }
 
   /// `micro_batch_tokens`, or the default of a CPU.
   [[nodiscard]] int64_t tokens_per_pass() const { return micro_batch_tokens.value_or(2048); }

@@ -65,12 +65,19 @@ void add_balance(PassInput& input, const MicroBatch& micro_batch, policy::Balanc
   input.batch.balance = balance;
 }
 
-ShareReuse::ShareReuse(policy::ActivationStore& store, std::vector<comm::Group> groups, bool checks)
+ShareReuse::ShareReuse(policy::ActivationStore& store, std::vector<comm::Group> groups)
     : store_(&store), groups_(std::move(groups)), versions_(groups_.size()) {
   std::ranges::transform(groups_, versions_.begin(), only_version);
-  if (!checks) return;
+}
+
+void ShareReuse::check_one(bool is_last) {
+  if (is_last) {
+    checked_group_ = groups_.size() - 1;
+    checked_ids_ = groups_.back().completions.back().ids;
+    return;
+  }
   // It takes turns, since a sampler's fault may lie in some places of its batch and not in others.
-  const auto turn = static_cast<size_t>(store.version().value_or(0));
+  const auto turn = static_cast<size_t>(store_->version().value_or(0));
   checked_group_ = turn % groups_.size();
   const std::vector<comm::Completion>& members = groups_[turn % groups_.size()].completions;
   checked_ids_ = members[((turn / groups_.size()) + *checked_group_) % members.size()].ids;

@@ -33,8 +33,11 @@ void add_balance(PassInput& input, const MicroBatch& micro_batch, policy::Balanc
 /// Tells the policy which of a share's tokens to look up among the sampler's activations.
 class ShareReuse {
  public:
-  /// If it `checks`, one completion and its prompt are computed afresh, for the log-prob gap.
-  ShareReuse(policy::ActivationStore& store, std::vector<comm::Group> groups, bool checks);
+  ShareReuse(policy::ActivationStore& store, std::vector<comm::Group> groups);
+
+  /// Has one completion and its prompt computed afresh, for the log-prob gap. The last one is
+  /// never trained on ahead.
+  void check_one(bool is_last);
 
   /// The tokens of the loss whose log-probs would be the sampler's own.
   [[nodiscard]] int64_t known_tokens(const MicroBatch& micro_batch) const;

@@ -23,11 +23,13 @@ std::byte* row_of(const at::Tensor& rows, int64_t row) {
   return static_cast<std::byte*>(rows.data_ptr()) + (row * rows.stride(0) * rows.element_size());
 }
 
-/// Fills some rows of a contiguous tensor. `source` gets a row's index among them.
+/// Fills some rows of a contiguous tensor, which go on from its last to its first. `source` gets a
+/// row's index among them.
 void copy_rows(const at::Tensor& to, Span rows, const std::function<const void*(int64_t)>& source) {
   const size_t bytes = to.nbytes() / to.size(0);
   at::parallel_for(0, rows.length, 4, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) std::memcpy(row_of(to, rows.begin + i), source(i), bytes);
+    for (int64_t i = begin; i < end; ++i)
+      std::memcpy(row_of(to, (rows.begin + i) % to.size(0)), source(i), bytes);
   });
 }
 
@@ -96,12 +98,15 @@ Reuse::Reuse(ActivationStore& store, std::span<const Segment> segments,
     }
   }
 
+  // A batch does not read rows that it might overwrite.
+  const int64_t oldest =
+      std::max<int64_t>(0, store.rows_ + (keeps ? std::ssize(tokens_) : 0) - store.max_tokens_);
   std::unordered_map<int32_t, int32_t> computed;  // each token's place among the missing rows
   for (const int32_t token : tokens_) {
     const auto next = static_cast<int32_t>(missing_.size());
     Source source{false, next};
-    if (token != ActivationStore::kNone && store.tokens_[token].row != ActivationStore::kNone) {
-      source = {true, store.tokens_[token].row};
+    if (token != ActivationStore::kNone && store.tokens_[token].row >= oldest) {
+      source = {true, static_cast<int32_t>(store.tokens_[token].row % store.max_tokens_)};
     } else if (token != ActivationStore::kNone && keeps) {
       // Only a sampler's equal tokens are surely equal: a learner's may replay other experts.
       source.row = computed.try_emplace(token, next).first->second;
@@ -111,8 +116,7 @@ Reuse::Reuse(ActivationStore& store, std::span<const Segment> segments,
   }
 
   if (!keeps) return;
-  kept_ = {store.rows_,
-           static_cast<int32_t>(std::min(std::ssize(missing_), store.max_tokens_ - store.rows_))};
+  kept_ = {store.rows_, static_cast<int32_t>(std::min(std::ssize(missing_), store.max_tokens_))};
   for (const auto& [token, place] : computed) {
     if (place < kept_.length) store.tokens_[token].row = kept_.begin + place;
   }

@@ -33,7 +33,7 @@ struct Site {
 /// it, so sequences that begin alike share their first tokens.
 class ActivationStore {
  public:
-  /// It keeps the outputs of the first `max_tokens` tokens of each version.
+  /// It keeps the outputs of the last `max_tokens` tokens, in a ring of rows.
   explicit ActivationStore(int64_t max_tokens) : max_tokens_(max_tokens) {}
 
   /// The bytes that it keeps of one token.
@@ -59,7 +59,7 @@ class ActivationStore {
     int32_t id = 0;
     int32_t first_child = kNone;
     int32_t next_sibling = kNone;
-    int32_t row = kNone;  // of its outputs, if they are kept
+    int32_t row = kNone;  // of its outputs, counted through all turns of the ring
     float log_sum = NAN;  // of the logits that follow it, if a token was sampled from those
   };
 
@@ -71,8 +71,8 @@ class ActivationStore {
 
   int64_t max_tokens_;
   std::optional<int64_t> version_;
-  std::vector<Token> tokens_{1};  // the first is the root
-  int32_t rows_ = 0;
+  std::vector<Token> tokens_{1};        // the first is the root
+  int32_t rows_ = 0;                    // that have been written
   std::map<Site, at::Tensor> outputs_;  // [max_tokens, ...]; pages count only once they are used
 };
 

@@ -41,13 +41,20 @@ Limits limits_for(const Resources& resources, const SamplingCosts& costs, double
   // With this many rows a matmul waits for arithmetic, not for its weights, so more gain nothing.
   constexpr int64_t kRowsOnGpu = 1024;
   constexpr int64_t kRowsPerThread = 128;
+  // With this many it waits a little, which costs less than computing half of them again.
+  constexpr int64_t kFewRowsPerThread = 16;
   constexpr int64_t kMaxSlots = 1 << 30;  // they are indexed in 32 bits
 
   const auto cache_bytes =
       static_cast<int64_t>(memory_fraction * static_cast<double>(resources.free_bytes));
   const int64_t slots = std::clamp<int64_t>(cache_bytes / costs.slot_bytes, 0, kMaxSlots);
-  const int64_t rows =
+  int64_t rows =
       resources.on_gpu ? kRowsOnGpu : std::min(kRowsOnGpu, kRowsPerThread * resources.threads);
+  // A third of what is kept waits for its micro-batch to fill.
+  const int64_t paced =
+      std::max(kFewRowsPerThread * resources.threads, 2 * resources.kept_sequences / 3);
+  if (paced <= 2 * resources.kept_sequences && 2 * paced <= resources.batch_sequences)
+    rows = std::min(rows, paced);
   return {.slots = slots - (slots % policy::kPageSlots),
           .sequences =
               std::clamp<int64_t>(resources.free_bytes / 16 / costs.distribution_bytes, 1, rows),

@@ -29,6 +29,9 @@ struct Resources {
   bool on_gpu = false;
   int64_t threads = 1;
   int64_t free_bytes = 0;  // with those that its KV cache holds already
+  // Where the learner trains ahead: the sequences of a batch, and how many of them it can reuse.
+  int64_t batch_sequences = 0;
+  int64_t kept_sequences = 0;
 };
 
 /// The bytes that one sampler needs for each token of its KV cache, and for the distribution of

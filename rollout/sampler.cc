@@ -1,6 +1,7 @@
 #include "rollout/sampler.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat.h>
 
@@ -32,6 +33,11 @@ void Sampler::suppress(const std::vector<int32_t>& ids) {
   if (!ids.empty()) suppressed_ = policy::index_tensor(ids, decoder_.ops().device());
 }
 
+void Sampler::pace_by_store() {
+  is_paced_ = true;
+  update_limits();
+}
+
 void Sampler::load(int64_t version, size_t unit, std::span<const at::Tensor> buffers) {
   policy::UnitWeights& weights = weights_.units.at(unit);
   if (graphs_.empty()) {
@@ -60,7 +66,6 @@ void Sampler::add(const comm::Sample& request) {
     throw std::logic_error(
         fmt::format("The sampler does not hold version {} of the weights.", request.version));
   }
-  update_limits();
   for (const comm::Prompt& prompt : request.prompts) {
     const int32_t members = options_.num_generations_for(prompt);
     for (int32_t member = 0; member < members; ++member) scheduler_.add(prompt, member);
@@ -68,6 +73,7 @@ void Sampler::add(const comm::Sample& request) {
     groups_[prompt.group] = {{without_images, std::vector<comm::Completion>(members)}, members};
     last_prompt_ = prompt;
   }
+  update_limits();
 }
 
 void Sampler::add(const comm::SampleTurn& request) {
@@ -106,8 +112,16 @@ void Sampler::update_limits() {
   const bool on_gpu = !ops.device().is_cpu();
   const SamplingCosts costs = sampling_costs(decoder_.config(), ops.precision(), on_gpu);
   const int64_t free_bytes = free_memory(ops.device()) + cache_.bytes();
-  scheduler_.set_limits(
-      limits_for({on_gpu, at::get_num_threads(), free_bytes}, costs, options_.memory_fraction));
+  Resources resources{on_gpu, at::get_num_threads(), free_bytes};
+  if (is_paced_ && !comm::is_eval(last_prompt_.group)) {
+    const int64_t completion = training_completions_ > 0 ? training_tokens_ / training_completions_
+                                                         : options_.max_completion_length;
+    resources.batch_sequences = options_.prompts_per_step * options_.num_generations;
+    resources.kept_sequences =
+        store_->max_tokens() /
+        (completion + (std::ssize(last_prompt_.ids) / options_.num_generations));
+  }
+  scheduler_.set_limits(limits_for(resources, costs, options_.memory_fraction));
 }
 
 void Sampler::free_unused_cache() {
@@ -120,6 +134,7 @@ void Sampler::free_unused_cache() {
 Sampler::Finished Sampler::run_pass() {
   if (!refused_.empty()) return {.turns = std::exchange(refused_, {})};
   const at::NoGradGuard no_grad;
+  const at::AutoDispatchBelowADInplaceOrView no_tracking;  // which decoding's small ops would feel
   Stopwatch stopwatch;
   Plan plan = scheduler_.plan();
   computed_tokens_ += std::ssize(plan.ids);
@@ -213,8 +228,12 @@ Sampler::Finished Sampler::collect(std::vector<Turn> turns) {
     free_unused_cache();
     if (turn.member > 0) turn.completion.prompt_experts = {};
     open->second.group.completions[turn.member] = std::move(turn.completion);
-    if (--open->second.unfinished == 0)
-      finished.groups.push_back(std::move(groups_.extract(open).mapped().group));
+    if (--open->second.unfinished > 0) continue;
+    const comm::Group& group =
+        finished.groups.emplace_back(std::move(groups_.extract(open).mapped().group));
+    if (comm::is_eval(turn.group)) continue;
+    training_completions_ += std::ssize(group.completions);
+    for (const comm::Completion& each : group.completions) training_tokens_ += std::ssize(each.ids);
   }
   return finished;
 }

@@ -46,6 +46,10 @@ class Sampler {
   /// before load().
   void keep_activations_in(policy::ActivationStore& store) { store_ = &store; }
 
+  /// Runs only about as many sequences at once as that store holds, for a learner that trains on
+  /// each group before the store has lost it.
+  void pace_by_store();
+
   /// Replaces the weights of one of policy::unit_layouts(). The KV cache of unfinished sequences is
   /// then recomputed. The buffers are flat, and undefined where they are unchanged. A later call
   /// may overwrite them.
@@ -108,6 +112,9 @@ class Sampler {
   bool keeps_cache_ = false;
   CudaGraphCache graphs_;
   policy::ActivationStore* store_ = nullptr;
+  bool is_paced_ = false;
+  int64_t training_completions_ = 0;  // this and the next are of the groups that have ended
+  int64_t training_tokens_ = 0;
   Timings seconds_;
   int64_t computed_tokens_ = 0;
 };

@@ -26,7 +26,7 @@ using Message = std::variant<
     RestoreState, FetchDemonstrations, DemonstrationsFetched,
     // training.h
     InitSampler, Load, WriteMasters, MastersWritten, Loaded, Sample, Sampled, Capacity, Share,
-    ComputeOldLogprobs, Train, Trained, Update, Updated,
+    TrainAhead, ComputeOldLogprobs, Train, Trained, Update, Updated,
     // turns.h
     Play, Played, SampleTurn, TurnSampled, Forget, Serve, Serving,
     // weight_sync.h

@@ -36,8 +36,9 @@ struct InitSampler {
   std::vector<std::string> token_bytes;  // Prepared::token_bytes
   TokenIds suppressed_ids;
   std::vector<std::string> loss_arguments;  // Prepared::loss_arguments, for a rank
+  bool trains_ahead = false;                // the rank will get TrainAhead
   COHORT_MESSAGE(InitSampler, config, config_json, vocab_size, eos_ids, machine_info, details,
-                 token_bytes, suppressed_ids, loss_arguments)
+                 token_bytes, suppressed_ids, loss_arguments, trains_ahead)
 };
 
 /// Tells a rank to load its shard of the model, which it can do before there is a tokenizer. An
@@ -103,6 +104,13 @@ struct Share {
   bool is_supervised = false;    // it is of the warm-up
   COHORT_MESSAGE(Share, groups, passes, token_weight, minibatch, loss_tokens, first_token,
                  completion_weight, is_supervised)
+};
+
+/// Gives the only rank the next groups of its coming Share, which are scored already, so that it
+/// can begin on their gradient. It has no answer, and changes no result.
+struct TrainAhead {
+  std::vector<Group> groups;
+  COHORT_MESSAGE(TrainAhead, groups)
 };
 
 /// Tells a rank to keep a minibatch's log-probs before the step's first update changes the weights.

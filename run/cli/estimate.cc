@@ -181,7 +181,7 @@ double training_bytes(const RunPlan& plan, const policy::ModelConfig& model,
   const double block = block_bytes(plan, model);
   // With activation checkpointing a block keeps only its fp32 input.
   const double kept =
-      plan.learner.activation_checkpointing ? static_cast<double>(4 * model.hidden_size) : block;
+      plan.learner.recomputes_blocks() ? static_cast<double>(4 * model.hidden_size) : block;
   // A held prompt has keys and values, their fp32 gradients, and those of any reference model.
   const int64_t held_element = 4 + (element_bytes(plan) * (has_reference(plan) ? 2 : 1));
   const int64_t held = std::ranges::max(prompt_lengths) * held_element *
@@ -198,7 +198,7 @@ double training_bytes(const RunPlan& plan, const policy::ModelConfig& model,
   const double mixer = most_in_a_layer(model, [](const policy::LayerConfig& layer) {
     return layer.mixer->needs().gpu_backward_bytes;
   });
-  const double recomputed = plan.learner.activation_checkpointing ? block : 0;
+  const double recomputed = plan.learner.recomputes_blocks() ? block : 0;
   const double all = activations + (512 * 4 * vocabulary) + (tokens * (mixer + recomputed));
   return all + allocator_overhead(all);
 }

@@ -139,8 +139,7 @@ std::vector<std::string> work_remedies(const RunPlan& plan, const PromptLengths&
   std::vector<std::string> all;
   if (device.ranks > 0) {
     if (run.kept > 0) all.emplace_back("turn off learner.reuse_activations");
-    if (!plan.learner.activation_checkpointing)
-      all.emplace_back("set learner.activation_checkpointing");
+    if (!plan.learner.recomputes_blocks()) all.emplace_back("set learner.activation_checkpointing");
     all.emplace_back(training_tokens(plan, prompts.train) <= plan.learner.tokens_per_pass()
                          ? "lower learner.micro_batch_tokens"
                          : "lower data.max_prompt_tokens or rollout.max_completion_length");
@@ -162,6 +161,15 @@ std::string nf4_remedy(const RunPlan& plan, Workload workload, double limit,
   if (bytes > limit) return "";
   return fmt::format(" With model.quantization: nf4{}, that is about {} GiB.",
                      needs_lora ? " and model.lora.rank: 16" : "", gib(bytes));
+}
+
+/// What one rank has left for training.
+double spare_bytes(const RunPlan& plan, const Workload& workload, const Hardware& hardware) {
+  const Tenants device = devices_of(plan, hardware).front();
+  const RunMemory run = estimate(plan, workload, {}, hardware);
+  return (hardware.bytes.value_or(0) - run.fixed(device) -
+          (static_cast<double>(device.workers) * run.sampler_work())) /
+         static_cast<double>(device.ranks);
 }
 
 double count_parameters(const policy::ModelConfig& model) {
@@ -218,10 +226,7 @@ int64_t default_micro_batch_tokens(const RunPlan& plan, const Workload& workload
   const int64_t usual = learner::Options().tokens_per_pass();
   if (!hardware.on_gpu || !hardware.bytes) return usual;
 
-  const Tenants device = devices_of(plan, hardware).front();
-  const RunMemory run = estimate(plan, workload, {}, hardware);
-  const double spare = *hardware.bytes - run.fixed(device) -
-                       (static_cast<double>(device.workers) * run.sampler_work());
+  const double spare = spare_bytes(plan, workload, hardware);
   const int64_t length = plan.rollout.max_completion_length;
   const auto bytes_with = [&](int64_t tokens, int64_t completion) {
     RunPlan tried = plan;
@@ -249,12 +254,23 @@ int64_t default_micro_batch_tokens(const RunPlan& plan, const Workload& workload
   return tokens;
 }
 
+void fit_to_memory(RunPlan& plan, const Workload& workload, const Hardware& hardware) {
+  learner::Options& options = plan.learner;
+  if (!options.activation_checkpointing.has_value()) {
+    // Half is left to what the estimate cannot know, such as a longer prompt.
+    options.activation_checkpointing =
+        training_bytes(plan, workload.model, workload.prompts.train, hardware.on_gpu) >
+        spare_bytes(plan, workload, hardware) / 2;
+  }
+  if (!options.micro_batch_tokens)
+    options.micro_batch_tokens = default_micro_batch_tokens(plan, workload, hardware);
+}
+
 std::string report_memory(RunPlan plan, const Workload& workload, const ProcessMemory& measured,
                           const Hardware& hardware) {
   const auto& [model, prompts, teacher] = workload;
   const bool chooses_micro_batch = !plan.learner.micro_batch_tokens;
-  if (chooses_micro_batch)
-    plan.learner.micro_batch_tokens = default_micro_batch_tokens(plan, workload, hardware);
+  fit_to_memory(plan, workload, hardware);
   const RunMemory run = estimate(plan, workload, measured, hardware);
   const char* memory = hardware.on_gpu ? "GPU memory" : "Memory";
   const auto [shortest, longest] = std::ranges::minmax(prompts.train);

@@ -34,6 +34,9 @@ void refuse_oversized_weights(const RunPlan& plan, const Workload& workload,
 int64_t default_micro_batch_tokens(const RunPlan& plan, const Workload& workload,
                                    const Hardware& hardware);
 
+/// Settles that key and learner.activation_checkpointing, where a plan leaves them open.
+void fit_to_memory(RunPlan& plan, const Workload& workload, const Hardware& hardware);
+
 /// The lines in which `cohort check` estimates each process's memory, with a warning and its remedy
 /// if the run will not fit.
 std::string report_memory(RunPlan plan, const Workload& workload, const ProcessMemory& measured,

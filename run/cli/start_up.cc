@@ -386,7 +386,8 @@ comm::InitSampler make_init_sampler(const RunPlan& plan, const Task& task,
            task.model.unquantized},
           task.prepared.token_bytes,
           task.generation.suppressed_ids,
-          task.prepared.loss_arguments};
+          task.prepared.loss_arguments,
+          plan.trains_ahead};
 }
 
 void start_ranks(Peers& peers, const RunPlan& plan, const Task& task) {

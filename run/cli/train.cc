@@ -366,14 +366,6 @@ Task load_task(const RunPlan& plan, const RunFolder& folder, Peers& peers) {
   return prepare(peers, plan, folder.checkpoint());
 }
 
-int64_t micro_batch_tokens_of(const RunPlan& plan, const RunFolder& folder, const Task& task,
-                              const Peers& peers) {
-  if (plan.learner.micro_batch_tokens) return *plan.learner.micro_batch_tokens;
-  if (folder.checkpoint()) return folder.checkpoint()->config.learner.tokens_per_pass();
-  return default_micro_batch_tokens(plan, workload_of(task),
-                                    peers.on_gpus() ? gpus_of(peers.machines()) : Hardware());
-}
-
 void run_on_first_machine(RunPlan plan, const Launch& launch, RunFolder& folder, Peers& peers,
                           CallerLink& caller) {
   const Placement placement(plan.learner.ranks, plan.rollout.workers, launch.machines);
@@ -382,9 +374,13 @@ void run_on_first_machine(RunPlan plan, const Launch& launch, RunFolder& folder,
                                              : std::nullopt);
   Task task = load_task(plan, folder, peers);
   plan.settle_code(task.prepared);
+  if (!plan.learner.micro_batch_tokens && folder.checkpoint())
+    plan.learner.micro_batch_tokens = folder.checkpoint()->config.learner.tokens_per_pass();
+  fit_to_memory(plan, workload_of(task),
+                peers.on_gpus() ? gpus_of(peers.machines()) : this_machine(plan, {}));
   plan.settle_work(task.prepared.steps,
                    folder.checkpoint() ? folder.checkpoint()->position : Position(),
-                   micro_batch_tokens_of(plan, folder, task, peers));
+                   peers.on_gpus());
   std::ranges::copy(folder.take_inputs(plan, inputs_of(task, folder.checkpoint())),
                     std::back_inserter(task.warnings));
   Run run(plan, launch, std::move(task), folder, peers, caller);

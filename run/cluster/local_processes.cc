@@ -9,6 +9,23 @@
 
 namespace cohort::run {
 using namespace std::chrono_literals;
+namespace {
+
+/// What libraries read only from the environment. A user's own settings win.
+std::map<std::string, std::string> computing_variables() {
+  std::map<std::string, std::string> variables = {
+      {"GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:" + environment_variable("GLIBC_TUNABLES")}};
+  if (!environment_variable("OMP_WAIT_POLICY").empty()) return variables;
+  // An idle thread of either OpenMP runtime spins through the gap between two ops, and then sleeps.
+  // Any longer, and it would take the core from the thread that it waits for, or from other work.
+  for (const auto& [name, value] :
+       {std::pair("GOMP_SPINCOUNT", "10000"), {"KMP_BLOCKTIME", "200us"}}) {
+    if (environment_variable(name).empty()) variables[name] = value;
+  }
+  return variables;
+}
+
+}  // namespace
 
 LocalProcesses::LocalProcesses(Seconds heartbeat_timeout,
                                const std::optional<comm::TcpEndpoint>& tcp)
@@ -31,11 +48,7 @@ void LocalProcesses::start(const comm::StartProcess& request) {
                                       comm::is_rank(request.name) ? "rank" : "rollout"};
   command.insert(command.end(), join_arguments_.begin(), join_arguments_.end());
   command.insert(command.end(), {"--name", request.name});
-  // Makes malloc use huge pages, which only the environment can turn on. A user's own setting comes
-  // later, and so wins.
-  const std::string tunables = "glibc.malloc.hugetlb=1:" + environment_variable("GLIBC_TUNABLES");
-  children_.try_emplace(request.name, command,
-                        std::map<std::string, std::string>{{"GLIBC_TUNABLES", tunables}});
+  children_.try_emplace(request.name, command, computing_variables());
 }
 
 std::vector<comm::Lost> LocalProcesses::take_lost() {

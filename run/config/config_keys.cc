@@ -263,7 +263,7 @@ std::vector<ConfigKey> keys_of(Config& config) {
           mutable_key("learner.reuse_activations", config.learner.reuse_activations, Flag()),
           mutable_key("learner.offload_optimizer", config.learner.offload_optimizer, Flag()),
           mutable_key("learner.activation_checkpointing", config.learner.activation_checkpointing,
-                      Flag()),
+                      unless("auto", Flag())),
           mutable_key("eval.every", config.eval.every, integer(0, kMaxSteps)),
           mutable_key("eval.num_generations", rollout.eval_generations, integer(1, 1 << 12)),
           mutable_key("eval.temperature", rollout.eval_temperature, real(0, 1000)),

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "learner/objective.h"
+
 namespace cohort::run {
 namespace {
 
@@ -34,8 +36,11 @@ void RunPlan::settle_weights(policy::Rounding rounding, std::optional<int64_t> l
     learner.shard_size = local_shard_size;
 }
 
-void RunPlan::settle_work(int64_t data_steps, const Position& start, int64_t micro_batch_tokens) {
-  learner.micro_batch_tokens = micro_batch_tokens;
+void RunPlan::settle_work(int64_t data_steps, const Position& start, bool on_gpus) {
+  trains_ahead = !on_gpus && reuses_activations() && learner.ranks == 1 &&
+                 precision != policy::Precision::kFp16Mixed &&
+                 caller.prompts_per_call < rollout.prompts_per_step &&
+                 learner::Objective(learner).is_sum_over_groups();
   if (start.step > 0) {
     updates_left_out =
         (start.step * learner.grpo.updates_per_step()) - start.updates - start.skipped_updates;

@@ -30,6 +30,7 @@ struct RunPlan : Config {
   bool keeps_state = false;      // this and the next two are comm::Prepared's
   bool scores_in_order = false;
   int64_t longest_demonstration = 0;
+  bool trains_ahead = false;  // on the first groups of a batch, while the others are sampled
 
   /// Whether the weights change. If not, a rank needs no masters and no optimizer.
   [[nodiscard]] bool trains() const { return mode == RunMode::kTrain; }
@@ -44,7 +45,7 @@ struct RunPlan : Config {
   /// Whether a rank on a CPU keeps what its sampler computes, for its learner.
   [[nodiscard]] bool reuses_activations() const {
     return trains() && learner.reuse_activations && !takes_workers() &&
-           kernels == policy::Kernels::kTuned && !learner.activation_checkpointing;
+           kernels == policy::Kernels::kTuned && !learner.recomputes_blocks();
   }
 
   // Training is settled in two stages, since the ranks load their weights while the data is read.
@@ -54,7 +55,7 @@ struct RunPlan : Config {
   void settle_weights(policy::Rounding rounding, std::optional<int64_t> local_shard_size);
 
   /// `data_steps` counts for a run in steps or epochs. One in `updates` counts from its `start`.
-  void settle_work(int64_t data_steps, const Position& start, int64_t micro_batch_tokens);
+  void settle_work(int64_t data_steps, const Position& start, bool on_gpus);
 
   /// Takes what the text worker has found out about users' code.
   void settle_code(const comm::Prepared& prepared);

@@ -7,6 +7,14 @@
 #include "run/coordinator/scores.h"
 
 namespace cohort::run {
+namespace {
+
+comm::Group with_advantages(comm::Group group, const std::vector<double>& by_member) {
+  for (const size_t member : group.members()) group.advantages.push_back(by_member.at(member));
+  return group;
+}
+
+}  // namespace
 
 Batches::Batches(const RunPlan& plan, const Position& start,
                  const std::vector<PrefetchedGroup>& saved, std::vector<comm::Envelope>& outbox)
@@ -248,6 +256,20 @@ bool Batches::awaits_only_rewards() const {
   return batch.sampled == std::ssize(batch.groups) && batch.scored < batch.sampled;
 }
 
+std::vector<comm::Group> Batches::take_scored() {
+  std::vector<comm::Group> groups;
+  if (batches_.empty()) return groups;
+  for (Batch& batch = batches_.front(); batch.taken < batch.groups.size(); ++batch.taken) {
+    const ScoredGroup& scored_group = batch.scored_groups[batch.taken];
+    if (scored_group.rewards.empty()) break;
+    const learner::GroupRewards rewards{scored_group.scored.rewards, scored_group.rewards};
+    const std::vector<double> by_member =
+        learner::batch_advantages({&rewards, 1}, {}, plan_.learner.grpo).front();
+    groups.push_back(with_advantages(batch.groups[batch.taken], by_member));
+  }
+  return groups;
+}
+
 void Batches::copy_oldest(Step& step) const {
   const Batch& batch = batches_.front();
   step.position.cursor = batch.cursor;
@@ -263,11 +285,9 @@ void Batches::copy_oldest(Step& step) const {
       step.replaced.push_back(scored_group);
       continue;
     }
-    const std::vector<double>& by_member = batch.advantages[step.groups.size()];
-    comm::Group kept = group;
+    comm::Group kept = with_advantages(group, batch.advantages[step.groups.size()]);
     for (size_t i = 0; i < kept.completions.size() && !batch.token_advantages.empty(); ++i)
       kept.completions[i].token_advantages = batch.token_advantages.at(step.groups.size()).at(i);
-    for (const size_t member : group.members()) kept.advantages.push_back(by_member.at(member));
     step.groups.push_back(std::move(kept));
     step.scored_groups.push_back(scored_group);
   }

@@ -56,6 +56,10 @@ class Batches {
   [[nodiscard]] bool awaits_only_rewards() const;
   [[nodiscard]] bool awaits_text_worker() const { return fetching_ > 0 || scoring_ > 0; }
 
+  /// Returns the oldest batch's next groups that are scored, in order and with their advantages,
+  /// which must each depend on their own group alone.
+  std::vector<comm::Group> take_scored();
+
   /// Copies the oldest batch into `step`, with its advantages, and advances the step's position
   /// in the data. The batch stays until pop(), since a checkpoint of the previous step includes it.
   void copy_oldest(Step& step) const;
@@ -74,6 +78,7 @@ class Batches {
     int64_t sampled = 0;
     int64_t scored = 0;
     int64_t in_order = 0;  // with RunPlan::scores_in_order, the groups that have had their turn
+    size_t taken = 0;      // by take_scored()
     int64_t rounds = 0;    // rounds of replacements so far
     bool is_settled = false;
     std::vector<size_t> kept;                     // once it is settled, the groups to train on

@@ -7,6 +7,7 @@
 
 #include "comm/protocol/peer_names.h"
 #include "learner/objective.h"
+#include "learner/packing.h"
 #include "run/coordinator/update.h"
 
 namespace cohort::run {
@@ -178,6 +179,7 @@ Coordinator::Actions Coordinator::advance() {
     batches_.copy_oldest(step_);
     begin_training();
   }
+  if (phase_ == Phase::kAwaitingBatch && plan_.trains_ahead && !interrupted_) train_ahead();
   if (phase_ == Phase::kAwaitingUpdate) update_if_free();
   if (!interrupted_) {
     replay_when_free();
@@ -328,6 +330,15 @@ bool Coordinator::on(const std::string& sender, const comm::DemonstrationsFetche
   step_.position.groups += plan_.warmup.rows_per_step;
   begin_training();
   return true;
+}
+
+void Coordinator::train_ahead() {
+  std::vector<comm::Group> scored = batches_.take_scored();
+  if (scored.empty()) return;
+  learner::Shares shares =
+      learner::split_batch(std::move(scored), plan_.learner, plan_.rollout.max_completion_length);
+  actions_.messages.push_back(
+      {comm::rank_name(0), comm::TrainAhead{std::move(shares.minibatches[0][0].groups)}});
 }
 
 // Training. The phases below are reached only while `trainer_` is set.

@@ -180,6 +180,7 @@ class Coordinator {
   [[nodiscard]] bool awaits_demonstrations() const {
     return phase_ == Phase::kAwaitingBatch && finished_.step < 0;
   }
+  void train_ahead();
   void begin_training();
   bool gather_state();
   void gather_state_again(std::function<void()> then);

@@ -121,11 +121,14 @@ class Rank {
     }
     if (plan.rollout.workers == 0) sampler_.emplace(context_.make_sampler(decoder_, sampling));
     if (plan.reuses_activations() && context_.device_info.device.is_cpu()) {
+      const int64_t token_bytes =
+          policy::ActivationStore::token_bytes(decoder_.config(), plan.precision);
       policy::ActivationStore& store = store_.emplace(policy::ActivationStore::tokens_within(
-          rollout::free_memory(at::kCPU) / context_.device_info.processes,
-          policy::ActivationStore::token_bytes(decoder_.config(), plan.precision),
+          rollout::free_memory(at::kCPU) / context_.device_info.processes, token_bytes,
           plan.learner.tokens_per_pass()));
+      store_bytes_ = store.max_tokens() * token_bytes;
       sampler().keep_activations_in(store);
+      if (sampling.trains_ahead && !plan.episodes.is_on()) sampler().pace_by_store();
       learner_.reuse_from(store);
     }
     if (plan.takes_workers() && index < plan.learner.shards()) {
@@ -211,6 +214,14 @@ class Rank {
     const int64_t tokens = learner_.add_share(share);
     spdlog::info("got {} groups, for {} passes over {} tokens in all", share.groups.size(),
                  share.passes, tokens);
+  }
+
+  void on(const comm::TrainAhead& request) {
+    learner_.add_ahead(request.groups);
+    // Beside a micro-batch, the store's budget leaves room for a KV cache of its own size.
+    if (sampler().cache_bytes() > store_bytes_) return;
+    if (const size_t passes = learner_.train_ahead([&] { report_progress_and_save(); }); passes > 0)
+      spdlog::info("made {} passes ahead", passes);
   }
 
   void on(const comm::Train& request) {
@@ -323,6 +334,7 @@ class Rank {
   comm::Mesh mesh_;
   policy::Decoder decoder_;
   std::optional<policy::ActivationStore> store_;
+  int64_t store_bytes_ = 0;
   learner::Learner learner_;
   std::optional<rollout::Sampler> sampler_;
   std::optional<comm::WeightSource> source_;

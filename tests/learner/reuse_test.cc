@@ -35,16 +35,24 @@ class ReuseTest : public testing::Test {
       sampler.load(version, unit, buffers);
     }
 
-    sampler.add(comm::Sample{.version = version, .prompts = {{0, 0, {1, 2, 3}}, {1, 1, {4, 5}}}});
+    sampler.add(comm::Sample{.version = version, .prompts = prompts});
     std::vector<comm::Group> groups;
     while (!sampler.idle()) std::ranges::move(sampler.run_pass().groups, back_inserter(groups));
     for (comm::Group& group : groups) group.advantages = {1, -2, 0.5};
+    for (size_t i = 0; i < groups_ahead; ++i) {
+      const comm::Share share = split_batch({groups[i]}, options, 0).minibatches[0][0];
+      learner.add_ahead(share.groups);
+      passes_ahead += learner.train_ahead([] {});
+    }
     const comm::Trained report = cluster.train(split_batch(groups, options, 0).minibatches[0])[0];
     return {report, cluster.whole(&Buffer::grad)};
   }
 
   TinyModel model;
   Options options{.micro_batch_tokens = 20};
+  std::vector<comm::Prompt> prompts = {{0, 0, {1, 2, 3}}, {1, 1, {4, 5}}};
+  size_t groups_ahead = 0;
+  size_t passes_ahead = 0;
 };
 
 TEST_F(ReuseTest, TheGradientIsTheSameHoweverMuchIsKept) {
@@ -56,6 +64,32 @@ TEST_F(ReuseTest, TheGradientIsTheSameHoweverMuchIsKept) {
     EXPECT_EQ(report.gap_max, 0);
     EXPECT_LE(report.gap_tokens, 8);  // one completion, and the first tokens after its prompt
   }
+}
+
+TEST_F(ReuseTest, TheGradientIsTheSameHoweverManyGroupsComeAhead) {
+  prompts.push_back({2, 2, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}});  // which is held
+  prompts.push_back({3, 3, {7}});
+  options.grpo.beta = 0.1;
+  for (const auto& [loss, tokens] : {std::pair("dapo", 8), {"grpo", 20}, {"luspo", 45}}) {
+    options.grpo.loss_type = loss;
+    options.micro_batch_tokens = tokens;
+    groups_ahead = passes_ahead = 0;
+    const Outcome at_once = step({});
+    for (groups_ahead = 1; groups_ahead <= prompts.size(); ++groups_ahead) {
+      const auto [report, gradient] = step(30);
+      EXPECT_TRUE(gradient.equal(at_once.gradient)) << loss << groups_ahead;
+      EXPECT_EQ(report.loss, at_once.report.loss);
+      EXPECT_EQ(report.tokens, at_once.report.tokens);
+      EXPECT_EQ(report.metrics, at_once.report.metrics);
+    }
+    EXPECT_GT(passes_ahead, 0);
+  }
+}
+
+TEST_F(ReuseTest, AFaultInTheSamplerShowsAfterTrainingAhead) {
+  groups_ahead = 2;
+  EXPECT_GT(step(1000, 1.05).report.gap_max, 1e-3);
+  EXPECT_GT(passes_ahead, 0);
 }
 
 TEST_F(ReuseTest, AFaultInTheSamplerShowsInTheGapOfEveryStep) {

@@ -27,6 +27,7 @@ def assert_reuse_changes_nothing(project, *overrides):
     on.assert_repeats(off)
     assert on.column("logprob_gap/max") == [0, 0]
     assert 0 < checked_tokens(on) < checked_tokens(off)
+    return on
 
 
 def checked_tokens(run):
@@ -36,6 +37,29 @@ def checked_tokens(run):
 @pytest.mark.parametrize("overrides", SETTINGS, ids=" ".join)
 def test_with_any_settings(project, overrides):
     assert_reuse_changes_nothing(project, *overrides)
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_ahead"),
+    sample_of(
+        [
+            *[
+                (each, True)
+                for each in ("grpo.beta=0.1", "grpo.loss_type=dr_grpo", "grpo.loss_type=sapo")
+            ],
+            ("grpo={advantage: leave_one_out, mask_truncated_completions: false}", True),
+            ("grpo.scale_rewards=batch", False),
+            ("grpo.multi_objective_aggregation=normalize_then_sum", False),
+            ("grpo.entropy_coef=0.01", False),
+            ("grpo.dynamic_sampling=1", False),
+        ],
+        0,
+        always=[("grpo.beta=0.1", True), ("grpo.scale_rewards=batch", False)],
+    ),
+)
+def test_a_large_batch_is_trained_on_as_it_is_scored(project, setting, is_ahead):
+    run = assert_reuse_changes_nothing(project, PARTLY, "rollout.prompts_per_step=12", setting)
+    assert ("passes ahead" in run.logs) == is_ahead
 
 
 def test_the_log_gives_the_budget(project):

@@ -20,5 +20,15 @@ TEST(Limits, FollowTheDeviceItsMemoryAndTheVocabulary) {
   EXPECT_EQ(limits(false, 4, 0).sequences, 1);
 }
 
+TEST(Limits, ASamplerIsPacedOnlyWhereThatLetsMostOfALargeBatchBeReused) {
+  const auto sequences = [](int64_t batch, int64_t kept) {
+    return limits_for({false, 2, int64_t{60} << 30, batch, kept}, {1, 1}, 0.5).sequences;
+  };
+  EXPECT_EQ(sequences(320, 30), 32);
+  EXPECT_EQ(sequences(320, 150), 100);
+  EXPECT_EQ(sequences(320, 10), 256);  // its sequences are long
+  EXPECT_EQ(sequences(40, 30), 256);   // eight would be left to run alone
+}
+
 }  // namespace
 }  // namespace cohort::rollout

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <memory_resource>
 #include <vector>
 
 #include "policy/ops/cpu/parallel.h"
@@ -38,42 +39,40 @@ struct Strided {
   [[nodiscard]] Strided transposed() const { return {data, column_stride, row_stride}; }
 };
 
-/// Adds left · right to a tile of `out`, kRows by two vectors, which stays in registers meanwhile.
-template <int kRows, typename T>
+/// Adds left · right to a tile of `out`, which stays in registers meanwhile.
+template <int kRows, int kVectors, typename T>
 HWY_NOINLINE void add_tile(Strided<float> left, Strided<T> right, int64_t depth,
                            Strided<float> out) {
-  Vector sums[kRows][2];
-  HWY_UNROLL(6)
-  for (int row = 0; row < kRows; ++row) {
-    sums[row][0] = load(out.at(row));
-    sums[row][1] = load(out.at(row) + kLanes);
-  }
-  for (int64_t k = 0; k < depth; ++k) {
-    const Vector low = load(right.at(k));
-    const Vector high = load(right.at(k) + kLanes);
-    HWY_UNROLL(6)
-    for (int row = 0; row < kRows; ++row) {
-      const Vector element = splat(*left.at(row, k));
-      sums[row][0] = hn::MulAdd(element, low, sums[row][0]);
-      sums[row][1] = hn::MulAdd(element, high, sums[row][1]);
+  Vector sums[kRows][kVectors];
+  const auto for_each_sum = [&](const auto& body) HWY_ATTR {
+    HWY_UNROLL(12)
+    for (int i = 0; i < kRows * kVectors; ++i) {  // the shorter side varies first, in registers
+      const int row = kRows < kVectors ? i % kRows : i / kVectors;
+      const int v = kRows < kVectors ? i / kRows : i % kVectors;
+      body(row, v * kLanes, sums[row][v]);
     }
+  };
+  for_each_sum([&](int row, int64_t at, Vector& sum) HWY_ATTR { sum = load(out.at(row) + at); });
+  for (int64_t k = 0; k < depth; ++k) {
+    for_each_sum([&](int row, int64_t at, Vector& sum) HWY_ATTR {
+      sum = hn::MulAdd(splat(*left.at(row, k)), load(right.at(k) + at), sum);
+    });
   }
-  HWY_UNROLL(6)
-  for (int row = 0; row < kRows; ++row) {
-    store(sums[row][0], out.at(row));
-    store(sums[row][1], out.at(row) + kLanes);
-  }
+  for_each_sum([&](int row, int64_t at, Vector& sum) HWY_ATTR { store(sum, out.at(row) + at); });
 }
 
 /// out += left · right, adding the terms in order of depth. `columns` is a multiple of kTile.
 template <typename T>
 void add_product(Strided<float> left, Strided<T> right, Strided<float> out, int64_t rows,
                  int64_t depth, int64_t columns) {
-  for (int64_t column = 0; column < columns; column += 2 * kLanes) {
+  for (int64_t column = 0; column < columns; column += kTile) {
     for (int64_t row = 0; row < rows; row += kTileRows) {
       with_constant<kTileRows>(rows - row, [&](auto count) HWY_ATTR {
-        add_tile<decltype(count)::value>(left.from(row, 0), right.from(0, column), depth,
-                                         out.from(row, column));
+        // Few rows take more vectors, or each sum would wait for its last addition.
+        constexpr int kRows = decltype(count)::value;
+        constexpr int kVectors = kRows <= 3 && 4 * kLanes <= kTile ? 4 : 2;
+        for (int64_t at = column; at < column + kTile; at += kVectors * kLanes)
+          add_tile<kRows, kVectors>(left.from(row, 0), right.from(0, at), depth, out.from(row, at));
       });
     }
   }
@@ -98,12 +97,20 @@ Strided<T> rows_from(const Attention& attention, const Slots& slots, int64_t slo
 /// A temporary fp32 matrix, which starts as zeros.
 class Scratch : public Strided<float> {
  public:
-  Scratch(int64_t rows, int64_t columns) : Strided{nullptr, columns}, memory_(rows * columns) {
+  Scratch(int64_t rows, int64_t columns)
+      : Strided{nullptr, columns}, memory_(rows * columns, &pool()) {
     data = memory_.data();
   }
 
  private:
-  std::vector<float> memory_;
+  /// Each thread has its own, as they would wait for the lock of the process's one heap.
+  static std::pmr::memory_resource& pool() {
+    thread_local std::pmr::unsynchronized_pool_resource own(
+        {.max_blocks_per_chunk = 4, .largest_required_pool_block = 1 << 18});
+    return own;
+  }
+
+  std::pmr::vector<float> memory_;
 };
 
 /// Attention for a block of queries: consecutive tokens of one segment, with query heads that share

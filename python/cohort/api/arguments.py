@@ -308,7 +308,7 @@ class Conversion:
         self.settings["precision.mode"] = mode
         recomputes = getattr(args, "activation_checkpointing", None)
         recomputes = args.gradient_checkpointing if recomputes is None else recomputes
-        self.settings["learner.activation_checkpointing"] = bool(recomputes)
+        self.settings["learner.activation_checkpointing"] = "auto" if recomputes else False
         for name, value in (args.model_init_kwargs or {}).items():
             if name in ("revision", "trust_remote_code", "quantization_config") or not value:
                 continue

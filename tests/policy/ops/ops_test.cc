@@ -90,7 +90,7 @@ TEST_P(OpsTest, GroupedLinearWithEmptyGroups) {
 TEST_P(OpsTest, AMatrixInFourBitsGivesTheBitsOfItsValues) {
   const at::Tensor ends = at::tensor({5, 5, 80}, at::kInt).to(device);
   for (const Quantization format : {Quantization::kNf4, Quantization::kMxfp4}) {
-    for (const int64_t inputs : {64, 832}) {  // the second takes two slices
+    for (const int64_t inputs : {64, 1600}) {  // the second takes two slices
       const at::Tensor blocks = quantize_to_nf4(normal({3, 72, inputs})).view({3, 72, -1});
       if (format == Quantization::kMxfp4) {
         const at::Tensor scales = blocks.view(at::kBFloat16).view({-1, 18}).slice(1, 16);
@@ -290,7 +290,7 @@ TEST_P(OpsTest, AdamWDithersNoFiniteMasterToInfinityAndKeepsWhatIsNotFinite) {
 
 TEST_P(OpsTest, Linear) {
   std::vector<std::array<int64_t, 3>> shapes = {
-      {1, 1, 1}, {3, 1601, 70}, {801, 9, 40}, {5, 33, 801}};
+      {1, 1, 1}, {3, 1601, 70}, {801, 9, 40}, {5, 33, 801}, {75, 777, 590}};
   for (int i = 0; i < 12; ++i) shapes.push_back({between(1, 90), between(1, 90), between(1, 210)});
   for (const auto [rows, inputs, outputs] : shapes) {
     const Op op = [](const Ops& ops, const Tensors& x, const Weights& w) {

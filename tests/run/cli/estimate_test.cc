@@ -91,6 +91,21 @@ TEST(Estimate, AMicroBatchIsAsLargeAsTheGpuAllows) {
   EXPECT_EQ(default_micro_batch_tokens({}, {llama2(), {{512}}}, {.bytes = 1000 * kGiB}), 2048);
 }
 
+TEST(Estimate, CheckpointingIsChosenOnlyWhereMemoryNeedsIt) {
+  const auto chosen = [](std::optional<bool> asked, const Hardware& hardware) {
+    RunPlan plan{{.learner = {.activation_checkpointing = asked}}};
+    fit_to_memory(plan, {llama2(), {{512}}}, hardware);
+    return plan.learner.activation_checkpointing;
+  };
+  // The weights take 115 GiB on a GPU and 126 on a CPU, and a micro-batch about 10 more.
+  EXPECT_EQ(chosen({}, {.on_gpu = true, .bytes = 150 * kGiB}), false);
+  EXPECT_EQ(chosen({}, {.on_gpu = true, .bytes = 127 * kGiB}), true);
+  EXPECT_EQ(chosen({}, {.bytes = 160 * kGiB}), false);
+  EXPECT_EQ(chosen({}, {.bytes = 135 * kGiB}), true);
+  EXPECT_EQ(chosen(true, {.bytes = 160 * kGiB}), true);
+  EXPECT_EQ(chosen(false, {.bytes = 135 * kGiB}), false);
+}
+
 TEST(Estimate, OnlyWeightsThatCannotFitAreRefused) {
   const auto refuse = [](const RunPlan& plan, double gib, bool has_teacher = false) {
     const Workload workload{llama2(), {}, has_teacher ? std::optional(llama2()) : std::nullopt};
