@@ -82,7 +82,7 @@ def main(
 ) -> None:
     completions = int(prompts) * workload.NUM_GENERATIONS
     config = tuned_config(
-        Path(output),
+        Path(output, "run"),
         precision,
         int(micro_batch),
         int(prompts),
