@@ -33,6 +33,17 @@ std::vector<at::Tensor> forward_all(const Forward& forward,
   return results;
 }
 
+/// Drops the first completions of a share. Where a micro-batch without a held prompt has ended,
+/// those that are left are packed as they would have been.
+void drop_completions(std::vector<comm::Group>& groups, size_t count) {
+  for (; count > 0; --count) {
+    comm::Group& first = groups.front();
+    first.completions.erase(first.completions.begin());
+    first.advantages.erase(first.advantages.begin());
+    if (first.completions.empty()) groups.erase(groups.begin());
+  }
+}
+
 /// Every layer that has experts has the same.
 policy::ExpertsConfig experts_of(const policy::ModelConfig& model) {
   const auto has_experts = [](const policy::LayerConfig& layer) {
@@ -96,11 +107,18 @@ int64_t Learner::add_share(const comm::Share& share) {
   minibatch = {pack(share.groups, options_.tokens_per_pass()), share,
                std::vector<at::Tensor>(share.passes)};
   minibatch.sizes.groups = {};
+  minibatch.first_pass = progress_ ? progress_->passes : 0;
+  ahead_.clear();
   if (!decoder_.ops().device().is_cpu()) begin_with_largest(minibatch.micro_batches);
   if (share.minibatch == 0) needs_check_ = true;
   if (store_ != nullptr && !share.groups.empty() && !share.is_supervised) {
     ShareReuse& reuse = minibatch.reuse.emplace(*store_, share.groups);
-    if (std::exchange(needs_check_, false)) reuse.check_one(/*is_last=*/passes_done() > 0);
+    if (std::exchange(needs_check_, false)) {
+      // The last micro-batch is never trained on ahead.
+      reuse.check_one(minibatch.first_pass > 0
+                          ? std::optional(minibatch.micro_batches.back().loss_rows.size())
+                          : std::nullopt);
+    }
   }
   int64_t tokens = 0;
   for (const MicroBatch& micro_batch : minibatch.micro_batches) {
@@ -158,7 +176,7 @@ void Learner::score(Minibatch& share, const ProgressCallback& on_progress,
                     std::exception_ptr& failure) const {
   for (const auto& [column, scorer] : scorers_) {
     if (share.columns.contains(column) || share.sizes.is_supervised) continue;
-    const size_t done = passes_done();
+    const size_t done = share.first_pass;
     std::vector<at::Tensor>& by_pass = share.columns[column] = forward_all(
         logprobs_of(scorer), std::span(share.micro_batches).subspan(done), share.passes() - done,
         [&](const MicroBatch& micro_batch) { return input_of(micro_batch, scorer.decoder()); },
@@ -236,7 +254,7 @@ Learner::Survey Learner::accumulate(Minibatch& share, double scale, bool is_firs
       options_.grpo.router_aux_loss_coef * scale / share.sizes.token_weight;
 
   std::optional<HeldPrompt> held;
-  for (size_t index = progress.passes; index < share.passes(); ++index) {
+  for (size_t index = share.first_pass; index < share.passes(); ++index) {
     Pass pass{.is_last = index + 1 == share.passes(),
               .with_entropies = objective.reads(Column::kEntropies),
               .on_progress = on_progress,
@@ -276,7 +294,7 @@ Learner::Survey Learner::accumulate(Minibatch& share, double scale, bool is_firs
     progress_.reset();
     std::rethrow_exception(failure);
   }
-  progress.passes = share.passes();
+  progress.passes += share.passes() - share.first_pass;
   return found;
 }
 
@@ -291,13 +309,13 @@ size_t Learner::train_ahead(const ProgressCallback& on_progress) {
   std::vector<MicroBatch>& batches = share.micro_batches;
   if (!batches.empty()) batches.pop_back();
   while (!batches.empty() && batches.back().keeps_prompt) batches.pop_back();
-  const size_t passes = batches.size() - passes_done();
-  if (passes == 0) return 0;
+  if (batches.empty()) return 0;
 
   share.old_logprobs.resize(batches.size());
   if (store_ != nullptr) share.reuse.emplace(*store_, ahead_);
   accumulate(share, /*scale=*/1, /*is_first=*/true, on_progress, {});
-  return passes;
+  for (const MicroBatch& batch : batches) drop_completions(ahead_, batch.loss_rows.size());
+  return batches.size();
 }
 
 comm::Trained Learner::train(const comm::Train& request, const ProgressCallback& on_progress,
@@ -311,7 +329,6 @@ comm::Trained Learner::train(const comm::Train& request, const ProgressCallback&
   const double scale = request.loss_scale * (weighs_last ? 1 : weight);
   const Survey found = accumulate(share, scale, request.is_first, on_progress, ask_python);
   auto [totals, means, passes] = *std::exchange(progress_, {});  // NOLINT(*-optional-access)
-  ahead_.clear();
 
   for (const AdamW::State& state : optimizer_.states()) {
     for (const Piece& piece : state.buffer.pieces()) {

@@ -89,6 +89,7 @@ class Learner {
     std::map<Column, std::vector<at::Tensor>> columns;  // by pass: those without a gradient
     std::optional<ShareReuse> reuse;
     int64_t gap_tokens = 0;  // of the loss: those whose old log-probs the learner computes
+    size_t first_pass = 0;   // those before it were made ahead
 
     [[nodiscard]] size_t passes() const { return old_logprobs.size(); }
   };
@@ -117,11 +118,10 @@ class Learner {
   Survey survey(Minibatch& share, const Objective& objective, const ProgressCallback& on_progress,
                 std::exception_ptr& failure) const;
 
-  /// Adds the passes that `progress_` lacks, with their losses times `scale`. All ranks must call
+  /// Adds a share's passes to `progress_`, with their losses times `scale`. All ranks must call
   /// it.
   Survey accumulate(Minibatch& share, double scale, bool is_first,
                     const ProgressCallback& on_progress, const AskPython& ask_python);
-  [[nodiscard]] size_t passes_done() const { return progress_ ? progress_->passes : 0; }
 
   /// All of a pass's inputs to the loss that do not come from the pass itself.
   [[nodiscard]] LossInputs loss_inputs(const Minibatch& share, size_t pass) const;
@@ -134,7 +134,7 @@ class Learner {
   std::map<Column, Model> scorers_;  // frozen models, whose log-probs the objective reads
   AdamW optimizer_;
   std::map<int64_t, Minibatch> minibatches_;  // of the current step, by index
-  std::vector<comm::Group> ahead_;            // all that add_ahead() has been given in this step
+  std::vector<comm::Group> ahead_;            // given ahead, and not yet trained on
   std::optional<Progress> progress_;
   policy::ActivationStore* store_ = nullptr;
   bool needs_check_ = false;  // this step has yet to choose the completion to compute afresh

@@ -70,17 +70,19 @@ ShareReuse::ShareReuse(policy::ActivationStore& store, std::vector<comm::Group> 
   std::ranges::transform(groups_, versions_.begin(), only_version);
 }
 
-void ShareReuse::check_one(bool is_last) {
-  if (is_last) {
-    checked_group_ = groups_.size() - 1;
-    checked_ids_ = groups_.back().completions.back().ids;
-    return;
-  }
+void ShareReuse::check_one(std::optional<size_t> among_last) {
   // It takes turns, since a sampler's fault may lie in some places of its batch and not in others.
   const auto turn = static_cast<size_t>(store_->version().value_or(0));
-  checked_group_ = turn % groups_.size();
-  const std::vector<comm::Completion>& members = groups_[turn % groups_.size()].completions;
-  checked_ids_ = members[((turn / groups_.size()) + *checked_group_) % members.size()].ids;
+  size_t group = turn % groups_.size();
+  size_t member = ((turn / groups_.size()) + group) % groups_[group].completions.size();
+  if (among_last) {
+    size_t from_end = turn % *among_last;
+    for (group = groups_.size() - 1; from_end >= groups_[group].completions.size(); --group)
+      from_end -= groups_[group].completions.size();
+    member = groups_[group].completions.size() - 1 - from_end;
+  }
+  checked_group_ = group;
+  checked_ids_ = groups_[group].completions[member].ids;
 }
 
 // Completions with the checked one's ids may share its rows, so they are computed too.

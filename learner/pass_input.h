@@ -35,9 +35,9 @@ class ShareReuse {
  public:
   ShareReuse(policy::ActivationStore& store, std::vector<comm::Group> groups);
 
-  /// Has one completion and its prompt computed afresh, for the log-prob gap. The last one is
-  /// never trained on ahead.
-  void check_one(bool is_last);
+  /// Has one completion and its prompt computed afresh, for the log-prob gap: any, or one of so
+  /// many at the share's end.
+  void check_one(std::optional<size_t> among_last);
 
   /// The tokens of the loss whose log-probs would be the sampler's own.
   [[nodiscard]] int64_t known_tokens(const MicroBatch& micro_batch) const;

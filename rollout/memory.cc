@@ -4,8 +4,11 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <fstream>
 #include <limits>
+#include <memory>
 #include <string>
 
 #include "policy/gpu.h"
@@ -43,6 +46,21 @@ int64_t free_in_rlimit(const fs::path& root, int resource, std::string_view usag
          (1024 * number_after(root / "proc/self/status", usage).value_or(0));
 }
 
+/// The heap keeps what earlier steps freed, which the system counts as used. mallinfo2() would need
+/// a newer glibc than the wheel does.
+int64_t free_in_heap() {
+  char* text = nullptr;
+  size_t size = 0;
+  FILE* stream = open_memstream(&text, &size);
+  if (stream == nullptr) throw std::bad_alloc();
+  malloc_info(0, stream);
+  std::ignore = std::fclose(stream);
+  const std::unique_ptr<char, decltype(&std::free)> owner(text, std::free);
+  const std::string report(text, size);
+  const size_t total = report.rfind(R"(<total type="rest")");  // of all arenas
+  return std::stoll(report.substr(report.find_first_of("0123456789", report.find("size=", total))));
+}
+
 }  // namespace
 
 std::optional<int64_t> number_after(const fs::path& path, std::string_view label) {
@@ -62,8 +80,7 @@ int64_t free_host_memory(const fs::path& root) {
 
 int64_t free_memory(c10::Device device) {
   if (!device.is_cpu()) return policy::gpu::free_memory();
-  // The heap keeps what earlier steps freed, which the system counts as used.
-  return free_host_memory() + static_cast<int64_t>(mallinfo2().fordblks);
+  return free_host_memory() + free_in_heap();
 }
 
 }  // namespace cohort::rollout

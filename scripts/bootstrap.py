@@ -22,7 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -111,9 +111,9 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def package_specs(kind: str) -> list[str]:
+def package_specs(files: list[Path]) -> list[str]:
     specs = {}
-    for file in ENVIRONMENT_FILES[kind]:
+    for file in files:
         listing = file.read_text().split("\ndependencies:")[1]
         for spec, name in re.findall(r"^ *- (([\w-]+)[^#\n]*)", listing, re.MULTILINE):
             specs[name] = spec.strip()
@@ -140,10 +140,7 @@ def install_with_rattler(prefix: Path, specs: list[str]) -> None:
         run("install the environment", *command, PYTHONPATH=f"{scratch}/packages")
 
 
-def install_environment(prefix: Path, kind: str) -> None:
-    specs = package_specs(kind)
-    if kind == "cuda":  # so that it installs without a driver too
-        os.environ["CONDA_OVERRIDE_CUDA"] = "12.9"
+def install_environment(prefix: Path, specs: list[str]) -> None:
     tool = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
     if tool is None:
         install_with_rattler(prefix, specs)
@@ -165,19 +162,27 @@ def escape_prefix_for_gcc(prefix: Path) -> None:
         specs.write_text(text.replace(str(prefix), escaped))
 
 
-def make_environment(kind: str, with_test_packages: bool) -> Path:
+def home() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    home = Path(os.environ.get("COHORT_HOME") or cache / "cohort").resolve()
-    prefix = home / f"env-{digest(*ENVIRONMENT_FILES[kind])}"
+    return Path(os.environ.get("COHORT_HOME") or cache / "cohort").resolve()
+
+
+def install_once(prefix: Path, specs: list[str], size_gb: int) -> None:
+    stamp = prefix / ".complete"
+    if not stamp.exists():
+        say(f"installing the compiler and libraries in {prefix} (about {size_gb} GB, once)")
+        shutil.rmtree(prefix, ignore_errors=True)
+        install_environment(prefix, specs)
+        escape_prefix_for_gcc(prefix)
+        stamp.touch()
+
+
+def make_environment(kind: str, with_test_packages: bool) -> Path:
+    prefix = home() / f"env-{digest(*ENVIRONMENT_FILES[kind])}"
+    if kind == "cuda":  # so that it installs without a driver too
+        os.environ["CONDA_OVERRIDE_CUDA"] = "12.9"
     with locked(prefix):
-        stamp = prefix / ".complete"
-        if not stamp.exists():
-            size_gb = 13 if kind == "cuda" else 5
-            say(f"installing the compiler and libraries in {prefix} (about {size_gb} GB, once)")
-            shutil.rmtree(prefix, ignore_errors=True)
-            install_environment(prefix, kind)
-            escape_prefix_for_gcc(prefix)
-            stamp.touch()
+        install_once(prefix, package_specs(ENVIRONMENT_FILES[kind]), 13 if kind == "cuda" else 5)
         pip_options: dict[Path, list[str]] = {REQUIREMENTS: []}
         if with_test_packages:
             apart = ["--no-deps", "--upgrade", f"--target={prefix / 'apart'}"]
@@ -193,15 +198,20 @@ def make_environment(kind: str, with_test_packages: bool) -> Path:
     return prefix
 
 
-def build(prefix: Path, kind: str, targets: list[str]) -> None:
-    folder = ROOT / ".build" / kind
-    tools = prefix / "bin"
-    # A user's own flags and search paths would mix other libraries into the build.
+def build_variables(prefix: Path) -> dict[str, str]:
+    """A user's own flags and search paths would mix other libraries into the build."""
     variables = dict.fromkeys(
         ["CXXFLAGS", "LDFLAGS", "CPATH", "CMAKE_PREFIX_PATH", "PYTHONPATH"], ""
     )
     variables["PYTHONNOUSERSITE"] = "1"
-    variables["PATH"] = f"{tools}{os.pathsep}{os.environ.get('PATH', '')}"
+    variables["PATH"] = f"{prefix / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}"
+    return variables
+
+
+def build(prefix: Path, kind: str, targets: list[str]) -> None:
+    folder = ROOT / ".build" / kind
+    tools = prefix / "bin"
+    variables = build_variables(prefix)
     with locked(folder):
         stamp = folder / ".configured"
         places = f"{ROOT}\n{prefix}\n{kind}\n"
@@ -238,8 +248,6 @@ def main() -> None:
     parser.add_argument("--test-packages", action="store_true")
     parser.add_argument("--kind", action="store_true")
     arguments = parser.parse_args()
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        raise SetupError("This script sets up x86-64 Linux only. See docs/installing.md.")
     kind = choose_kind()
     prefix = make_environment(kind, arguments.test_packages)
     if arguments.targets:
@@ -247,10 +255,16 @@ def main() -> None:
     print(kind if arguments.kind else prefix)
 
 
-if __name__ == "__main__":
+def run_script(script: Callable[[], None]) -> None:
     try:
-        main()
+        if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+            raise SetupError("This script sets up x86-64 Linux only. See docs/installing.md.")
+        script()
     except (SetupError, OSError) as failure:
         sys.exit(f"cohort: {failure}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+if __name__ == "__main__":
+    run_script(main)

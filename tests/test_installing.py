@@ -4,11 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import torch
 
+from cohort.errors import EXTRAS, describe
 from cohort.pytorch import find_pytorch
 from runs import BUILD, ROOT, TIMEOUT_S
 
@@ -108,6 +110,13 @@ def test_the_launcher_refuses_another_pytorch(launch, tmp_path, version, cuda):
     result = launch("--version")
     assert result.returncode == 2 and result.stderr.count("\n") == 1
     assert f"built for PyTorch {torch.__version__}" in result.stderr and "2.99.0" in result.stderr
+
+
+def test_a_missing_package_of_each_extra_is_named_with_that_extra():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"] == {extra: [spec] for extra, spec in EXTRAS.values()}
+    text = describe(ModuleNotFoundError("No module named 'mlflow.x'", name="mlflow.x"))
+    assert "extra [mlflow]" in text and text.endswith("pip install 'mlflow-skinny>=3'")
 
 
 def test_python_gets_the_users_library_path_and_the_installed_package(launch, tmp_path):

@@ -13,7 +13,7 @@ namespace cohort::comm {
 
 /// The version of the protocol. Raise it with any change to a message, here and in
 /// python/cohort/messages.py.
-constexpr int64_t kProtocol = 14;
+constexpr int64_t kProtocol = 15;
 
 using Bytes = std::vector<uint8_t>;
 

@@ -6,6 +6,15 @@ import re
 import sys
 import traceback
 
+# By module: the extra of pyproject.toml that has it, and what that requires.
+EXTRAS = {
+    "math_verify": ("math", "math-verify>=0.9"),
+    "mlflow": ("mlflow", "mlflow-skinny>=3"),
+    "openenv": ("openenv", "openenv>=0.10"),
+    "verifiers": ("verifiers", "verifiers>=0.4,<0.5"),
+    "wandb": ("wandb", "wandb>=0.20"),
+}
+
 
 class InputError(Exception):
     """The user's config, data or code is at fault. The message is a sentence that names the key,
@@ -26,8 +35,16 @@ def describe(error: BaseException, file: str | None = None) -> str:
     if frames:
         summary += f", at line {frames[-1].lineno} of its code"
     if isinstance(error, ModuleNotFoundError):
-        summary += f"; to add a package, run {sys.executable} -m pip install PACKAGE"
+        summary += f"; {how_to_install(error.name or '')}"
     return summary
+
+
+def how_to_install(module: str) -> str:
+    """It names the extra's own requirement, since an index may have another package `cohort`."""
+    pip = f"run {sys.executable} -m pip install"
+    if found := EXTRAS.get(module.partition(".")[0]):
+        return f"to add cohort's extra [{found[0]}], {pip} '{found[1]}'"
+    return f"to add a package, {pip} PACKAGE"
 
 
 def without_controls(text: str) -> str:

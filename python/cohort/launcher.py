@@ -38,8 +38,8 @@ def main() -> NoReturn:
     if pytorch is None or pytorch.flavour != built_for:
         exit_with_error(
             f"This cohort was built for PyTorch {built_for}, but {sys.executable} has "
-            f"{pytorch.flavour if pytorch else 'none'}. Install that version, or build again "
-            f"from cohort's folder or URL: {REBUILD}"
+            f"{pytorch.flavour if pytorch else 'none'}. Install that version, or a wheel for "
+            f"yours, or build again from cohort's folder or URL: {REBUILD}"
         )
     warn_of_idle_gpus(sys.argv[1:])
     users_path = os.environ.get("LD_LIBRARY_PATH", "")

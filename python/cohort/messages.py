@@ -189,7 +189,7 @@ class StillWorking:
 @dataclass
 class Hello:
     name: str
-    protocol: int = 14
+    protocol: int = 15
 
 
 @dataclass

@@ -302,8 +302,8 @@ class Rank {
 
   /// The progress callback of long work.
   void report_progress_and_save() {
-    if (auto message = report_progress_() ? socket_.receive(0s) : std::nullopt)
-      take_while_busy(std::move(*message));
+    if (!report_progress_()) return;
+    while (auto message = socket_.receive(0s)) take_while_busy(std::move(*message));
   }
 
   /// The supervisor limits this wait, and knows what it is for.

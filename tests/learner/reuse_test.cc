@@ -35,15 +35,19 @@ class ReuseTest : public testing::Test {
       sampler.load(version, unit, buffers);
     }
 
-    sampler.add(comm::Sample{.version = version, .prompts = prompts});
     std::vector<comm::Group> groups;
-    while (!sampler.idle()) std::ranges::move(sampler.run_pass().groups, back_inserter(groups));
-    for (comm::Group& group : groups) group.advantages = {1, -2, 0.5};
-    for (size_t i = 0; i < groups_ahead; ++i) {
-      const comm::Share share = split_batch({groups[i]}, options, 0).minibatches[0][0];
-      learner.add_ahead(share.groups);
+    const auto sample = [&](auto first, auto end) {
+      sampler.add(comm::Sample{.version = version, .prompts = {first, end}});
+      while (!sampler.idle()) std::ranges::move(sampler.run_pass().groups, back_inserter(groups));
+      for (comm::Group& group : groups) group.advantages = {1, -2, 0.5};
+    };
+    auto next = prompts.begin();
+    for (; groups.size() < groups_ahead; ++next) {
+      sample(next, next + 1);
+      learner.add_ahead(split_batch({groups.back()}, options, 0).minibatches[0][0].groups);
       passes_ahead += learner.train_ahead([] {});
     }
+    sample(next, prompts.end());
     const comm::Trained report = cluster.train(split_batch(groups, options, 0).minibatches[0])[0];
     return {report, cluster.whole(&Buffer::grad)};
   }
@@ -69,6 +73,7 @@ TEST_F(ReuseTest, TheGradientIsTheSameHoweverMuchIsKept) {
 TEST_F(ReuseTest, TheGradientIsTheSameHoweverManyGroupsComeAhead) {
   prompts.push_back({2, 2, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}});  // which is held
   prompts.push_back({3, 3, {7}});
+  prompts.push_back({4, 4, {8}});
   options.grpo.beta = 0.1;
   for (const auto& [loss, tokens] : {std::pair("dapo", 8), {"grpo", 20}, {"luspo", 45}}) {
     options.grpo.loss_type = loss;
@@ -88,7 +93,8 @@ TEST_F(ReuseTest, TheGradientIsTheSameHoweverManyGroupsComeAhead) {
 
 TEST_F(ReuseTest, AFaultInTheSamplerShowsAfterTrainingAhead) {
   groups_ahead = 2;
-  EXPECT_GT(step(1000, 1.05).report.gap_max, 1e-3);
+  for (int64_t version = 0; version < 3; ++version)
+    EXPECT_GT(step(1000, 1.05, version).report.gap_max, 1e-3) << version;
   EXPECT_GT(passes_ahead, 0);
 }
 

@@ -1,11 +1,12 @@
 """A run that reuses the sampler's activations is, bit for bit, the run that computes them again."""
 
 import re
+import signal
 
 import pytest
 
 from families import FAMILIES
-from runs import sample_of
+from runs import Run, finish, sample_of, wait_until
 from tiny_models import make_family
 
 PARTLY = "learner.micro_batch_tokens=24"  # twice that is kept, and long prompts are held
@@ -60,6 +61,20 @@ def test_with_any_settings(project, overrides):
 def test_a_large_batch_is_trained_on_as_it_is_scored(project, setting, is_ahead):
     run = assert_reuse_changes_nothing(project, PARTLY, "rollout.prompts_per_step=12", setting)
     assert ("passes ahead" in run.logs) == is_ahead
+
+
+@pytest.mark.long
+def test_a_paced_run_that_is_interrupted_repeats_one_without_reuse(project):
+    project.environment["OMP_NUM_THREADS"] = "1"  # so that 16 to 26 sequences run at once
+    sizes = "rollout={prompts_per_step: 12, num_generations: 8}", "learner.micro_batch_tokens=256"
+    reuses = *sizes, "learner.reuse_activations=true"
+    process, run = project.start_training(*reuses, "steps=1000"), Run(project.folder / "out")
+    wait_until(lambda: len(run.metrics) >= 2)
+    process.send_signal(signal.SIGTERM)
+    finish(process, 143)
+    assert "passes ahead" in run.log("rank-0")
+    steps = f"steps={run.checkpoints[-1] + 1}"
+    project.train(*reuses, steps).assert_repeats(project.train(*sizes, steps, output="calm"))
 
 
 def test_the_log_gives_the_budget(project):

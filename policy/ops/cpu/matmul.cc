@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <memory>
 #include <optional>
 #include <utility>
 
@@ -152,14 +153,27 @@ struct Block {
   int64_t columns;
 };
 
+/// The words between two rows of a LeftSlice. The 16 more keep them in different sets of the cache.
+constexpr int64_t kSliceLength = (4 * kBlockWords) + 16;
+
+/// What one thread needs for a block. It is too large for a small stack.
+struct Workspace {
+  alignas(64) uint32_t left[kBlockRows * kSliceLength];
+  alignas(64) uint32_t widened[2 * kBlockWords * kPanelWidth];
+  alignas(64) float sums[kBlockRows * kBlockColumns];
+};
+
+Workspace& own_workspace() {
+  thread_local const auto own = std::make_unique_for_overwrite<Workspace>();
+  return *own;
+}
+
 /// One thread's copy of a block's left rows over a slice of the depth, as the inner loop reads
 /// them. It has the orientation of the operand, so whole vectors are copied.
 template <Loop kLoop, typename T, bool kTransposed>
 class LeftSlice {
  public:
-  // The 16 more keep the rows in different sets of the cache.
-  static constexpr int64_t kLength = (2 * kBlockWords * kLeftWords<kLoop>)+16;
-  static constexpr int64_t kRowStride = kTransposed ? 1 : kLength;
+  static constexpr int64_t kRowStride = kTransposed ? 1 : kSliceLength;
   static constexpr int64_t kDepthStride = kTransposed ? kBlockRows : 1;
 
   explicit LeftSlice(const Operand& source) : source_(source) {}
@@ -206,7 +220,7 @@ class LeftSlice {
 
   const Operand& source_;
   std::pair<int64_t, int64_t> held_{-1, -1};  // its first row and word
-  HWY_ALIGN uint32_t words_[kBlockRows * kLength];
+  uint32_t* words_ = own_workspace().left;
 };
 
 /// The arguments of multiply_tile(): one tile of the product, over one slice of the depth.
@@ -294,7 +308,7 @@ void multiply_block(Left& left, const Right& right, int64_t words, const Block& 
   const int64_t whole = widens ? widening::kWordsOfBlock : 1;
   const int64_t most = 2 * block.rows <= kBlockRows ? 2 * kBlockWords : kBlockWords;
   const int64_t slice = ceil_div(words / whole, ceil_div(words, most)) * whole;
-  HWY_ALIGN uint32_t widened[2 * kBlockWords * kPanelWidth];
+  uint32_t* widened = own_workspace().widened;
   // Each tile prefetches its share of the next panel, which keeps memory busy while they compute.
   const int64_t share = widens ? 0 : ceil_div(kPanelWidth, ceil_div(block.rows, kTileRows));
   for (int64_t word = 0; word < words; word += slice) {
@@ -378,7 +392,7 @@ void multiply_blocks(const Operand& left, const Right& right, const Product& pro
   Blocks blocks(out);
   parallel(blocks.useful_threads(), 1, [&](int64_t /*thread*/, int64_t /*end*/) HWY_ATTR {
     Left slice(left);
-    HWY_ALIGN float sums[kBlockRows * kBlockColumns];
+    float* sums = own_workspace().sums;
     while (const std::optional<Block> block = blocks.take()) {
       multiply_block<kLoop>(slice, right, words_in(left.depth, left.dtype), *block, out, sums);
       with_type(out.dtype, [&]<typename T>(T) HWY_ATTR { write_block<T>(sums, *block, product); });

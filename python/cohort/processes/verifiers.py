@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from cohort.digests import digest_of_parts
-from cohort.errors import InputError, describe
+from cohort.errors import InputError, describe, how_to_install
 from cohort.processes.jobs import KEY_IS_MODEL, Row
 from cohort.user_code import seed_user_code
 
@@ -28,8 +28,8 @@ class VerifiersEnvironment:
             import verifiers.v1 as vf
         except ImportError as error:
             raise InputError(
-                f"rollout.environment needs verifiers 0.4 or later ({error}). Install "
-                "cohort[verifiers], or set reward_python to a Python that has it."
+                f"rollout.environment needs verifiers 0.4 or later ({error}). Set reward_python to "
+                f"a Python that has it, or {how_to_install('verifiers')}."
             ) from error
         self._vf = vf
         self._resources = contextlib.AsyncExitStack()

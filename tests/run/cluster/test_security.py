@@ -10,7 +10,7 @@ import zmq
 
 from runs import GATED_REWARD, Run, children_of, finish, wait_until
 
-PROTOCOL = 14
+PROTOCOL = 15
 HELLO = msgpack.packb(["Hello", {"name": "", "protocol": PROTOCOL}])
 FETCH = msgpack.packb(["FetchBucket", {"version": 1, "buffer": 0, "index": 0, "held": None}])
 ENTRY = msgpack.packb(["StoreEntry", {"key": "k", "value": None}])
