@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parent.parent.parent
 LIBRARIES = (
     "cli11 cppzmq fmt gmock gtest libhwy msgpack-cxx nlohmann_json spdlog xxhash yaml-cpp zeromq"
 ).split()
-PACKAGES = ["cmake", "msgpack", "ninja", "orjson", "plotly", "pyzmq", "transformers>=5.13,<6"]
+PACKAGES = ["cmake", "msgpack", "ninja", "orjson", "plotly", "pyzmq", "transformers>=5.15,<6"]
 PLOTLY_SCRIPT = "plotly/package_data/plotly.min.js"
 
 

@@ -38,7 +38,8 @@ def warm_up(model):
         {"params": [each for each in trained if each.ndim == 2], "weight_decay": 0.1},
         {"params": [each for each in trained if each.ndim == 1], "weight_decay": 0},
     ]
-    optimizer, losses = torch.optim.AdamW(groups, lr=0.01, eps=1e-4), []
+    # A gradient's rounding reaches the weights times lr / eps.
+    optimizer, losses = torch.optim.AdamW(groups, lr=0.01, eps=0.01), []
     for rows in ROWS[:4], ROWS[4:], ROWS[:4]:
         optimizer.zero_grad()
         losses.append(supervised_loss(model, rows))
@@ -53,7 +54,7 @@ def test_it_matches_a_plain_loop_in_fp64(project, case):
     """Whatever GRPO's settings are. The prompts hold the model's padding token."""
     folder = make_model(project.folder / "model", pad_token_id=EOS)
     options = [*FP32, *IN_ORDER, "learner.micro_batch_tokens=20", "rollout.temperature=0.5"]
-    options += ["optimizer={eps: 1.0e-4, weight_decay: 0.1, schedule: linear, warmup_steps: 5}"]
+    options += ["optimizer={eps: 0.01, weight_decay: 0.1, schedule: linear, warmup_steps: 5}"]
     options += ["grpo={beta: 0.5, minibatches: 3, entropy_coef: 0.1}", *[HYBRID] * (case == "2x2")]
     model = load_model(folder, torch.float64)
     if case == "lora":
@@ -68,7 +69,7 @@ def test_it_matches_a_plain_loop_in_fp64(project, case):
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             name = name.removeprefix("base_model.model.").replace(".default", "")
-            assert_close(state[f"master/{name}"], weight.flatten(), atol=1e-5)  # they move by 0.03
+            assert_close(state[f"master/{name}"], weight.flatten(), atol=1e-6)  # they move by 0.01
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,9 @@ def test_any_workers_over_any_transport_repeat_the_run_without_them(project, set
     for workers, sync in arrangements:
         run = project.train(*options, with_workers(workers, sync), output=f"{sync}-{workers}")
         run.assert_repeats(alone)
-        log = run.log("worker-0")
+        # Over ZeroMQ, so short a run may end before some of its workers have started.
+        log = "".join(run.log_so_far(f"worker-{index}") for index in range(workers))
+        assert "holds version" in log
         assert ("by broadcast" in log) == (sync == "collective") and "failed" not in log
         if sync == "collective":  # with LoRA, these are the adapters alone
             trained = [value for name, value in run.state(4).items() if name.startswith("master/")]
