@@ -3,7 +3,7 @@ name: cohort-wheel
 channels:
   - conda-forge
 dependencies:
-  - gxx_linux-64=14  # the newest that CUDA 12's nvcc takes
+  - gxx_linux-64=14  # the newest that CUDA 12's nvcc takes; auditwheel must know its symbols too
   - sysroot_linux-64=2.28  # the glibc of PyTorch's own wheels
   - cmake>=3.26
   - ninja

@@ -1,4 +1,4 @@
-"""Builds a wheel for this Python's PyTorch, with cohort's C++ libraries inside.
+"""Builds a wheel for this Python's PyTorch, with cohort's C++ libraries, and prints its path.
 
 The compiler and the libraries come from conda-forge, into an environment of their own.
 """
@@ -9,7 +9,6 @@ import importlib.metadata
 import os
 import re
 import runpy
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -50,6 +49,7 @@ def build(prefix: Path, cuda: str, label: str, folder: Path) -> None:
     variables = bootstrap.build_variables(prefix) | {
         "CXX": str(tools / "x86_64-conda-linux-gnu-g++"),
         "CUDACXX": str(tools / "nvcc"),
+        "LDFLAGS": "-Wl,--allow-shlib-undefined",  # what PyTorch needs is its own affair
         "COHORT_BUILD": "cuda" if cuda else "cpu",
         "CMAKE_BUILD_PARALLEL_LEVEL": str(len(os.sched_getaffinity(0))),
         "SKBUILD_BUILD_DIR": str(ROOT / ".build" / f"{prefix.name}-{label}"),
@@ -70,7 +70,9 @@ def finish(prefix: Path, wheel: Path, label: str, folder: Path) -> None:
     run("unpack the wheel", tool, "unpack", f"--dest={wheel.parent}", wheel)
     [info] = wheel.parent.glob("*/*.dist-info")
     for name in CXX_RUNTIME:
-        shutil.copy(prefix / "lib" / name, info.parent / "cohort.libs")
+        copy = info.parent / "cohort.libs" / name
+        strip = prefix / "bin/x86_64-conda-linux-gnu-strip"
+        run(f"copy {name}", strip, "--strip-unneeded", "-o", copy, prefix / "lib" / name)
 
     def replace(file: str, pattern: str, line: str) -> None:
         text = (info / file).read_text()
@@ -102,6 +104,7 @@ def main() -> None:
         build(prefix, pytorch.cuda, label, plain)
         add_libraries(prefix, next(plain.glob("*.whl")), repaired)
         finish(prefix, next(repaired.glob("*.whl")), label, folder)
+    print(max(folder.glob("*.whl"), key=os.path.getmtime))
 
 
 if __name__ == "__main__":

@@ -20,17 +20,4 @@ jobs:
       - run: .ci/run
 
   install:
-    runs-on: ubuntu-24.04
-    timeout-minutes: 75
-    steps:
-      - uses: actions/checkout@v4
-      - name: Make room for the toolchain and two copies of PyTorch
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
-      - run: sudo apt-get update && xargs -a apt-packages.txt sudo apt-get install -y python3-venv
-      - name: Build a wheel
-        run: |
-          python3 -m venv "$RUNNER_TEMP/venv"
-          . "$RUNNER_TEMP/venv/bin/activate"
-          pip install torch
-          scripts/wheel dist
-      - run: scripts/check-install dist/*.whl
+    uses: ./.github/workflows/release.yml
