@@ -14,7 +14,7 @@ dependencies:
   - cppzmq
   - msgpack-cxx
   - fmt
-  - spdlog
+  - spdlog>=1.12  # earlier ones hold a copy of fmt
   - yaml-cpp
   - nlohmann_json
   - cli11

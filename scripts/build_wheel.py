@@ -40,7 +40,7 @@ def make_toolchain(cuda: str) -> Path:
         os.environ["CONDA_OVERRIDE_CUDA"] = cuda
     prefix = bootstrap.home() / f"wheel-{hashlib.sha256(repr(specs).encode()).hexdigest()[:12]}"
     with bootstrap.locked(prefix):
-        bootstrap.install_once(prefix, specs, size_gb=7 if cuda else 2)
+        bootstrap.install_once(prefix, specs, size_gb=3)
     return prefix
 
 
