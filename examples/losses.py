@@ -1,7 +1,8 @@
 """cohort's built-in losses, written again in Python, to start a loss of your own from.
 
 Each tensor is [completions, tokens]. A function returns a loss for each token, or one for each
-completion, and cohort takes their mean over the update. docs/losses.md has the rest.
+completion, and cohort takes their mean over the update. A function that adds up its tokens' losses
+must weigh them first, so those take `correction_weights`. docs/losses.md has the rest.
 """
 
 from typing import Any
@@ -16,24 +17,40 @@ def dapo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, grpo: Any) 
 
 
 def grpo(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, grpo: Any
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    correction_weights: Tensor,
+    grpo: Any,
 ) -> Tensor:
     """Every completion counts the same."""
-    return _mean(dapo(logprobs, old_logprobs, advantages, grpo), mask)
+    return _mean(dapo(logprobs, old_logprobs, advantages, grpo) * correction_weights, mask)
 
 
 def luspo(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, grpo: Any
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    correction_weights: Tensor,
+    grpo: Any,
 ) -> Tensor:
     """A completion counts for its length."""
-    return (dapo(logprobs, old_logprobs, advantages, grpo) * mask).sum(1)
+    return (dapo(logprobs, old_logprobs, advantages, grpo) * correction_weights * mask).sum(1)
 
 
 def dr_grpo(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, grpo: Any, length: int
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    correction_weights: Tensor,
+    grpo: Any,
+    length: int,
 ) -> Tensor:
     """`length` comes from grpo.loss_kwargs, and stands for rollout.max_completion_length."""
-    return luspo(logprobs, old_logprobs, advantages, mask, grpo) / length
+    return luspo(logprobs, old_logprobs, advantages, mask, correction_weights, grpo) / length
 
 
 def gspo(
@@ -54,12 +71,17 @@ def cispo(
 
 
 def sapo(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, grpo: Any
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    correction_weights: Tensor,
+    grpo: Any,
 ) -> Tensor:
     """A smooth gate in place of the clip."""
     tau = torch.where(advantages > 0, grpo.sapo_temperature_pos, grpo.sapo_temperature_neg)
     gate = 4 / tau * torch.sigmoid(tau * ((logprobs - old_logprobs).exp() - 1))
-    return _mean(-gate * advantages, mask)
+    return _mean(-gate * advantages * correction_weights, mask)
 
 
 def _clipped(ratio: Tensor, advantages: Tensor, grpo: Any) -> Tensor:

@@ -683,7 +683,7 @@ def test_what_a_callback_changes_in_a_reward_outlasts_evaluations_and_is_saved(t
 def test_a_trainers_adapter_on_experts_is_the_one_that_samples(family):
     model = make_family(Path("model").absolute(), family)
     more = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
-    settings = {"learning_rate": 0.01, "lr_scheduler_type": "constant"}
+    settings = {"learning_rate": 0.01, "bf16": False}
     trainers = []
     for updates in 2, 3:
         lora = LoraConfig(r=2, target_modules="all-linear", **more if family == "gpt_oss" else {})

@@ -34,7 +34,7 @@ GENTLE = "optimizer={learning_rate: 0.1, betas: [0, 0], eps: 1, max_grad_norm: 0
 
 @pytest.mark.parametrize(
     ("name", "mesh"),
-    sample_of([(n, m) for n in BUILT_IN for m in MESHES], 0, [("grpo", "2x2"), ("gspo", "one")]),
+    sample_of([(n, m) for n in BUILT_IN for m in MESHES], 0, [("dapo", "2x2"), ("grpo", "one")]),
 )
 def test_a_built_in_loss_written_in_python_gives_its_weights(project, tiny_model, name, mesh):
     """With four updates for each batch, so that ratios leave 1. On one rank the sampler is a step
