@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -22,6 +23,7 @@ from tiny_models import make_model
 def pytest_configure():
     # Otherwise Gloo's thread preempts the one that woke it, and spins on the lock that this holds.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     torch.set_num_threads(1)  # the models are tiny
     gc.disable()  # while the tests import their libraries
 

@@ -34,7 +34,9 @@ OBJECTIVES = {
     "masked": {"mask_truncated_completions": True, "scale_rewards": "none", "epsilon_high": 0.28},
     "dual_clip": {"delta": 1.02, "epsilon": 0.01},
     "normalize_first": {"multi_objective_aggregation": "normalize_then_sum"},
-    **{name: {"loss_type": name, "beta": 0.1} for name in ("bnpo", "luspo", "vespo")},
+    **{name: {"loss_type": name, "beta": 0.1} for name in ("bnpo", "vespo")},
+    # It adds up its tokens. Small advantages keep its gradient about as large as the others'.
+    "luspo": {"loss_type": "luspo", "beta": 0.1, "scale_rewards": "none"},
     "other_vespo": {
         "loss_type": "vespo",
         "vespo_k_pos": 2.5,
