@@ -321,9 +321,10 @@ size_t Learner::train_ahead(const ProgressCallback& on_progress) {
 comm::Trained Learner::train(const comm::Train& request, const ProgressCallback& on_progress,
                              const AskPython& ask_python) {
   Minibatch& share = minibatches_.at(request.minibatch);
-  // Wherever train_ahead() could have begun, which cannot know the tokens' weight, that is applied
-  // last. fp16 lacks the range for it.
-  const bool weighs_last = share.passes() > 1 && Objective(options_).is_sum_over_groups() &&
+  // train_ahead() cannot know the tokens' weight, so that is applied last. For equal bits, so it is
+  // in every step whose objective would allow training ahead. fp16 lacks the range for it.
+  const bool weighs_last = share.passes() > 1 && !share.sizes.is_supervised &&
+                           Objective(options_).is_sum_over_groups() &&
                            decoder_.ops().dtype() != at::kHalf;
   const double weight = share.sizes.token_weight;
   const double scale = request.loss_scale * (weighs_last ? 1 : weight);

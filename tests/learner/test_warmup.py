@@ -105,6 +105,16 @@ def test_grpo_then_goes_as_from_the_warmed_up_model(project):
     assert_close(run.weights, plain.weights, atol=0)
 
 
+def test_its_bits_do_not_depend_on_the_objective(project):
+    """Which lets a sweep share it. Each step has several micro-batches."""
+    options = *IN_ORDER, "learner.micro_batch_tokens=20"
+    plain, other = (
+        project.train(*options, f"grpo.entropy_coef={coef}", output=f"coef-{coef}")
+        for coef in (0, 0.1)
+    )
+    assert_close(plain.state(0), other.state(0), atol=0)
+
+
 def test_a_branch_has_the_warmed_up_reference_or_is_refused(project):
     trunk = project.train(WARMUP, "precision.mode=fp32", "grpo.beta=0.1", "steps=1", output="trunk")
     options = WARMUP, "precision.mode=fp32", "grpo.beta=0.2", "grpo.use_bias_correction_kl=false"
