@@ -58,13 +58,14 @@ struct RunMemory {
   ResidentBytes resident;
   double training;
   SamplingBytes sampling;
-  double kept = 0;  // the sampler's activations, which a rank keeps for its learner
+  double kept = 0;               // the sampler's activations, which a rank keeps for its learner
+  double cache_in_training = 0;  // the KV cache that it holds while it trains ahead
 
   [[nodiscard]] double libraries() const { return (on_gpu ? 2 : 0.17) * kGiB; }
   [[nodiscard]] double sampler_work() const { return sampling.cache + sampling.pass; }
-  /// A rank that samples does not train meanwhile, so the two use the same memory.
+  /// A rank samples and trains in turn, so the two use the same memory.
   [[nodiscard]] double rank_work() const {
-    return has_workers ? training : std::max(training, sampler_work()) + kept;
+    return has_workers ? training : std::max(training + cache_in_training, sampler_work()) + kept;
   }
 
   /// What the processes on a device hold whatever the lengths and the batch size.
@@ -105,6 +106,7 @@ RunMemory estimate(const RunPlan& plan, const Workload& workload, const ProcessM
                           plan.rollout.memory_fraction / static_cast<double>(processes));
   run.sampling = sampling_bytes(plan, model, prompts, limits, on_gpu);
   if (!on_gpu) run.kept = kept_bytes(plan, model, prompts.train, resources.free_bytes / processes);
+  if (plan.can_train_ahead()) run.cache_in_training = std::min(run.sampling.cache, run.kept);
   return run;
 }
 

@@ -375,8 +375,7 @@ void run_on_first_machine(RunPlan plan, const Launch& launch, RunFolder& folder,
   const Hardware host = this_machine(plan, {});  // before the ranks take their memory
   Task task = load_task(plan, folder, peers);
   plan.settle_code(task.prepared);
-  if (!plan.learner.micro_batch_tokens && folder.checkpoint())
-    plan.learner.micro_batch_tokens = folder.checkpoint()->config.learner.tokens_per_pass();
+  if (folder.checkpoint()) plan.keep_memory_choices(folder.checkpoint()->config.learner);
   fit_to_memory(plan, workload_of(task), peers.on_gpus() ? gpus_of(peers.machines()) : host);
   plan.settle_work(task.prepared.steps,
                    folder.checkpoint() ? folder.checkpoint()->position : Position(),

@@ -30,17 +30,26 @@ int64_t RunPlan::updates_in(int64_t step) const {
   return updates ? std::min(usual, *updates + updates_left_out - ((step - 1) * usual)) : usual;
 }
 
+bool RunPlan::can_train_ahead() const {
+  return reuses_activations() && learner.ranks == 1 && precision != policy::Precision::kFp16Mixed &&
+         caller.prompts_per_call < rollout.prompts_per_step &&
+         learner::Objective(learner).is_sum_over_groups();
+}
+
 void RunPlan::settle_weights(policy::Rounding rounding, std::optional<int64_t> local_shard_size) {
   learner.rounding = rounding;
   if (learner.sharding == learner::Sharding::kHybridShard && !learner.shard_size)
     learner.shard_size = local_shard_size;
 }
 
+void RunPlan::keep_memory_choices(const learner::Options& earlier) {
+  if (!learner.micro_batch_tokens) learner.micro_batch_tokens = earlier.tokens_per_pass();
+  if (!learner.activation_checkpointing.has_value() && earlier.recomputes_blocks())
+    learner.activation_checkpointing = true;
+}
+
 void RunPlan::settle_work(int64_t data_steps, const Position& start, bool on_gpus) {
-  trains_ahead = !on_gpus && reuses_activations() && learner.ranks == 1 &&
-                 precision != policy::Precision::kFp16Mixed &&
-                 caller.prompts_per_call < rollout.prompts_per_step &&
-                 learner::Objective(learner).is_sum_over_groups();
+  trains_ahead = !on_gpus && can_train_ahead();
   if (start.step > 0) {
     updates_left_out =
         (start.step * learner.grpo.updates_per_step()) - start.updates - start.skipped_updates;

@@ -48,11 +48,18 @@ struct RunPlan : Config {
            kernels == policy::Kernels::kTuned && !learner.recomputes_blocks();
   }
 
+  /// Whether `trains_ahead` would hold on a CPU.
+  [[nodiscard]] bool can_train_ahead() const;
+
   // Training is settled in two stages, since the ranks load their weights while the data is read.
 
   /// `rounding` is that of the run being resumed, or else the config's. `local_shard_size` keeps a
   /// replica on one machine, if there are several.
   void settle_weights(policy::Rounding rounding, std::optional<int64_t> local_shard_size);
+
+  /// For the keys that a resume leaves open. It may know less of its prompts' lengths than the run
+  /// did as it began, so it never turns activation checkpointing off.
+  void keep_memory_choices(const learner::Options& earlier);
 
   /// `data_steps` counts for a run in steps or epochs. One in `updates` counts from its `start`.
   void settle_work(int64_t data_steps, const Position& start, bool on_gpus);

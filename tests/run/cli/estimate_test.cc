@@ -106,6 +106,18 @@ TEST(Estimate, CheckpointingIsChosenOnlyWhereMemoryNeedsIt) {
   EXPECT_EQ(chosen(false, {.bytes = 135 * kGiB}), false);
 }
 
+TEST(Estimate, ARankThatTrainsAheadHoldsItsCacheMeanwhile) {
+  const auto total = [](int64_t dynamic_sampling) {
+    const std::string text = report({.rollout = {.max_completion_length = 64},
+                                     .learner = {.grpo = {.dynamic_sampling = dynamic_sampling}}},
+                                    {.bytes = 1000 * kGiB});
+    const std::string label = "in all: about ";
+    return std::stod(text.substr(text.find(label) + label.size()));
+  };
+  // Dynamic sampling rules training ahead out.
+  EXPECT_NEAR(total(0) - total(1), 1.25 * 4 * (512 + (8 * 64)) * kSlotBytes / kGiB, 0.1);
+}
+
 TEST(Estimate, OnlyWeightsThatCannotFitAreRefused) {
   const auto refuse = [](const RunPlan& plan, double gib, bool has_teacher = false) {
     const Workload workload{llama2(), {}, has_teacher ? std::optional(llama2()) : std::nullopt};

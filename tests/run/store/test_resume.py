@@ -10,6 +10,7 @@ import time
 import psutil
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from oracles import assert_close
@@ -46,6 +47,16 @@ def test_a_checkpoint_moves_between_meshes(project):
         run = project.train(*options, mesh, f"steps={step}")
     assert run.column("reward") == whole.column("reward")
     assert_close(run.state(5), whole.state(5), atol=1e-5)  # the weights move by 3e-3
+
+
+def test_a_resume_with_auto_keeps_activation_checkpointing(project):
+    def recomputes(steps, asked):
+        run = project.train(f"steps={steps}", f"learner.activation_checkpointing={asked}")
+        config = yaml.safe_load((run.folder / "config.yaml").read_text())
+        return config["learner"]["activation_checkpointing"]
+
+    asked = "auto", "true", "auto", "false"
+    assert [recomputes(*each) for each in enumerate(asked, 1)] == [False, True, True, False]
 
 
 def test_what_a_resume_cannot_honour_is_refused_by_name(project):
