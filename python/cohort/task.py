@@ -28,7 +28,7 @@ from cohort.episodes.single_turn import SingleTurns
 from cohort.errors import InputError
 from cohort.hub import digest_of_loaded_model
 from cohort.images.parts import image_column_of
-from cohort.images.tower import Tower
+from cohort.images.tower import Tower, save_processor_kwargs
 from cohort.messages import (
     AdvantagesComputed,
     ComputeAdvantages,
@@ -324,8 +324,10 @@ class Task:
         ids = [self.tokenizer.encode(t, add_special_tokens=False) for t in request.completions]
         return ExampleFetched(self.prompts.first(), [each + end for each in ids])
 
-    def save_tokenizer(self, folder: str) -> None:
+    def save(self, folder: str) -> None:
+        """Writes what turns the model's inputs into tokens."""
         save_tokenizer(self.tokenizer, self._request.model, Path(folder))
+        save_processor_kwargs(json.loads(self._request.data.processor_kwargs), Path(folder))
 
     def _prompts_of(self, group: int) -> Prompts:
         return self._eval if is_eval_group(group) and self._eval else self.prompts

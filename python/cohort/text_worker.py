@@ -116,7 +116,7 @@ class TextWorker:
 
                 waiting.spawn(serve(policy, request))
             case messages.Save(folder), Task() as task:
-                task.save_tokenizer(folder)
+                task.save(folder)
                 self._send(messages.Saved())
 
 

@@ -409,7 +409,6 @@ FileTexts collect_settings(Peers& peers, const Task& task) {
     policy::write_adapter_config(folder, task.model, task.source.base, task.source.revision);
   if (task.model.quantization && !policy::read_model_config(folder).quantization)
     policy::note_nf4_under(folder);
-  peers.ask_text_worker(comm::Save{folder});
   if (task.model.is_wrapped()) {
     // A processor's chat_template.json is left out, since it would hide the template that was used.
     for (const fs::path& file : fs::directory_iterator(task.source.folder)) {
@@ -417,6 +416,7 @@ FileTexts collect_settings(Peers& peers, const Task& task) {
         fs::copy_file(file, folder / file.filename());
     }
   }
+  peers.ask_text_worker(comm::Save{folder});  // which may edit the processor's files
   return read_folder(folder);
 }
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from peft import PeftModel
 from pyarrow import parquet
+from transformers import AutoImageProcessor
 
 import families
 from oracles import (
@@ -249,6 +250,26 @@ def test_serve_takes_data_urls_and_reads_no_file(project):
             ask(place)
     server.send_signal(signal.SIGINT)
     finish(server, status=130)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "is_nested"),
+    [("idefics3", {"do_image_splitting": False}, False), ("qwen3_vl", {"max_pixels": 100}, True)],
+)
+def test_the_saved_processor_has_the_runs_settings(project, name, kwargs, is_nested):
+    def pixels(folder, **kwargs):
+        processor = AutoImageProcessor.from_pretrained(project.folder / folder, **kwargs)
+        return processor([noise(0, 20, 20)], return_tensors="pt")["pixel_values"].tolist()
+
+    make_vision_model(folder := project.folder / "model", name)
+    project.write("rows.jsonl", json.dumps({"prompt": chat_with([])}))
+    if is_nested:  # as transformers 5 saves a whole processor
+        apart = folder / "preprocessor_config.json"
+        edit_json(folder / "processor_config.json", image_processor=json.loads(apart.read_text()))
+        apart.unlink()
+    project.train("model.path=model", "steps=1", f"data.processor_kwargs={json.dumps(kwargs)}")
+    project.run("export", "out", "exported")
+    assert pixels("out/model") == pixels("exported") == pixels("model", **kwargs) != pixels("model")
 
 
 @pytest.mark.long

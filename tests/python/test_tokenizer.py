@@ -211,7 +211,7 @@ def test_any_layout_gives_its_own_ids_in_a_run_and_in_transformers_4_and_5(
         task.scorer.pool.close()
 
         saved = tmp_path / str(seed) / "saved"
-        task.save_tokenizer(str(saved))
+        task.save(str(saved))
         (saved / "config.json").write_bytes(Path(model.folder, "config.json").read_bytes())
         ids = [
             [reference_ids(backend, template, form, text) for text in TEXTS]

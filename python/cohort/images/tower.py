@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import itertools
+import json
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from cohort.errors import InputError
@@ -19,6 +21,18 @@ MAX_LAYOUTS = 1024  # that are remembered
 
 class TowerError(InputError):
     """It is no one image's fault."""
+
+
+def save_processor_kwargs(kwargs: dict[str, Any], folder: Path) -> None:
+    """Makes them the defaults of the image processor whose files are in that folder."""
+    for file in folder.glob("*processor_config.json") if kwargs else []:
+        settings = json.loads(file.read_bytes())
+        if file.name == "preprocessor_config.json":
+            settings |= kwargs
+        elif "image_processor" in settings:
+            settings["image_processor"] |= kwargs
+        file.unlink()  # it is read-only if the original is
+        file.write_text(json.dumps(settings, indent=2) + "\n")
 
 
 class Tower:
