@@ -304,9 +304,6 @@ std::vector<PrefetchedGroup> Batches::sampled_groups(int64_t count) const {
     for (size_t index = 0; index < batch.groups.size(); ++index) {
       const comm::Group& group = batch.groups[index];
       const ScoredGroup& scored_group = batch.scored_groups[index];
-      // Only the text worker that played an episode could encode its images again.
-      const auto has_images = [](const comm::Completion& each) { return !each.images.empty(); };
-      if (std::ranges::any_of(group.completions, has_images)) continue;
       if (!plan_.saves_scores()) {
         if (!group.completions.empty()) groups.push_back({group});
       } else if (!scored_group.rewards.empty()) {

@@ -5,6 +5,7 @@ add_library(cohort_store STATIC
   folder_lock.cc
   migration.cc
   model_writer.cc
+  prefetched.cc
   resume.cc
   run_folder.cc
   trainer_checkpoint.cc)

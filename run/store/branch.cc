@@ -19,6 +19,14 @@ bool holds_scores(const Checkpoint& checkpoint) {
                              [](const PrefetchedGroup& group) { return group.scored.has_value(); });
 }
 
+/// Of episodes' images, which include what the trunk's teacher made of them.
+bool holds_features(const Checkpoint& checkpoint) {
+  const auto has_images = [](const comm::Completion& each) { return !each.images.empty(); };
+  return std::ranges::any_of(checkpoint.prefetched, [&](const PrefetchedGroup& group) {
+    return std::ranges::any_of(group.completions, has_images);
+  });
+}
+
 void forget_state(Checkpoint& trunk, const char* owner) {
   if (trunk.user_state.empty()) return;
   auto state = nlohmann::ordered_json::parse(trunk.user_state);
@@ -84,6 +92,8 @@ Checkpoint open_trunk(const Config& config) {
 
 bool fit_to_inputs(Checkpoint& trunk, const Config& config, const Inputs& inputs) {
   if (holds_scores(trunk) && have_rewards_changed(trunk, inputs)) trunk.prefetched.clear();
+  if (holds_features(trunk) && trunk.inputs.whole_teacher != inputs.whole_teacher)
+    trunk.prefetched.clear();
   const auto is_of_data = [](const SettingChange& change) {
     return change.key.starts_with("data.");
   };

@@ -10,26 +10,15 @@
 #include "base/json_file.h"
 #include "learner/state_files.h"
 #include "run/store/migration.h"
+#include "run/store/prefetched.h"
 
 namespace cohort::learner {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScaler, scale, hysteresis, clean_steps)
 }  // namespace cohort::learner
 
 namespace cohort::comm {
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Image, digest, first)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Prompt, group, row, ids, images)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Completion, ids, logprobs, versions, mask, entropy,
-                                                stopped, prompt, part, experts, prompt_experts)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RewardFault, reward, first, end, summary, traceback,
-                                   lost_process)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TextDigests, tokenizer, train, eval, reward_models,
                                                 reward_code, other_code, warmup)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LoggedMetric, name, value)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Transcript, prompt, completion, messages, turns, has_tools,
-                                   calls, failed_calls, error)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Scored, group, prompt, question, data_source,
-                                                completions, rewards, faults, metrics, extras,
-                                                seconds, transcripts, columns, thumbnails)
 }  // namespace cohort::comm
 
 namespace cohort::run {
@@ -40,7 +29,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Position, step, cursor, groups, 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Inputs, model, revision, adapter, settings, data,
                                                 rewards, passes_window, teacher, whole_model,
                                                 generation, whole_teacher, text)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(PrefetchedGroup, prompt, completions, scored)
 
 namespace {
 
@@ -48,7 +36,6 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr int kFormatVersion = 1;
-constexpr const char* kPrefetchedFile = "ahead.jsonl";
 constexpr const char* kUserStateFile = "user_state.json";
 
 std::string own_checksum(json manifest) {
@@ -95,8 +82,7 @@ void seal(const Checkpoint& checkpoint) {
           shard, file.string()));
     }
   }
-  for (const PrefetchedGroup& group : checkpoint.prefetched)
-    append_text(checkpoint.folder / kPrefetchedFile, json(group).dump() + '\n');
+  write_prefetched(checkpoint.folder, checkpoint.prefetched);
   if (!checkpoint.user_state.empty())
     append_text(checkpoint.folder / kUserStateFile, checkpoint.user_state);
   append_text(checkpoint.folder / "config.yaml", to_yaml(checkpoint.config));
@@ -127,11 +113,8 @@ Checkpoint open_checkpoint(const fs::path& folder) {
   }
   if (manifest.at("files").contains(kUserStateFile))
     std::getline(std::ifstream(folder / kUserStateFile), checkpoint.user_state);
-  std::ifstream prefetched(folder / kPrefetchedFile);
-  for (std::string line;
-       manifest.at("files").contains(kPrefetchedFile) && std::getline(prefetched, line);) {
-    checkpoint.prefetched.push_back(json::parse(line));
-  }
+  if (manifest.at("files").contains(kPrefetchedFile))
+    checkpoint.prefetched = read_prefetched(folder);
   return checkpoint;
 }
 
