@@ -297,12 +297,12 @@ class Task:
             for source in request.rewards.sources
             if source.model
         ]
-        eval_rows = self._eval and self._eval.rows.whole_digest
+        eval_rows = self._eval and self._eval.digest
         parser = digest_of_files([Path(request.episodes.tool_parser or "")])
         loss = [self._loss.digest] if self._loss else []
         return TextDigests(
             tokenizer=digest_of_files(tokenizer_files(request.model)),
-            train=self.prompts.rows.whole_digest,
+            train=self.prompts.digest,
             eval=digest_of_parts([eval_rows, *(prompt.row for prompt in eval_prompts)]),
             reward_models=digest_of_parts(reward_models),
             reward_code=waiting.wait(self.scorer.pool.loaded())[1],

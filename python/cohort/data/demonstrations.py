@@ -32,6 +32,7 @@ from cohort.data.prompts import (
     Rendered,
 )
 from cohort.data.rows import Row, Rows, with_prompt
+from cohort.digests import digest_of_parts
 from cohort.errors import InputError
 from cohort.images.parts import read_column, with_pictures
 from cohort.images.picture import Picture
@@ -73,11 +74,15 @@ class Demonstrations:
         self._rows = Rows(
             options, False, seed, lambda: tokenizer, list, request.refuses_images, False
         )
-        self.digest = self._rows.whole_digest
         count = min(len(self._rows), ROWS_TRIED_AT_THE_START)
         if self._tower and self._sequences_of(0) and self._pictures:
             count = min(count, ROWS_WITH_IMAGES_TRIED)
-        usable = [each for each in map(self._sequences_of, range(count)) if each]
+        usable, digests = [], [self._rows.whole_digest]
+        for index in range(count):
+            if sequences := self._sequences_of(index):
+                usable.append(sequences)
+            digests += [each.digest for each in self._pictures]
+        self.digest = digest_of_parts(digests)
         too_long = f"longer than the model's context of {self._limit} tokens"
         if not usable:
             raise InputError(f"The {count} rows read from warmup.data are all {too_long}.")

@@ -27,6 +27,7 @@ from cohort.data.curriculum_rows import CurriculumRows
 from cohort.data.encoder import Encoder, Tools
 from cohort.data.rows import Row, Rows
 from cohort.data.script_rows import ScriptRows
+from cohort.digests import digest_of_parts
 from cohort.errors import InputError
 from cohort.images.parts import likely_image_column, read_column, with_pictures
 from cohort.images.picture import Picture
@@ -68,11 +69,17 @@ class Prompts:
     ) -> None:
         self.rows, self.tower = rows, tower
         self.warnings: list[str] = []  # from check() and eval_prompts()
+        self._picture_digests: list[str] = []  # of the rows that those have read
         self._first_with_images: Prompt | None = None  # from check()
         self._encoder = encoder
         self._tools = tools
         self._request = request
         self._options = request.data
+
+    @property
+    def digest(self) -> str:
+        """Of all rows, and of the images that were read. A row may hold only an image's path."""
+        return digest_of_parts([self.rows.whole_digest, *self._picture_digests])
 
     def render(self, index: int, group: int | None = None) -> Rendered:
         """Applies the system prompt and the chat template, where they apply, to row `index`, as it
@@ -112,7 +119,7 @@ class Prompts:
         that it has read."""
         lengths, count, with_images = {}, 0, 0
         while count < min(self.rows.known, ROWS_TRIED_AT_THE_START):
-            rendered = self.render(count)
+            rendered = self._render_at_the_start(count)
             if prompt := self._encode(rendered, count):
                 lengths[count] = len(prompt.ids)
             if prompt and rendered.pictures:
@@ -134,7 +141,7 @@ class Prompts:
         count = min(len(self.rows), self._options.max_eval_rows or len(self.rows))
         if count > MAX_EVAL_ROWS:
             raise InputError(f"data.eval has over {MAX_EVAL_ROWS:,} rows; set eval.max_rows.")
-        encoded = (self._encode(self.render(index), index) for index in range(count))
+        encoded = (self._encode(self._render_at_the_start(index), index) for index in range(count))
         prompts = [*filter(None, encoded)]
         if not prompts:
             raise self._no_prompt_fits_error("data.eval", count)
@@ -164,6 +171,12 @@ class Prompts:
         if not again or again.images != prompt.images:
             raise InputError(f"{self.rows.place(prompt.row)}: an image has changed during the run.")
         return self.tower.encode(prompt.images, rendered.pictures)
+
+    def _render_at_the_start(self, index: int) -> Rendered:
+        rendered = self.render(index)
+        if not isinstance(self.rows, ScriptRows):  # whose transform may be random
+            self._picture_digests += [each.digest for each in rendered.pictures]
+        return rendered
 
     def _next_that_fits(self, first: int, group: int, shuffle: bool) -> tuple[int, Prompt]:
         """Finds the first usable prompt from the cursor `first` on. Returns the cursor after it
