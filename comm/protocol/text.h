@@ -144,9 +144,10 @@ struct Prepare {
   std::optional<LossSource> loss;
   std::optional<WarmupSource> warmup;
   std::optional<TowerOptions> tower;
+  std::vector<std::string> loggers;  // whose packages must be installed
   COHORT_MESSAGE(Prepare, model, embedding_rows, data, prompt_limit, rewards, schedule, resumes,
                  stop, is_wrapped, episodes, eos_ids, serves, advantage, teacher, loss, warmup,
-                 tower)
+                 tower, loggers)
 };
 
 /// A stretch of an episode's or a demonstration's text, which the loss either covers or leaves out.

@@ -2,6 +2,7 @@
 TensorBoard, W&B or MLflow. If the logger fails, training goes on without it."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import re
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cohort.errors import describe
+from cohort.errors import InputError, describe, how_to_install
 from cohort.lifetime import ProcessGroupGuard, leave_signals_to_the_supervisor
 from cohort.secrets import without_secrets
 
@@ -150,6 +151,13 @@ class JsonlTail:
                 if line["step"] >= first_step:
                     lines.append(line)
         return lines
+
+
+def require_packages(loggers: list[str]) -> None:
+    """Before a run starts, which would otherwise go on without them."""
+    for name in loggers:
+        if not importlib.util.find_spec(name):
+            raise InputError(f"log.to has {name}, which is not installed; {how_to_install(name)}.")
 
 
 def follow(name: str, run: Run, end_file: Path) -> None:

@@ -282,6 +282,7 @@ class Prepare:
     loss: LossSource | None = None
     warmup: WarmupSource | None = None
     tower: TowerOptions | None = None
+    loggers: list[str] = field(default_factory=list)
 
     @property
     def refuses_images(self) -> bool:

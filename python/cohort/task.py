@@ -29,6 +29,7 @@ from cohort.errors import InputError
 from cohort.hub import digest_of_loaded_model
 from cohort.images.parts import image_column_of
 from cohort.images.tower import Tower, save_processor_kwargs
+from cohort.loggers import require_packages
 from cohort.messages import (
     AdvantagesComputed,
     ComputeAdvantages,
@@ -95,6 +96,7 @@ class Task:
     episodes and scores completions. Its coroutines `send` their messages to the coordinator."""
 
     def __init__(self, request: Prepare, send: Send) -> None:
+        require_packages(request.loggers)
         self._request, self._send = request, send
         self._joined: list[Group] = []  # that wait for the rest of their call
         own_modules = set(sys.modules)

@@ -303,7 +303,11 @@ Task prepare(const AskTextWorker& ask, const RunPlan& plan,
       .stop = plan.rollout.stop,
       .episodes = plan.episodes,
       .serves = plan.mode == RunMode::kServe};
-  if (!plan.trains()) request.data.train.clear();
+  if (plan.trains()) {
+    request.loggers = plan.log.to;
+  } else {
+    request.data.train.clear();
+  }
   request.model = find_model(false);
   for (const RewardConfig& reward : plan.rewards) request.rewards.sources.push_back(reward.source);
   const policy::ModelConfig model = policy::read_model_config(request.model.folder);

@@ -36,6 +36,13 @@ def test_a_logger_that_fails_stops_neither_the_run_nor_the_others(project):
 
 
 @pytest.mark.long
+def test_a_logger_that_is_not_installed_is_refused_with_its_extra(project):
+    project.write("site/sitecustomize.py", "import sys; sys.modules['wandb'] = None")
+    project.environment = {"PYTHONPATH": f"{project.folder}/site"}
+    assert "cohort's extra [wandb]" in project.refusal("log.to=[wandb]")
+
+
+@pytest.mark.long
 def test_a_resume_goes_on_in_the_same_run_of_each_logger(project):
     from mlflow import MlflowClient  # here, as it takes seconds
 
