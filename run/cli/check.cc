@@ -176,9 +176,9 @@ void check(const Config& config, const std::vector<std::string>& completions) {
     request.completions.push_back(tried[member % tried.size()]);
   const auto scored = std::get<comm::Scored>(text_worker.ask(request));
   const std::string loss = task.request.loss ? try_loss(text_worker, plan, prompt) : "";
+  if (!prompt.images.empty()) text_worker.ask(comm::EncodeImages{prompt});
   const ProcessMemory measured = measure_processes();
   const Hardware hardware = this_machine(plan, measured);
-  if (!prompt.images.empty()) text_worker.ask(comm::EncodeImages{prompt});
   text_worker.stop();
 
   const bool is_made = prompt.row < 0;  // by a curriculum

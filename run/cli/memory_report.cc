@@ -53,7 +53,7 @@ double weights_on(const Tenants& device, const ResidentBytes& resident) {
 struct RunMemory {
   bool on_gpu;
   bool has_workers;
-  double others;   // the processes that hold no model, which lie on the host
+  double others;   // the processes that do not hold the policy, on the host
   double batches;  // the sampled tokens, also on the host
   ResidentBytes resident;
   double training;
@@ -86,8 +86,7 @@ RunMemory estimate(const RunPlan& plan, const Workload& workload, const ProcessM
   const bool on_gpu = hardware.on_gpu;
   RunMemory run{.on_gpu = on_gpu,
                 .has_workers = plan.rollout.workers > 0,
-                .others = static_cast<double>(measured.supervisor + measured.text_worker +
-                                              (plan.reward_workers * measured.reward_process)) +
+                .others = static_cast<double>(measured.total(plan.reward_workers)) +
                           (static_cast<double>(plan.log.to.size()) * kLoggerBytes),
                 .batches = batch_bytes(plan, model),
                 .resident = resident_with_teacher(plan, workload, on_gpu),
@@ -189,10 +188,8 @@ Hardware this_machine(const RunPlan& plan, const ProcessMemory& running) {
   Hardware hardware{has_gpu || plan.device == Device::kCuda, policy::gpu::count(),
                     at::get_num_threads()};
   if (has_gpu) hardware.bytes = policy::gpu::properties(0).bytes;
-  if (!hardware.on_gpu) {
-    hardware.bytes = rollout::free_host_memory() + running.supervisor + running.text_worker +
-                     (plan.reward_workers * running.reward_process);
-  }
+  if (!hardware.on_gpu)
+    hardware.bytes = rollout::free_host_memory() + running.total(plan.reward_workers);
   return hardware;
 }
 
@@ -311,6 +308,10 @@ std::string report_memory(RunPlan plan, const Workload& workload, const ProcessM
       gib(run.others + run.batches), gib(run.batches),
       gib(static_cast<double>(measured.text_worker)),
       gib(static_cast<double>(measured.reward_process)), plan.reward_workers);
+  if (measured.helpers > 0) {
+    text += fmt::format("Reward models, a loss in Python and vision towers take {} GiB of that\n",
+                        gib(static_cast<double>(measured.helpers)));
+  }
   const std::vector<Tenants> devices = devices_of(plan, hardware);
   if (!hardware.on_gpu)
     text += fmt::format("Memory in all: about {} GiB\n", gib(run.peak(devices[0])));

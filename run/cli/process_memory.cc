@@ -1,41 +1,54 @@
 #include "run/cli/process_memory.h"
 
-#include <unistd.h>
-
+#include <algorithm>
 #include <filesystem>
+#include <fstream>
 #include <string>
+#include <vector>
 
 #include "rollout/memory.h"
 
 namespace cohort::run {
 namespace {
 
-struct Process {
-  int64_t id = -1;
-  int64_t peak_bytes = 0;
-};
+namespace fs = std::filesystem;
 
-Process process_at(const std::filesystem::path& folder) {
-  return {rollout::number_after(folder / "status", "Pid:").value_or(-1),
-          1024 * rollout::number_after(folder / "status", "VmHWM:").value_or(0)};
+int64_t peak_bytes(const fs::path& process) {
+  return 1024 * rollout::number_after(process / "status", "VmHWM:").value_or(0);
 }
 
-Process largest_child(const Process& parent) {
-  Process largest;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
-    if (rollout::number_after(entry.path() / "status", "PPid:") != parent.id) continue;
-    const Process child = process_at(entry);
-    if (child.peak_bytes > largest.peak_bytes) largest = child;
+std::vector<fs::path> children_of(const fs::path& parent) {
+  const int64_t id = rollout::number_after(parent / "status", "Pid:").value_or(-1);
+  std::vector<fs::path> children;
+  for (const fs::path& process : fs::directory_iterator("/proc")) {
+    if (rollout::number_after(process / "status", "PPid:") == id) children.push_back(process);
   }
-  return largest;
+  return children;
+}
+
+std::string last_argument(const fs::path& process) {
+  std::ifstream arguments(process / "cmdline");
+  std::string last;
+  for (std::string each; std::getline(arguments, each, '\0');) last = each;
+  return last;
 }
 
 }  // namespace
 
 ProcessMemory measure_processes() {
-  const Process supervisor = process_at("/proc/self");
-  const Process text_worker = largest_child(supervisor);
-  return {supervisor.peak_bytes, text_worker.peak_bytes, largest_child(text_worker).peak_bytes};
+  ProcessMemory memory{peak_bytes("/proc/self")};
+  for (const fs::path& text_worker : children_of("/proc/self")) {
+    memory.text_worker += peak_bytes(text_worker);
+    for (const fs::path& child : children_of(text_worker)) {
+      const std::string place = last_argument(child);
+      if (place == "workers") {
+        memory.reward_process = std::max(memory.reward_process, peak_bytes(child));
+      } else if (place == "models" || place == "loss" || place == "tower") {
+        memory.helpers += peak_bytes(child);
+      }
+    }
+  }
+  return memory;
 }
 
 }  // namespace cohort::run

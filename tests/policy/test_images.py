@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import signal
 
 import openai
@@ -23,7 +24,7 @@ from oracles import (
     plain_gradient,
     token_logprobs,
 )
-from runs import BUILD, finish, long_but_for, read_lines
+from runs import BUILD, PROGRAM, finish, long_but_for, read_lines
 from tiny_models import edit_json
 from vision_models import KINDS, Looking, make_vision_model, noise
 
@@ -207,6 +208,52 @@ def test_an_agent_sends_images_in_any_turn(project, name):
     run = project.train(*FP32, ADAM, ALL_ROWS, "steps=1", agent, "learner.reuse_activations=true")
     assert {sample["part"] for sample in run.samples} == {0}
     assert_episodes(run, looking(images=lambda sample: [*IMAGES[sample["row"]], noise(7)]))
+
+
+@pytest.mark.long
+def test_a_resume_and_a_branch_keep_the_episodes_that_were_sampled_ahead(project):
+    prepare(project, "qwen3_vl")
+    project.write("camera.py", CAMERA.replace("return 0", "return len(messages[1]['content'])"))
+    rollout = "{agent: 'camera.py:agent', max_completion_length: 200, workers: 1, max_staleness: 1}"
+    options = "model.path=model", ADAM, ALL_ROWS, f"rollout={rollout}"
+    whole = project.train(*options, "steps=3", output="whole")
+    project.train(*options, "steps=1")
+    assert len([*project.folder.glob("out/checkpoints/step_1/features/*")]) == 5  # one a picture
+    project.train(*options, "steps=3").assert_repeats(whole)
+
+    # The saved features are of no use to a teacher that the trunk lacked.
+    make_vision_model(project.folder / "teacher", "qwen3_vl", hidden_size=32)
+    for output, version, more in ("same", 2, []), ("taught", 3, ["teacher.path=teacher"]):
+        branch = project.train(*options, "steps=4", "--from", "out", *more, output=output)
+        assert {sample["version"] for sample in of_step(branch.samples, 4)} == {version}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("key", ["data.train", "warmup.data"])
+def test_a_resume_notices_an_edit_to_an_image_that_a_row_names(project, key):
+    prepare(project, "qwen3_vl")
+    for name in "data.train", "warmup.data":
+        noise(0).save(project.folder / f"{name}.png")
+        row = {"prompt": "a", "completion": "b", "image": f"{name}.png"}
+        project.write(f"{name}.jsonl", json.dumps(row))
+    options = "model.path=model", "data.train=data.train.jsonl"
+    options += ("warmup={data: warmup.data.jsonl, steps: 1}",)
+    project.train(*options, "steps=1")
+    project.train(*options, "steps=2")
+    smaller = "data.processor_kwargs.max_pixels=100"
+    project.train(*options, "steps=3", "--from", "out", smaller, output="branch")
+    noise(1).save(project.folder / f"{key}.png")
+    assert f"{key} holds or yields other rows" in project.train(*options, status=2).stderr
+
+
+@pytest.mark.long
+def test_check_counts_the_tower_once_and_not_as_each_reward_process(project):
+    prepare(project, "qwen3_vl")
+    project.use_processes_of(PROGRAM)
+    text = project.run("check", "run.yaml", "model.path=model", "reward_workers=4")[0]
+    patterns = r"processes: about (\S+)", r"(\S+) for each reward", r"towers take (\S+)"
+    others, reward, tower = (float(re.search(each, text)[1]) for each in patterns)
+    assert reward < tower / 2 and others > tower + 4 * reward
 
 
 @pytest.mark.long

@@ -72,7 +72,8 @@ def _ignore_alarms_in_threads() -> None:
 
 
 def main() -> None:
-    descriptor = int(sys.argv.pop())  # users' files may parse the arguments when they are imported
+    descriptor = int(sys.argv[1])
+    del sys.argv[1:]  # users' files may parse the arguments when they are imported
     os.set_inheritable(descriptor, False)
     leave_signals_to_the_supervisor()
     ignore_output_errors()

@@ -136,7 +136,7 @@ class Pool:
 
     def _start_child(self, place: Place, setup: Setup) -> None:
         python = sys.executable if place in ("loss", "tower") else self._python  # which has PyTorch
-        child = Child(python, setup, self.clock, self.output.writer)
+        child = Child(python, place, setup, self.clock, self.output.writer)
         if place == "models":
             # A call's time runs while it waits for the device, and a CPU takes one group at a time.
             on_gpu = any(source.device != "cpu" for source in self._sources)

@@ -19,6 +19,7 @@ from cohort.processes.jobs import (
     EpisodeJob,
     Job,
     Loaded,
+    Place,
     Setup,
     count_of,
     read_frame,
@@ -129,6 +130,7 @@ class Child(Process):
     def __init__(
         self,
         python: str,
+        place: Place,
         setup: Setup,
         clock: Callable[[], float],
         output: int,
@@ -139,7 +141,8 @@ class Child(Process):
         with theirs:
             try:
                 self._process = subprocess.Popen(
-                    [python, "-c", _BOOTSTRAP, str(theirs.fileno())],
+                    # The place is for `ps`, and for the memory that `cohort check` measures.
+                    [python, "-c", _BOOTSTRAP, str(theirs.fileno()), place],
                     pass_fds=[theirs.fileno()],
                     stdout=output,
                     stderr=output,
