@@ -152,14 +152,19 @@ def test_kill_9_at_random_moments(project, kills):
     def is_saving():
         return any(run.folder.glob("checkpoints/.partial/saving_*"))
 
+    def config_written_at():
+        try:
+            return (run.folder / "config.yaml").stat().st_mtime_ns
+        except FileNotFoundError:  # also while a run without a checkpoint is set aside
+            return 0
+
     newest = kills_during_saves = 0
     for kill in range(kills):
+        written = config_written_at()
         process = project.start_training(*options, "steps=100000")
         if kill % 3 == 2:  # while it starts, and rolls the folder back
-            config = run.folder / "config.yaml"
-            written = config.stat().st_mtime_ns
             if kill % 6 == 2:
-                wait_until(lambda: config.stat().st_mtime_ns != written)  # noqa: B023
+                wait_until(lambda: config_written_at() > written)  # noqa: B023
             else:
                 time.sleep(chance.uniform(0, 2))
         else:
