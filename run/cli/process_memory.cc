@@ -13,9 +13,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-int64_t peak_bytes(const fs::path& process) {
-  return 1024 * rollout::number_after(process / "status", "VmHWM:").value_or(0);
+int64_t bytes_of(const fs::path& process, std::string_view label) {
+  return 1024 * rollout::number_after(process / "status", label).value_or(0);
 }
+
+int64_t peak_bytes(const fs::path& process) { return bytes_of(process, "VmHWM:"); }
 
 std::vector<fs::path> children_of(const fs::path& parent) {
   const int64_t id = rollout::number_after(parent / "status", "Pid:").value_or(-1);
@@ -38,7 +40,8 @@ std::string last_argument(const fs::path& process) {
 ProcessMemory measure_processes() {
   ProcessMemory memory{peak_bytes("/proc/self")};
   for (const fs::path& text_worker : children_of("/proc/self")) {
-    memory.text_worker += peak_bytes(text_worker);
+    // A dataset is mapped from its files, whose pages the system takes back as it needs them.
+    memory.text_worker += peak_bytes(text_worker) - bytes_of(text_worker, "RssFile:");
     for (const fs::path& child : children_of(text_worker)) {
       const std::string place = last_argument(child);
       if (place == "workers") {

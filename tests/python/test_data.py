@@ -5,9 +5,13 @@ import datetime
 import gzip
 import io
 import json
+import os
 import random
+import subprocess
+import sys
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 from datasets import Dataset, DatasetDict
 
@@ -137,6 +141,25 @@ def test_parquet_keeps_its_types(tmp_path):
     ]
     pd.DataFrame(rows * 1000).to_parquet(tmp_path / "a.parquet", row_group_size=700)
     assert read(tmp_path / "a.parquet", split="train[-4:]") == rows[-1:] + rows
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["parquet", "dataset"])
+def test_large_rows_are_never_all_in_memory(tmp_path, kind):
+    table = pa.table({"prompt": ["a"] * 640, "raw": [random.randbytes(2**16) for _ in range(640)]})
+    if kind == "parquet":
+        table.to_pandas().to_parquet(tmp_path / kind, row_group_size=16)
+    else:
+        Dataset(table).save_to_disk(tmp_path / kind)
+    code = "import sys, pyarrow, test_data; test_data.open_rows(sys.argv[1]); "
+    code += "print(pyarrow.default_memory_pool().max_memory())"
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    }
+    peak = subprocess.check_output(
+        [sys.executable, "-c", code, tmp_path / kind], env=environment, timeout=120
+    )
+    assert 0 < int(peak) < table.nbytes / 2
 
 
 def test_saved_datasets_and_those_in_the_hubs_layout(tmp_path, save, monkeypatch):

@@ -12,7 +12,7 @@ from cohort.errors import InputError, describe
 from cohort.hub import error_of_fetch
 
 ROWS_DIGESTED = 1000  # of a dataset, spread evenly
-BATCH_BYTES = 4 << 20  # of a Parquet file, unpacked at a time
+BATCH_BYTES = 4 << 20  # unpacked or hashed at a time
 
 # Picks, from a file's columns, those that the run reads.
 SelectColumns = Callable[[list[str]], Collection[str]]
@@ -24,8 +24,7 @@ class ArrowTable:
             raise InputError(f"{source} has over {MAX_ROWS:,} rows, which is the limit.")
         self._source = source
         self._table = table
-        self.digest = digest or _digest_of_sample(table)
-        self.rest_digest = "" if digest else _digest_of_all(table)
+        self.digest, self.rest_digest = (digest, "") if digest else _digests_of(table)
 
     def __len__(self) -> int:
         return len(self._table)
@@ -63,15 +62,24 @@ class _MappedTable(ArrowTable):
             self._pages.madvise(mmap.MADV_DONTNEED)
 
 
-def _digest_of_sample(table: Any) -> str:
+def _rows_in_a_batch(row_bytes: int) -> int:
+    return 1 + BATCH_BYTES // max(2048, row_bytes)
+
+
+def _digests_of(table: Any) -> tuple[str, str]:
+    """Of a sample of the rows, and of all. The latter depends on the size of its batches, so that
+    follows from the sample's text, which is the same however the rows are stored."""
     digest = hashlib.sha256(f"[{len(table)}".encode())
-    for index in range(0, len(table), 1 + len(table) // ROWS_DIGESTED):
-        digest.update(f", {table[index : index + 1].to_pylist()!a}".encode())
+    sample, size = range(0, len(table), 1 + len(table) // ROWS_DIGESTED), 0
+    for index in sample:
+        text = f", {table[index : index + 1].to_pylist()!a}".encode()
+        digest.update(text)
+        size += len(text)
     digest.update(b"]")
-    return digest.hexdigest()
+    return digest.hexdigest(), _digest_of_all(table, _rows_in_a_batch(size // max(1, len(sample))))
 
 
-def _digest_of_all(table: Any) -> str:
+def _digest_of_all(table: Any, batch_rows: int) -> str:
     """Hashes the values in Arrow's own layout, which is many times quicker than reading rows."""
     import pyarrow as pa
     import xxhash
@@ -86,8 +94,8 @@ def _digest_of_all(table: Any) -> str:
 
     schema = pa.schema((field.name, widened(field.type)) for field in table[:1].schema)
     digest = xxhash.xxh3_64()
-    for first in range(0, len(table), ROWS_DIGESTED):
-        rows = table[first : first + ROWS_DIGESTED].cast(schema).combine_chunks()
+    for first in range(0, len(table), batch_rows):
+        rows = table[first : first + batch_rows].cast(schema).combine_chunks()
         # A copy, since a slice's padding holds its neighbours.
         for batch in rows.take(pa.array(range(len(rows)))).to_batches():
             digest.update(pa.ipc.read_message(batch.serialize()).body)
@@ -104,15 +112,15 @@ def open_parquet(path: str, select: SelectColumns) -> ArrowTable:
 
     with tempfile.NamedTemporaryFile() as unpacked, open(path, "rb") as packed:
         try:
-            file = parquet.ParquetFile(path, buffer_size=1 << 20)
+            # Pre-buffering would hold the whole file in memory.
+            file = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             row_bytes = max((g.total_byte_size // max(1, g.num_rows) for g in groups), default=0)
-            batch_rows = 1 + BATCH_BYTES // max(2048, row_bytes)
             columns = file.schema_arrow.names
             used = select(columns)
             schema = pa.schema(field for field in file.schema_arrow if field.name in used)
             with pa.ipc.new_stream(unpacked.name, schema) as writer:
-                for batch in file.iter_batches(batch_rows, columns=schema.names):
+                for batch in file.iter_batches(_rows_in_a_batch(row_bytes), columns=schema.names):
                     with room_for(path):
                         writer.write_batch(batch.select(schema.names))
         except (pa.ArrowException, OSError) as error:
