@@ -2,13 +2,15 @@
 
 import itertools
 import json
+import re
 import statistics
 
 import pytest
 import torch
+from datasets import Dataset
 
 from oracles import of_step
-from runs import read_lines
+from runs import PROGRAM, read_lines
 from tiny_models import load_model
 
 REWARDS = """
@@ -101,3 +103,12 @@ def test_check_shows_a_prompt_rewards_and_memory_and_refuses_a_reward_that_fails
     stderr = project.run("check", "run.yaml", "data.chat=true", status=2)[1]
     assert "no attribute 'strip', at line 2" in stderr and "Warning" not in stderr
     assert 'its text is [0]["content"]' in stderr
+
+
+@pytest.mark.long
+def test_check_leaves_out_the_mapped_pages_of_a_dataset(project):
+    project.use_processes_of(PROGRAM)
+    dataset = Dataset.from_dict({"prompt": ["a"] * 2**13, "raw": [bytes(2**16)] * 2**13})
+    dataset.save_to_disk(project.folder / "half_a_gib")
+    stdout = project.run("check", "run.yaml", "data.train=half_a_gib")[0]
+    assert 0 < float(re.search(r"(\S+) for the text worker", stdout)[1]) < 0.5
